@@ -1,0 +1,1 @@
+"""Axes, features, the `Layout`, and the specs built from it."""

@@ -1,0 +1,250 @@
+"""The one immutable description that specs, validation and checks all derive from."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from marlspec.layout.axes import PENDING, whole
+from marlspec.layout.features import Real
+from marlspec.layout.groups import (
+    Entry,
+    Features,
+    Group,
+    check_group_name,
+    read_agents,
+    read_entries,
+)
+from marlspec.layout.keys import Keys
+from marlspec.layout.leaves import Leaf
+from marlspec.layout.reading import describe_env
+from marlspec.layout.resolve import resolve
+from marlspec.layout.specs import Device, Specs, build_specs
+from marlspec.layout.tree import draw_tree
+from marlspec.problems import Key, did_you_mean, refusal
+
+MAX_BATCH_RANK = 4
+MAX_GROUPS = 256
+
+Envs = int | Sequence[int] | None
+_ONE_REWARD = Real(1)
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Layout:
+    """Envs, groups of agents, and what each observes, does and earns.
+
+    `envs` is a count, a tuple, or None for an unbatched env; `horizon` truncates episodes.
+    Every method returns a new layout.
+
+    >>> from marlspec import Choice, Real
+    >>> Layout(envs=2).group("traders", 5, observe=Real("asset=13", low=0), act=Choice(3))
+    Layout(envs=2, horizon=None)
+    ├── traders: 5 agents
+    │   ├── observation  float32[env=2, agent=5, asset=13]  observation in [0, inf]
+    │   ├── action       int64[env=2, agent=5]              action, 3 choices
+    │   └── reward       float32[env=2, agent=5, 1]         reward
+    ├── done             bool[env=2, 1]                     flag
+    ├── terminated       bool[env=2, 1]                     flag
+    └── truncated        bool[env=2, 1]                     flag
+    """
+
+    batch_size: torch.Size
+    horizon: int | None
+    _groups: tuple[Group, ...]
+    _shared: tuple[Entry, ...]
+
+    def __init__(self, envs: Envs, horizon: int | None = None) -> None:
+        self._set(_groups=(), _shared=(), **_read_sizes({"envs": envs, "horizon": horizon}))
+
+    def _set(self, **fields: Any) -> Layout:
+        vars(self).update(fields)
+        self._leaves: dict[Key, Leaf]
+        vars(self)["_leaves"] = resolve(self.batch_size, self._groups, self._shared)
+        return self
+
+    def group(
+        self,
+        name: str,
+        agents: int | Sequence[str],
+        *,
+        observe: Features,
+        act: Features,
+        reward: Features = _ONE_REWARD,
+        info: Features = None,
+        mortal: bool = False,
+    ) -> Layout:
+        """Add a group of agents, given as a count or as names.
+
+        A bare feature gets the key `observation`, `action` or `reward`; a dict names its own.
+        `mortal=True` adds an observed `alive` flag for each agent.
+        """
+        check_group_name(name)
+        if name in self.groups:
+            raise refusal("this group is declared twice", "rename one, or use resize()", (name,))
+        if len(self._groups) >= MAX_GROUPS:
+            raise refusal(f"a layout has at most {MAX_GROUPS} groups", "merge like agents")
+        if not isinstance(mortal, bool):
+            raise refusal("mortal must be True or False", "pass a bool", (name,))
+        entries = read_entries((name,), observation=observe, action=act, reward=reward, info=info)
+        if not entries:
+            raise refusal("the group has no feature", "give it observe= or act=", (name,))
+        group = Group(name, *read_agents(name, agents), entries, mortal)
+        return copy.copy(self)._set(_groups=_distinct_agents((*self._groups, group)))
+
+    def shared(
+        self,
+        observe: Features = None,
+        info: Features = None,
+        reward: Features = None,
+        act: Features = None,
+    ) -> Layout:
+        """Add per-env entries at the root: a critic's state, a team reward, a joint action."""
+        entries = read_entries((), observation=observe, action=act, reward=reward, info=info)
+        order = ("observation", "action", "reward", "info")  # so that equal layouts compare equal
+        merged = sorted(self._shared + entries, key=lambda entry: order.index(entry.kind))
+        return copy.copy(self)._set(_shared=tuple(merged))
+
+    def resize(self, **sizes: Any) -> Layout:
+        """The same description with another `envs`, `horizon` or size of any group.
+
+        >>> from marlspec.examples import Swarm
+        >>> Swarm.layout.resize(envs=(2, 3), agents=8).shape_of("agents")
+        torch.Size([2, 3, 8])
+        """
+        known = ["envs", "horizon", *self.groups]
+        for name in sizes:
+            if name not in known:
+                raise refusal(f"there is no size called {name!r}", did_you_mean(name, known))
+        groups = [_resized(g, sizes[g.name]) if g.name in sizes else g for g in self._groups]
+        counts = {group.name: group.size for group in groups}
+        groups = [replace(g, entries=_following(g.entries, counts)) for g in groups]
+        return copy.copy(self)._set(
+            _groups=_distinct_agents(groups),
+            _shared=_following(self._shared, counts),
+            **_read_sizes(sizes),
+        )
+
+    @property
+    def envs(self) -> int | tuple[int, ...] | None:
+        return self.batch_size[0] if len(self.batch_size) == 1 else tuple(self.batch_size) or None
+
+    @property
+    def groups(self) -> dict[str, int]:
+        """The number of agents in each group."""
+        return {group.name: group.size for group in self._groups}
+
+    @property
+    def group_map(self) -> dict[str, list[str]]:
+        """The agents' names in each group, as TorchRL keeps them."""
+        return {group.name: group.agents for group in self._groups}
+
+    @property
+    def leaves(self) -> Mapping[Key, Leaf]:
+        """Every tensor by key, with its `shape`, `dtype`, `low` and `high`."""
+        for leaf in self._leaves.values():
+            for axis in leaf.axes:
+                if axis.size == PENDING:
+                    hint = f'write "{axis.name}=<size>", or add a group of that name'
+                    raise refusal(f"the axis {axis.name!r} has no size", hint, leaf.key)
+        return MappingProxyType(self._leaves)
+
+    def shape_of(self, group: str) -> torch.Size:
+        """`[env, agent]` for a group."""
+        groups = self.groups
+        if group not in groups:
+            hint = did_you_mean(group, groups)
+            raise refusal(f"there is no group called {group!r}", hint, code="bad_argument")
+        return torch.Size((*self.batch_size, groups[group]))
+
+    def keys(self, group: str) -> Keys:
+        """The nested keys that losses, value estimators and transforms ask for.
+
+        >>> from marlspec.examples import Swarm
+        >>> Swarm.layout.keys("agents").reward
+        ('agents', 'reward')
+        """
+        self.shape_of(group)
+        return Keys.of(group, list(self.leaves.values()))
+
+    def build(self, device: Device = None, *, batched: bool = True) -> Specs:
+        """Plain TorchRL specs; `batched=False` gives those of a single env."""
+        layout = self if batched else self.resize(envs=None)
+        return build_specs(layout.leaves.values(), layout.batch_size, self.group_map, device)
+
+    def validate(self, tensordict: TensorDictBase) -> None:
+        """Check a step, a rollout or a replay sample, and raise `SpecError` with every problem.
+
+        Keys that the layout does not declare, such as a policy's own, are let through.
+        """
+        from marlspec.validation.batches import validate_batch  # that layer builds on this one
+
+        validate_batch(self, tensordict)
+
+    @classmethod
+    def from_env(cls, env: EnvBase) -> Layout:
+        """Read the layout of any TorchRL env from its specs and `group_map`."""
+        if isinstance(own := getattr(env, "__dict__", {}).get("layout"), Layout):
+            return own
+        groups, shared = describe_env(env)
+        layout = cls(tuple(env.batch_size))
+        for name, arguments in groups.items():
+            layout = layout.group(name, **arguments)
+        return layout.shared(**shared)
+
+    def __repr__(self) -> str:
+        title = f"Layout(envs={self.envs}, horizon={self.horizon})"
+        return draw_tree(title, self._groups, self._leaves.values())
+
+
+def _read_sizes(sizes: Mapping[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    if "envs" in sizes:
+        envs = () if sizes["envs"] is None else sizes["envs"]
+        counts = envs if isinstance(envs, Sequence) and not isinstance(envs, str) else [envs]
+        if len(counts) > MAX_BATCH_RANK:
+            raise refusal(f"envs has at most {MAX_BATCH_RANK} axes", "merge some of them")
+        fields["batch_size"] = torch.Size([whole(count, "envs") for count in counts])
+    if "horizon" in sizes:
+        horizon = sizes["horizon"]
+        fields["horizon"] = None if horizon is None else whole(horizon, "horizon", 2**62)
+    return fields
+
+
+def _resized(group: Group, agents: Any) -> Group:
+    size, names = read_agents(group.name, agents)
+    if group.names and not isinstance(agents, Sequence):  # keep the names that still fit
+        added = [f"{group.name}_{i}" for i in range(group.size, size)]
+        size, names = read_agents(group.name, [*group.names[:size], *added])
+    return replace(group, size=size, names=names)
+
+
+def _following(entries: Sequence[Entry], counts: Mapping[str, int]) -> tuple[Entry, ...]:
+    """Entries whose axes, where named after a group, have that group's new size."""
+    followed = []
+    for entry in entries:
+        feature = copy.copy(entry.feature)
+        vars(feature)["axes"] = tuple(
+            a._replace(size=counts[a.name]) if a.name in counts and a.size != PENDING else a
+            for a in feature.axes
+        )
+        followed.append(replace(entry, feature=feature))
+    return tuple(followed)
+
+
+def _distinct_agents(groups: Sequence[Group]) -> tuple[Group, ...]:
+    if any(group.names for group in groups):
+        owners: dict[str, str] = {}
+        for group in groups:
+            for name in group.agents:
+                if (owner := owners.setdefault(name, group.name)) != group.name:
+                    message = f"the agent {name!r} is also in the group {owner!r}"
+                    raise refusal(message, "give each agent its own name", (group.name,))
+    return tuple(groups)

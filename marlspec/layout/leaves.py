@@ -1,0 +1,92 @@
+"""A `Leaf` is one tensor of a tensordict, in full: its key, every axis, dtype and bounds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from marlspec.layout.axes import Axis, signature
+from marlspec.problems import Key
+
+FLAGS = ("done", "terminated", "truncated")
+
+Kind = Literal["observation", "info", "alive", "action_mask", "padding", "action", "reward", "flag"]
+OBSERVED: tuple[Kind, ...] = ("observation", "info", "alive", "action_mask", "padding")
+
+
+@dataclass(frozen=True, eq=False)
+class Leaf:
+    """`low` and `high` broadcast against the last axes, so they do not grow with the env count.
+
+    An index choice has them too. `mask` is the key of an action's mask, or of the mask that
+    tells data from padding.
+    """
+
+    key: Key
+    kind: Kind
+    axes: tuple[Axis, ...]
+    dtype: torch.dtype
+    group: str | None = None
+    low: Tensor | None = None
+    high: Tensor | None = None
+    n: int | tuple[int, ...] | None = None
+    one_hot: bool = False
+    mask: Key | None = None
+    history: int | None = None
+
+    @cached_property
+    def shape(self) -> torch.Size:
+        return torch.Size(axis.size for axis in self.axes)
+
+    @cached_property
+    def lead(self) -> int:
+        """How many axes come before the feature's own: env, time and agent."""
+        return sum(axis.role != "feature" for axis in self.axes)
+
+    @property
+    def variable(self) -> bool:
+        return any(axis.variable for axis in self.axes)
+
+    def __str__(self) -> str:
+        return signature(self.dtype, self.axes)
+
+    def under(self, batch: tuple[Axis, ...]) -> Leaf:
+        """This leaf in another batch, such as `[env, time]`."""
+        own = (axis for axis in self.axes if axis.role in ("agent", "feature"))
+        return replace(self, axes=(*batch, *own))
+
+    def frame(self) -> Leaf:
+        """What an env produces at each step: this leaf without its history axis."""
+        if not self.history:
+            return self
+        at = self.lead
+        low, high = (
+            b.squeeze(at - len(self.axes)) if b is not None and b.ndim >= len(self.axes) - at else b
+            for b in (self.low, self.high)
+        )
+        axes = self.axes[:at] + self.axes[at + 1 :]
+        return replace(self, axes=axes, low=low, high=high, history=None)
+
+    def slots(self, options: Tensor) -> Tensor:
+        """A choice's mask or one-hot value as `[..., slot, option]`, short slots padded with 0.
+
+        Slots of different sizes lie end to end on one axis, as in TorchRL's `MultiOneHot`.
+        """
+        if not isinstance(self.n, tuple):
+            return options
+        widest = max(self.n)
+        parts = options.split(list(self.n), -1)
+        return torch.stack([torch.constant_pad_nd(p, (0, widest - p.shape[-1])) for p in parts], -2)
+
+    def encode(self, index: Tensor) -> Tensor:
+        """Chosen indices in this choice's own encoding and dtype."""
+        if self.one_hot and isinstance(self.n, tuple):
+            parts = map(torch.nn.functional.one_hot, index.unbind(-1), self.n)
+            index = torch.cat(list(parts), -1)
+        elif self.one_hot:
+            index = torch.nn.functional.one_hot(index, self.n)  # type: ignore[arg-type]
+        return index.to(self.dtype)

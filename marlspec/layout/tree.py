@@ -1,0 +1,56 @@
+"""A layout as a text tree."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from marlspec.layout.groups import Group
+from marlspec.layout.leaves import Leaf
+from marlspec.problems import dotted
+
+
+def draw_tree(title: str, groups: Sequence[Group], leaves: Iterable[Leaf]) -> str:
+    rows: dict[str | None, list[tuple[str, str, str]]] = {g.name: [] for g in groups} | {None: []}
+    for leaf in leaves:
+        name = dotted(leaf.key[1:] if leaf.group else leaf.key)
+        rows[leaf.group].append((name, str(leaf), remarks(leaf)))
+    table: list[tuple[str, ...]] = []
+    for group in groups:
+        table.append((f"├── {group.name}: {members(group)}",))
+        table += _branches("│   ", rows[group.name])
+    table += _branches("", rows[None])
+    widths = [max(len(row[i]) for row in table if len(row) > 1) for i in range(3)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    return "\n".join([title, *lines])
+
+
+def _branches(indent: str, rows: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    forks = ["├── "] * (len(rows) - 1) + ["└── "]
+    return [(indent + fork + name, *rest) for fork, (name, *rest) in zip(forks, rows)]
+
+
+def members(group: Group) -> str:
+    names = group.names or ()
+    listed = f" ({', '.join(names[:6])}{', ...' * (len(names) > 6)})" if names else ""
+    return f"{group.size} agent{'s' * (group.size > 1)}{listed}"
+
+
+def remarks(leaf: Leaf) -> str:
+    """What the leaf is for, and which values it takes."""
+    kind = leaf.kind.replace("_", " ")
+    if leaf.n and leaf.kind != "action_mask":
+        sizes = list(leaf.n) if isinstance(leaf.n, tuple) else leaf.n
+        return f"{kind}, {'one-hot, ' * leaf.one_hot}{sizes} choices"
+    if leaf.low is None and leaf.high is None:
+        return kind
+    return f"{kind} in [{_span(leaf.low, '-inf')}, {_span(leaf.high, 'inf')}]"
+
+
+def _span(bound: Tensor | None, absent: str) -> str:
+    if bound is None:
+        return absent
+    style = ".4g" if bound.is_floating_point() else "d"
+    least, most = (format(end.item(), style) for end in bound.aminmax())
+    return least if least == most else f"{least}..{most}"

@@ -1,0 +1,84 @@
+"""What marlspec reports: a `Problem`, and the one exception that carries them."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Key = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One cause of trouble. `code` is stable; docs/codes.md lists them all.
+
+    >>> print(Problem("missing_key", "it was not returned", ("agents", "reward"), "return it"))
+    agents.reward: it was not returned
+      hint      return it
+    """
+
+    code: str
+    message: str
+    key: Key | None = None
+    hint: str = ""
+    severity: Literal["error", "warning"] = "error"
+    location: tuple[str, int] | None = None
+    context: str = ""  # who produced the value, and when
+    expected: str = ""
+    got: str = ""
+    reproduce: str = ""
+    traceback: str = ""
+
+    @property
+    def headline(self) -> str:
+        """The first line: key, message and context."""
+        key = f"{dotted(self.key)}: " if self.key else ""
+        return key + self.message + (f" ({self.context})" if self.context else "")
+
+    @property
+    def details(self) -> list[tuple[str, str]]:
+        """The labelled lines under the headline."""
+        rows = {
+            "expected": self.expected,
+            "got": self.got,
+            "hint": self.hint,
+            "at": "{}:{}".format(*self.location) if self.location else "",
+            "reproduce": self.reproduce,
+            "traceback": self.traceback.strip(),
+        }
+        return [(label, text) for label, text in rows.items() if text]
+
+    def __str__(self) -> str:
+        indent = "\n" + " " * 12
+        rows = [f"  {label:<10}" + text.replace("\n", indent) for label, text in self.details]
+        return "\n".join([self.headline, *rows])
+
+
+class SpecError(ValueError):
+    """A description, a tensor or an env is wrong; `problems` lists every cause found."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = list(problems)
+        super().__init__("\n".join(map(str, self.problems)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.problems,), vars(self)
+
+
+def refusal(message: str, hint: str, key: Key | None = None, code: str = "bad_layout") -> SpecError:
+    """The error for a single problem, ready to raise."""
+    return SpecError([Problem(code, message, key, hint)])
+
+
+def dotted(key: Key) -> str:
+    return ".".join(map(str, key))
+
+
+def did_you_mean(word: object, known: Iterable[str]) -> str:
+    """A hint naming the closest known word, or else the first few of them."""
+    words = list(known)
+    if close := difflib.get_close_matches(str(word), words, 1):
+        return f"did you mean {close[0]!r}?"
+    return f"use one of: {', '.join(words[:12])}" if words else "remove it"

@@ -1,0 +1,1 @@
+"""Tensors against a layout, and naming the mistake when they do not fit."""

@@ -1,0 +1,86 @@
+"""`Layout.validate`: a step, a rollout or a replay sample against a layout."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, TensorDictBase
+from torch import Tensor
+
+from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
+from marlspec.layout.layout import Layout
+from marlspec.layout.leaves import OBSERVED, Leaf
+from marlspec.problems import Key, Problem, SpecError, refusal
+from marlspec.validation.rules import DONE, FlagsAgree, mask_rules, value_rules
+from marlspec.validation.validator import Validator
+
+
+def validate_batch(layout: Layout, data: TensorDictBase) -> None:
+    if not isinstance(data, TensorDictBase):
+        message = f"expected a TensorDict, got {type(data).__name__}"
+        raise refusal(message, "use TensorDict(data, batch_size)", code="bad_argument")
+    if problems := _batch_problems(layout, data):
+        raise SpecError(problems)
+
+
+def flatten(data: Any, prefix: Key = ()) -> dict[Key, Any]:
+    """The entries of a nested tensordict under tuple keys."""
+    flat = {}
+    for name, value in data.items():
+        if isinstance(value, TensorDictBase):
+            flat.update(flatten(value, (*prefix, name)))
+        else:
+            flat[(*prefix, name)] = value
+    return flat
+
+
+def batch_axes(layout: Layout, batch_size: torch.Size) -> tuple[Axis, ...]:
+    """Names for a batch: the env axes then time where they fit, or else a replay batch."""
+    rank = len(layout.batch_size)
+    if batch_size[:rank] == layout.batch_size:
+        return (*env_axes(batch_size[:rank]), *(Axis("time", n, "time") for n in batch_size[rank:]))
+    return tuple(Axis("batch", n, "env") for n in batch_size)
+
+
+def _batch_problems(layout: Layout, data: TensorDictBase) -> list[Problem]:
+    leaves = layout.leaves.values()
+    if isinstance(data, LazyStackedTensorDict) and any(UNBOUNDED in x.shape for x in leaves):
+        # Its parts differ in length, so no tensor spans them.
+        found: dict[tuple[str, Key | None], Problem] = {}
+        for i, part in enumerate(data.unbind(data.stack_dim)):
+            for problem in _batch_problems(layout, part):
+                context = f"{problem.context} at index {i} of axis {data.stack_dim}".strip()
+                found.setdefault((problem.code, problem.key), replace(problem, context=context))
+        return list(found.values())
+    batch = batch_axes(layout, data.batch_size)
+    leaves = [leaf.under(batch) for leaf in leaves]  # type: ignore[assignment]
+    root = flatten(data.exclude("next"))
+    if isinstance(after := data.get("next", None), TensorDictBase):
+        return [
+            *_level_problems(leaves, root, {*OBSERVED, "action"}, "", True),
+            *_level_problems(
+                leaves, flatten(after), {*OBSERVED, "reward", "flag"}, 'in "next"', True
+            ),
+        ]
+    kinds: set[str] = {leaf.kind for leaf in leaves if leaf.key in root}
+    if not kinds or kinds & set(OBSERVED) or {"flag"} < kinds:
+        kinds.update(OBSERVED)
+    return _level_problems(leaves, root, kinds, "", False)
+
+
+def _level_problems(
+    leaves: Collection[Leaf],
+    values: Mapping[Key, Any],
+    required: Collection[str],
+    context: str,
+    is_transition: bool,
+) -> list[Problem]:
+    device = next((v.device for v in values.values() if isinstance(v, Tensor)), None)
+    rules = list(value_rules(leaves, device))
+    if is_transition:  # elsewhere the action may be the last step's, beside a newer mask
+        rules += [*mask_rules(leaves), *(FlagsAgree(x) for x in leaves if x.key == DONE)]
+    optional = [leaf.key for leaf in leaves if leaf.kind not in required]
+    return Validator(leaves, rules, device, optional).problems(values, context, strict=False)

@@ -1,0 +1,187 @@
+"""What the values of well-formed tensors must satisfy, one rule for each kind of fault."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from marlspec.layout.leaves import FLAGS, Leaf
+from marlspec.layout.specs import Device, closed_bounds
+from marlspec.problems import Key, Problem
+
+Values = Mapping[Key, Tensor]
+DONE, TERMINATED, TRUNCATED = ((name,) for name in FLAGS)
+
+
+def align(mask: Tensor, like: Tensor) -> Tensor:
+    """`mask`, which covers the leading axes of `like`, shaped to broadcast against it."""
+    return mask.reshape(*mask.shape, *(1,) * (like.ndim - mask.ndim)) if like.ndim else mask
+
+
+class Rule:
+    """`faults` marks the offending elements with no host sync, so it can be compiled."""
+
+    code: str
+    message: str
+    hint: str
+
+    def __init__(self, leaf: Leaf) -> None:
+        self.leaf, self.key = leaf, leaf.key
+        self.needs = {leaf.key}
+
+    def faults(self, values: Values) -> Tensor:
+        raise NotImplementedError
+
+    def holds(self, values: Values) -> bool:
+        """A quick verdict. False only means that `problem` must have a closer look."""
+        return not self.faults(values).any()
+
+    def problem(self, values: Values, rows: Tensor | None = None) -> Problem | None:
+        """The first fault, counting only the envs in `rows`."""
+        faults = self.faults(values)
+        if rows is not None:
+            faults = faults & align(rows, faults)
+        if not (count := int(faults.sum())):
+            return None
+        first = faults.flatten().to(torch.uint8).argmax()
+        index = tuple(map(int, torch.unravel_index(first, faults.shape))) if faults.ndim else ()
+        place = ", ".join(f"{a.name or 'feature'} {i}" for a, i in zip(self.leaf.axes, index))
+        code, message, hint = self.explain(values, index)
+        message += f" at {place}" * bool(place) + f", and in {count - 1} more" * (count > 1)
+        return Problem(code, message, self.key, hint)
+
+    def explain(self, values: Values, index: tuple[int, ...]) -> tuple[str, str, str]:
+        return self.code, self.message, self.hint
+
+
+class InRange(Rule):
+    code, message = "out_of_range", "a value is out of range, NaN or infinite"
+    hint = "clamp the value, or widen the declared bounds"
+
+    def __init__(self, leaf: Leaf, device: Device) -> None:
+        super().__init__(leaf)
+        low, high = closed_bounds(leaf)
+        self.least, self.most = low.max().item(), high.min().item()
+        self.uniform = self.least == low.min().item() and self.most == high.max().item()
+        self.unbounded = leaf.low is None and leaf.high is None
+        self.low, self.high = low.to(device), high.to(device)
+
+    def faults(self, values: Values) -> Tensor:
+        value = values[self.key]
+        inside = (value >= self.low) & (value <= self.high)
+        return ~inside & ~_is_filler(self.leaf, values, value == 0)
+
+    def holds(self, values: Values) -> bool:
+        value = values[self.key]
+        if self.unbounded:
+            return math.isfinite(value.sum().item())
+        if self.uniform and value.numel():
+            least, most = torch.aminmax(value)
+            return self.least <= least.item() and most.item() <= self.most  # NaN fails both
+        return torch.equal(value.clamp(self.low, self.high), value)
+
+    def explain(self, values: Values, index: tuple[int, ...]) -> tuple[str, str, str]:
+        value = values[self.key]
+        number = value[index].item()
+        if not math.isfinite(number):
+            hint = "look for a division by zero, or a log or root of zero or less"
+            return "non_finite", f"the value is {'NaN' if math.isnan(number) else number}", hint
+        low, high = (
+            default if bound is None else _show(bound.to(value.dtype).expand(value.shape)[index])
+            for bound, default in ((self.leaf.low, "-inf"), (self.leaf.high, "inf"))
+        )
+        hint = "choices are numbered from 0 to n - 1" if self.leaf.n else self.hint
+        return self.code, f"{_show(value[index])} is outside [{low}, {high}]", hint
+
+
+def _show(number: Tensor) -> str:
+    """The shortest text that tells this value from its neighbours."""
+    return str((number.float() if number.dtype is torch.bfloat16 else number).numpy(force=True))
+
+
+def _is_filler(leaf: Leaf, values: Values, zero: Tensor) -> Tensor:
+    """Which of the zeros stand for padding, or for frames before the episode began."""
+    if leaf.variable and leaf.mask in values:
+        return zero & ~align(values[leaf.mask], zero)  # type: ignore[index]
+    return zero if leaf.history else zero.new_zeros(())
+
+
+class IsOneHot(Rule):
+    code, message = "wrong_encoding", "the value is not one-hot"
+    hint = "set exactly one option to 1 in each slot"
+
+    def faults(self, values: Values) -> Tensor:
+        slots = self.leaf.slots(values[self.key])
+        chosen = (slots != 0).sum(-1)
+        right = (chosen == 1) & ((slots == 1).sum(-1) == 1)
+        return ~right & ~_is_filler(self.leaf, values, chosen == 0)
+
+
+class IsLegal(Rule):
+    code, message = "illegal_action", "the mask forbids the action"
+    hint = "give the mask to the policy; for random actions use ms.RandomPolicy(env)"
+
+    def __init__(self, leaf: Leaf, mask: Key) -> None:
+        super().__init__(leaf)
+        self.mask, self.needs = mask, {leaf.key, mask}
+
+    def faults(self, values: Values) -> Tensor:
+        action, legal = values[self.key], self.leaf.slots(values[self.mask])
+        if self.leaf.one_hot:
+            allowed = (legal & (self.leaf.slots(action) != 0)).any(-1)
+        else:
+            index = action.long().clamp(0, legal.shape[-1] - 1)
+            allowed = legal.gather(-1, index.unsqueeze(-1)).squeeze(-1)
+        return ~allowed & legal.any(-1)  # a finished env may have no legal action
+
+
+class LeavesAnOption(Rule):
+    code, message = "empty_mask", "the mask allows no action"
+    hint = "keep one action legal, such as a no-op, for dead and waiting agents too"
+
+    def faults(self, values: Values) -> Tensor:
+        empty = ~self.leaf.slots(values[self.key]).any(-1)
+        return empty & ~align(values[DONE].squeeze(-1), empty) if DONE in values else empty
+
+
+class FlagsAgree(Rule):
+    code, message = "done_mismatch", "done is not terminated | truncated"
+    hint = "set terminated and truncated, and let done follow from them"
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__(leaf)
+        self.needs = {DONE, TERMINATED, TRUNCATED}
+
+    def faults(self, values: Values) -> Tensor:
+        return (values[DONE] != (values[TERMINATED] | values[TRUNCATED])).squeeze(-1)
+
+
+class IsClear(Rule):
+    code, message = "done_after_reset", "the flag is set straight after a reset"
+    hint = "start each episode in a state that is not final"
+
+    def faults(self, values: Values) -> Tensor:
+        return values[self.key].squeeze(-1)
+
+
+def value_rules(leaves: Collection[Leaf], device: Device = None) -> Iterator[Rule]:
+    """The rules that each tensor must meet by itself."""
+    for leaf in leaves:
+        if leaf.one_hot:
+            yield IsOneHot(leaf)
+        elif leaf.dtype.is_floating_point or (
+            leaf.dtype is not torch.bool and (leaf.low is not None or leaf.high is not None)
+        ):
+            yield InRange(leaf, device)
+
+
+def mask_rules(leaves: Collection[Leaf]) -> Iterator[Rule]:
+    """The rules for action masks, and for the actions taken under them."""
+    for leaf in leaves:
+        if leaf.kind == "action_mask":
+            yield LeavesAnOption(leaf)
+        elif leaf.kind == "action" and leaf.mask:
+            yield IsLegal(leaf, leaf.mask)
