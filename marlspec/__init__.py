@@ -1,7 +1,22 @@
 """Describe a multi-agent TorchRL env once; its specs, validation and checks follow."""
 
+from marlspec.envs.env import Env
+from marlspec.envs.functional import FunctionalEnv, Step
+from marlspec.envs.random_policy import RandomPolicy
 from marlspec.layout.features import Choice, Flag, Integer, Real
 from marlspec.layout.layout import Layout
 from marlspec.problems import Problem, SpecError
 
-__all__ = ["Choice", "Flag", "Integer", "Layout", "Problem", "Real", "SpecError"]
+__all__ = [
+    "Choice",
+    "Env",
+    "Flag",
+    "FunctionalEnv",
+    "Integer",
+    "Layout",
+    "Problem",
+    "RandomPolicy",
+    "Real",
+    "SpecError",
+    "Step",
+]

@@ -74,4 +74,4 @@ class Validator:
             if can_run and (problem := rule.problem(sound, rows)):
                 problems.append(problem)
                 faulty.add(rule.key)
-        return [replace(problem, context=context) for problem in problems]
+        return [replace(problem, context=context) for problem in dict.fromkeys(problems)]

@@ -1,0 +1,1 @@
+"""Every private or version-bound call into torch, tensordict and TorchRL."""

@@ -1,0 +1,1 @@
+"""The two base classes, and the step plan that they share."""

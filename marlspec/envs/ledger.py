@@ -1,0 +1,137 @@
+"""What an env keeps for its subclass: the clock, the masks, frame stacks and running totals."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from marlspec.envs.rows import Rows, grow
+from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
+from marlspec.layout.keys import episode_key
+from marlspec.layout.layout import Layout
+from marlspec.layout.leaves import Leaf
+from marlspec.problems import Key, did_you_mean, refusal
+from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
+
+Values = dict[Key, Tensor]
+TRACKED = ("step_count", "episode_reward", "is_init")
+CLOCK, STEP_COUNT, IS_INIT = ("_clock",), ("step_count",), ("is_init",)
+
+
+def tracked_leaves(layout: Layout, track: Collection[str]) -> list[Leaf]:
+    """The leaves that `StepCounter`, `RewardSum` and `InitTracker` would add."""
+    for name in track:
+        if name not in TRACKED:
+            raise refusal(f"cannot track {name!r}", did_you_mean(name, TRACKED), None, "bad_argument")
+    axes, leaves = (*env_axes(layout.batch_size), Axis(None, 1)), []
+    if "step_count" in track:
+        leaves.append(Leaf(STEP_COUNT, "observation", axes, torch.int64, low=torch.tensor(0)))
+    if "is_init" in track:
+        leaves.append(Leaf(IS_INIT, "observation", axes, torch.bool))
+    for leaf in layout.leaves.values():
+        if leaf.kind == "reward" and "episode_reward" in track:
+            key = episode_key(leaf.key)
+            leaves.append(replace(leaf, key=key, kind="observation", low=None, high=None))
+    for leaf in leaves:
+        if any(key[: len(leaf.key)] == leaf.key for key in layout.leaves):
+            raise refusal("this key is both declared and tracked", "drop one of the two", leaf.key)
+    return leaves
+
+
+class Ledger:
+    """Pure functions of a `memory` dict, so that they compile and a refused step changes nothing.
+
+    Memory never shares a tensor with the outputs, which their holder may change in place.
+    """
+
+    def __init__(self, layout: Layout, track: Collection[str], device: torch.device) -> None:
+        leaves = layout.leaves.values()
+        self.counts, self.marks = "step_count" in track, "is_init" in track
+        self.masks = [leaf.key for leaf in leaves if leaf.kind == "action_mask"]
+        self.stacks = [(leaf.key, leaf.lead, leaf.history) for leaf in leaves if leaf.history]
+        self.unbounded = [leaf.key for leaf in leaves if UNBOUNDED in leaf.shape]
+        self.totals = [
+            (leaf, episode_key(leaf.key))
+            for leaf in leaves
+            if leaf.kind == "reward" and "episode_reward" in track
+        ]
+        # Tensors, since torch wraps a Python number anew at every call.
+        self.one = torch.ones((), dtype=torch.int64, device=device)
+        self.horizon = None if layout.horizon is None else self.one * layout.horizon
+        self.false = torch.zeros(*layout.batch_size, 1, dtype=torch.bool, device=device)
+        kept = [*self.masks, *self.unbounded, *(key for key, _, _ in self.stacks)]
+        self.shapes = {key: tuple(layout.leaves[key].shape) for key in kept}
+        self.shapes.update((key, tuple(leaf.shape)) for leaf, key in self.totals)
+        self.shapes[CLOCK] = tuple(self.false.shape)
+
+    def check(self, memory: Values) -> None:
+        """Refuse memory that an env of another layout or size saved."""
+        saved = {key: tuple(value.shape) for key, value in memory.items()}
+        saved.update((key, self.shapes[key]) for key in self.unbounded if key in saved)
+        if saved != self.shapes:
+            message = f"the saved env kept {saved}, and this one keeps {self.shapes}"
+            raise refusal(message, "build it with the same layout and track=", code="bad_state")
+
+    def end_step(self, out: Values, memory: Values) -> Tensor:
+        """Complete the flags in `out`, and return the new clock."""
+        clock = memory[CLOCK] + self.one
+        terminated, truncated = out.get(TERMINATED), out.get(TRUNCATED)
+        if terminated is None:
+            terminated = out[TERMINATED] = self.false.clone()
+        if self.horizon is not None:
+            late = clock >= self.horizon
+            truncated = late if truncated is None else truncated | late
+        elif truncated is None:
+            truncated = self.false.clone()
+        out[TRUNCATED], out[DONE] = truncated, terminated | truncated
+        return clock
+
+    def record_step(self, out: Values, memory: Values, clock: Tensor) -> Values:
+        """Stack frames and add the tracked entries in `out`; return the new memory."""
+        kept = {CLOCK: clock}
+        for key, axis, length in self.stacks:
+            older = memory[key].narrow(axis, 0, length - 1)
+            kept[key] = torch.cat([out[key].unsqueeze(axis), older], axis)
+        for leaf, key in self.totals:
+            kept[key] = memory[key] + out[leaf.key]
+        if self.marks:
+            out[IS_INIT] = self.false.clone()
+        return self._publish(out, kept)
+
+    def record_reset(self, out: Values, memory: Values, rows: Rows | None) -> Values:
+        """The same for the start of an episode in `rows`, or in every env."""
+        kept = {}
+        for key, axis, length in self.stacks:
+            frame = out[key].unsqueeze(axis)
+            kept[key] = grow(frame, (*frame.shape[:axis], length, *frame.shape[axis + 1 :]))
+        for leaf, key in self.totals:
+            kept[key] = self.one.new_zeros(leaf.shape, dtype=leaf.dtype)
+        if rows is None:
+            kept[CLOCK] = torch.zeros_like(self.false, dtype=torch.int64)
+        else:
+            kept = rows.merge(kept, memory)
+            kept[CLOCK] = rows.clear(memory[CLOCK])
+            for key in self.masks:
+                out[key] = rows.pick(out[key], memory[key])
+            for key in self.unbounded:  # TorchRL merges the rows only of equal shapes
+                out[key] = grow(out[key], memory[key].shape)
+        if self.marks:
+            out[IS_INIT] = ~self.false if rows is None else rows.mask.clone()
+        false = self.false
+        out[DONE], out[TERMINATED], out[TRUNCATED] = false.clone(), false.clone(), false.clone()
+        return self._publish(out, kept)
+
+    def _publish(self, out: Values, kept: Values) -> Values:
+        for key, value in kept.items():
+            if key != CLOCK:
+                out[key] = value.clone()
+        if self.counts:
+            out[STEP_COUNT] = kept[CLOCK].clone()
+        for key in self.masks:
+            kept[key] = out[key].clone()
+        for key in self.unbounded:
+            kept[key] = out[key]  # only its shape is read
+        return kept

@@ -1,0 +1,128 @@
+"""Everything about a step that the layout settles in advance."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from marlspec.envs.exchange import Shorthand
+from marlspec.envs.ledger import Ledger, tracked_leaves
+from marlspec.envs.ragged import pad_into
+from marlspec.envs.trees import Tree
+from marlspec.layout.layout import Layout
+from marlspec.layout.leaves import OBSERVED, Leaf
+from marlspec.layout.specs import closed_bounds
+from marlspec.problems import Key, did_you_mean, refusal
+from marlspec.validation.rules import (
+    DONE,
+    TERMINATED,
+    TRUNCATED,
+    FlagsAgree,
+    IsClear,
+    IsLegal,
+    mask_rules,
+    value_rules,
+)
+from marlspec.validation.validator import Validator
+
+LEVELS = ("full", "shapes", "off")
+
+
+class Plan:
+    """Immutable, and free of anything that grows with the env count but one flag per env."""
+
+    def __init__(
+        self, layout: Layout, device: torch.device, level: str, track: Collection[str]
+    ) -> None:
+        if level not in LEVELS:
+            message = f"there is no validation level {level!r}"
+            raise refusal(message, did_you_mean(level, LEVELS), code="bad_argument")
+        self.device, self.level, self.track = device, level, track
+        self.ledger = Ledger(layout, track, device)
+        declared = layout.leaves
+        self.leaves = [*declared.values(), *tracked_leaves(layout, track)]
+        frames = {key: leaf.frame() for key, leaf in declared.items()}
+
+        def of(*kinds: str) -> list[Leaf]:
+            return [leaf for leaf in frames.values() if leaf.kind in kinds]
+
+        self.ragged = [(x, frames[x.mask]) for x in frames.values() if x.variable and x.mask]
+        self.infos = of("info")
+        self.checks_forms = level != "off" or bool(self.ragged)
+
+        # Hooks' dicts: a group with one action is passed its tensor.
+        self.observed, self.earned = Shorthand(of("observation")), Shorthand(of("reward"))
+        self.informed, self.plain = Shorthand(self.infos), Shorthand()
+        beneath = Shorthand(of("action")).beneath
+        self.action_paths = {
+            x.key: x.key[:1] if x.group and len(beneath[x.key[:1]]) == 1 else x.key
+            for x in of("action")
+        }
+
+        def validator(leaves: list[Leaf], *rules: Any, optional: Collection[Key]) -> Validator:
+            checked = [*value_rules(leaves, device), *rules] if level == "full" else []
+            return Validator(leaves, checked, device, optional)
+
+        flags, masks = of("flag"), list(mask_rules(of("action_mask")))
+        legal = [IsLegal(leaf, leaf.mask) for leaf in of("action") if leaf.mask]
+        spare = [leaf.key for leaf in of("flag", "padding")]
+        self.actions = validator(of("action", "action_mask"), *legal, optional=())
+        self.step = validator(of(*OBSERVED, "reward", "flag"), *masks, optional=spare)
+        self.reset = validator(of(*OBSERVED, "flag"), *masks, optional=spare)
+        self.agreeing = validator(flags, FlagsAgree(flags[0]), optional=spare)
+        self.cleared = validator(flags, *map(IsClear, flags), optional=spare)
+
+        size = layout.batch_size
+        emitted = [leaf for leaf in self.leaves if leaf.kind != "action"]
+        carried = [leaf for leaf in emitted if leaf.kind != "reward"]
+        dropped = [("next",), ("_reset",), *(leaf.key for leaf in of("reward"))]
+        self.action_tree, self.step_tree = Tree(of("action"), size), Tree(emitted, size)
+        self.reset_tree = Tree(carried, size, dropped)
+        self.merged = [leaf.key for leaf in carried if leaf.kind != "flag"]
+
+    def __deepcopy__(self, memo: Any) -> Plan:
+        return self
+
+    def collect(
+        self, observations: Any, reward: Any, terminated: Any, truncated: Any, info: Any
+    ) -> dict[Key, Any]:
+        """A hook's results as flat values, not yet checked."""
+        values = self.observed.read(observations, {})
+        if reward is not None:
+            self.earned.read(reward, values)
+        if info is not None:
+            self.informed.read(info, values)
+        for key, flag in ((TERMINATED, terminated), (TRUNCATED, truncated)):
+            if flag is not None:
+                values[key] = torch.full_like(self.ledger.false, flag) if type(flag) is bool else flag
+        return self.pad(values) if self.ragged else values
+
+    def pad(self, values: dict[Key, Any]) -> dict[Key, Any]:
+        for leaf, mask in self.ragged:
+            pad_into(values, leaf, mask, self.device)
+        return values
+
+    def fill_info(self, values: dict[Key, Any]) -> None:
+        """No step has run at a reset, so info left out is the allowed value nearest zero."""
+        for leaf in self.infos:
+            if leaf.key not in values:
+                shape = [max(size, 0) for size in leaf.shape]
+                zeros = torch.zeros(shape, dtype=leaf.dtype, device=self.device)
+                if leaf.low is not None or leaf.high is not None:
+                    zeros = zeros.clamp(*(b.to(self.device) for b in closed_bounds(leaf)))
+                values[leaf.key] = zeros
+                if leaf.one_hot:
+                    slots = leaf.slots(zeros).shape[:-1]
+                    values[leaf.key] = leaf.encode(zeros.new_zeros(slots, dtype=torch.int64))
+                if leaf.mask:
+                    rank = len(self.reset.leaves[leaf.mask].axes)
+                    values[leaf.mask] = zeros.new_zeros(shape[:rank], dtype=torch.bool)
+
+    def split_done(self, values: dict[Key, Any]) -> None:
+        """Fill in the flags that a step's own `done` implies, as TorchRL reads them."""
+        done, false = values[DONE], self.ledger.false
+        if TERMINATED not in values:
+            values[TERMINATED] = done & ~values.get(TRUNCATED, false)
+        values.setdefault(TRUNCATED, false.clone())

@@ -1,0 +1,111 @@
+"""One trial reset and step before the first real reset, on a copy and on a twin."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import itertools
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from marlspec.problems import Problem, SpecError
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Leave the global generators of torch, NumPy and Python as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    in_use = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(in_use):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def preflight(env: Any, reset_options: dict[str, Any]) -> None:
+    with keeping_random_state():
+        try:
+            # The specs are large, and a trial only reads them.
+            trial = copy.deepcopy(env, {id(s): s for s in (env.input_spec, env.output_spec)})
+        except Exception:  # a simulator's handle: try the env itself, then rewind it
+            with env._rewinding():
+                _try(env, reset_options)
+        else:
+            trial.is_closed = True  # or its __del__ closes what it shares with the env
+            _try(trial, reset_options)
+            del trial
+        _try_twin(env)
+
+
+def _try(env: Any, reset_options: dict[str, Any]) -> None:
+    env._run.untried = False
+    with torch.no_grad():
+        env._step(env.rand_action(env._reset(None, **reset_options)))
+
+
+def _try_twin(env: Any) -> None:
+    """Equal sizes hide swaps and broadcasts, so try an env count that equals no other axis."""
+    counts = tuple(env.batch_size)
+    others = {a.size for leaf in env.layout.leaves.values() for a in leaf.axes if a.role != "env"}
+    if not any(n > 1 and (n in others or counts.count(n) > 1) for n in counts):
+        return
+    unused = (n for n in itertools.count(3) if n not in others and n not in counts)
+    distinct = tuple(itertools.islice(unused, len(counts)))
+    envs = distinct[0] if len(counts) == 1 else distinct
+    reason = _why_no_twin(env)
+    if not reason and (error := _twin_error(env, envs)):
+        if _twin_error(env, env.layout.envs) is None:
+            raise _twin_fault(env, envs, error) from error
+        reason = f"a second env built from the same arguments fails with {error!r}"
+    if reason:
+        warnings.warn(
+            f"{type(env).__name__} has {env.layout.envs} envs, the size of another axis, which "
+            f"hides swapped axes. Preflight could not try another count: {reason}. "
+            "Run ms.check on it, and pass preflight=False to silence this.",
+            stacklevel=2,
+        )
+
+
+def _why_no_twin(env: Any) -> str:
+    args, kwargs = env._arguments
+    try:
+        inspect.signature(type(env).__init__).bind(env, *args, **{**kwargs, "envs": 1})
+    except TypeError:
+        return "its constructor takes no envs= keyword"
+    for value in (*args, *(v for name, v in kwargs.items() if name not in env.layout.groups)):
+        shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
+        if tuple(shape)[:1] == env.batch_size[:1]:
+            return "one of its arguments may hold a value for each env"
+    return ""
+
+
+def _twin_error(env: Any, envs: Any) -> Exception | None:
+    args, kwargs = env._arguments
+    twin = None
+    try:
+        twin = type(env)(*args, **{**kwargs, "envs": envs})
+        _try(twin, {})
+    except Exception as error:
+        return error
+    finally:
+        if twin is not None:
+            twin.close()
+    return None
+
+
+def _twin_fault(env: Any, envs: Any, error: Exception) -> SpecError:
+    twin = f"with envs={envs}; envs={env.layout.envs} hides it by matching another axis"
+    if isinstance(error, SpecError):
+        return SpecError(replace(p, context=f"{p.context}, {twin}".lstrip(", ")) for p in error.problems)
+    hint = "look for a missing keepdim or unsqueeze, or a hard-coded size"
+    message = f"{type(env).__name__} raised {type(error).__name__}: {error}"
+    return SpecError([Problem("size_dependent", message, None, hint, context=twin)])

@@ -1,0 +1,90 @@
+"""Random actions that respect masks and stay moderate on open sides."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from marlspec.layout.bounds import limits
+from marlspec.layout.layout import Layout
+from marlspec.layout.leaves import Leaf
+from marlspec.layout.specs import Device, closed_bounds, leaf_spec
+from marlspec.problems import Key, refusal
+
+
+class RandomPolicy(TensorDictModuleBase):
+    """Uniform legal actions, for collectors and batched envs, which sample past masks.
+
+    >>> from marlspec.examples import PredatorPrey
+    >>> env = PredatorPrey(envs=2)
+    >>> env.rollout(3, RandomPolicy(env)).batch_size
+    torch.Size([2, 3])
+    """
+
+    def __init__(self, source: Layout | EnvBase) -> None:
+        super().__init__()
+        layout = source if isinstance(source, Layout) else Layout.from_env(source)
+        self.actions = [x.under(()) for x in layout.leaves.values() if x.kind == "action"]
+        self.specs = {x.key: leaf_spec(_narrowed(x)) for x in self.actions if not x.n}
+        self.in_keys = [leaf.mask for leaf in self.actions if leaf.mask]
+        self.out_keys = [leaf.key for leaf in self.actions]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return self.fill(tensordict, {}, tensordict.device)
+
+    def fill(self, data: TensorDictBase, masks: Mapping[Key, Tensor], device: Device) -> TensorDictBase:
+        """Write the actions into `data`. `masks` serve where it holds none."""
+        if device is None:
+            device = next((v.device for v in data.values(True, True)), None)
+        for leaf in self.actions:
+            batch = data.batch_size
+            if leaf.group and leaf.group not in data.keys():  # noqa: SIM118
+                data[leaf.group] = TensorDict(batch_size=(*batch, leaf.shape[0]))
+            if not leaf.n:
+                data.set(leaf.key, self.specs[leaf.key].rand(batch).to(device))
+                continue
+            if leaf.mask:
+                legal = data.get(leaf.mask, masks.get(leaf.mask))
+                if legal is None:
+                    hint = "pass the tensordict that reset() or the last step returned"
+                    raise refusal("the mask is missing", hint, leaf.mask, "missing_key")
+                index = _any_of(leaf.slots(legal))
+            else:
+                shape = leaf.shape[:-1] if leaf.one_hot else leaf.shape
+                if isinstance(leaf.n, tuple):
+                    slots = (*batch, *leaf.shape[:-1])
+                    index = torch.stack([torch.randint(n, slots, device=device) for n in leaf.n], -1)
+                else:
+                    index = torch.randint(leaf.n, (*batch, *shape), device=device)
+            data.set(leaf.key, leaf.encode(index))
+        return data
+
+
+def _any_of(legal: Tensor) -> Tensor:
+    """One legal option per slot; option 0 where a finished env has none, which crashes TorchRL."""
+    return torch.rand(legal.shape, device=legal.device).masked_fill_(~legal, -1).argmax(-1)
+
+
+def needs_own_sampler(leaf: Leaf) -> bool:
+    """Whether the action's spec would sample it illegally, hugely or slowly."""
+    return bool(leaf.mask) or isinstance(leaf.n, tuple) or _narrowed(leaf) is not leaf
+
+
+def _narrowed(leaf: Leaf) -> Leaf:
+    """Open sides closed near the other side or zero: the spec would sample around 1e38."""
+    is_float = leaf.dtype.is_floating_point
+    if leaf.n or leaf.dtype is torch.bool or (is_float and leaf.low is None and leaf.high is None):
+        return leaf
+    (least, most), reach = limits(leaf.dtype), 1 if is_float else 9
+    low, high = torch.broadcast_tensors(*closed_bounds(leaf))
+    if (not is_float and most < 2**16) or not ((low == least) | (high == most)).any():
+        return leaf
+    near_low = torch.where(low == least, high.clamp(max=0) - reach, low)
+    near_high = torch.where(high == most, low.clamp(min=0) + reach, high)
+    return replace(leaf, low=near_low, high=near_high)

@@ -1,0 +1,114 @@
+"""Between flat `{key: tensor}` dicts and TensorDicts, along a structure worked out once."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from marlspec._compat.tensordicts import entries, unchecked
+from marlspec.envs.rows import Rows
+from marlspec.layout.leaves import Leaf
+from marlspec.problems import Key
+
+
+class Tree:
+    """The nesting of some leaves. `dropped` keys do not go on to the next step."""
+
+    def __init__(
+        self,
+        leaves: Collection[Leaf],
+        batch_size: torch.Size,
+        dropped: Collection[Key] = (),
+        depth: int = 0,
+    ) -> None:
+        self.batch_size = batch_size
+        self.keys = [(leaf.key[depth], leaf.key) for leaf in leaves if len(leaf.key) == depth + 1]
+        self.skipped = {name for name, _ in self.keys}
+        self.skipped.update(key[depth] for key in dropped if len(key) == depth + 1)
+        self.branches: dict[str, Tree] = {}
+        keys = (*(leaf.key for leaf in leaves), *dropped)
+        for name in dict.fromkeys(key[depth] for key in keys if len(key) > depth + 1):
+            below = [leaf for leaf in leaves if leaf.key[depth] == name]
+            size = below[0].shape[: below[0].lead] if below else batch_size
+            gone = [key for key in dropped if key[depth] == name]
+            self.branches[name] = Tree(below, size, gone, depth + 1)
+        self.filled: dict[str, Tree] = {
+            name: tree for name, tree in self.branches.items() if tree.keys or tree.filled
+        }
+
+    def build(self, values: Mapping[Key, Tensor], device: torch.device | None) -> TensorDict:
+        data = {}
+        for name, tree in self.filled.items():
+            data[name] = tree.build(values, device)
+        for name, key in self.keys:
+            data[name] = values[key]
+        return unchecked(data, self.batch_size, device)
+
+    def read(self, source: Any, into: dict[Key, Any]) -> dict[Key, Any]:
+        """Add whichever of the leaves `source` holds to `into`."""
+        data = entries(source) if type(source) is TensorDict else source
+        for name, key in self.keys:
+            if (value := data.get(name, None)) is not None:
+                into[key] = value
+        for name, tree in self.filled.items():
+            child = data.get(name, None)
+            if type(child) is TensorDict or isinstance(child, TensorDictBase):
+                tree.read(child, into)
+        return into
+
+    def carry(
+        self,
+        source: Any,
+        values: Mapping[Key, Tensor],
+        cleared: Rows | None,
+        device: torch.device | None,
+    ) -> TensorDict:
+        """The next step's input: `values`, and the other entries of `source`.
+
+        As in TorchRL, a partial reset zeroes those other entries in the `cleared` envs.
+        """
+        data = {}
+        for name, value in (entries(source) if type(source) is TensorDict else source).items():
+            if name in self.skipped:
+                continue
+            if isinstance(value, Tensor):
+                data[name] = cleared.clear(value) if cleared else value
+            elif (tree := self.branches.get(name)) is not None:
+                child = tree.carry(value, values, cleared, device)
+                if entries(child):
+                    data[name] = child
+            elif type(value) is TensorDict:
+                data[name] = _BARE.carry(value, values, cleared, device)
+            elif cleared and isinstance(value, TensorDictBase) and not value.is_empty():
+                data[name] = value.apply(cleared.clear)
+            else:
+                data[name] = value.copy()
+        for name, tree in self.filled.items():
+            if name not in data:
+                data[name] = tree.build(values, device)
+        for name, key in self.keys:
+            data[name] = values[key]
+        return unchecked(data, source.batch_size, device)
+
+
+_BARE = Tree((), torch.Size())
+
+
+def loose_tensordict(nested: Mapping[str, Any], layout: Any, device: torch.device) -> TensorDict:
+    """A TensorDict of values that may be wrong, so that marlspec, not tensordict, says how."""
+
+    def wrap(node: Any, size: torch.Size) -> Any:
+        if not isinstance(node, dict):
+            return node
+        return unchecked({name: wrap(child, size) for name, child in node.items()}, size, device)
+
+    groups, batch_size = layout.groups, layout.batch_size
+    data = {
+        name: wrap(child, layout.shape_of(name) if name in groups else batch_size)
+        for name, child in nested.items()
+    }
+    return unchecked(data, batch_size, device)
