@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 import torch
 
 
-def compile_apart(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Compile with a cache of its own.
+def compile_apart(
+    function: Callable[..., Any], cuda_graph: bool, options: dict[str, Any]
+) -> Callable[..., Any]:
+    """Compile with a cache of its own, and with settings that suit many small tensors.
 
     Dynamo keeps a few graphs for each code object, then falls back to eager. Envs that shared
     one code object would use up that allowance between them.
     """
-    code = function.__code__.replace()
-    return torch.compile(FunctionType(code, function.__globals__), **options)
+    settings: dict[str, Any] = {"guard_filter_fn": _guards_to_keep}
+    if options.get("backend", "inductor") == "inductor":
+        settings |= {
+            "fallback_random": True,  # faster on the CPU, and seeded runs draw as in eager mode
+            "cpp.simdlen": 1,  # vectorising last axes of 2 or 4 costs more than it gains
+            "size_asserts": False,  # the guards have checked them
+            "triton.cudagraphs": cuda_graph,
+        }
+    if "mode" not in options:
+        options = options | {"options": settings | options.get("options", {})}
+    apart = FunctionType(function.__code__.replace(), function.__globals__)
+    return torch.compile(apart, **{"dynamic": False, **options})
+
+
+def _guards_to_keep(guards: Sequence[Any]) -> list[bool]:
+    """A plan never changes, nor does marlspec's code. Guards on the user's values all stay."""
+    return [not ("._plan" in guard.name or "__import_marlspec" in guard.name) for guard in guards]

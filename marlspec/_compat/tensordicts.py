@@ -15,9 +15,8 @@ entries = attrgetter("_tensordict")
 def unchecked(data: dict[str, Any], batch_size: torch.Size, device: torch.device | None) -> Any:
     """A TensorDict that takes over `data` as it is: `_new_unsafe`, less its options."""
     tensordict = TensorDict.__new__(TensorDict)
-    vars(tensordict).update(
-        _tensordict=data, _batch_size=batch_size, _device=device, _td_dim_names=None
-    )
+    tensordict._tensordict, tensordict._td_dim_names = data, None
+    tensordict._batch_size, tensordict._device = batch_size, device
     return tensordict
 
 

@@ -175,6 +175,7 @@ class Env(HookedEnv):
     def to(self, device: Device) -> Env:  # type: ignore[override]
         device = torch.empty(0, device=device).device
         if device != self.device:
+            self.eager()  # compiled code is tied to the old plan
             super().to(device)
             run, plan, stream = self._run, self._plan, Stream(device)
             self._plan = Plan(self.layout, device, plan.level, plan.track)
@@ -251,18 +252,12 @@ class Env(HookedEnv):
 
     def _advance(self, tensordict: TensorDictBase, rows: Rows | None) -> Values:
         plan, run = self._plan, self._run
-        actions = self._actions(tensordict, rows)
-        raw, state = self._produce_step(tensordict, own(actions), rows)
-        if plan.checks_forms and not plan.step.well_formed(raw):
-            self._refuse(plan.step, raw, "step", rows)
-        out = own(raw)
-        if DONE in out:
-            plan.split_done(out)
-            self._refuse(plan.agreeing, out, "step", rows)
-        clock = plan.ledger.end_step(out, run.memory)
-        if not plan.step.holds(out):
-            self._refuse(plan.step, out, "step", rows)
-        memory = plan.ledger.record_step(out, run.memory, clock)
+        ledger = plan.ledger
+        raw, state = self._produce_step(tensordict, self._actions(tensordict, rows), rows)
+        out = plan.step.admit(raw)
+        if out is None or DONE in out:
+            out = self._examine_step(raw, rows)
+        memory = ledger.record_step(out, run.memory)
         if rows is not None:  # the other envs wait, as under rollout(break_when_all_done=True)
             memory = rows.merge(memory, run.memory)
             held = plan.reset_tree.read(tensordict, {})
@@ -271,38 +266,49 @@ class Env(HookedEnv):
         run.steps += 1
         return out
 
+    def _examine_step(self, raw: dict[Key, Any], rows: Rows | None) -> Values:
+        """The slow way in, for what `admit` doubted: say, the empty mask of a finished env."""
+        plan = self._plan
+        if not plan.step.well_formed(raw):
+            self._refuse(plan.step, raw, "step", rows)
+        out = own(raw)
+        if DONE in out:
+            plan.split_done(out)
+            self._refuse(plan.agreeing, out, "step", rows)
+        flagged = dict(out)
+        plan.ledger.end_step(flagged, self._run.memory)
+        self._refuse(plan.step, flagged, "step", rows)
+        return out
+
     def _begin(self, tensordict: Any, rows: Rows | None, options: dict[str, Any]) -> Values:
         plan, run = self._plan, self._run
         raw, state = self._produce_reset(tensordict, rows, options)
         if plan.infos:
             plan.fill_info(raw)
-        if plan.checks_forms and not plan.reset.well_formed(raw):
-            self._refuse(plan.reset, raw, "reset", rows)
         if DONE in raw or TERMINATED in raw or TRUNCATED in raw:
             self._refuse(plan.cleared, raw, "reset", rows)
-        out = own(raw)
-        if not plan.reset.holds(out):
-            self._refuse(plan.reset, out, "reset", rows)
+        if (out := plan.reset.admit(raw)) is None:
+            self._refuse(plan.reset, raw, "reset", rows)
+            out = own(raw)
         run.memory, run.state = plan.ledger.record_reset(out, run.memory, rows), state
         return out
 
-    def _actions(self, tensordict: TensorDictBase, rows: Rows | None, values: bool = True) -> Values:
-        """The validated actions. Nothing has changed yet, so a refusal leaves the env as it was."""
+    def _actions(self, tensordict: TensorDictBase, rows: Rows | None) -> Values:
+        """Copies of the validated actions. A refusal leaves the env as it was."""
         plan, memory = self._plan, self._run.memory
         if not memory:
             raise refusal("the env has not been reset", "call reset() first", code="bad_argument")
-        checked = actions = plan.action_tree.read(tensordict, {})
-        if plan.ledger.masks:
-            checked = actions | {key: memory[key] for key in plan.ledger.masks}
-        if plan.checks_forms and not (
-            plan.actions.well_formed(checked) and (not values or plan.actions.holds(checked))
-        ):
+        given = plan.action_tree.read(tensordict, {})
+        for key in plan.ledger.masks:
+            given[key] = memory[key]
+        if (actions := plan.actions.admit(given)) is None:
             known = {leaf.key for leaf in plan.leaves}
             others = {k: v for k, v in flatten(tensordict).items() if k not in known}
             context = f"given to {type(self).__name__}, step {self._run.steps + 1}"
             envs = None if rows is None else rows.envs
-            if problems := plan.actions.problems(checked | others, context, envs, strict=False):
+            if problems := plan.actions.problems(given | others, context, envs, strict=False):
                 raise SpecError(problems)
+            actions = own(given)
         return actions
 
     def _rows(self, tensordict: TensorDictBase | None, name: str) -> Rows | None:

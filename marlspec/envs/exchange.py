@@ -17,15 +17,16 @@ class Shorthand:
     """Where a tensor may stand for a dict: wherever just one of `leaves` lies beneath."""
 
     def __init__(self, leaves: Iterable[Leaf] = ()) -> None:
-        self.beneath: dict[Key, list[Key]] = defaultdict(list)
+        beneath: dict[Key, list[Key]] = defaultdict(list)
         for leaf in leaves:
             path = leaf.key
             if leaf.kind == "info":  # given as info=, so without that part of its key
                 at = int(bool(leaf.group))
                 path = path[:at] + path[at + 1 :]
             for depth in range(len(path) + 1):
-                self.beneath[path[:depth]].append(leaf.key)
-        self.beneath = dict(self.beneath)
+                beneath[path[:depth]].append(leaf.key)
+        self.sole = {path: keys[0] for path, keys in beneath.items() if len(keys) == 1}
+        self.shared = {path: keys for path, keys in beneath.items() if len(keys) > 1}
 
     def read(self, value: Any, into: dict[Key, Any], path: Key = ()) -> dict[Key, Any]:
         """Add everything in `value` to `into`, under full keys."""
@@ -33,13 +34,14 @@ class Shorthand:
             not isinstance(value, Tensor) and isinstance(value, Mapping | TensorDictBase)
         ):
             for name, child in value.items():
-                self.read(child, into, path + (name if type(name) is tuple else (name,)))
+                key = path + (name if type(name) is tuple else (name,))
+                if type(child) is Tensor and key not in self.shared:  # spares a call
+                    into[self.sole.get(key, key)] = child
+                else:
+                    self.read(child, into, key)
         elif value is not None:
-            keys = self.beneath.get(path)
-            if keys is None:
-                into[path or ("(bare value)",)] = value
-            elif len(keys) == 1:
-                into[keys[0]] = value
+            if (keys := self.shared.get(path)) is None:
+                into[self.sole.get(path, path or ("(bare value)",))] = value
             else:
                 names = ", ".join(dotted(key[len(path) :]) for key in keys)
                 message = f"one value was given for {len(keys)} features"
@@ -52,6 +54,9 @@ def nest(values: Mapping[Key, Any]) -> dict[str, Any]:
     """The nested dict that flat `values` spell out."""
     root: dict[str, Any] = {}
     for key, value in values.items():
+        if len(key) == 1:
+            root[key[0]] = value
+            continue
         node = root
         for name in key[:-1]:
             node = node.setdefault(name, {})

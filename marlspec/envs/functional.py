@@ -59,7 +59,9 @@ class FunctionalEnv(Env):
 
     def transition(self, state: State, action: State) -> Step:
         """The state after one step, with its reward, flags and info."""
-        raise NotImplementedError(f"{type(self).__name__} must define transition(self, state, action)")
+        raise NotImplementedError(
+            f"{type(self).__name__} must define transition(self, state, action)"
+        )
 
     def observe(self, state: State) -> Any:
         """Observations, action masks and `alive` flags, as dicts that mirror the layout."""
@@ -138,7 +140,9 @@ class FunctionalEnv(Env):
         for name in ("_step", "_reset"):
             if name in vars(cls):
                 hint = "write initial, transition and observe, or subclass ms.Env instead"
-                raise refusal(f"{cls.__name__}.{name} would never be called", hint, code="bad_argument")
+                raise refusal(
+                    f"{cls.__name__}.{name} would never be called", hint, code="bad_argument"
+                )
 
     def _settle(self) -> None:
         if self._compiled is not None:
@@ -169,8 +173,10 @@ class FunctionalEnv(Env):
 
     def _transit(self, state: Values, actions: Values) -> tuple[dict[Key, Any], Values]:
         plan = self._plan
-        paths = plan.action_paths
-        step = self.transition(nest(state), nest({paths[k]: v for k, v in actions.items()}))
+        action = {}
+        for key, path in plan.action_paths:
+            action[path] = actions[key]
+        step = self.transition(nest(state), nest(action))
         if not isinstance(step, Step):
             message, hint = f"expected an ms.Step, got {type(step).__name__}", "return ms.Step(...)"
             context = self._context("step", None, "transition")

@@ -25,7 +25,9 @@ def tracked_leaves(layout: Layout, track: Collection[str]) -> list[Leaf]:
     """The leaves that `StepCounter`, `RewardSum` and `InitTracker` would add."""
     for name in track:
         if name not in TRACKED:
-            raise refusal(f"cannot track {name!r}", did_you_mean(name, TRACKED), None, "bad_argument")
+            raise refusal(
+                f"cannot track {name!r}", did_you_mean(name, TRACKED), None, "bad_argument"
+            )
     axes, leaves = (*env_axes(layout.batch_size), Axis(None, 1)), []
     if "step_count" in track:
         leaves.append(Leaf(STEP_COUNT, "observation", axes, torch.int64, low=torch.tensor(0)))
@@ -66,6 +68,7 @@ class Ledger:
         self.shapes = {key: tuple(layout.leaves[key].shape) for key in kept}
         self.shapes.update((key, tuple(leaf.shape)) for leaf, key in self.totals)
         self.shapes[CLOCK] = tuple(self.false.shape)
+        self.only_clock = len(self.shapes) == 1 and not track
 
     def check(self, memory: Values) -> None:
         """Refuse memory that an env of another layout or size saved."""
@@ -89,9 +92,11 @@ class Ledger:
         out[TRUNCATED], out[DONE] = truncated, terminated | truncated
         return clock
 
-    def record_step(self, out: Values, memory: Values, clock: Tensor) -> Values:
-        """Stack frames and add the tracked entries in `out`; return the new memory."""
-        kept = {CLOCK: clock}
+    def record_step(self, out: Values, memory: Values) -> Values:
+        """Complete the flags, stack frames and add tracked entries in `out`; return new memory."""
+        kept = {CLOCK: self.end_step(out, memory)}
+        if self.only_clock:
+            return kept
         for key, axis, length in self.stacks:
             older = memory[key].narrow(axis, 0, length - 1)
             kept[key] = torch.cat([out[key].unsqueeze(axis), older], axis)
@@ -122,7 +127,7 @@ class Ledger:
             out[IS_INIT] = ~self.false if rows is None else rows.mask.clone()
         false = self.false
         out[DONE], out[TERMINATED], out[TRUNCATED] = false.clone(), false.clone(), false.clone()
-        return self._publish(out, kept)
+        return kept if self.only_clock else self._publish(out, kept)
 
     def _publish(self, out: Values, kept: Values) -> Values:
         for key, value in kept.items():

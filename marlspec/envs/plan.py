@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
-from marlspec.envs.exchange import Shorthand
+from marlspec.envs.exchange import Shorthand, own
 from marlspec.envs.ledger import Ledger, tracked_leaves
 from marlspec.envs.ragged import pad_into
 from marlspec.envs.trees import Tree
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import OBSERVED, Leaf
 from marlspec.layout.specs import closed_bounds
-from marlspec.problems import Key, did_you_mean, refusal
+from marlspec.problems import Key, Problem, did_you_mean, refusal
 from marlspec.validation.rules import (
     DONE,
     TERMINATED,
@@ -28,6 +28,19 @@ from marlspec.validation.rules import (
 from marlspec.validation.validator import Validator
 
 LEVELS = ("full", "shapes", "off")
+
+
+class Trusting(Validator):
+    """What `validate="off"` leaves of a validator: it copies."""
+
+    def admit(self, values: Mapping[Key, Any]) -> dict[Key, torch.Tensor]:
+        return own(values)
+
+    def well_formed(self, values: Mapping[Key, Any]) -> bool:
+        return True
+
+    def problems(self, *args: Any, **kwargs: Any) -> list[Problem]:
+        return []
 
 
 class Plan:
@@ -55,15 +68,14 @@ class Plan:
         # Hooks' dicts: a group with one action is passed its tensor.
         self.observed, self.earned = Shorthand(of("observation")), Shorthand(of("reward"))
         self.informed, self.plain = Shorthand(self.infos), Shorthand()
-        beneath = Shorthand(of("action")).beneath
-        self.action_paths = {
-            x.key: x.key[:1] if x.group and len(beneath[x.key[:1]]) == 1 else x.key
-            for x in of("action")
-        }
+        sole = Shorthand(of("action")).sole
+        self.action_paths = [
+            (x.key, x.key[:1] if x.group and x.key[:1] in sole else x.key) for x in of("action")
+        ]
 
         def validator(leaves: list[Leaf], *rules: Any, optional: Collection[Key]) -> Validator:
             checked = [*value_rules(leaves, device), *rules] if level == "full" else []
-            return Validator(leaves, checked, device, optional)
+            return (Validator if self.checks_forms else Trusting)(leaves, checked, device, optional)
 
         flags, masks = of("flag"), list(mask_rules(of("action_mask")))
         legal = [IsLegal(leaf, leaf.mask) for leaf in of("action") if leaf.mask]
@@ -94,10 +106,14 @@ class Plan:
             self.earned.read(reward, values)
         if info is not None:
             self.informed.read(info, values)
-        for key, flag in ((TERMINATED, terminated), (TRUNCATED, truncated)):
-            if flag is not None:
-                values[key] = torch.full_like(self.ledger.false, flag) if type(flag) is bool else flag
+        if terminated is not None:
+            values[TERMINATED] = self._flag(terminated) if type(terminated) is bool else terminated
+        if truncated is not None:
+            values[TRUNCATED] = self._flag(truncated) if type(truncated) is bool else truncated
         return self.pad(values) if self.ragged else values
+
+    def _flag(self, value: bool) -> torch.Tensor:
+        return torch.full_like(self.ledger.false, value)
 
     def pad(self, values: dict[Key, Any]) -> dict[Key, Any]:
         for leaf, mask in self.ragged:

@@ -105,7 +105,9 @@ def _twin_error(env: Any, envs: Any) -> Exception | None:
 def _twin_fault(env: Any, envs: Any, error: Exception) -> SpecError:
     twin = f"with envs={envs}; envs={env.layout.envs} hides it by matching another axis"
     if isinstance(error, SpecError):
-        return SpecError(replace(p, context=f"{p.context}, {twin}".lstrip(", ")) for p in error.problems)
+        return SpecError(
+            replace(p, context=f"{p.context}, {twin}".lstrip(", ")) for p in error.problems
+        )
     hint = "look for a missing keepdim or unsqueeze, or a hard-coded size"
     message = f"{type(env).__name__} raised {type(error).__name__}: {error}"
     return SpecError([Problem("size_dependent", message, None, hint, context=twin)])

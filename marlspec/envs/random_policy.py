@@ -38,7 +38,9 @@ class RandomPolicy(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self.fill(tensordict, {}, tensordict.device)
 
-    def fill(self, data: TensorDictBase, masks: Mapping[Key, Tensor], device: Device) -> TensorDictBase:
+    def fill(
+        self, data: TensorDictBase, masks: Mapping[Key, Tensor], device: Device
+    ) -> TensorDictBase:
         """Write the actions into `data`. `masks` serve where it holds none."""
         if device is None:
             device = next((v.device for v in data.values(True, True)), None)
@@ -59,7 +61,9 @@ class RandomPolicy(TensorDictModuleBase):
                 shape = leaf.shape[:-1] if leaf.one_hot else leaf.shape
                 if isinstance(leaf.n, tuple):
                     slots = (*batch, *leaf.shape[:-1])
-                    index = torch.stack([torch.randint(n, slots, device=device) for n in leaf.n], -1)
+                    index = torch.stack(
+                        [torch.randint(n, slots, device=device) for n in leaf.n], -1
+                    )
                 else:
                     index = torch.randint(leaf.n, (*batch, *shape), device=device)
             data.set(leaf.key, leaf.encode(index))

@@ -34,7 +34,7 @@ class Rows:
     def _view(self, ndim: int) -> Tensor:
         if ndim not in self._views:
             lead = self.mask.shape[:-1]
-            self._views[ndim] = self.mask.reshape(lead + (1,) * (ndim - len(lead)))
+            self._views[ndim] = self.mask.view((*lead, *(1,) * (ndim - len(lead))))
         return self._views[ndim]
 
     def _indices(self) -> Tensor:

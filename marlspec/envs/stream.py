@@ -30,6 +30,10 @@ class Stream:
             self.seed(hash(tuple(states[0].tolist())))
         self.states[: len(states)] = [s.cpu().clone() for s in states[: len(self.states)]]
 
+    def rewind(self) -> None:
+        """Take back what has been drawn since entering."""
+        self._swap(self.states)
+
     def _swap(self, states: list[Tensor]) -> list[Tensor]:
         generator = torch.default_generator
         previous = [generator.get_state()]

@@ -75,12 +75,12 @@ class Tree:
         for name, value in (entries(source) if type(source) is TensorDict else source).items():
             if name in self.skipped:
                 continue
-            if isinstance(value, Tensor):
-                data[name] = cleared.clear(value) if cleared else value
-            elif (tree := self.branches.get(name)) is not None:
-                child = tree.carry(value, values, cleared, device)
+            if name in self.branches:
+                child = self.branches[name].carry(value, values, cleared, device)
                 if entries(child):
                     data[name] = child
+            elif isinstance(value, Tensor):
+                data[name] = cleared.clear(value) if cleared else value
             elif type(value) is TensorDict:
                 data[name] = _BARE.carry(value, values, cleared, device)
             elif cleared and isinstance(value, TensorDictBase) and not value.is_empty():

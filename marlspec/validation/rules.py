@@ -66,7 +66,6 @@ class InRange(Rule):
         low, high = closed_bounds(leaf)
         self.least, self.most = low.max().item(), high.min().item()
         self.uniform = self.least == low.min().item() and self.most == high.max().item()
-        self.unbounded = leaf.low is None and leaf.high is None
         self.low, self.high = low.to(device), high.to(device)
 
     def faults(self, values: Values) -> Tensor:
@@ -76,8 +75,6 @@ class InRange(Rule):
 
     def holds(self, values: Values) -> bool:
         value = values[self.key]
-        if self.unbounded:
-            return math.isfinite(value.sum().item())
         if self.uniform and value.numel():
             least, most = torch.aminmax(value)
             return self.least <= least.item() and most.item() <= self.most  # NaN fails both

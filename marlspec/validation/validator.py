@@ -12,7 +12,9 @@ from torch import Tensor
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem
 from marlspec.validation.forms import form_problem, key_problems
-from marlspec.validation.rules import Rule, Values
+from marlspec.validation.rules import InRange, Rule
+
+CLAMP_UP_TO = 4096  # elements; past this, one aminmax beats torch.equal
 
 
 class Validator:
@@ -29,6 +31,36 @@ class Validator:
         self.rules, self.device = list(rules), device
         self.required = [key for key in self.leaves if key not in optional]
         self._forms = {key: (leaf.shape, leaf.dtype, device) for key, leaf in self.leaves.items()}
+        clamps = {
+            rule.key: (rule.least, rule.most) if rule.uniform else (rule.low, rule.high)
+            for rule in self.rules
+            if isinstance(rule, InRange) and 0 < rule.leaf.shape.numel() <= CLAMP_UP_TO
+        }
+        self._gates = {key: (*form, clamps.get(key)) for key, form in self._forms.items()}
+        self._others = [r for r in self.rules if not (isinstance(r, InRange) and r.key in clamps)]
+        self._required = set(self.required)
+
+    def admit(self, values: Mapping[Key, Any]) -> dict[Key, Tensor] | None:
+        """Private copies of values that are surely right, or None if they need a closer look."""
+        gates, copies = self._gates, {}
+        for key, value in values.items():
+            if key not in gates or type(value) is not Tensor or value.requires_grad:
+                return None
+            shape, dtype, device, bounds = gates[key]
+            if value.shape != shape or value.dtype is not dtype or value.device != device:
+                return None
+            if bounds is None:
+                copies[key] = value.clone()
+            else:  # one call both copies and checks: only values in range survive, and no NaN
+                copies[key] = copy = value.clamp(*bounds)
+                if not copy.equal(value):
+                    return None
+        if not copies.keys() >= self._required:
+            return None
+        for rule in self._others:
+            if not rule.holds(copies):
+                return None
+        return copies
 
     def well_formed(self, values: Mapping[Key, Any]) -> bool:
         """Whether the keys, shapes, dtypes and devices are right."""
@@ -40,17 +72,7 @@ class Validator:
                 self.leaves[key], value, self.device
             ):
                 return False
-        for key in self.required:  # noqa: SIM110 - all() costs a generator at every step
-            if key not in values:
-                return False
-        return True
-
-    def holds(self, values: Values) -> bool:
-        """Whether well-formed values surely meet every rule."""
-        for rule in self.rules:  # noqa: SIM110
-            if not rule.holds(values):
-                return False
-        return True
+        return values.keys() >= self._required
 
     def problems(
         self,

@@ -1,0 +1,8 @@
+"""Small, learnable tasks that show each way to write an env."""
+
+from marlspec.examples.fuel_market import FuelMarket
+from marlspec.examples.predator_prey import PredatorPrey
+from marlspec.examples.swarm import Swarm
+from marlspec.examples.tic_tac_toe import TicTacToe
+
+__all__ = ["FuelMarket", "PredatorPrey", "Swarm", "TicTacToe"]
