@@ -20,3 +20,20 @@ __all__ = [
     "SpecError",
     "Step",
 ]
+
+_LATER = {
+    "check": "checks.env",
+    "diagnose": "checks.env",
+    "Report": "checks.report",
+    "check_policy": "checks.policy",
+    "prove": "checks.proof",
+    "SequencePlan": "sequences.plan",
+}
+
+
+def __getattr__(name: str) -> object:
+    import importlib
+
+    if name not in _LATER:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"marlspec.{_LATER[name]}"), name)

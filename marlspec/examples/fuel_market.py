@@ -39,7 +39,7 @@ class FuelMarket(ms.FunctionalEnv):
     price change in percent of the fuel's mean price, less a cost for trading with the crowd.
     `prices` is a `[day, asset]` table; a date is one of its rows, and episodes start on any.
 
-    >>> FuelMarket(torch.rand(300, 4) + 1, envs=8).action_spec.shape
+    >>> FuelMarket(torch.rand(300, 4) + 1, envs=8).full_action_spec["traders", "action"].shape
     torch.Size([8, 5, 4])
     """
 

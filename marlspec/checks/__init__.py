@@ -1,0 +1,1 @@
+"""The checker: one file for each family of checks, and the report."""
