@@ -165,6 +165,8 @@ class FunctionalEnv(Env):
     def _produce_step(
         self, tensordict: TensorDictBase, actions: Values, rows: Rows | None
     ) -> tuple[dict[Key, Any], Values]:
+        if self._compiled is not None:
+            self._compiled.settle()
         old: Any = self._run.state
         if rows is None:
             return self._transit(old, actions)
@@ -188,6 +190,7 @@ class FunctionalEnv(Env):
     def _produce_reset(
         self, tensordict: Any, rows: Rows | None, options: dict[str, Any]
     ) -> tuple[dict[Key, Any], Values]:
+        self._settle()
         run, given = self._run, options.get("state")
         for name in options.keys() - {"state"}:
             raise refusal(f"reset() has no option {name!r}", "use state=", code="bad_argument")

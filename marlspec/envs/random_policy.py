@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
@@ -18,7 +17,7 @@ from marlspec.layout.specs import Device, closed_bounds, leaf_spec
 from marlspec.problems import Key, refusal
 
 
-class RandomPolicy(TensorDictModuleBase):
+class RandomPolicy:
     """Uniform legal actions, for collectors and batched envs, which sample past masks.
 
     >>> from marlspec.examples import PredatorPrey
@@ -28,14 +27,13 @@ class RandomPolicy(TensorDictModuleBase):
     """
 
     def __init__(self, source: Layout | EnvBase) -> None:
-        super().__init__()
         layout = source if isinstance(source, Layout) else Layout.from_env(source)
         self.actions = [x.under(()) for x in layout.leaves.values() if x.kind == "action"]
         self.specs = {x.key: leaf_spec(_narrowed(x)) for x in self.actions if not x.n}
         self.in_keys = [leaf.mask for leaf in self.actions if leaf.mask]
         self.out_keys = [leaf.key for leaf in self.actions]
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+    def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self.fill(tensordict, {}, tensordict.device)
 
     def fill(

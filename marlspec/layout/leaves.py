@@ -71,6 +71,15 @@ class Leaf:
         axes = self.axes[:at] + self.axes[at + 1 :]
         return replace(self, axes=axes, low=low, high=high, history=None)
 
+    def stored(self) -> Leaf:
+        """This leaf in a tensordict, where zeros stand for padding and for frames not yet seen."""
+        if not (self.history or self.variable):
+            return self
+        if self.one_hot:
+            return replace(self, low=torch.tensor(0), high=torch.tensor(1), n=None, one_hot=False)
+        low = None if self.low is None else self.low.clamp(max=0)
+        return replace(self, low=low, high=None if self.high is None else self.high.clamp(min=0))
+
     def slots(self, options: Tensor) -> Tensor:
         """A choice's mask or one-hot value as `[..., slot, option]`, short slots padded with 0.
 

@@ -21,7 +21,7 @@ from torchrl.data import (
     Stacked,
     TensorSpec,
 )
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
 from marlspec.layout.bounds import limits
@@ -49,6 +49,14 @@ def group_sizes(env: EnvBase) -> dict[str, int]:
             if isinstance(child, Composite) and len(child.shape) > rank:
                 sizes[name] = child.shape[rank]
     return sizes
+
+
+def group_map_of(env: EnvBase) -> Mapping[str, Any]:
+    """The env's own `group_map`, or an empty one. A batched env would ask its workers."""
+    while isinstance(env, TransformedEnv):
+        env = env.base_env
+    found = None if isinstance(env, SerialEnv | ParallelEnv) else getattr(env, "group_map", None)
+    return found if isinstance(found, Mapping) else {}
 
 
 def read_leaf(
@@ -116,10 +124,10 @@ def describe_env(env: EnvBase) -> tuple[dict[str, dict[str, Any]], dict[str, Any
                 warnings.warn(message, stacklevel=3)
             else:
                 leaves[key] = read_leaf(key, kind, spec, env.batch_size, sizes)
-    group_map = getattr(env, "group_map", None)
+    group_map = group_map_of(env)
     owners: dict[str | None, dict[str, Any]] = {None: {}}
     for name, size in sizes.items():
-        names = group_map.get(name, ()) if isinstance(group_map, Mapping) else ()
+        names = group_map.get(name, ())
         agents = list(map(str, names)) if len(names) == size else size
         owners[name] = {"agents": agents, "observe": None, "act": None, "reward": None}
     masks = {leaf.key: mask for leaf in leaves.values() if (mask := _mask_of(leaf, leaves))}

@@ -58,9 +58,7 @@ def build_specs(
 
 def leaf_spec(leaf: Leaf, device: Device = None) -> TensorSpec:
     common: dict[str, Any] = {"shape": leaf.shape, "dtype": leaf.dtype, "device": device}
-    filled = bool(leaf.history or leaf.variable)  # zeros stand in for what is absent
-    if leaf.one_hot and filled:
-        return Binary(**common)
+    leaf = leaf.stored()
     if leaf.n and leaf.kind != "action_mask":
         if isinstance(leaf.n, tuple):
             if leaf.one_hot:
@@ -73,8 +71,6 @@ def leaf_spec(leaf: Leaf, device: Device = None) -> TensorSpec:
     if leaf.low is None and leaf.high is None:
         return Unbounded(**common)
     low, high = _finite_bounds(leaf)
-    if filled:
-        low, high = low.clamp(max=0), high.clamp(min=0)
     shape = [abs(size) for size in leaf.shape]
     return Bounded(low.expand(shape), high.expand(shape), **common)
 

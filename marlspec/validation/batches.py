@@ -47,16 +47,16 @@ def batch_axes(layout: Layout, batch_size: torch.Size) -> tuple[Axis, ...]:
 
 def _batch_problems(layout: Layout, data: TensorDictBase) -> list[Problem]:
     leaves = layout.leaves.values()
-    if isinstance(data, LazyStackedTensorDict) and any(UNBOUNDED in x.shape for x in leaves):
+    if any(UNBOUNDED in leaf.shape for leaf in leaves) and (dim := _lazy_dim(data)) is not None:
         # Its parts differ in length, so no tensor spans them.
         found: dict[tuple[str, Key | None], Problem] = {}
-        for i, part in enumerate(data.unbind(data.stack_dim)):
+        for i, part in enumerate(data.unbind(dim)):
             for problem in _batch_problems(layout, part):
-                context = f"{problem.context} at index {i} of axis {data.stack_dim}".strip()
+                context = f"{problem.context} at index {i} of axis {dim}".strip()
                 found.setdefault((problem.code, problem.key), replace(problem, context=context))
         return list(found.values())
     batch = batch_axes(layout, data.batch_size)
-    leaves = [leaf.under(batch) for leaf in leaves]  # type: ignore[assignment]
+    leaves = [leaf.stored().under(batch) for leaf in leaves]  # type: ignore[assignment]
     root = flatten(data.exclude("next"))
     if isinstance(after := data.get("next", None), TensorDictBase):
         return [
@@ -69,6 +69,14 @@ def _batch_problems(layout: Layout, data: TensorDictBase) -> list[Problem]:
     if not kinds or kinds & set(OBSERVED) or {"flag"} < kinds:
         kinds.update(OBSERVED)
     return _level_problems(leaves, root, kinds, "", False)
+
+
+def _lazy_dim(data: TensorDictBase) -> int | None:
+    """A batch axis along which `data`, or something inside it, is only lazily stacked."""
+    if isinstance(data, LazyStackedTensorDict):
+        return int(data.stack_dim)
+    inner = (_lazy_dim(value) for value in data.values() if isinstance(value, TensorDictBase))
+    return next((dim for dim in inner if dim is not None and dim < data.ndim), None)
 
 
 def _level_problems(

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from marlspec.layout.axes import UNBOUNDED, Axis, signature
 from marlspec.layout.leaves import FLAGS, Leaf
-from marlspec.problems import Key, Problem, did_you_mean, dotted
+from marlspec.problems import Key, Problem, dotted
 
 
 def fits(axes: Sequence[Axis], shape: Sequence[int]) -> bool:
@@ -136,15 +136,15 @@ def key_problems(
     missing = {dotted(key): key for key in required if key not in got}
     unknown = {dotted(key): key for key in got if key not in expected}
     problems = []
-    for name, key in unknown.items() if strict else ():
+    for key in unknown.values() if strict else ():
         meant = _closest(key, missing)
         hint = f"did you mean {meant!r}?" if meant else "declare it, or leave it out"
         if meant:
             del missing[meant]
         elif key[-1] in FLAGS:
             hint = "flags belong at the root; for agents that die, use mortal=True and alive"
-        elif _closest(key, known := {dotted(k): k for k in expected if k not in got}):
-            hint = did_you_mean(name, known)
+        elif near := _closest(key, {dotted(k): k for k in expected}):
+            hint = f"did you mean {near!r}? If not, {hint}"
         problems.append(Problem("unknown_key", "this key is not declared", key, hint))
     for key in missing.values():
         found = None if strict else _closest(key, unknown)

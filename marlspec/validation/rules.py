@@ -71,7 +71,7 @@ class InRange(Rule):
     def faults(self, values: Values) -> Tensor:
         value = values[self.key]
         inside = (value >= self.low) & (value <= self.high)
-        return ~inside & ~_is_filler(self.leaf, values, value == 0)
+        return _except_padding(self.leaf, values, ~inside, value)
 
     def holds(self, values: Values) -> bool:
         value = values[self.key]
@@ -99,11 +99,11 @@ def _show(number: Tensor) -> str:
     return str((number.float() if number.dtype is torch.bfloat16 else number).numpy(force=True))
 
 
-def _is_filler(leaf: Leaf, values: Values, zero: Tensor) -> Tensor:
-    """Which of the zeros stand for padding, or for frames before the episode began."""
-    if leaf.variable and leaf.mask in values:
-        return zero & ~align(values[leaf.mask], zero)  # type: ignore[index]
-    return zero if leaf.history else zero.new_zeros(())
+def _except_padding(leaf: Leaf, values: Values, faults: Tensor, value: Tensor) -> Tensor:
+    """Zeros are right in the padding, whatever the bounds."""
+    if leaf.variable and leaf.mask and leaf.mask in values:
+        return faults & ((value != 0) | align(values[leaf.mask], value))
+    return faults
 
 
 class IsOneHot(Rule):
@@ -114,7 +114,7 @@ class IsOneHot(Rule):
         slots = self.leaf.slots(values[self.key])
         chosen = (slots != 0).sum(-1)
         right = (chosen == 1) & ((slots == 1).sum(-1) == 1)
-        return ~right & ~_is_filler(self.leaf, values, chosen == 0)
+        return _except_padding(self.leaf, values, ~right, chosen)
 
 
 class IsLegal(Rule):
