@@ -30,8 +30,6 @@ class RandomPolicy:
         layout = source if isinstance(source, Layout) else Layout.from_env(source)
         self.actions = [x.under(()) for x in layout.leaves.values() if x.kind == "action"]
         self.specs = {x.key: leaf_spec(_narrowed(x)) for x in self.actions if not x.n}
-        self.in_keys = [leaf.mask for leaf in self.actions if leaf.mask]
-        self.out_keys = [leaf.key for leaf in self.actions]
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self.fill(tensordict, {}, tensordict.device)
