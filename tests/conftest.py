@@ -1,10 +1,12 @@
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 torch.set_num_threads(1)
 settings.register_profile(
     "seeded",
     derandomize=True,
+    report_multiple_bugs=False,
+    phases=[Phase.generate],  # shrinking a failure that builds envs takes minutes
     database=None,
     deadline=None,
     max_examples=60,

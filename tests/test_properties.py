@@ -1,5 +1,6 @@
 """What must hold for every layout."""
 
+import itertools
 import math
 import pickle
 
@@ -11,6 +12,7 @@ from strategies import Noise, StatefulNoise, assert_same, layouts
 from torchrl.envs import EnvBase, TransformedEnv, check_env_specs
 
 import marlspec as ms
+from marlspec.envs import rollouts
 
 
 @given(layouts())
@@ -100,4 +102,27 @@ def test_the_planned_step_matches_torchrl(layout, cls, track):
             seen += [stepped, data.copy()]
         runs.append(seen)
     for planned, generic in zip(*runs):
+        assert_same(planned, generic)
+
+
+@settings(max_examples=30)
+@given(layouts(), st.sampled_from([1, 7, 9]), st.booleans())
+def test_the_planned_rollout_matches_torchrl(layout, steps, irregular):
+    runs = []
+    for rollout in (Noise.rollout, EnvBase.rollout):
+        env, calls = Noise(layout, preflight=False), itertools.count()
+
+        def policy(td, env=env, calls=calls):
+            td["varying"] = torch.ones(*td.batch_size, 1 + (irregular and next(calls) > 4))
+            return with_policy_keys(env, td)
+
+        env.set_seed(1)
+        torch.manual_seed(2)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(rollouts, "CHUNK_ELEMENTS", 0)
+            patch.setattr(rollouts, "CHUNK_STEPS", 3)
+            runs.append(rollout(env, steps, policy, break_when_any_done=False, trust_policy=True))
+    assert runs[0].names == runs[1].names
+    assert type(runs[0]) is type(runs[1])
+    for planned, generic in zip(*(run.unbind(-1) for run in runs), strict=True):
         assert_same(planned, generic)

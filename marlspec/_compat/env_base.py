@@ -6,6 +6,7 @@ from typing import Any
 
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
+from torchrl.envs.utils import _make_compatible_policy
 
 
 class HookedEnv(EnvBase):
@@ -18,3 +19,11 @@ class HookedEnv(EnvBase):
         if tensordict is not None and "_reset" in tensordict.keys():  # noqa: SIM118
             self._before_merge(tensordict, tensordict_reset)
         return super()._reset_proc_data(tensordict, tensordict_reset)
+
+
+def rollout_policy(env: EnvBase, policy: Any, trusted: bool) -> Any:
+    """The callable that `EnvBase.rollout` would make of `policy`."""
+    if policy is None:
+        return env.rand_action
+    spec = env.observation_spec
+    return _make_compatible_policy(policy, spec, env=env, fast_wrap=True, trust_policy=trusted)

@@ -13,13 +13,14 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marlspec._compat.env_base import HookedEnv
+from marlspec._compat.env_base import HookedEnv, rollout_policy
 from marlspec._compat.tensordicts import entries, is_plain
 from marlspec.envs.exchange import nest, own
 from marlspec.envs.ledger import TRACKED, Values
 from marlspec.envs.plan import Plan
 from marlspec.envs.preflight import preflight
 from marlspec.envs.random_policy import RandomPolicy, needs_own_sampler
+from marlspec.envs.rollouts import run_nonstop
 from marlspec.envs.rows import Rows, grow
 from marlspec.envs.stream import Stream
 from marlspec.envs.trees import loose_tensordict
@@ -161,6 +162,15 @@ class Env(HookedEnv):
         upcoming = plan.reset_tree.carry(tensordict, following, cleared, device)
         entries(tensordict)["next"] = plan.step_tree.build(out, device)
         return tensordict, upcoming
+
+    def rollout(
+        self, max_steps: int, policy: Any = None, callback: Any = None, **options: Any
+    ) -> TensorDictBase:
+        plain = options.keys() <= {"break_when_any_done", "trust_policy"} and callback is None
+        if not (plain and options.get("break_when_any_done") is False and max_steps > 0):
+            return super().rollout(max_steps, policy, callback, **options)
+        policy = rollout_policy(self, policy, options.get("trust_policy", False))
+        return run_nonstop(self, max_steps, policy, self.reset())
 
     def compile(self, **options: Any) -> Env:  # type: ignore[override]
         """Run the subclass's `_step` through `torch.compile`; validation stays as it is."""

@@ -1,0 +1,83 @@
+"""Memory: bounds against the env count, the peak against a hand-written env, and growth.
+
+Usage: python benchmarks/memory.py
+"""
+
+from __future__ import annotations
+
+import gc
+import multiprocessing
+import os
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import tasks
+import torch
+
+from marlspec.envs.plan import Plan
+
+
+def high_water():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # MiB, on Linux
+
+
+def _measure(make, sizes, options, rounds, steps):
+    torch.set_num_threads(1)
+    tasks.run(make(2, *sizes[1:], **options), tasks.thrusts(2, sizes[1]), 200)  # load all the code
+    actions = tasks.thrusts(*sizes[:2], count=2)
+    before, peaks = high_water(), []
+    env = make(*sizes, **options)
+    for _ in range(rounds):
+        start = time.process_time()
+        tasks.run(env, actions, steps)
+        seconds = time.process_time() - start
+        peaks.append(high_water() - before)
+    return peaks, seconds / steps
+
+
+def measure(make, sizes, rounds=1, steps=40, **options):
+    """MiB that building and running the env add to a new process's peak, and seconds a step."""
+    # A fixed threshold makes glibc return freed tensors, so that the peak repeats.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, make, sizes, options, rounds, steps).result()
+
+
+def tensor_bytes():
+    gc.collect()
+    tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor)
+    return sum(
+        {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values()
+    )
+
+
+def main():
+    for envs in (1, 1024, 1_048_576):
+        before = tensor_bytes()
+        layout = tasks.layout(envs, 8, groups=3, features=4)
+        plan = Plan(layout, torch.device("cpu"), "full", ())
+        validators = (plan.actions, plan.step, plan.reset)
+        del plan
+        print(f"layout and validators, {envs:,} envs: {tensor_bytes() - before} bytes of tensors")
+        del layout, validators
+
+    (hand,), _ = measure(tasks.HandWritten, (65_536, 8))
+    (ours,), _ = measure(tasks.Functional, (65_536, 8))
+    print(
+        f"peak at 65,536 x 8: hand-written {hand:.0f} MiB, marlspec {ours:.0f} MiB, {ours / hand:.2f}x"
+    )
+
+    (base,), base_time = measure(tasks.Functional, (4096, 8, 1, 3))
+    for label, sizes in (("envs", (40_960, 8, 1, 3)), ("features", (4096, 8, 1, 30))):
+        (peak,), seconds = measure(tasks.Functional, sizes)
+        print(
+            f"ten times the {label}: {seconds / base_time:.1f}x the time, {peak / base:.1f}x the memory"
+        )
+
+    peaks, _ = measure(tasks.Functional, (32, 5), rounds=10, steps=10_000, track=True)
+    print(f"growth from step 10,000 to step 100,000: {peaks[-1] - peaks[0]:.2f} MiB")
+
+
+if __name__ == "__main__":
+    main()

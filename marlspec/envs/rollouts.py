@@ -1,0 +1,75 @@
+"""`rollout(break_when_any_done=False)`, stacked as it goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from marlspec._compat.tensordicts import entries, is_plain, unchecked
+
+CHUNK_ELEMENTS = 2**16  # envs times steps: few enough to be freed and reused, not paged in anew
+CHUNK_STEPS = 16
+
+
+class _Irregular(Exception):
+    """The steps differ in keys or forms, or hold more than plain tensors."""
+
+
+def run_nonstop(
+    env: EnvBase, max_steps: int, policy: Callable[[Any], Any], data: TensorDictBase
+) -> TensorDictBase:
+    dim = len(env.batch_size)
+    chunk = max(CHUNK_ELEMENTS // env.batch_size.numel(), CHUNK_STEPS)
+    out, written, steps, regular = None, 0, [], True
+    for t in range(1, max_steps + 1):
+        if (result := policy(data)) is not data:
+            data.update(result)
+        if t < max_steps:
+            stepped, data = env.step_and_maybe_reset(data)
+        else:  # TorchRL leaves the last step's envs unreset
+            stepped = env.step(data)
+        steps.append(stepped)
+        if regular and (len(steps) == chunk or t == max_steps):
+            try:
+                out = _write(steps, out, dim, written, max_steps)
+                written, steps = t, []
+            except _Irregular:
+                regular = False
+    if not regular:
+        earlier = out.unbind(dim)[:written] if out is not None else ()
+        out = LazyStackedTensorDict.maybe_dense_stack([*earlier, *steps], dim)
+    return out.refine_names(..., "time")  # type: ignore[union-attr]
+
+
+def _write(steps: Sequence[Any], out: Any, dim: int, start: int, length: int) -> Any:
+    """Copy `steps` into `out` from time `start`, making `out` on the first call."""
+    first = steps[0]
+    if type(first) is Tensor:
+        form = (first.shape, first.dtype)
+        if any(
+            type(x) is not Tensor or (x.shape, x.dtype) != form or x.requires_grad for x in steps
+        ):
+            raise _Irregular
+        shape = (*first.shape[:dim], length, *first.shape[dim:])
+        if out is None:
+            out = first.new_empty(shape)
+        elif (out.shape, out.dtype) != (shape, first.dtype):
+            raise _Irregular
+        # Stacking along time copies a few bytes a call; two bulk copies are faster.
+        out.narrow(dim, start, len(steps)).copy_(torch.stack(list(steps)).movedim(0, dim))
+        return out
+    if not all(map(is_plain, steps)):
+        raise _Irregular
+    held = list(map(entries, steps))
+    names = (held[0] if out is None else entries(out)).keys()
+    if any(step.keys() != names for step in held):
+        raise _Irregular
+    old = {} if out is None else entries(out)
+    new = {n: _write([step[n] for step in held], old.get(n), dim, start, length) for n in names}
+    size = first.batch_size
+    return unchecked(new, torch.Size((*size[:dim], length, *size[dim:])), first.device)
