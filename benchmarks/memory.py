@@ -64,15 +64,13 @@ def main():
 
     (hand,), _ = measure(tasks.HandWritten, (65_536, 8))
     (ours,), _ = measure(tasks.Functional, (65_536, 8))
-    print(
-        f"peak at 65,536 x 8: hand-written {hand:.0f} MiB, marlspec {ours:.0f} MiB, {ours / hand:.2f}x"
-    )
+    print(f"peak at 65,536 x 8: {ours:.0f} MiB, {ours / hand:.2f}x the hand-written {hand:.0f} MiB")
 
     (base,), base_time = measure(tasks.Functional, (4096, 8, 1, 3))
     for label, sizes in (("envs", (40_960, 8, 1, 3)), ("features", (4096, 8, 1, 30))):
         (peak,), seconds = measure(tasks.Functional, sizes)
         print(
-            f"ten times the {label}: {seconds / base_time:.1f}x the time, {peak / base:.1f}x the memory"
+            f"10x the {label}: {seconds / base_time:.1f}x the time, {peak / base:.1f}x the memory"
         )
 
     peaks, _ = measure(tasks.Functional, (32, 5), rounds=10, steps=10_000, track=True)

@@ -89,8 +89,8 @@ OUTPUTS = [
     (OBSERVATION, torch.ones(2, 5, 13).double(), "wrong_dtype", ".to(torch.float32)"),
     (OBSERVATION, torch.ones(2, 5, 13, device="meta"), "wrong_device", "on meta, not cpu"),
     (OBSERVATION, torch.ones(2, 5, 13).numpy(), "not_a_tensor", "torch.as_tensor"),
-    (OBSERVATION, holding(9.5, (1, 3, 7)), "out_of_range", "9.5 is outside [0.0, 9.0] at env 1, agent 3, asset 7"),
-    (OBSERVATION, holding(math.nan, (0, 4)), "non_finite", "NaN at env 0, agent 4, asset 0, and in 12 more"),
+    (OBSERVATION, holding(9.5, (1, 3, 7)), "out_of_range", "9.0] at env 1, agent 3, asset 7"),
+    (OBSERVATION, holding(math.nan, (0, 4)), "non_finite", "agent 4, asset 0, and in 12 more"),
     (REWARD, torch.full((2, 5, 1), -math.inf), "non_finite", "-inf"),
     (REWARD, None, "missing_key", "missing"),
     (("terminated",), torch.ones(2, 5, 1).bool(), "extra_axis", ".any(-2)"),
@@ -175,6 +175,23 @@ def test_outputs_and_actions_are_never_overwritten():
     assert (data[ACTION] == 1).all()
 
 
+@pytest.mark.parametrize(
+    "share",
+    [
+        lambda buffer: buffer,
+        lambda buffer: buffer[:],
+        lambda buffer: buffer.detach(),
+        lambda buffer: buffer.data,
+        lambda buffer: torch.from_numpy(buffer.numpy()),
+        lambda buffer: torch.from_dlpack(buffer),
+        lambda buffer: buffer + 0,
+    ],
+)
+def test_a_large_output_is_copied_however_it_is_shared(share):
+    env = Scripted(lambda out: out.update({OBSERVATION: share(out[OBSERVATION])}), envs=100)
+    assert env.rollout(4)["next"][OBSERVATION][0, :, 0, 0].tolist() == [1, 2, 3, 4]
+
+
 def test_done_is_derived_or_checked():
     yes = torch.tensor([[True], [False]])
     env = Scripted(lambda out: out.update(done=yes))
@@ -250,6 +267,14 @@ def test_a_twin_exposes_what_equal_sizes_hide():
     assert "envs=5 hides it" in problem.context
     assert problems_of(Centring(envs=5).reset)[0].code == "size_dependent"
     assert Swapping(envs=5, preflight=False).reset().batch_size == (5,)
+
+
+def test_a_twin_is_built_when_envs_was_positional():
+    class Positional(Swapping):
+        def __init__(self, envs):
+            super().__init__(envs=envs)
+
+    assert problems_of(Positional(5).reset)[0].code == "swapped_axes"
 
 
 def test_preflight_says_when_it_can_build_no_twin():

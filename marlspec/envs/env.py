@@ -76,6 +76,7 @@ class Env(HookedEnv):
     """
 
     layout: Layout
+    _compiled: Any
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         env = super().__new__(cls)
@@ -112,8 +113,8 @@ class Env(HookedEnv):
         self._direct = all(getattr(cls, name) is getattr(Env, name) for name in _LOOP)
         # TransformedEnv calls these two directly. Shadowing them on the instance validates that
         # call too, and leaves super()._step() inside a subclass alone.
-        vars(self).update(_step=self._checked_step, _reset=self._checked_reset)
-        vars(self).update(_sampler=RandomPolicy(layout), _compiled=None)
+        self.__dict__.update(_step=self._checked_step, _reset=self._checked_reset)
+        self._sampler, self._compiled = RandomPolicy(layout), None
         actions = (leaf for leaf in self._plan.leaves if leaf.kind == "action")
         if cls.rand_action is EnvBase.rand_action and any(map(needs_own_sampler, actions)):
             # Only where needed: TransformedEnv refuses an override once it changes the actions.

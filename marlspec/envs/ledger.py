@@ -94,7 +94,7 @@ class Ledger:
 
     def record_step(self, out: Values, memory: Values) -> Values:
         """Complete the flags, stack frames and add tracked entries in `out`; return new memory."""
-        kept = {CLOCK: self.end_step(out, memory)}
+        kept: Values = {CLOCK: self.end_step(out, memory)}
         if self.only_clock:
             return kept
         for key, axis, length in self.stacks:

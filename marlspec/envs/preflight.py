@@ -42,7 +42,7 @@ def preflight(env: Any, reset_options: dict[str, Any]) -> None:
         else:
             trial.is_closed = True  # or its __del__ closes what it shares with the env
             _try(trial, reset_options)
-            del trial
+            vars(trial).clear()  # it refers to itself, and would hold its tensors for a while
         _try_twin(env)
 
 
@@ -75,10 +75,19 @@ def _try_twin(env: Any) -> None:
         )
 
 
-def _why_no_twin(env: Any) -> str:
+def arguments_with(env: Any, **sizes: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The env's constructor arguments with `sizes` put in, or a TypeError if it takes none."""
     args, kwargs = env._arguments
+    signature = inspect.signature(type(env).__init__)
+    positions = list(signature.parameters)[1 : len(args) + 1]
+    args = tuple(sizes.pop(name, value) for name, value in itertools.zip_longest(positions, args))
+    signature.bind(env, *args, **(kwargs | sizes))
+    return args, kwargs | sizes
+
+
+def _why_no_twin(env: Any) -> str:
     try:
-        inspect.signature(type(env).__init__).bind(env, *args, **{**kwargs, "envs": 1})
+        args, kwargs = arguments_with(env, envs=None)
     except TypeError:
         return "its constructor takes no envs= keyword"
     for value in (*args, *(v for name, v in kwargs.items() if name not in env.layout.groups)):
@@ -89,10 +98,10 @@ def _why_no_twin(env: Any) -> str:
 
 
 def _twin_error(env: Any, envs: Any) -> Exception | None:
-    args, kwargs = env._arguments
+    args, kwargs = arguments_with(env, envs=envs)
     twin = None
     try:
-        twin = type(env)(*args, **{**kwargs, "envs": envs})
+        twin = type(env)(*args, **kwargs)
         _try(twin, {})
     except Exception as error:
         return error

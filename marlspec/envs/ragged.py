@@ -35,7 +35,7 @@ def pad_into(values: dict[Key, Any], leaf: Leaf, mask: Leaf, device: torch.devic
     padded = torch.zeros(shape, dtype=leaf.dtype, device=device)
     present = torch.zeros(shape[:rank], dtype=torch.bool, device=device)
     for index, piece in pieces:
-        place = (*index, *(slice(0, n) for n in piece.shape))
+        place: tuple[Any, ...] = (*index, *(slice(0, n) for n in piece.shape))
         padded[place] = piece.detach()
         present[place[:rank]] = True
     if mask.key in values:  # the user's own padding, under a mask as long as their data

@@ -24,7 +24,7 @@ def resolve(
     if len(declared) > MAX_FEATURES:
         raise refusal(f"a layout has at most {MAX_FEATURES:,} features", "merge some of them")
     batch, named = env_axes(batch_size), _bind_names(groups, declared)
-    leaves = []
+    leaves: list[Leaf] = []
     for group, entry in declared:
         key = _key(group, entry.path)
         try:

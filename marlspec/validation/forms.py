@@ -21,7 +21,7 @@ def fits(axes: Sequence[Axis], shape: Sequence[int]) -> bool:
 
 
 def form_problem(leaf: Leaf, value: Any, device: torch.device | None = None) -> Problem | None:
-    """The first of type, shape, dtype and device that is wrong, since one cause often spoils all."""
+    """The first of type, shape, dtype and device that is wrong: one cause often spoils all."""
     if isinstance(value, Problem):  # left by an earlier stage, to be reported with the rest
         return value
     if not isinstance(value, Tensor):
