@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import linecache
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -30,6 +31,7 @@ class Problem:
     got: str = ""
     reproduce: str = ""
     traceback: str = ""
+    check: str = ""  # the check that found it, as in `Report.ran`
 
     @property
     def headline(self) -> str:
@@ -44,7 +46,7 @@ class Problem:
             "expected": self.expected,
             "got": self.got,
             "hint": self.hint,
-            "at": "{}:{}".format(*self.location) if self.location else "",
+            "at": _show_line(*self.location) if self.location else "",
             "reproduce": self.reproduce,
             "traceback": self.traceback.strip(),
         }
@@ -54,6 +56,10 @@ class Problem:
         indent = "\n" + " " * 12
         rows = [f"  {label:<10}" + text.replace("\n", indent) for label, text in self.details]
         return "\n".join([self.headline, *rows])
+
+
+def _show_line(file: str, line: int) -> str:
+    return f"{file}:{line}\n{linecache.getline(file, line).strip()}".strip()
 
 
 class SpecError(ValueError):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, SerialEnv
 from torchrl.envs.utils import _make_compatible_policy
 
 
@@ -27,3 +29,18 @@ def rollout_policy(env: EnvBase, policy: Any, trusted: bool) -> Any:
         return env.rand_action
     spec = env.observation_spec
     return _make_compatible_policy(policy, spec, env=env, fast_wrap=True, trust_policy=trusted)
+
+
+def workers_of(env: SerialEnv) -> list[EnvBase]:
+    if env.is_closed:
+        env.start()
+    return list(env._envs)
+
+
+def tap(env: EnvBase, method: str, wrapper: Callable[..., Any]) -> None:
+    """Send calls of one instance's `_step` or `_reset` to `wrapper(original, *arguments)`."""
+    vars(env)[method] = partial(wrapper, getattr(env, method))
+
+
+def may_start_done(env: EnvBase) -> bool:
+    return bool(env._allow_done_after_reset)

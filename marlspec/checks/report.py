@@ -33,10 +33,10 @@ class Report:
         found = ", ".join(f"{n} {word}{'s' * (n != 1)}" for word, n in counts.items())
         return f"{self.target}: {found}; checks run: {len(self.ran)}, not run: {len(self.skipped)}"
 
-    def raise_errors(self) -> Report:
-        """Raise `SpecError` if there is an error, and otherwise return the report."""
-        if self.errors:
-            raise SpecError(self.errors)
+    def raise_errors(self, strict: bool = False) -> Report:
+        """Raise `SpecError` for any error or, with `strict`, warning; else return the report."""
+        if failures := self.problems if strict else self.errors:
+            raise SpecError(failures)
         return self
 
     def to_dict(self) -> dict[str, Any]:

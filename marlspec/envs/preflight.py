@@ -61,7 +61,7 @@ def _try_twin(env: Any) -> None:
     unused = (n for n in itertools.count(3) if n not in others and n not in counts)
     distinct = tuple(itertools.islice(unused, len(counts)))
     envs = distinct[0] if len(counts) == 1 else distinct
-    reason = _why_no_twin(env)
+    reason = why_no_twin(env)
     if not reason and (error := _twin_error(env, envs)):
         if _twin_error(env, env.layout.envs) is None:
             raise _twin_fault(env, envs, error) from error
@@ -85,7 +85,8 @@ def arguments_with(env: Any, **sizes: Any) -> tuple[tuple[Any, ...], dict[str, A
     return args, kwargs | sizes
 
 
-def _why_no_twin(env: Any) -> str:
+def why_no_twin(env: Any) -> str:
+    """Why the env cannot be built again with another env count; empty if it can."""
     try:
         args, kwargs = arguments_with(env, envs=None)
     except TypeError:

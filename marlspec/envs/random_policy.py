@@ -29,7 +29,7 @@ class RandomPolicy:
     def __init__(self, source: Layout | EnvBase) -> None:
         layout = source if isinstance(source, Layout) else Layout.from_env(source)
         self.actions = [x.under(()) for x in layout.leaves.values() if x.kind == "action"]
-        self.specs = {x.key: leaf_spec(_narrowed(x)) for x in self.actions if not x.n}
+        self.specs = {x.key: leaf_spec(narrowed(x)) for x in self.actions if not x.n}
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self.fill(tensordict, {}, tensordict.device)
@@ -73,10 +73,10 @@ def _any_of(legal: Tensor) -> Tensor:
 
 def needs_own_sampler(leaf: Leaf) -> bool:
     """Whether the action's spec would sample it illegally, hugely or slowly."""
-    return bool(leaf.mask) or isinstance(leaf.n, tuple) or _narrowed(leaf) is not leaf
+    return bool(leaf.mask) or isinstance(leaf.n, tuple) or narrowed(leaf) is not leaf
 
 
-def _narrowed(leaf: Leaf) -> Leaf:
+def narrowed(leaf: Leaf) -> Leaf:
     """Open sides closed near the other side or zero: the spec would sample around 1e38."""
     is_float = leaf.dtype.is_floating_point
     if leaf.n or leaf.dtype is torch.bool or (is_float and leaf.low is None and leaf.high is None):

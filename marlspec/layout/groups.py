@@ -22,7 +22,7 @@ MAX_NAME = 200
 
 Features = Feature | Mapping[str, Any] | None
 
-_POSES_AS_FLAG = re.compile(
+POSES_AS_FLAG = re.compile(
     r"(is_?|has_?)?(dones?|terminated|truncated|terminations?|truncations?)|is_terminal", re.I
 )
 _FLAG_HINT = "marlspec declares the flags itself: return terminated= or truncated= from the step"
@@ -137,7 +137,7 @@ def _walk(node: Any, prefix: Key, path: Key) -> Iterator[tuple[Key, Feature]]:
 
 def _check_entry(entry: Entry, key: Key) -> None:
     kind, feature, first = entry.kind, entry.feature, entry.path[0]
-    if kind == "observation" and _POSES_AS_FLAG.fullmatch(key[-1]):
+    if kind == "observation" and POSES_AS_FLAG.fullmatch(key[-1]):
         raise refusal("TorchRL would not end an episode on this observation", _FLAG_HINT, key)
     if first in _BELONGS_IN and first != kind:
         hint = f"declare it with {_BELONGS_IN[first]}, or choose another name"

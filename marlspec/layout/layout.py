@@ -232,7 +232,7 @@ def _following(entries: Sequence[Entry], counts: Mapping[str, int]) -> tuple[Ent
     for entry in entries:
         feature = copy.copy(entry.feature)
         vars(feature)["axes"] = tuple(
-            a._replace(size=counts[a.name]) if a.name in counts and a.size != PENDING else a
+            a._replace(size=counts[a.name]) if a.name and a.name in counts and a.size != PENDING else a
             for a in feature.axes
         )
         followed.append(replace(entry, feature=feature))

@@ -14,7 +14,7 @@ from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import OBSERVED, Leaf
 from marlspec.problems import Key, Problem, SpecError, refusal
-from marlspec.validation.rules import DONE, FlagsAgree, mask_rules, value_rules
+from marlspec.validation.rules import DONE, TRUNCATED, FlagsAgree, mask_rules, value_rules
 from marlspec.validation.validator import Validator
 
 
@@ -91,4 +91,5 @@ def _level_problems(
     if is_transition:  # elsewhere the action may be the last step's, beside a newer mask
         rules += [*mask_rules(leaves), *(FlagsAgree(x) for x in leaves if x.key == DONE)]
     optional = [leaf.key for leaf in leaves if leaf.kind not in required]
+    optional.append(TRUNCATED)  # many envs that a layout is read from have no such flag
     return Validator(leaves, rules, device, optional).problems(values, context, strict=False)

@@ -150,10 +150,13 @@ class FlagsAgree(Rule):
 
     def __init__(self, leaf: Leaf) -> None:
         super().__init__(leaf)
-        self.needs = {DONE, TERMINATED, TRUNCATED}
+        self.terminated, self.truncated = ((*leaf.key[:-1], name) for name in FLAGS[1:])
+        self.needs = {leaf.key, self.terminated}
 
     def faults(self, values: Values) -> Tensor:
-        return (values[DONE] != (values[TERMINATED] | values[TRUNCATED])).squeeze(-1)
+        done, terminated = values[self.key], values[self.terminated]
+        truncated = values.get(self.truncated, done)  # as TorchRL reads two flags without it
+        return (done != (terminated | truncated)).squeeze(-1)
 
 
 class IsClear(Rule):

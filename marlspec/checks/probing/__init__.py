@@ -1,0 +1,1 @@
+"""Building and driving any TorchRL env on behalf of the checks."""

@@ -1,0 +1,84 @@
+"""Legal actions in several styles, since random ones seldom reach walls and limits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from marlspec.envs.random_policy import narrowed
+from marlspec.layout.leaves import Leaf
+from marlspec.layout.specs import closed_bounds
+from marlspec.problems import Key
+from marlspec.validation.rules import align
+
+Style = Literal["random", "idle", "highest", "lowest", "held", "zigzag"]
+
+
+@dataclass(frozen=True)
+class Actions:
+    """A `style` of play, but for `where`: in those rows or agents of `key`, it is `other`.
+
+    The numbers depend only on the seed and the step, so two runs agree wherever they can.
+    """
+
+    style: Style = "random"
+    salt: int = 0
+    other: Actions | None = None
+    where: Tensor | None = None
+    key: Key | None = None
+
+    def __str__(self) -> str:
+        return f"{self.style} actions"
+
+    def choose(self, leaf: Leaf, observed: Mapping[Key, Tensor], seed: int, step: int) -> Tensor:
+        fixed = self.style in ("held", "zigzag")
+        generator = torch.Generator().manual_seed(hash((seed, self.salt, 0 if fixed else step)))
+        if leaf.n:
+            chosen = self._option(leaf, observed, generator, step)
+        else:
+            chosen = self._number(leaf, generator, step)
+        if self.other is None or self.key not in (None, leaf.key):
+            return chosen
+        instead = self.other.choose(leaf, observed, seed, step)
+        return instead if self.where is None else instead.where(align(self.where, chosen), chosen)
+
+    def _shares(self, shape: tuple[int, ...], generator: torch.Generator, step: int) -> Tensor:
+        """How far along its range each element lies, from 0 to 1."""
+        shares = torch.rand(shape, generator=generator, dtype=torch.float64)
+        if self.style in ("idle", "lowest", "highest"):
+            return shares.fill_(self.style == "highest")
+        return 1 - shares if self.style == "zigzag" and step % 2 else shares
+
+    def _number(self, leaf: Leaf, generator: torch.Generator, step: int) -> Tensor:
+        shares = self._shares(tuple(map(abs, leaf.shape)), generator, step)
+        if leaf.dtype is torch.bool:
+            return shares > 0.5
+        if leaf.dtype.is_floating_point and leaf.low is None and leaf.high is None:
+            low, high = torch.tensor([-2.0, 2.0], dtype=leaf.dtype)
+        else:
+            low, high = closed_bounds(narrowed(leaf))
+        shares = shares.round() if self.style in ("held", "zigzag") else shares
+        value = shares if self.style == "idle" else low + shares * (high.double() - low)
+        value = value if leaf.dtype.is_floating_point else value.round()
+        return value.to(leaf.dtype).clamp(low, high)
+
+    def _option(
+        self, leaf: Leaf, observed: Mapping[Key, Tensor], generator: torch.Generator, step: int
+    ) -> Tensor:
+        n = leaf.n or 0
+        slots = leaf.shape[:-1] if leaf.one_hot or isinstance(n, tuple) else leaf.shape
+        legal = torch.ones(*slots, sum(n) if isinstance(n, tuple) else n, dtype=torch.bool)
+        mask = observed.get(leaf.mask or ())
+        if isinstance(mask, Tensor) and mask.numel() == legal.numel():
+            legal = mask.reshape(legal.shape).cpu() != 0
+        legal = leaf.slots(legal)
+        legal[..., 0] |= ~legal.any(-1)
+        counts, shares = legal.cumsum(-1), self._shares(legal.shape[:-1], generator, step)
+        if self.style == "lowest":  # the first option is what "idle" takes
+            shares = shares + 1.5 / counts[..., -1]
+        nth = (shares * counts[..., -1]).long().minimum(counts[..., -1] - 1)
+        return leaf.encode((counts <= nth.unsqueeze(-1)).sum(-1))

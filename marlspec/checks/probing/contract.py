@@ -1,0 +1,137 @@
+"""What an env's specs promise, as leaves, and its tensordicts read in the same terms."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, TensorDictBase
+from torchrl.data import Composite, NonTensor, Stacked, StackedComposite, TensorSpec
+from torchrl.envs import EnvBase
+
+from marlspec.layout.leaves import Kind, Leaf
+from marlspec.layout.reading import group_sizes, read_leaf
+from marlspec.problems import Key
+
+_MEMBER = re.compile(r"#\d+")
+_SURELY_A_MASK = re.compile(r"action|legal|avail|valid|allowed|^mask$")
+_INVERTED = re.compile(r"illegal|invalid|unavail|disallowed|forbid|blocked")
+
+
+def public(key: Key) -> Key:
+    """A key without the numbers of a stacked spec's members."""
+    return tuple(part for part in key if not _MEMBER.fullmatch(part))
+
+
+class Contract:
+    """The members of a stacked spec, which may differ, are keyed `(group, "#0", ...)`.
+
+    `opaque` holds the entries whose values cannot be checked, such as non-tensor ones.
+    """
+
+    def __init__(self, env: EnvBase) -> None:
+        self.batch_size, self.groups = env.batch_size, group_sizes(env)
+        self.leaves: dict[Key, Leaf] = {}
+        self.opaque: dict[Key, Kind] = {}
+        self.splits: dict[Key, int] = {}
+        roots: dict[Kind, Composite] = {
+            "observation": env.full_observation_spec,
+            "action": env.full_action_spec,
+            "reward": env.full_reward_spec,
+            "flag": env.full_done_spec,
+        }
+        for root in roots.values():
+            self.splits.update(_stacks(root, ()))
+        self.actions: list[Leaf] = []
+        for kind, root in roots.items():
+            for key, spec in self.read(root).items():
+                if isinstance(spec, NonTensor | Stacked) or spec.dtype is None:
+                    self.opaque[key] = kind
+                    continue
+                groups = {} if key[:1] in self.splits else self.groups
+                leaf = read_leaf(key, kind, spec, env.batch_size, groups)
+                if kind == "action":  # apart, since an env may observe its last action
+                    self.actions.append(leaf)
+                else:
+                    self.leaves[key] = leaf
+        self.inputs = {*self.read(env.full_state_spec), *self.read(env.full_action_spec)}
+        self.doubtful: set[Key] = set()  # masks known only by their shape
+        self.actions = [self._with_mask(action) for action in self.actions]
+
+    def of(self, kind: Kind) -> list[Leaf]:
+        return [leaf for leaf in self.leaves.values() if leaf.kind == kind]
+
+    def read(self, data: Any, prefix: Key = ()) -> dict[Key, Any]:
+        """The entries of a tensordict, or of a spec, under tuple keys."""
+        dim = self.splits.get(prefix)
+        if dim is not None and dim < data.ndim:
+            children = {f"#{i}": member for i, member in enumerate(data.unbind(dim))}
+        elif isinstance(data, LazyStackedTensorDict):
+            children = {name: _stacked(data, name) for name in data.keys()}  # noqa: SIM118
+        else:
+            children = dict(data.items())
+        flat = {}
+        for name, child in children.items():
+            if isinstance(child, Composite | TensorDictBase):
+                flat.update(self.read(child, (*prefix, name)))
+            elif child is not None:
+                flat[(*prefix, name)] = child
+        return flat
+
+    def ranked(self, keys: Mapping[Key, Any]) -> list[Key]:
+        """Keys in the order that values usually derive from one another."""
+
+        def rank(key: Key) -> tuple[int, bool, bool]:
+            kind = self.leaves[key].kind if key in self.leaves else "info"
+            order = ("observation", "action_mask", "reward", "flag", "info")
+            kind = "info" if "info" in key else kind
+            return order.index(kind), key[-1] == "done", (len(key) == 1) != (kind == "flag")
+
+        return sorted(keys, key=rank)
+
+    def _with_mask(self, action: Leaf) -> Leaf:
+        """Masks have no fixed name in TorchRL, so find one by its shape and its words."""
+        if not action.n:
+            return action
+        listed = isinstance(action.n, tuple)
+        options = sum(action.n) if isinstance(action.n, tuple) else action.n
+        slots = action.shape[:-1] if action.one_hot or listed else action.shape
+        shapes = {(*slots, options), (*slots[:-1], options) if slots[-1:] == (1,) else None}
+        best, found = 0, None
+        for leaf in self.of("observation"):
+            words = "_".join(public(leaf.key)[len(action.key) > 1 and leaf.key[0] == action.key[0] :])
+            same_owner = len(action.key) == 1 or leaf.key[0] == action.key[0] or len(leaf.key) == 1
+            members = [[p for p in key if _MEMBER.fullmatch(p)] for key in (leaf.key, action.key)]
+            if tuple(leaf.shape) not in shapes or not same_owner or members[0] != members[1]:
+                continue
+            is_flag, is_masky = leaf.dtype is torch.bool, "mask" in words or "avail" in words
+            named = bool(_SURELY_A_MASK.search(words)) and not re.search("last|prev", words)
+            score = 2 * (named and (is_flag or is_masky)) or int(is_flag and options > 2)
+            score += 2 * (is_flag and is_masky and action.key[-1] in words)
+            if score > best and not _INVERTED.search(words):
+                best, found = score, leaf
+        if found is None:
+            return action
+        if best < 2:
+            self.doubtful.add(found.key)
+        self.leaves[found.key] = replace(found, kind="action_mask", n=action.n)
+        return replace(action, mask=found.key)
+
+
+def _stacks(spec: TensorSpec, prefix: Key) -> Iterator[tuple[Key, int]]:
+    if isinstance(spec, StackedComposite):
+        yield prefix, spec.stack_dim
+    elif isinstance(spec, Composite):
+        for name, child in spec.items():
+            yield from _stacks(child, (*prefix, name))
+
+
+def _stacked(data: LazyStackedTensorDict, name: str) -> Any:
+    """An entry of a lazy stack; a list where its members differ in shape."""
+    try:
+        return data.get(name)
+    except RuntimeError:
+        return [member.get(name) for member in data.tensordicts]

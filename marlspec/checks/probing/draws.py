@@ -1,0 +1,61 @@
+"""Noting which random numbers an env used, to tell a shared stream from a real leak."""
+
+from __future__ import annotations
+
+import pickle
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from marlspec._compat.tracing import Operation, Watching
+
+MAX_OBJECTS = 5000
+
+
+def seed_globals(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def noting_draws(env: object, into: list[int]) -> Iterator[None]:
+    """Add a fingerprint of the generator after each torch draw, and of any other that moved."""
+
+    def note(operation: Operation) -> Any:
+        result = operation.run()
+        if operation.is_random:
+            generator = operation.arguments.get("generator")
+            state = torch.get_rng_state() if generator is None else generator.get_state()
+            if generator is None and torch.cuda.is_initialized():
+                state = torch.cat([state, *torch.cuda.get_rng_state_all()])
+            into.append(hash(state.numpy().tobytes()))
+        return result
+
+    before = _other_states(env)
+    with Watching(note):
+        yield
+    into.extend(sorted(_other_states(env) - before))
+
+
+def _other_states(env: object) -> set[int]:
+    """The states of NumPy's and Python's generators: the global ones, and those the env holds."""
+    states: list[Any] = [np.random.get_state(), random.getstate()]
+    queue, seen = [env], {id(env)}
+    for item in queue:
+        if isinstance(item, np.random.Generator | np.random.RandomState | random.Random):
+            states.append(item)
+            continue
+        held = item if isinstance(item, dict | list | tuple) else getattr(item, "__dict__", ())
+        for child in held.values() if isinstance(held, dict) else held:
+            is_plain = isinstance(child, str | int | float | torch.Tensor | type | type(np))
+            if not is_plain and id(child) not in seen and len(queue) < MAX_OBJECTS:
+                seen.add(id(child))
+                queue.append(child)
+    return {hash(pickle.dumps(s)) for s in states if not isinstance(s, random.SystemRandom)}

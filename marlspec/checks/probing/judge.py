@@ -1,0 +1,124 @@
+"""What is wrong with one raw output of `_reset` or `_step`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marlspec.checks.probing.contract import Contract
+from marlspec.layout.leaves import FLAGS
+from marlspec.problems import Key, Problem
+from marlspec.validation.forms import key_problems
+from marlspec.validation.rules import (
+    FlagsAgree,
+    InRange,
+    IsClear,
+    LeavesAnOption,
+    Rule,
+    align,
+    value_rules,
+)
+from marlspec.validation.validator import Validator
+
+
+class Judge:
+    def __init__(self, contract: Contract, device: torch.device | None, starts_done: bool) -> None:
+        self.contract = contract
+        leaves, flags = contract.leaves.values(), contract.of("flag")
+        self.forms = Validator(leaves, (), device and torch.empty(0, device=device).device, contract.leaves)
+        rules = [*value_rules(leaves, device), *map(LeavesAnOption, contract.of("action_mask"))]
+        flags = [leaf for leaf in flags if leaf.dtype is torch.bool and leaf.key[-1] in FLAGS]
+        self.rules: dict[str, list[Rule]] = {
+            "step": [*rules, *(FlagsAgree(leaf) for leaf in flags if leaf.key[-1] == "done")],
+            "reset": rules if starts_done else [*rules, *map(IsClear, flags)],
+        }
+        kinds = contract.opaque | {key: leaf.kind for key, leaf in contract.leaves.items()}
+        self.known = {*kinds, *contract.inputs}
+        self.required = {
+            "step": [key for key, kind in kinds.items() if kind != "flag"],
+            "reset": [key for key, kind in kinds.items() if kind not in ("flag", "reward")],
+        }
+        self.levels = list(dict.fromkeys(leaf.key[:-1] for leaf in flags))
+
+    def problems(
+        self, output: TensorDictBase, values: dict[Key, Any], phase: str, rows: Tensor | None
+    ) -> Iterator[Problem]:
+        """Values count only in `rows`; in a partial reset TorchRL discards the rest."""
+        named = {key: v for key, v in values.items() if not key[-1].startswith("_")}
+        yield from key_problems(self.known, named, self.required[phase])
+        sound = {key: value for key, value in values.items() if key in self.contract.leaves}
+        if not self.forms.well_formed(sound):
+            for problem in self.forms.problems(sound):
+                sound[problem.key or ()] = None
+                yield problem
+        unsound = {key for key, value in sound.items() if value is None}
+        sound = {key: value for key, value in sound.items() if value is not None}
+        if phase == "step":
+            yield from self._unwritten_flags(values, sound)
+        for rule in self.rules[phase]:
+            if isinstance(rule, FlagsAgree) and rule.truncated in unsound:
+                continue
+            if rule.needs <= sound.keys() and (problem := self._apply(rule, sound, rows)):
+                yield problem
+        for key in self.contract.ranked({k: 0 for k, v in sound.items() if v.requires_grad})[:1]:
+            hint = "use .detach() or torch.no_grad(), unless the env is meant to be differentiable"
+            yield Problem("carries_gradient", "it holds on to a gradient graph", key, hint, "warning")
+        rank = len(self.contract.batch_size)
+        for group in self.contract.groups:
+            if isinstance(part := output.get(group, None), TensorDictBase) and part.ndim <= rank:
+                message = f"its batch size, {list(part.shape)}, lacks the agent axis of its spec"
+                hint = "build it as TensorDict(..., batch_size=[*env.batch_size, n_agents])"
+                yield Problem("group_shape", message, (group,), hint, "warning")
+
+    def _apply(self, rule: Rule, values: dict[Key, Any], rows: Tensor | None) -> Problem | None:
+        key, value = rule.key, values[rule.key]
+        if isinstance(rule, LeavesAnOption):
+            values = {key: value != 0, **self._finished(key, values)}
+        if isinstance(rule, InRange) and value.device != rule.low.device:
+            values = {key: (value := value.to(rule.low.device))}
+        if rule.holds(values):
+            return None
+        if isinstance(rule, InRange) and value.is_floating_point():  # forgive rounding
+            inside, ulps = value.clamp(rule.low, rule.high), 4 * torch.finfo(value.dtype).eps
+            values = {key: inside.where(torch.isclose(value, inside, ulps, ulps), value)}
+        fits = rows is not None and rule.leaf.lead >= rows.ndim and value.shape[: rows.ndim] == rows.shape
+        if rows is not None and not fits and not rows.all():
+            return None
+        problem = rule.problem(values, rows.to(value.device) if fits and rows is not None else None)
+        if problem and ("info" in key or (key in self.contract.doubtful)):
+            return replace(problem, severity="warning")  # nothing trains on it, or it is no mask
+        return problem
+
+    def _finished(self, mask: Key, values: dict[Key, Any]) -> dict[Key, Tensor]:
+        """Whoever is done may have no legal action. This is given to the rule as `done`."""
+        slots = values[mask].shape[:-1]
+        over = torch.zeros(slots, dtype=torch.bool, device=values[mask].device)
+        for depth in range(len(mask)):
+            for name in FLAGS:
+                flag = values.get((*mask[:depth], name))
+                if flag is not None and flag.shape[:-1] == slots[: flag.ndim - 1]:
+                    over = over | align(flag.bool().any(-1), over)
+        return {("done",): over.unsqueeze(-1)}
+
+    def _unwritten_flags(self, values: dict[Key, Any], sound: dict[Key, Any]) -> Iterator[Problem]:
+        """TorchRL derives `done` and `terminated` from each other, and fills the rest with False."""
+        for level in self.levels:
+            done, terminated, truncated = ((*level, name) for name in FLAGS)
+            if done not in values and terminated not in values:
+                message = "no flag is written here, so TorchRL never ends an episode on it"
+                hint = "write it at every step, as False if episodes are endless"
+                yield Problem("missing_key", message, done, hint, "warning")
+            elif truncated in values and terminated not in values:
+                message = "TorchRL cannot derive it from done and truncated"
+                yield Problem("missing_key", message, terminated, "write it at every step")
+            elif truncated in self.known and truncated not in values:
+                both = done in sound and terminated in sound
+                lost = both and bool((sound[done].bool() & ~sound[terminated].bool()).any())
+                message = "it is declared but not written, so it is always False"
+                hint = "write it at every step, or drop it from the done spec"
+                yield Problem("missing_key", message, truncated, hint, "error" if lost else "warning")

@@ -1,0 +1,214 @@
+"""Playing scripts on fresh envs, comparing two plays, and collecting what the checks find."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from marlspec.checks.locating import blame
+from marlspec.checks.locating.frames import Location
+from marlspec.checks.probing.actions import Actions
+from marlspec.checks.probing.contract import Contract, public
+from marlspec.checks.probing.run import OWNERSHIP, Fault, Frame, Halt, Run, Watch
+from marlspec.checks.probing.subject import Sizes, Skip, Subject, core
+from marlspec.checks.report import Report
+from marlspec.envs.functional import FunctionalEnv
+from marlspec.layout.leaves import Leaf
+from marlspec.problems import Key, Problem, dotted
+from marlspec.validation.rules import align
+
+Script = Callable[[Run], Iterator[Frame]]
+
+
+def until_end(run: Run, actions: Actions, steps: int) -> Iterator[Frame]:
+    """Steps up to the first in which any env ends."""
+    for _ in range(steps):
+        yield (frame := run.step(actions))
+        if frame.ended.any():
+            return
+
+
+def episode(actions: Actions, steps: int, salt: int = 0, noise: int = 0) -> Script:
+    def script(run: Run) -> Iterator[Frame]:
+        run.reseed(salt, noise)
+        yield run.reset()
+        yield from until_end(run, actions, steps)
+
+    return script
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first frame in which two plays differ: its keys, the likeliest cause first."""
+
+    keys: list[Key]
+    row: str
+    frames: tuple[Frame, Frame]
+    index: int
+
+    @property
+    def when(self) -> str:
+        others = dict.fromkeys(dotted(public(key)) for key in self.keys[1:4])
+        return self.frames[1].when + (f"; also in {', '.join(others)}" if others else "")
+
+
+class Lab:
+    """`sizes` are those at which the comparing checks run, and `length` is their step limit."""
+
+    contract: Contract  # at the author's sizes
+
+    def __init__(self, subject: Subject, report: Report, seed: int, steps: int) -> None:
+        self.subject, self.report, self.seed, self.steps = subject, report, seed, steps
+        self.sizes: Sizes = subject.sizes
+        self.length = min(steps, 20)
+        self.blocker = ""  # why the env cannot be run any further
+        self.found: list[Problem] = []
+        self.rows: Tensor | None = None  # every env, once runs are known to repeat
+        self.inconclusive = 0  # comparisons that a shifted random stream cut short
+        self.steers = self.is_functional = self.carries_state = False
+        self.actions: list[Leaf] = []  # of the latest run
+
+    def learn(self, env: EnvBase, contract: Contract) -> None:
+        self.contract, self.sizes, inner = contract, self.subject.sizes, core(env)
+        self.is_functional = isinstance(env, FunctionalEnv)
+        if isinstance(inner, FunctionalEnv):
+            self.carries_state = type(inner).restart is not FunctionalEnv.restart
+
+    def has(self, *codes: str) -> bool:
+        return any(problem.code in codes for problem in self.found)
+
+    def add(self, problem: Problem, sizes: Sizes | None = None) -> None:
+        if sizes is not None:
+            given = [*(f"{name}={size}" for name, size in sizes.items()), f"seed={self.seed}"]
+            problem = replace(problem, reproduce=", ".join(given))
+        problem = replace(problem, key=problem.key and public(problem.key))
+        for i, known in enumerate(self.found):
+            if (known.code, known.key) == (problem.code, problem.key):
+                if (known.severity, problem.severity) == ("warning", "error"):
+                    self.found[i] = problem
+                return
+        self.found.append(problem)
+
+    def run(self, sizes: Sizes | None = None, watch: Watch = Watch()) -> Run:  # noqa: B008
+        return Run(self.subject, self.sizes if sizes is None else sizes, self.seed, watch)
+
+    def frames(self, run: Run, script: Script) -> Iterator[Frame]:
+        """The script's frames, until it ends or the env fails."""
+        try:
+            try:
+                run.start()
+                self.steers, self.actions = run.steers, run.contract.actions
+                yield from script(run)
+            finally:
+                run.close()
+        except Halt:
+            pass
+        except Skip:
+            raise
+        except Exception as error:
+            run.crashed(error)
+
+    def play(self, script: Script, sizes: Sizes | None, watch: Watch) -> Run:
+        run = self.run(sizes, watch)
+        for _ in self.frames(run, script):
+            pass
+        return run
+
+    def sound(self, script: Script, watch: Watch = Watch()) -> Iterator[Frame]:  # noqa: B008
+        """The frames of a script that should not fail. If it does, so does the check."""
+        run = self.run(None, watch)
+        yield from self.frames(run, script)
+        if run.faults:
+            self.add_faults(run, script)
+            self.blocker = "the env failed in an earlier check"
+            raise Skip("the env failed during this check")
+
+    # Faults in one run
+
+    def add_faults(self, run: Run, script: Script) -> None:
+        for fault in run.faults:
+            location = self.locate(run, script, fault)
+            self.add(replace(fault.problem, location=location), run.sizes)
+
+    def replay(self, run: Run, script: Script, fault: Fault) -> tuple[Run, Fault | None]:
+        """The run again on a tape, and the same fault in it if that came back."""
+        again = self.play(script, run.sizes, Watch(outputs=True, tape_until=fault.call))
+        wanted = (fault.problem.code, fault.problem.key, fault.call)
+        same = (f for f in again.faults if (f.problem.code, f.problem.key, f.call) == wanted)
+        return again, next(same, None)
+
+    def locate(self, run: Run, script: Script, fault: Fault) -> Location | None:
+        code, op = fault.problem.code, None
+        misshapen = fault.leaf and fault.tensor is not None and fault.tensor.shape != fault.leaf.shape
+        if misshapen or code in (*OWNERSHIP, "non_finite", "wrong_dtype"):
+            again, same = self.replay(run, script, fault)
+            if same and same.tensor is not None and code in OWNERSHIP:
+                op = blame.writer(again.tape, same.tensor)
+            elif same and same.value and same.leaf:
+                op = blame.wrong_value(code, same.value, same.leaf)
+        return (op and op.location) or (fault.error and self.subject.user.raised(fault.error)) or None
+
+    # Differences between two runs
+
+    def differ(
+        self, base: Sequence[Frame], script: Script, rows: Tensor | None = None
+    ) -> Difference | None:
+        """Where `script` first departs from the `base` frames, in the given rows."""
+        with closing(self.sound(script)) as frames:  # type: ignore[type-var]
+            for index, pair in enumerate(zip(base, frames)):
+                if found := self.compare(*pair, rows, index):
+                    return found
+        return None
+
+    def compare(
+        self, a: Frame, b: Frame, rows: Tensor | None = None, index: int = 0
+    ) -> Difference | None:
+        places: dict[Key, str] = {}
+        for key, old in a.tensors.items():
+            new = b.tensors.get(key, old)
+            if old.shape != new.shape:
+                if rows is None or rows.all():  # else another row may have stretched it
+                    places[key] = "an env"
+                continue
+            if torch.equal(old, new) or (rows is not None and old.shape[: rows.ndim] != rows.shape):
+                continue
+            differs = blame.unequal(old, new)
+            differs = differs if rows is None else differs & align(rows, differs)
+            if differs.any():
+                row = differs.nonzero()[0, : a.ended.ndim].tolist()
+                places[key] = f"env {', '.join(map(str, row))}" if row else "the env"
+        keys = self.contract.ranked(places)
+        return Difference(keys, places[keys[0]], (a, b), index) if keys else None
+
+    def draws(self, script: Script, until: int) -> list[list[int]]:
+        with closing(self.sound(script, Watch(draws=True))) as frames:  # type: ignore[type-var]
+            return [frame.draws for _, frame in zip(range(until + 1), frames)]
+
+    def leak(
+        self, first: Script, second: Script, rows: Tensor | None, base: Sequence[Frame] = ()
+    ) -> Difference | None:
+        """A difference that chance does not explain: both plays drew the same random numbers."""
+        found = self.differ(base or list(self.sound(first)), second, rows)
+        if found and self.draws(first, found.index) != self.draws(second, found.index):
+            self.inconclusive += 1
+            return None
+        return found
+
+    def mixer(self, first: Script, second: Script, found: Difference, changed: Tensor) -> Location | None:
+        """The line that let the `changed` rows reach the others."""
+        runs = [
+            self.play(script, None, Watch(tape_until=frame.call))
+            for script, frame in zip((first, second), found.frames)
+        ]
+        if any(run.faults or run.calls != found.frames[0].call for run in runs):
+            return None
+        for run, other in (runs[::-1], runs):
+            value = run.last.values.get(found.keys[0])
+            if op := value and blame.mixer(run.tape, other.tape, value, changed):
+                return op.location
+        return None

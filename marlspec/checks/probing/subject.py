@@ -1,0 +1,153 @@
+"""The env under check: how to get a fresh one, at the author's sizes or at others."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
+
+from marlspec._compat.env_base import workers_of
+from marlspec.checks.locating.frames import UserCode, describe
+from marlspec.envs.env import Env
+from marlspec.envs.preflight import arguments_with, why_no_twin
+from marlspec.problems import did_you_mean, refusal
+
+Sizes = Mapping[str, Any]
+Target = EnvBase | Callable[..., EnvBase]
+
+
+class Skip(Exception):
+    """A check cannot run, for the reason given."""
+
+
+def name_of(target: Any) -> str:
+    target = target.func if isinstance(target, partial) else target
+    return str(target.__name__ if inspect.isroutine(target) or inspect.isclass(target) else type(target).__name__)
+
+
+def layers(env: EnvBase) -> Iterator[EnvBase]:
+    """An env, then everything that it wraps."""
+    yield env
+    if isinstance(env, TransformedEnv):
+        yield from layers(env.base_env)
+    elif isinstance(env, SerialEnv):
+        for worker in workers_of(env):
+            yield from layers(worker)
+
+
+def core(env: EnvBase) -> EnvBase:
+    """The env beneath any transforms."""
+    return core(env.base_env) if isinstance(env, TransformedEnv) else env
+
+
+class Subject:
+    """`sizes` are the keywords that may vary. `instance` is the caller's own, and is never run."""
+
+    def __init__(self, target: Target, sizes: Sizes | None, kwargs: Sizes | None) -> None:
+        self.name, self.user = name_of(target), UserCode()
+        self.sizes, self.kwargs = dict(sizes or {}), dict(kwargs or {})
+        self.instance = target if isinstance(target, EnvBase) else None
+        self._make: Callable[..., Any] = target
+        self._twin: Callable[..., EnvBase] | None = None  # set where `envs` varies unasked
+        self._check_call(target)
+
+    def _check_call(self, target: Any) -> None:
+        if self.instance is not None and (self.sizes or self.kwargs):
+            hint = "pass the class, or a function that builds the env"
+            raise refusal("an instance cannot be rebuilt with sizes", hint, code="bad_argument")
+        if not callable(target):
+            message = f"expected a TorchRL env, class or factory, got {type(target).__name__}"
+            raise refusal(message, "pass one of those", code="bad_argument")
+        for name, size in self.sizes.items():
+            counts = size if isinstance(size, tuple) else [size]
+            if not all(type(count) is int and count > 0 for count in counts):
+                hint = "pass other arguments of the constructor as kwargs="
+                raise refusal(f"the size {name}={size!r} is not a count", hint, code="bad_argument")
+        if self.instance is None:
+            # EnvBase's metaclass hides the signature of __init__, and takes keywords of its own.
+            is_class = inspect.isclass(target)
+            signature = inspect.signature(partial(target.__init__, None) if is_class else target)
+            given = self.kwargs | self.sizes
+            try:
+                signature.bind(**{k: v for k, v in given.items() if k != "spec_locked"})
+            except TypeError as error:
+                unknown = [name for name in given if name not in signature.parameters]
+                hint = "pass its arguments as sizes= or kwargs="
+                hint = did_you_mean(unknown[0], signature.parameters) if unknown else hint
+                raise refusal(f"cannot call {self.name}: {error}", hint, code="bad_argument") from None
+
+    def first(self) -> EnvBase:
+        """An env whose specs may be read. Learns what is user code, and how to build more."""
+        env = self.instance
+        if env is None:
+            env = self._call(self.sizes)
+            if core(again := self._call(self.sizes)) is core(env):  # as from `lambda: env`
+                self.instance, self.sizes = env, {}
+            else:
+                close(again)
+        for cls in type(core(env)).__mro__:
+            is_wrapper = cls.__module__.startswith(("torch.", "marlspec.envs", "builtins"))
+            if not (is_wrapper or issubclass(EnvBase, cls) or issubclass(SerialEnv, cls)):
+                functions = filter(inspect.isfunction, vars(cls).values())
+                self.user.files.update(inspect.unwrap(f).__code__.co_filename for f in functions)
+        self.user.files -= {inspect.getfile(EnvBase), inspect.getfile(SerialEnv)}
+        varies = isinstance(env, Env) and env.batch_size and not why_no_twin(env)
+        if varies and not any(size == env.layout.envs for size in self.sizes.values()):
+            self.sizes["envs"], self._twin = env.layout.envs, partial(_with_envs, env.layout.envs)
+        return env
+
+    def build(self, sizes: Sizes) -> EnvBase:
+        """A fresh env that runs in this process. The checks take the place of its preflight."""
+        own = {name: size for name, size in sizes.items() if not self._twin or name != "envs"}
+        env = self._call(own) if self.instance is None else _replica(self.instance)
+        if self._twin:
+            env = self._twin(env, sizes["envs"])
+        if self.instance is None and isinstance(core(env), ParallelEnv):
+            built, env = env, _replica(env)
+            close(built)
+        for layer in layers(env):
+            if isinstance(layer, Env):
+                layer.eager()._run.untried = False
+        return env
+
+    def _call(self, sizes: Sizes) -> EnvBase:
+        env = self._make(**(self.kwargs | dict(sizes)))
+        if not isinstance(env, EnvBase):
+            raise NotAnEnv(f"{self.name} returned {type(env).__name__}, not a TorchRL env")
+        return env
+
+
+class NotAnEnv(TypeError):
+    """The caller's mistake, not the env's."""
+
+
+def _with_envs(usual: Any, env: Env, envs: Any) -> EnvBase:
+    if envs == usual:
+        return env
+    args, kwargs = arguments_with(env, envs=envs)
+    close(env)
+    return type(env)(*args, **kwargs)
+
+
+def _replica(env: EnvBase) -> EnvBase:
+    if isinstance(env, SerialEnv | ParallelEnv):
+        makers, options = env.create_env_fn, env.create_env_kwargs
+        return SerialEnv(env.num_workers, makers, create_env_kwargs=options, device=env.device)
+    try:
+        if isinstance(env, TransformedEnv):
+            return TransformedEnv(_replica(env.base_env), copy.deepcopy(env.transform.clone()))
+        return copy.deepcopy(env)
+    except Skip:
+        raise
+    except Exception as error:
+        raise Skip(f"the instance cannot be copied ({describe(error)}); pass a factory") from None
+
+
+def close(env: EnvBase) -> None:
+    if isinstance(core(env), SerialEnv | ParallelEnv) and core(env).is_closed:
+        return  # never started
+    env.close()

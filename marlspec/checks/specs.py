@@ -1,0 +1,128 @@
+"""Faults that show in the specs alone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sized
+
+import torch
+from torchrl.data import Bounded, Composite
+from torchrl.envs import EnvBase
+
+from marlspec.checks.probing.contract import Contract
+from marlspec.layout.groups import POSES_AS_FLAG
+from marlspec.layout.leaves import FLAGS
+from marlspec.layout.reading import group_map_of
+from marlspec.problems import Problem
+
+
+def spec_problems(env: EnvBase, contract: Contract) -> Iterator[Problem]:
+    roots = {
+        "observation": env.full_observation_spec,
+        "action": env.full_action_spec,
+        "reward": env.full_reward_spec,
+        "done": env.full_done_spec,
+    }
+    yield from _groups(env, roots, contract)
+    yield from _trailing_ones(contract)
+    yield from _flags(contract)
+    yield from _bounds(roots, contract)
+    if ("state",) in contract.inputs and ("state",) not in contract.leaves:
+        message = "it is declared in state_spec alone, which describes inputs, not outputs"
+        hint = "declare a critic's state in the observation spec"
+        yield Problem("state_as_input", message, ("state",), hint, "warning")
+
+
+def _groups(env: EnvBase, roots: dict[str, Composite], contract: Contract) -> Iterator[Problem]:
+    batch, group_map = tuple(env.batch_size), group_map_of(env)
+    rank = len(batch)
+    for name in dict.fromkeys([*group_map, *contract.groups, *roots["action"].keys()]):
+        path = name if isinstance(name, tuple) else (name,)
+        parts = {kind: root.get(name, None) for kind, root in roots.items()}
+        shapes = {k: tuple(p.shape) for k, p in parts.items() if isinstance(p, Composite)}
+        counts = {shape[rank] for shape in shapes.values() if len(shape) > rank}
+        flat = [kind for kind, shape in shapes.items() if len(shape) == rank]
+        names = group_map.get(name)
+        listed = len(names) if isinstance(names, Sized) else None
+        hint = "give it Composite(..., shape=[*env.batch_size, n_agents]) in every spec"
+        if not shapes:
+            if name in group_map and all(part is None for part in parts.values()):
+                message = "group_map names a group that no spec holds"
+                yield Problem("group_map", message, path, "use the same name in the specs")
+        elif flat and (counts or (listed or 0) > 1 or _hides_agents(name, contract)):
+            message = f"the group has no agent axis in the {' and '.join(flat)} spec"
+            sure = bool(counts) or listed is not None
+            yield Problem("group_shape", message, path, hint, "error" if sure else "warning")
+        elif len(counts) > 1:
+            told = ", ".join(f"{shape[rank]} in the {kind} spec" for kind, shape in shapes.items())
+            yield Problem("group_shape", f"the number of agents is {told}", path, hint)
+        elif listed is not None and counts and counts != {listed}:
+            message = f"group_map lists {listed} agents, and the specs hold {counts.pop()}"
+            yield Problem("group_map", message, path, "list one name for each row of the group")
+    members = [(g, a) for g, names in group_map.items() if isinstance(names, list) for a in names]
+    times = Counter(agent for _, agent in members)
+    for group, agent in members:
+        if times[agent] > 1:
+            message = f"group_map lists the agent {agent!r} {times[agent]} times"
+            yield Problem("group_map", message, (group,), "give each agent its own name")
+
+
+def _hides_agents(name: str, contract: Contract) -> bool:
+    """Whether rewards are `[env, n, 1]` here, with everything else `[env, n, ...]` too."""
+    rank = len(contract.batch_size)
+    held = [x for x in (*contract.leaves.values(), *contract.actions) if x.key[0] == name]
+    rewarded = any(x.kind == "reward" and len(x.shape) == rank + 2 for x in held)
+    return rewarded and len({x.shape[rank : rank + 1] for x in held}) == 1
+
+
+def _trailing_ones(contract: Contract) -> Iterator[Problem]:
+    levels = set()
+    for leaf in sorted(contract.leaves.values(), key=lambda leaf: leaf.key[-1] != "done"):
+        bare = len(leaf.axes) == leaf.lead
+        if leaf.kind == "flag":
+            bare = (bare or leaf.shape[-1] != 1) and leaf.key[:-1] not in levels
+            levels.update([leaf.key[:-1]] * bare)
+        if bare and leaf.kind in ("reward", "flag"):
+            message = "the spec has no trailing axis of size 1, so losses will broadcast it"
+            hint = f"declare shape={[*leaf.shape, 1]}"
+            yield Problem("missing_trailing_one", message, leaf.key, hint, got=str(leaf))
+
+
+def _flags(contract: Contract) -> Iterator[Problem]:
+    flags = contract.of("flag")
+    for leaf in flags:
+        if leaf.dtype is not torch.bool and leaf.key[-1] in FLAGS:
+            message = f"the flag is declared as {leaf.dtype}"
+            yield Problem("wrong_dtype", message, leaf.key, "declare it with dtype=torch.bool")
+        if leaf.key == ("done",) and leaf.shape[leaf.lead : -1].numel() > 1:
+            message = "the root flag has more than one value for each env"
+            hint = "declare it as [*env.batch_size, 1], and keep per-agent values in the group"
+            yield Problem("misplaced_flag", message, leaf.key, hint, got=str(leaf))
+    for leaf in [leaf for leaf in flags if len(leaf.key) > 1 and leaf.key[-1] == "done"][:1]:
+        hint = "keep the flags at the root, observe `alive`, and derive the rest after collection"
+        if ("done",) in contract.leaves:
+            message = "flags below the root split traj_ids, and break CatFrames and primers"
+            yield Problem("nested_flags", message, leaf.key, hint, "warning")
+        else:
+            message = "there is no done flag at the root, so agents are reset one by one"
+            yield Problem("misplaced_flag", message, leaf.key, hint, "warning")
+    for leaf in contract.of("observation"):
+        if POSES_AS_FLAG.fullmatch(leaf.key[-1]) and "info" not in leaf.key:
+            message = "it is named like a flag, but TorchRL ends no episode on an observation"
+            hint = "declare done, terminated and truncated in the done spec"
+            yield Problem("misplaced_flag", message, leaf.key, hint, "warning")
+
+
+def _bounds(roots: dict[str, Composite], contract: Contract) -> Iterator[Problem]:
+    for kind, root in roots.items():
+        for key, spec in contract.read(root).items():
+            if not isinstance(spec, Bounded):
+                continue
+            low, high = spec.space.low, spec.space.high
+            if not (low <= high).all():
+                message = "the bounds are crossed or NaN, so no value fits"
+                yield Problem("bad_bounds", message, key, "make low <= high everywhere")
+            elif kind == "action" and not (high - low).isfinite().all():
+                message = "the bounds are infinite, so the spec samples NaN or infinity"
+                hint = "use finite bounds, or Unbounded"
+                yield Problem("bad_bounds", message, key, hint, "warning")
