@@ -42,5 +42,10 @@ def tap(env: EnvBase, method: str, wrapper: Callable[..., Any]) -> None:
     vars(env)[method] = partial(wrapper, getattr(env, method))
 
 
+def complete_flags(env: EnvBase, output: TensorDictBase) -> None:
+    """Fill in the flags that `_step` left out, as `step` does."""
+    env._complete_done(env.full_done_spec, output)
+
+
 def may_start_done(env: EnvBase) -> bool:
     return bool(env._allow_done_after_reset)

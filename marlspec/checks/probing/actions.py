@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from dataclasses import dataclass
 from typing import Literal
 
@@ -57,10 +58,7 @@ class Actions:
         shares = self._shares(tuple(map(abs, leaf.shape)), generator, step)
         if leaf.dtype is torch.bool:
             return shares > 0.5
-        if leaf.dtype.is_floating_point and leaf.low is None and leaf.high is None:
-            low, high = torch.tensor([-2.0, 2.0], dtype=leaf.dtype)
-        else:
-            low, high = closed_bounds(narrowed(leaf))
+        low, high = _range(leaf)
         shares = shares.round() if self.style in ("held", "zigzag") else shares
         value = shares if self.style == "idle" else low + shares * (high.double() - low)
         value = value if leaf.dtype.is_floating_point else value.round()
@@ -82,3 +80,10 @@ class Actions:
             shares = shares + 1.5 / counts[..., -1]
         nth = (shares * counts[..., -1]).long().minimum(counts[..., -1] - 1)
         return leaf.encode((counts <= nth.unsqueeze(-1)).sum(-1))
+
+
+@lru_cache(maxsize=64)
+def _range(leaf: Leaf) -> tuple[Tensor, Tensor]:
+    if leaf.dtype.is_floating_point and leaf.low is None and leaf.high is None:
+        return torch.tensor(-2.0, dtype=leaf.dtype), torch.tensor(2.0, dtype=leaf.dtype)
+    return closed_bounds(narrowed(leaf))

@@ -75,7 +75,7 @@ class Contract:
             children = dict(data.items())
         flat = {}
         for name, child in children.items():
-            if isinstance(child, Composite | TensorDictBase):
+            if type(child) is not torch.Tensor and isinstance(child, Composite | TensorDictBase):
                 flat.update(self.read(child, (*prefix, name)))
             elif child is not None:
                 flat[(*prefix, name)] = child

@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, SerialEnv, TransformedEnv
 
-from marlspec._compat.env_base import may_start_done, tap
+from marlspec._compat.env_base import complete_flags, may_start_done, tap
 from marlspec._compat.tracing import refused_entry
 from marlspec.checks.locating.frames import describe
 from marlspec.checks.locating.tape import Tape, Value
@@ -97,6 +97,8 @@ class Run:
         overrides = type(core(env)).rand_action not in (EnvBase.rand_action, Env._legal_action)
         self._own_sampler = overrides and not any(leaf.mask for leaf in self.contract.actions)
         for layer in layers(env):
+            if self.watch.tape_until is None and not self.watch.outputs and self._shown is env:
+                break  # nothing looks at raw calls
             contract = self.contract if layer is env else Contract(layer)
             judge = Judge(contract, layer.device, may_start_done(layer))
             for phase in ("reset", "step"):
@@ -134,24 +136,31 @@ class Run:
         self.when = f"step {self.steps}, {actions}"
         given = self._act(actions)
         with self._call() as frame:
-            stepped = self.env.step(given)
+            stepped = self.env.step(given) if self.watch.outputs else self._bare_step(given)
         self._frame(frame, stepped.get("next"))
         self.data = self.env.step_mdp(stepped)
         return frame
 
     # Around each call
 
+    def _bare_step(self, given: TensorDictBase) -> TensorDictBase:
+        """`step`, less the reshaping of outputs that are known by now to be well formed."""
+        output = self.env._step(given)
+        if any(output.get(key, None) is None for key in self.env.done_keys):
+            complete_flags(self.env, output)
+        return given.set("next", output)
+
     def _act(self, actions: Actions) -> TensorDictBase:
-        given = self.data.clone()  # so that a write to the input differs from one to an old output
-        opaque = "action" in self.contract.opaque.values()
+        # A copy, so that a write to the input can be told from one to an earlier output.
+        given = self.data.clone() if self.watch.outputs else self.data
         chosen = self._template.clone()
-        if self._own_sampler or opaque:
+        if self._own_sampler or "action" in self.contract.opaque.values():
             with keeping_random_state():
                 seed_globals(hash((self.seed, self.clock, actions.salt)) % 2**32)
                 if self._own_sampler:
                     return self.env.rand_action(given)
                 chosen = self.env.full_action_spec.rand()
-        observed, slots = self.contract.read(given), self.contract.read(chosen)
+        observed, slots = self._observed, self.contract.read(chosen)
         for i, leaf in enumerate(self.contract.actions):
             slots[leaf.key].copy_(actions.choose(leaf, observed, hash((self.seed, i)), self.clock))
         return given.update(chosen)
@@ -178,10 +187,10 @@ class Run:
             yield frame
 
     def _frame(self, frame: Frame, data: TensorDictBase) -> Frame:
-        batch, values = self.all.shape, self.contract.read(data)
+        self._observed = values = self.contract.read(data)
         flags = [leaf.key for leaf in self.contract.of("flag") if leaf.key[-1] == "done"]
         for key in [("done",)] if ("done",) in flags else flags:
-            frame.ended = frame.ended | values[key].cpu().reshape(*batch, -1).bool().any(-1)
+            frame.ended = frame.ended | values[key].reshape(*self.all.shape, -1).any(-1).cpu().bool()
         for key, value in (values if self._shown is self.env else self._raw).items():
             if key in self.shown.leaves and isinstance(value, Tensor) and not value.is_nested:
                 frame.tensors[key] = value.detach().to("cpu", copy=True)
