@@ -1,11 +1,16 @@
 """Describe a multi-agent TorchRL env once; its specs, validation and checks follow."""
 
+from marlspec.checks.env import check, diagnose
+from marlspec.checks.policy import check_policy
+from marlspec.checks.proof import prove
+from marlspec.checks.report import Report
 from marlspec.envs.env import Env
 from marlspec.envs.functional import FunctionalEnv, Step
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.layout.features import Choice, Flag, Integer, Real
 from marlspec.layout.layout import Layout
 from marlspec.problems import Problem, SpecError
+from marlspec.sequences.plan import SequencePlan
 
 __all__ = [
     "Choice",
@@ -17,23 +22,12 @@ __all__ = [
     "Problem",
     "RandomPolicy",
     "Real",
+    "Report",
+    "SequencePlan",
     "SpecError",
     "Step",
+    "check",
+    "check_policy",
+    "diagnose",
+    "prove",
 ]
-
-_LATER = {
-    "check": "checks.env",
-    "diagnose": "checks.env",
-    "Report": "checks.report",
-    "check_policy": "checks.policy",
-    "prove": "checks.proof",
-    "SequencePlan": "sequences.plan",
-}
-
-
-def __getattr__(name: str) -> object:
-    import importlib
-
-    if name not in _LATER:
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"marlspec.{_LATER[name]}"), name)

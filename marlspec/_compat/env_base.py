@@ -49,3 +49,18 @@ def complete_flags(env: EnvBase, output: TensorDictBase) -> None:
 
 def may_start_done(env: EnvBase) -> bool:
     return bool(env._allow_done_after_reset)
+
+
+def module_tables(env: EnvBase) -> list[dict[str, Any]]:
+    """Every dict in which a module keeps attributes."""
+    return [vars(env), env._buffers, env._parameters, env._modules]
+
+
+def stand_in(env: EnvBase, batch_size: Any, replaced: dict[str, Any]) -> Any:
+    """A shallow copy of an env with another batch size, its specs left as they are."""
+    double = object.__new__(type(env))
+    vars(double).update(vars(env), _batch_size=batch_size, is_closed=True)
+    for table in ("_buffers", "_parameters", "_modules"):
+        vars(double)[table] = {k: v for k, v in vars(env)[table].items() if k not in replaced}
+    vars(double).update(replaced)
+    return double

@@ -78,6 +78,13 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
 
 
+def failed_calls(error: BaseException) -> list[tuple[torch.nn.Module, list[Tensor]]]:
+    """The modules that were running when `error` was raised, outermost first, and their inputs."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    calls = (frame.f_locals for frame in frames if frame.f_code.co_name == "_call_impl")
+    return [(call["self"], tensors_in((call["args"], call["kwargs"]))) for call in calls]
+
+
 def refused_entry(error: BaseException) -> tuple[str, Tensor, torch.Size] | None:
     """The name and value that a tensordict refused, and its batch size, if that is the error."""
     if "batch dimension mismatch" not in str(error):

@@ -11,7 +11,7 @@ from marlspec.checks.locating import blame
 from marlspec.checks.locating.frames import describe
 from marlspec.checks.locating.tape import ancestors
 from marlspec.checks.outputs import tour
-from marlspec.checks.probing.lab import Lab, Script
+from marlspec.checks.probing.lab import SHAPES, Lab, Script
 from marlspec.checks.probing.run import Fault, Run, Watch
 from marlspec.checks.probing.subject import Sizes, Skip
 from marlspec.checks.specs import spec_problems
@@ -41,7 +41,7 @@ def check_sizes(lab: Lab) -> None:
     for name in usual:
         if _try(lab, {**usual, name: distinct[name]}, tour({"highest": min(limit, 12)}, [])):
             accepted[name] = distinct[name]
-        if len(lab.found) > before and lab.found[-1].severity == "error":
+        elif any(problem.code in SHAPES for problem in lab.found):
             return
     if accepted == usual:
         raise Skip("the env takes no other size")
@@ -50,7 +50,7 @@ def check_sizes(lab: Lab) -> None:
     lab.sizes = accepted
     for name, size in usual.items():
         one = (1,) * len(size) if isinstance(size, tuple) else 1
-        if size != one:
+        if size != one and not any(p.severity == "error" for p in lab.found[before:]):
             _try(lab, {**accepted, name: one}, tour({"highest": limit}, []))
 
 
@@ -85,13 +85,13 @@ def _try(lab: Lab, sizes: Sizes, script: Script) -> bool:
     known = {(problem.code, problem.key) for problem in lab.found}
     for fault in run.faults:
         if (fault.problem.code, fault.problem.key) not in known:
-            problems.append(_explained(lab, run, script, fault))
+            problems.append(explained(lab, run, script, fault))
     for problem in problems:
         lab.add(replace(problem, context=f"{problem.context}, {where}".lstrip(", ")), sizes)
     return not run.halted
 
 
-def _explained(lab: Lab, run: Run, script: Script, fault: Fault) -> Problem:
+def explained(lab: Lab, run: Run, script: Script, fault: Fault) -> Problem:
     """The fault with its line and, for a crash, the key that depends on that line."""
     problem, op = fault.problem, None
     again, same = lab.replay(run, script, fault)

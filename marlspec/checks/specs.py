@@ -50,7 +50,7 @@ def _groups(env: EnvBase, roots: dict[str, Composite], contract: Contract) -> It
                 message = "group_map names a group that no spec holds"
                 yield Problem("group_map", message, path, "use the same name in the specs")
         elif flat and (counts or (listed or 0) > 1 or _hides_agents(name, contract)):
-            message = f"the group has no agent axis in the {' and '.join(flat)} spec"
+            message = f"the group has no agent axis in these specs: {', '.join(flat)}"
             sure = bool(counts) or listed is not None
             yield Problem("group_shape", message, path, hint, "error" if sure else "warning")
         elif len(counts) > 1:

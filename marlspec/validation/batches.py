@@ -47,7 +47,7 @@ def batch_axes(layout: Layout, batch_size: torch.Size) -> tuple[Axis, ...]:
 
 def _batch_problems(layout: Layout, data: TensorDictBase) -> list[Problem]:
     leaves = layout.leaves.values()
-    if any(UNBOUNDED in leaf.shape for leaf in leaves) and (dim := _lazy_dim(data)) is not None:
+    if any(UNBOUNDED in leaf.shape for leaf in leaves) and (dim := lazy_dim(data)) is not None:
         # Its parts differ in length, so no tensor spans them.
         found: dict[tuple[str, Key | None], Problem] = {}
         for i, part in enumerate(data.unbind(dim)):
@@ -71,11 +71,11 @@ def _batch_problems(layout: Layout, data: TensorDictBase) -> list[Problem]:
     return _level_problems(leaves, root, kinds, "", False)
 
 
-def _lazy_dim(data: TensorDictBase) -> int | None:
+def lazy_dim(data: TensorDictBase) -> int | None:
     """A batch axis along which `data`, or something inside it, is only lazily stacked."""
     if isinstance(data, LazyStackedTensorDict):
         return int(data.stack_dim)
-    inner = (_lazy_dim(value) for value in data.values() if isinstance(value, TensorDictBase))
+    inner = (lazy_dim(value) for value in data.values() if isinstance(value, TensorDictBase))
     return next((dim for dim in inner if dim is not None and dim < data.ndim), None)
 
 

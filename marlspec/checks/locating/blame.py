@@ -129,7 +129,8 @@ def size_slip(
         return any(shape[at : at + 1] == (old,) and new not in shape for at, old, new in sizes)
 
     for value in suspects:
-        if (made := first_with(value, is_stale)) and not made.inputs:
+        made = first_with(value, is_stale)
+        if made and any(old in made.options.get("size", ()) for _, old, _ in sizes):
             return made
     return _dropped_axis(suspects)
 

@@ -82,7 +82,7 @@ class Tape:
         earlier = self.value(written[0]).source if written else None
         if written:
             earlier = self._wrote.get(storage_id(written[0]), earlier)
-        options = {k: v for k, v in operation.arguments.items() if k in ("dim", "keepdim")}
+        options = {k: v for k, v in operation.arguments.items() if k in ("dim", "keepdim", "size")}
         mark = (*place, self._seen[place])
         inputs = inputs[name.endswith(_BLIND) :]
         op = Op(name, place[1], mark, self.call, inputs, options, written, earlier, failed=True)

@@ -38,13 +38,13 @@ def noting_draws(env: object, into: list[int]) -> Iterator[None]:
             into.append(hash(state.numpy().tobytes()))
         return result
 
-    before = _other_states(env)
+    before = other_states(env)
     with Watching(note):
         yield
-    into.extend(sorted(_other_states(env) - before))
+    into.extend(sorted(other_states(env) - before))
 
 
-def _other_states(env: object) -> set[int]:
+def other_states(env: object) -> set[int]:
     """The states of NumPy's and Python's generators: the global ones, and those the env holds."""
     states: list[Any] = [np.random.get_state(), random.getstate()]
     queue, seen = [env], {id(env)}

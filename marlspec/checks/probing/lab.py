@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -23,6 +24,12 @@ from marlspec.problems import Key, Problem, dotted
 from marlspec.validation.rules import align
 
 Script = Callable[[Run], Iterator[Frame]]
+SHAPES = (
+    *("missing_env_axis", "missing_agent_axis", "swapped_axes", "missing_trailing_one"),
+    *("extra_axis", "wrong_shape", "size_dependent"),
+)
+# What a misplaced axis also causes where equal sizes let it through.
+_ECHOES = ("envs_mixed", "reset_disturbs_others", "reset_incomplete")
 
 
 def until_end(run: Run, actions: Actions, steps: int) -> Iterator[Frame]:
@@ -88,6 +95,11 @@ class Lab:
             problem = replace(problem, reproduce=", ".join(given))
         problem = replace(problem, key=problem.key and public(problem.key))
         for i, known in enumerate(self.found):
+            if known.key == problem.key and known.code in SHAPES and problem.key:
+                if problem.code in SHAPES and known.check == "outputs":
+                    self.found[i] = replace(problem, check=known.check)  # distinct sizes name it better
+                if problem.code in (*SHAPES, *_ECHOES):
+                    return
             if (known.code, known.key) == (problem.code, problem.key):
                 if (known.severity, problem.severity) == ("warning", "error"):
                     self.found[i] = problem
@@ -151,6 +163,8 @@ class Lab:
                 op = blame.writer(again.tape, same.tensor)
             elif same and same.value and same.leaf:
                 op = blame.wrong_value(code, same.value, same.leaf)
+                if op and op.call < fault.call and code != "non_finite":
+                    op = None  # state may rightly be kept in another form than the output's
         return (op and op.location) or (fault.error and self.subject.user.raised(fault.error)) or None
 
     # Differences between two runs
@@ -194,10 +208,23 @@ class Lab:
     ) -> Difference | None:
         """A difference that chance does not explain: both plays drew the same random numbers."""
         found = self.differ(base or list(self.sound(first)), second, rows)
-        if found and self.draws(first, found.index) != self.draws(second, found.index):
+        if found and self._by_chance(first, second, rows, found.index):
             self.inconclusive += 1
             return None
         return found
+
+    def _by_chance(self, first: Script, second: Script, rows: Tensor | None, index: int) -> bool:
+        drawn = self.draws(first, index)
+        if drawn != self.draws(second, index):
+            return True
+        # A sampler that rejects, such as Poisson's, can shift and yet end in the same state.
+        for seed in range(1, 5) if any(drawn) else ():
+            other = copy.copy(self)
+            other.seed += seed
+            found = other.differ(list(other.sound(first)), second, rows)
+            if found and other.draws(first, found.index) != other.draws(second, found.index):
+                return True
+        return False
 
     def mixer(self, first: Script, second: Script, found: Difference, changed: Tensor) -> Location | None:
         """The line that let the `changed` rows reach the others."""

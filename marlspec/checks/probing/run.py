@@ -265,7 +265,7 @@ class Run:
             same = (known.problem.code, known.problem.key) == (problem.code, problem.key)
             if same and problem.severity in ("warning", known.problem.severity):
                 return
-        context = problem.context or ", ".join(filter(None, (who, self.when)))
+        context = problem.context or ", ".join(filter(None, (who, self.when))).replace("_reset, reset", "_reset")
         fault = Fault(replace(problem, context=context), self.calls, leaf)
         if _is_dense(tensor):
             fault.tensor = tensor

@@ -1,0 +1,59 @@
+"""Fake tensors whose sizes are symbols, and the conditions that running code puts on them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+from torch._guards import Source
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+
+class _Named(Source):
+    """Where a symbol came from, which only torch's logs read."""
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "size"
+
+    _name_template = name  # type: ignore[assignment]
+
+
+class _Guards(list[Any]):
+    def __init__(self, notify: Callable[[Any], None]) -> None:
+        self.notify = notify
+
+    def append(self, guard: Any) -> None:
+        super().append(guard)
+        self.notify(guard.expr)
+
+
+@contextmanager
+def symbolic(hints: Mapping[str, int], on_guard: Callable[[Any], None]) -> Iterator[dict[str, Any]]:
+    """Within it tensors are fake. It gives a symbol for each hint above 1, and 1 for the rest.
+
+    Branches go the way that the hints do, and `on_guard` gets each condition that this assumes,
+    as a SymPy relation between symbols of the hints' names.
+    """
+    shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    sizes: dict[str, Any] = dict(hints)
+    names = {}
+    for name, hint in hints.items():
+        if hint > 1:
+            symbol = shapes.create_symbol(hint, _Named(), DimDynamic.DYNAMIC)
+            sizes[name] = shapes.create_symintnode(symbol, hint=hint)
+            names[symbol] = sympy.Symbol(name, integer=True, positive=True)
+    shapes.guards = _Guards(lambda condition: on_guard(condition.xreplace(names)))
+    log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints each failure it raises
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True):
+            yield sizes
+    finally:
+        log.disabled = was_disabled
+    if any(shapes.deferred_runtime_asserts.values()):
+        raise NotImplementedError("torch left a condition on sizes to be checked at run time")

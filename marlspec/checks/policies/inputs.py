@@ -1,0 +1,108 @@
+"""Made-up but valid inputs for a policy, in a batch of any shape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torchrl.envs import EnvBase
+
+from marlspec.checks.probing.actions import Actions
+from marlspec.checks.probing.contract import Contract
+from marlspec.checks.probing.subject import Skip
+from marlspec.checks.sizes import unused_primes
+from marlspec.layout.axes import UNBOUNDED, Axis
+from marlspec.layout.layout import Layout
+from marlspec.layout.leaves import OBSERVED, Leaf
+from marlspec.problems import Key
+from marlspec.validation.rules import align
+
+Batch = tuple[Axis, ...]
+Values = dict[Key, Tensor]
+IS_INIT = ("is_init",)
+
+
+class Inputs:
+    """`observed` and `actions` are the leaves of a single env."""
+
+    def __init__(self, source: Layout | EnvBase, device: torch.device) -> None:
+        self.device, self.batch_size = device, tuple(source.batch_size)
+        own = source if isinstance(source, Layout) else vars(source).get("layout")
+        leaves: list[Leaf] = []
+        if isinstance(source, EnvBase):
+            contract = Contract(source)
+            if contract.splits:
+                raise Skip("inputs cannot be made up for stacked specs that differ")
+            leaves = [*contract.leaves.values(), *contract.actions]
+            self.groups = contract.groups
+        if isinstance(own, Layout):  # it knows the names of axes, and which masks go with what
+            leaves = [*(x for x in leaves if x.key not in own.leaves), *own.leaves.values()]
+            self.groups = own.groups
+        leaves = [leaf.under(()) for leaf in leaves]
+        self.observed = {x.key: x for x in leaves if x.kind in (*OBSERVED, "flag")}
+        self.actions = [x for x in leaves if x.kind == "action"]
+        self.rewards = [x for x in leaves if x.kind == "reward"]
+        self.spare = unused_primes({n for leaf in leaves for n in leaf.shape})
+        self.length = next(self.spare)  # of unbounded axes
+
+    def draw(self, batch: Batch, salt: int, scale: float = 1, acted: Iterable[Key] = ()) -> Values:
+        """`scale` stretches features that have no bounds. `acted` are actions to include."""
+        values: Values = {}
+        for i, leaf in enumerate(self.observed.values()):
+            leaf = self.sized(leaf, batch)
+            if leaf.kind == "action_mask":
+                coins = Actions(salt=salt).choose(replace(leaf, n=None, dtype=torch.bool), {}, i, 0)
+                one = Actions(salt=salt).choose(self._one_option(leaf), {}, i, 1)
+                value = (coins | one).to(leaf.dtype)
+            elif leaf.kind == "padding":
+                lengths = 1 + torch.randint(leaf.shape[-1], (*leaf.shape[:-1], 1), generator=_seeded(salt))
+                value = torch.arange(leaf.shape[-1]) < lengths
+            elif leaf.kind == "flag" or leaf.key[-1] == "is_init":
+                value = torch.zeros(leaf.shape, dtype=leaf.dtype)
+            else:
+                value = Actions(salt=salt).choose(leaf, {}, i, 0)
+                if value.is_floating_point() and leaf.low is None and leaf.high is None:
+                    value = value * scale
+            values[leaf.key] = value
+        for leaf in self.observed.values():
+            if leaf.variable and leaf.mask:
+                values[leaf.key] = values[leaf.key] * align(values[leaf.mask], values[leaf.key])
+        for leaf in self.actions:
+            if leaf.key in acted:
+                values[leaf.key] = Actions(salt=salt).choose(leaf.under(batch), values, 0, 0)
+        return {key: value.to(self.device) for key, value in values.items()}
+
+    def sized(self, leaf: Leaf, batch: Batch) -> Leaf:
+        axes = (a._replace(size=self.length) if a.size == UNBOUNDED else a for a in leaf.axes)
+        return replace(leaf, axes=(*batch, *axes))
+
+    @staticmethod
+    def _one_option(mask: Leaf) -> Leaf:
+        return replace(mask, one_hot=True, dtype=torch.bool, mask=None)
+
+    def pack(self, values: Values, batch: Batch) -> TensorDict:
+        size = [axis.size for axis in batch]
+        data = TensorDict(batch_size=size)
+        for group, count in self.groups.items():
+            data[group] = TensorDict(batch_size=[*size, count])
+        for key, value in values.items():
+            data.set(key, value.clone())
+        return data
+
+    def name(self, shape: Sequence[int], batch: Batch) -> list[Axis]:
+        """Names for a tensor's axes, where their sizes or their order leave no doubt."""
+        leaves = [self.sized(leaf, batch) for leaf in self.observed.values() if leaf.kind != "flag"]
+        for leaf in leaves:
+            if leaf.shape == tuple(shape):
+                return [axis._replace(padded=False) for axis in leaf.axes]
+        names: dict[int, set[str | None]] = {}
+        for axis in (axis for leaf in leaves for axis in leaf.axes if axis.size > 1):
+            names.setdefault(axis.size, set()).add(axis.name)
+        return [Axis(next(iter(names[n])) if len(names.get(n, ())) == 1 else None, n) for n in shape]
+
+
+def _seeded(salt: int) -> torch.Generator:
+    return torch.Generator().manual_seed(salt)

@@ -1,0 +1,69 @@
+"""Finding sizes that meet conditions, or knowing that there are none."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+
+MAX_POINTS = 20_000
+
+
+class Undecided(Exception):
+    """No sizes were found, but the conditions are too tangled to rule them out."""
+
+
+def holds(condition: Any, sizes: Mapping[str, int]) -> bool:
+    return bool(condition.xreplace({s: sympy.Integer(sizes[s.name]) for s in condition.free_symbols}))
+
+
+def witness(conditions: Sequence[Any], near: Mapping[str, int]) -> dict[str, int] | None:
+    """Sizes of 2 or more that meet every condition, changing as few of `near` as possible."""
+    *_, last = conditions
+    names = {symbol.name for symbol in last.free_symbols}
+    for _ in conditions:  # and whatever is tied to those
+        tied = [c for c in conditions if names & {s.name for s in c.free_symbols}]
+        names = names.union(s.name for c in tied for s in c.free_symbols)
+    numbers = {abs(int(n)) for c in tied for n in c.atoms(sympy.Integer)}
+    edges = {a // b for a in numbers | {2} for b in numbers | {1} if b} | {near[n] for n in names}
+    values = sorted({max(edge + step, 2) for edge in edges for step in range(-len(names), len(names) + 2)})
+    order = sorted(names, key=list(near).index)
+    points = list(itertools.islice(itertools.product(values, repeat=len(order)), MAX_POINTS))
+
+    def distance(point: tuple[int, ...]) -> tuple[int, bool, int]:
+        moved = [abs(n - near[name]) for name, n in zip(order, point)]
+        return sum(map(bool, moved)), len(set(point)) < len(point), sum(moved)
+
+    for point in sorted(points, key=distance):
+        sizes = {**near, **dict(zip(order, point))}
+        if all(holds(condition, sizes) for condition in reversed(tied)):
+            return sizes
+    if _never(last) or (len(points) < MAX_POINTS and all(map(_is_simple, tied))):
+        return None
+    raise Undecided(show(sympy.Not(last)))
+
+
+def _is_simple(condition: Any) -> bool:
+    """A size against a number or another size, where the edges tried above cover every case."""
+    if not isinstance(condition, sympy.core.relational.Relational):
+        return all(map(_is_simple, condition.args))
+    gap, symbols = sympy.expand(condition.lhs - condition.rhs), list(condition.free_symbols)
+    if len(symbols) == 2:
+        return gap in (symbols[0] - symbols[1], symbols[1] - symbols[0])
+    return len(symbols) == 1 and gap.is_polynomial() and sympy.degree(gap) == 1
+
+
+def _never(condition: Any) -> bool:
+    shifted = {s: 2 + sympy.Dummy(integer=True, nonnegative=True) for s in condition.free_symbols}
+    return condition.xreplace(shifted).expand() is sympy.false
+
+
+def show(condition: Any) -> str:
+    if isinstance(condition, sympy.core.relational.Relational):
+        sides = condition.reversed if condition.lhs.is_number else condition
+        if sides.rel_op in ("==", "!=") and str(sides.rhs) == "envs":
+            sides = sides.reversed
+        return f"{sides.lhs} {sides.rel_op} {sides.rhs}"
+    return str(condition)

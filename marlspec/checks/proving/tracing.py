@@ -1,0 +1,174 @@
+"""One pass through a FunctionalEnv's hooks, on fake tensors of symbolic sizes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from marlspec._compat.env_base import module_tables, stand_in
+from marlspec._compat.symbols import symbolic
+from marlspec.checks.locating.frames import Location, UserCode
+from marlspec.checks.probing.draws import other_states
+from marlspec.envs.exchange import nest
+from marlspec.envs.functional import FunctionalEnv
+from marlspec.layout.layout import Layout
+from marlspec.layout.leaves import Leaf
+from marlspec.problems import Key, dotted
+
+Counts = Mapping[str, Any]
+Recipe = Callable[[Counts], Any]
+
+
+class Untraceable(Exception):
+    """The hooks do something that fake tensors cannot follow."""
+
+
+@dataclass
+class Trace:
+    """Each guard is a condition on the sizes that this pass assumed, with the line that did."""
+
+    guards: list[tuple[Any, Location | None]] = field(default_factory=list)
+    error: Exception | None = None
+
+
+def counts_of(layout: Layout) -> dict[str, int]:
+    """The size of each env axis and each group."""
+    batch = layout.batch_size
+    names = ["envs"] if len(batch) == 1 else [f"envs[{i}]" for i in range(len(batch))]
+    return dict(zip(names, batch)) | layout.groups
+
+
+def keywords(layout: Layout, counts: Counts) -> dict[str, Any]:
+    """Counts as the keywords of `resize`."""
+    batch = tuple(n for name, n in counts.items() if name not in layout.groups)
+    envs = {"envs": batch[0] if len(batch) == 1 else batch} if batch else {}
+    return envs | {name: counts[name] for name in layout.groups}
+
+
+def attributes(env: Any) -> dict[str, Any]:
+    """What the subclass's constructor left on the env."""
+    held = {name: value for table in module_tables(env) for name, value in table.items()}
+    return {name: value for name, value in held.items() if name not in _inherited()}
+
+
+@functools.cache
+def _inherited() -> set[str]:
+    return {name for table in module_tables(FunctionalEnv(Layout(1))) for name in table}
+
+
+def outline(value: Any, depth: int = 0) -> Any:
+    """What may matter to shapes in an attribute: numbers and lengths, but not a tensor's values."""
+    if isinstance(value, Tensor) or hasattr(value, "__array_interface__"):
+        return tuple(map(outline, value.shape))
+    if isinstance(value, torch.SymInt):
+        return "a symbol"
+    if isinstance(value, int | str | None):
+        return value
+    if isinstance(value, list | tuple | range) and depth < 3:
+        return tuple(outline(item, depth + 1) for item in value)
+    held = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return tuple(outline(item, depth + 1) for item in held.values()) if depth < 3 else None
+
+
+def recipe(values: Sequence[Any], samples: Sequence[Counts]) -> Recipe | None:
+    """How to remake an attribute at any counts, if it is a count or is shaped by them."""
+    first = values[0]
+    if all(outline(value) == outline(first) for value in values):
+        return lambda counts: first
+    if isinstance(first, int):
+        names = [n for n in samples[0] if all(v == s[n] for v, s in zip(values, samples))]
+        return (lambda counts: counts[names[0]]) if names else None
+    rows = [value.shape if isinstance(value, Tensor) else value for value in values]
+    if not isinstance(rows[0], tuple) or len(set(map(len, rows))) > 1:
+        return None
+    parts = [recipe(column, samples) for column in zip(*rows)]
+
+    def remake(counts: Counts) -> Any:
+        made = [part(counts) for part in parts if part]
+        if isinstance(first, Tensor):
+            return torch.empty(made, dtype=first.dtype, device=first.device)
+        return torch.Size(made) if isinstance(first, torch.Size) else tuple(made)
+
+    return remake if all(parts) else None
+
+
+def trace(env: FunctionalEnv, hints: Counts, recipes: Mapping[str, Recipe], user: UserCode) -> Trace:
+    result = Trace()
+    try:
+        with symbolic(hints, lambda guard: result.guards.append((guard, user.current()))) as counts:
+            layout = _symbolic_layout(env.layout, counts)
+            remade = {name: remake(counts) for name, remake in recipes.items()}
+            double = stand_in(env, layout.batch_size, {"layout": layout, **remade})
+            before, states = _plain(double), other_states(double)
+            _run_hooks(double, layout)
+            if changed := [k for k, v in _plain(double).items() if before.get(k, ()) != v]:
+                raise Untraceable(f"a hook changes self.{changed[0]}; keep it in the state")
+            if other_states(double) != states:
+                raise Untraceable("a hook draws from NumPy's or Python's generator; use torch's")
+    except Exception as error:
+        result.error = error
+    return result
+
+
+def _plain(env: Any) -> dict[str, Any]:
+    return {name: (id(value), outline(value)) for name, value in attributes(env).items()}
+
+
+def _symbolic_layout(layout: Layout, counts: Counts) -> Any:
+    """As much of a layout as hooks take sizes from."""
+    batch = torch.Size([n for name, n in counts.items() if name not in layout.groups])
+    groups = {name: counts[name] for name in layout.groups}
+
+    def resized(leaf: Leaf) -> Iterator[Any]:
+        for i, axis in enumerate(leaf.axes):
+            name = leaf.group if axis.role == "agent" else axis.name
+            size = batch[i] if axis.role == "env" else groups.get(name or "", axis.size)
+            yield axis._replace(size=size)
+
+    return SimpleNamespace(
+        batch_size=batch,
+        envs=keywords(layout, counts).get("envs"),
+        horizon=layout.horizon,
+        groups=groups,
+        leaves={key: replace(leaf, axes=(*resized(leaf),)) for key, leaf in layout.leaves.items()},
+        shape_of=lambda group: torch.Size((*batch, groups[group])),
+        keys=layout.keys,
+    )
+
+
+def _run_hooks(env: FunctionalEnv, layout: Any) -> None:
+    plan, leaves = env._plan, layout.leaves
+
+    def expect(got: Mapping[Key, Any], wanted: Mapping[Key, Any]) -> None:
+        for key, value in got.items():
+            like = wanted[key].frame() if isinstance(wanted[key], Leaf) else wanted[key]
+            pairs = zip(value.shape, like.shape, strict=True)
+            if value.dtype != like.dtype or not all(a == b for a, b in pairs):
+                raise ValueError(f"{dotted(key)} has the wrong form")
+
+    def observed(nested: Any) -> dict[Key, Any]:
+        state = plan.plain.read(nested, {})
+        expect(plan.collect(env.observe(nest(state)), None, None, None, None), leaves)
+        return state
+
+    state = observed(env.initial())
+    for value in state.values():
+        if not all(value.shape[i] == n for i, n in enumerate(layout.batch_size)):
+            raise ValueError("the state does not start with the env axes")
+    action = {
+        path: torch.empty(leaves[key].shape, dtype=leaves[key].dtype, device=env.device)
+        for key, path in plan.action_paths
+    }
+    # Given fresh tensors, so that the proof holds for any state of this form.
+    step = env.transition(nest({k: torch.empty_like(v) for k, v in state.items()}), nest(action))
+    flags = [flag if isinstance(flag, Tensor) else None for flag in step[2:4]]
+    expect(plan.collect(None, step.reward, flags[0], flags[1], step.info), leaves)
+    for later in (observed(step.state), observed(env.restart(nest(state)))):
+        expect(later, state)
+        expect(state, later)

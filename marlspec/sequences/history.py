@@ -1,0 +1,59 @@
+"""Frame stacks, rebuilt from single frames."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from marlspec.layout.axes import whole
+from marlspec.problems import refusal
+from marlspec.validation.rules import align
+
+
+def stack_history(
+    frames: Tensor,
+    starts: Tensor,
+    size: int,
+    carry: Tensor | None = None,
+    *,
+    time_dim: int = 1,
+    history_dim: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The stacks that `history=size` gives, and the carry for the unroll that follows.
+
+    `starts` marks the first frame of each episode, as `is_init` does. The history axis comes
+    straight after time, or at `history_dim`: 3 for frames of `[env, time, agent, ...]`.
+
+    >>> frames, starts = torch.tensor([1, 2, 3]), torch.tensor([True, False, True])
+    >>> stacks, carry = stack_history(frames, starts, 2, time_dim=0)
+    >>> stacks.tolist()
+    [[1, 0], [2, 1], [3, 0]]
+    """
+    size, after = whole(size, "the history's size"), time_dim + 1
+    history_dim = after if history_dim is None else history_dim
+    lead = frames.shape[:after]
+    if not (0 <= time_dim < history_dim <= frames.ndim and frames.shape[time_dim]):
+        message = f"frames {list(frames.shape)} have no time on axis {time_dim} before history"
+        raise refusal(message, "set time_dim and history_dim, from 0", code="bad_argument")
+    if starts.shape not in (lead, (*lead, 1)):
+        message = f"starts are {list(starts.shape)}, and the frames begin with {list(lead)}"
+        raise refusal(message, "give one start flag per frame, and set time_dim", code="bad_argument")
+    series = frames.movedim(time_dim, 0)
+    began = starts.reshape(lead).movedim(time_dim, 0).bool()
+    past = series.new_zeros(size, *series.shape[1:])
+    if carry is not None:
+        expected = past.movedim(0, history_dim - 1).shape
+        if (carry.shape, carry.dtype) != (expected, frames.dtype):
+            message = f"the carry is {carry.dtype}{list(carry.shape)}, not {list(expected)}"
+            raise refusal(message, "pass what the last call returned", code="bad_argument")
+        past = carry.movedim(history_dim - 1, 0).flip(0)
+    series, steps = torch.cat([past, series]), len(series)
+    # A frame belongs in a stack if no episode has started since.
+    episodes = torch.cat([began.new_zeros(size, *began.shape[1:]), began]).cumsum(0)
+    layers = []
+    for age in range(size):
+        span = slice(size - age, size - age + steps)
+        stale = episodes[span] != episodes[size:]
+        layers.append(series[span].masked_fill(align(stale, series), 0).movedim(0, time_dim))
+    stacks = torch.stack(layers, history_dim)
+    return stacks, stacks.select(time_dim, -1).clone()

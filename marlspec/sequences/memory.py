@@ -1,0 +1,119 @@
+"""Per-agent recurrent memory on TorchRL's LSTM and GRU modules."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import torch
+from tensordict import TensorDict, TensorDictBase, unravel_key
+from tensordict.nn import TensorDictModuleBase
+from torchrl.data import Composite, Unbounded
+from torchrl.envs import EnvBase, InitTracker, TensorDictPrimer, TransformedEnv
+from torchrl.modules import GRUModule, LSTMModule
+
+from marlspec.layout.axes import signature
+from marlspec.layout.layout import Layout
+from marlspec.problems import Key, did_you_mean, refusal
+from marlspec.validation.rules import align
+
+_CELLS = {"lstm": (LSTMModule, ("hidden", "cell")), "gru": (GRUModule, ("hidden",))}
+
+
+class Memory(TensorDictModuleBase):
+    """One recurrent network shared by a group, with a state for each agent.
+
+    It reads `[..., agent, input_size]` from `in_key`, by default the group's observation, and
+    writes `[..., agent, hidden_size]` to `(group, name)`. Under `set_recurrent_mode(True)`,
+    which TorchRL's losses set, the last batch axis is time.
+
+    >>> from marlspec.examples import Swarm
+    >>> env = Swarm(envs=2)
+    >>> memory = Memory(env.layout, "agents", 8)
+    >>> memory(memory.attach(env).reset())["agents", "memory"].shape
+    torch.Size([2, 5, 8])
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        group: str,
+        hidden_size: int,
+        *,
+        cell: Literal["lstm", "gru"] = "lstm",
+        in_key: Key | None = None,
+        input_size: int | None = None,
+        num_layers: int = 1,
+        name: str = "memory",
+    ) -> None:
+        super().__init__()
+        if cell not in _CELLS:
+            raise refusal(f"there is no cell {cell!r}", did_you_mean(cell, _CELLS), code="bad_argument")
+        keys = layout.keys(group)
+        in_key = keys.observation if in_key is None else unravel_key(in_key)
+        if input_size is None:
+            leaf = layout.leaves.get(in_key)
+            if leaf is None or len(leaf.axes) != leaf.lead + 1 or leaf.variable:
+                hint = "encode it as one vector per agent, and pass in_key= and input_size="
+                raise refusal("the input's width is not known", hint, in_key, "bad_argument")
+            input_size = leaf.shape[-1]
+        module, self.parts = _CELLS[cell]
+        self.layout, self.group, self.input_size = layout, group, input_size
+        self.state_shape = (num_layers, hidden_size)
+        self.state_keys = [(group, f"{name}_{part}") for part in self.parts]
+        self.in_keys = [in_key, *self.state_keys, "is_init"]
+        self.out_keys = [(group, name), *(("next", *key) for key in self.state_keys)]
+        self.core = module(
+            input_size=input_size,
+            hidden_size=hidden_size,
+            num_layers=num_layers,
+            in_keys=["x", *self.parts],
+            out_keys=["y", *(("next", part) for part in self.parts)],
+        )
+        # TorchRL asks every submodule for a primer, and the core's own lacks the agent axis.
+        self.core.make_tensordict_primer = self.make_tensordict_primer
+
+    def make_tensordict_primer(self, layout: Layout | None = None) -> TensorDictPrimer:
+        """The state's specs. With no `layout` they are unbatched, and expand to fit any env."""
+        shape = (layout or self.layout.resize(envs=None)).shape_of(self.group)
+        states = {key[-1]: Unbounded((*shape, *self.state_shape)) for key in self.state_keys}
+        specs = Composite({self.group: Composite(states, shape=shape)}, shape=shape[:-1])
+        return TensorDictPrimer(specs, expand_specs=layout is None)
+
+    def attach(self, env: EnvBase) -> TransformedEnv:
+        """The env with `is_init`, and with this memory declared and cleared at each reset."""
+        wrapped = TransformedEnv(env)
+        if "is_init" not in env.observation_spec.keys():  # noqa: SIM118
+            wrapped.append_transform(InitTracker())
+        agents = env.full_observation_spec[self.group].shape[len(env.batch_size)]
+        sized = self.layout.resize(envs=tuple(env.batch_size), **{self.group: agents})
+        return wrapped.append_transform(self.make_tensordict_primer(sized))
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        x, rank = tensordict.get(self.in_keys[0]), tensordict.ndim
+        if x is None or x.ndim != rank + 2 or x.shape[-1] != self.input_size:
+            got = "nothing" if x is None else signature(x.dtype, x.shape)
+            message = f"expected [{'batch, ' * rank}agent, {self.input_size}], got {got}"
+            hint = "pass the root tensordict, with one vector per agent under this key"
+            raise refusal(message, hint, self.in_keys[0], "wrong_shape")
+        if (starts := tensordict.get("is_init", None)) is None:
+            hint = 'use memory.attach(env), or build the env with track="is_init"'
+            raise refusal("episode starts are not marked", hint, ("is_init",), "missing_key")
+        starts = starts.unsqueeze(-2).expand(*x.shape[:-1], 1)
+        rows = TensorDict({"x": x, "is_init": starts}, x.shape[:-1])
+        for part, key in zip(self.parts, self.state_keys):
+            state = tensordict.get(key, None)
+            state = x.new_zeros(*rows.shape, *self.state_shape) if state is None else state
+            # On a sequence, TorchRL would start from the stored state even at an episode's start.
+            rows[part] = torch.where(align(starts, state), 0, state)
+        if self.core.recurrent_mode:
+            steps = rows.transpose(-1, -2) if rank else rows.unsqueeze(-1)  # [..., agent, time]
+            out = self.core(steps.reshape(-1, steps.shape[-1])).reshape(steps.shape)
+            out = out.transpose(-1, -2) if rank else out.squeeze(-1)
+        else:
+            out = self.core(rows)
+        tensordict.set(self.out_keys[0], out["y"])
+        if tensordict.get(("next", self.group), None) is None:
+            tensordict.set(("next", self.group), TensorDict(batch_size=rows.shape))
+        for part, key in zip(self.parts, self.state_keys):
+            tensordict.set(("next", *key), out["next", part])
+        return tensordict

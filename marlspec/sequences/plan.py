@@ -1,0 +1,138 @@
+"""Cutting collected batches into minibatches of sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.data import SliceSampler, SliceSamplerWithoutReplacement
+
+from marlspec.layout.axes import whole
+from marlspec.problems import Problem, SpecError, refusal
+from marlspec.sequences.padding import pad_rollout
+
+
+@dataclass(frozen=True)
+class SequencePlan:
+    """Sizes for recurrent training, refused here rather than in a reshape hours later.
+
+    `length` includes `burn_in`, the steps that only warm the memory up.
+
+    >>> SequencePlan(length=128, minibatch_frames=32)
+    Traceback (most recent call last):
+    marlspec.problems.SpecError: a minibatch of 32 frames does not hold whole sequences of 128
+      hint      use minibatch_frames=128, or length=32
+    """
+
+    length: int
+    minibatch_frames: int
+    burn_in: int = 0
+    frames_per_batch: int | None = None
+    envs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            unset = (value is None and name in ("frames_per_batch", "envs")) or (name, value) == ("burn_in", 0)
+            try:
+                vars(self)[name] = value if unset else whole(value, name)
+            except SpecError as error:
+                raise refusal(error.problems[0].message, error.problems[0].hint, code="bad_plan") from None
+        if misfits := [Problem("bad_plan", text, None, hint) for text, hint in self._misfits()]:
+            raise SpecError(misfits)
+
+    def _misfits(self) -> Iterator[tuple[str, str]]:
+        length, minibatch, total = self.length, self.minibatch_frames, self.frames_per_batch
+        if self.burn_in >= length:
+            yield (
+                f"a burn-in of {self.burn_in} leaves nothing to learn from in {length} steps",
+                f"use burn_in={length - 1} or less, or length={self.burn_in + 1} or more",
+            )
+        if minibatch % length:
+            small = [d for d in range(1, int(minibatch**0.5) + 1) if not minibatch % d]
+            divisors = [d for d in (*small, *(minibatch // d for d in small)) if d > self.burn_in]
+            nearest = min(divisors, key=lambda d: abs(d - length), default=None)
+            yield (
+                f"a minibatch of {minibatch} frames does not hold whole sequences of {length}",
+                f"use minibatch_frames={_multiples(minibatch, length)}"
+                + (f", or length={nearest}" if nearest else ""),
+            )
+        if total is None:
+            return
+        envs = self.envs or 1
+        if total < envs * length:
+            yield (
+                f"a batch of {total} frames gives each of {envs} envs fewer than {length} steps",
+                f"use frames_per_batch={envs * length} or more",
+            )
+        elif total % envs:
+            yield (
+                f"a batch of {total} frames does not divide between {envs} envs",
+                f"use frames_per_batch={_multiples(total, envs)}",
+            )
+        elif minibatch > (cut := envs * self._windows(total // envs) * length):
+            yield (
+                f"a minibatch of {minibatch} frames is more than a batch of {total} gives",
+                f"use minibatch_frames={cut} or less",
+            )
+
+    @property
+    def sequences(self) -> int:
+        """How many sequences a minibatch holds."""
+        return self.minibatch_frames // self.length
+
+    def _windows(self, steps: int) -> int:
+        return max(-((self.burn_in - steps) // (self.length - self.burn_in)), 1)
+
+    def split(self, batch: TensorDictBase) -> TensorDictBase:
+        """An `[env, time]` batch as `[sequence, length]`, neighbours overlapping by the burn-in.
+
+        "is_init" marks episode starts, and "mask" real frames. `("collector", "mask")` marks each
+        collected frame exactly once, leaving out padding and frames repeated as burn-in.
+        """
+        if not isinstance(batch, TensorDictBase) or not batch.ndim or not batch.numel():
+            hint = "pass a collector's batch or a rollout, with time as the last batch axis"
+            raise refusal("expected a tensordict with a time axis", hint, code="bad_argument")
+        steps = batch.shape[-1]
+        rows = pad_rollout(batch).reshape(-1, steps)
+        rows.names = None
+        if "is_init" not in rows.keys():  # noqa: SIM118
+            if (done := rows.get(("next", "done"), None)) is None:
+                hint = 'collect with "is_init" or ("next", "done")'
+                raise refusal("episode starts are not marked", hint, ("is_init",), "missing_key")
+            rows["is_init"] = torch.cat([torch.zeros_like(done[:, :1]), done[:, :-1]], 1)
+        device = rows["is_init"].device
+        first = torch.arange(self._windows(steps), device=device)[:, None] * (self.length - self.burn_in)
+        offsets = torch.arange(self.length, device=device)
+        times = first + offsets
+        # Padding repeats the last frame, since zeros would be empty masks and illegal actions.
+        cut = rows[:, times.clamp(max=steps - 1).flatten()].reshape(-1, self.length)
+        real = (times < steps).repeat(len(rows), 1)
+        cut["is_init"] = cut["is_init"] & real.unsqueeze(-1)
+        real = real & cut.get(("collector", "mask"), real)
+        cut["mask"] = real
+        cut["collector", "mask"] = real & ((offsets >= self.burn_in) | (first == 0)).repeat(len(rows), 1)
+        return cut
+
+    def minibatches(self, batch: TensorDictBase, shuffle: bool = True) -> Iterator[TensorDictBase]:
+        """`split`, dealt out `sequences` at a time. The last minibatch may hold fewer."""
+        cut = self.split(batch)
+        order = torch.randperm(len(cut)) if shuffle else torch.arange(len(cut))
+        return (cut[chosen] for chosen in order.split(self.sequences))
+
+    def sampler(self, replacement: bool = True, **options: Any) -> SliceSampler:
+        """A slice sampler for a replay buffer whose `batch_size` is `minibatch_frames`.
+
+        It draws only from episodes of `length` steps or more. Reshape its samples to
+        `[sequences, length]`. `options` go to TorchRL.
+        """
+        marks = {} if "traj_key" in options else {"end_key": ("next", "done")}
+        kind = SliceSampler if replacement else SliceSamplerWithoutReplacement
+        return kind(slice_len=self.length, **{"strict_length": True, **marks, **options})
+
+
+def _multiples(near: int, of: int) -> str:
+    below = near // of * of
+    return " or ".join(str(n) for n in (below, below + of) if n)
