@@ -1,13 +1,78 @@
-"""Problems and reports as HTML."""
+"""HTML for notebooks. Text keeps the theme's colour, over tints that suit light and dark."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from html import escape
 
+_TINTS = {"env": "#3b82f6", "time": "#a855f7", "agent": "#f59e0b", "feature": "#10b981"}
+_ROLES = {"env": "env", "batch": "env", "time": "time", "agent": "agent"}
+_MONO = "font-family:var(--jp-code-font-family,monospace);font-size:13px;line-height:1.6"
+_CELL = "text-align:left;vertical-align:top;padding:1px 14px 1px 0;border:0"
+# The classes stop MathJax from reading a "$" in a name as the start of a formula.
+_BOX = f'<div class="tex2jax_ignore mathjax_ignore" style="{_MONO};margin:6px 0;{{}}">{{}}</div>'
+
+
+def axis_html(text: str, role: str) -> str:
+    tint = _TINTS[role]
+    style = f"background:{tint}38;border-bottom:2px solid {tint};padding:0 5px;margin-right:4px"
+    return f'<span title="{role} axis" style="{style};white-space:nowrap">{escape(text)}</span>'
+
+
+def _row(cells: Sequence[str], style: str = "", span: int = 1) -> str:
+    opening = f'<td colspan="{span}" style="{_CELL};{style}">'
+    return f'<tr style="background:none">{"".join(f"{opening}{cell}</td>" for cell in cells)}</tr>'
+
+
+def _table(rows: Sequence[str]) -> str:
+    style = "font:inherit;color:inherit;margin:0;table-layout:auto;border-collapse:collapse"
+    return f'<table style="{style}">{"".join(rows)}</table>'
+
+
+def table_html(title: str, sections: Mapping[str, Sequence[Sequence[str]]]) -> str:
+    """Rows of cells that are HTML already, under plain-text headings."""
+    rows = []
+    for heading, held in sections.items():
+        rule = "font-weight:bold;padding-top:8px;border-bottom:1px solid #8886"
+        rows += [_row([escape(heading)], rule, 4), *map(_row, held)]
+    return _BOX.format("", f"<b>{escape(title)}</b>{_table(rows)}")
+
+
+def _signature(text: str) -> str:
+    """`float32[env=2, agent=5, 13]` with its axes tinted, if it has any names to go by."""
+    match = re.fullmatch(r"(\w+)\[([^][]*=[^][]*)\]", text)
+    if match is None:
+        return escape(text)
+    axes = match[2].split(", ")
+    roles = (_ROLES.get(axis.split("=")[0].rstrip("0123456789"), "feature") for axis in axes)
+    return f"{match[1]} {''.join(map(axis_html, axes, roles))}"
+
+
+def problem_html(
+    severity: str, code: str, headline: str, details: Sequence[tuple[str, str]]
+) -> str:
+    tint = "#ef4444" if severity == "error" else "#eab308"
+    rows = [
+        _row(
+            [
+                f'<span style="opacity:.7;white-space:nowrap">{label}</span>',
+                _signature(text) if label in ("expected", "got") else escape(text),
+            ],
+            "white-space:pre-wrap",
+        )
+        for label, text in details
+    ]
+    badge = f'<span style="background:{tint}40;padding:0 5px">{escape(f"{severity} {code}")}</span>'
+    body = f"{badge} <b>{escape(headline)}</b>{_table(rows)}"
+    return _BOX.format(f"border-left:4px solid {tint};padding-left:10px", body)
+
 
 def report_html(
-    summary: str, problems: Sequence[object], ran: Sequence[str], skipped: Mapping[str, str]
+    summary: str, problems: Sequence[str], ran: Sequence[str], skipped: Mapping[str, str]
 ) -> str:
-    lines = [*map(str, problems), *(f"not run: {k}: {v}" for k, v in skipped.items()), summary]
-    return "<pre>" + escape("\n".join(lines)) + "</pre>"
+    """`problems` are HTML already."""
+    lines = [f"ran: {', '.join(ran) or 'nothing'}"]
+    lines += [f"not run: {name}: {reason}" for name, reason in skipped.items()]
+    body = "<br>".join([f"<b>{escape(summary)}</b>", *map(escape, lines)])
+    return "".join(problems) + _BOX.format("", body)

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from marlspec._html import problem_html
+
 Key = tuple[str, ...]
 
 
@@ -57,6 +59,9 @@ class Problem:
         rows = [f"  {label:<10}" + text.replace("\n", indent) for label, text in self.details]
         return "\n".join([self.headline, *rows])
 
+    def _repr_html_(self) -> str:
+        return problem_html(self.severity, self.code, self.headline, self.details)
+
 
 def _show_line(file: str, line: int) -> str:
     return f"{file}:{line}\n{linecache.getline(file, line).strip()}".strip()
@@ -71,6 +76,9 @@ class SpecError(ValueError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.problems,), vars(self)
+
+    def _repr_html_(self) -> str:
+        return "".join(problem._repr_html_() for problem in self.problems)
 
 
 def refusal(message: str, hint: str, key: Key | None = None, code: str = "bad_layout") -> SpecError:

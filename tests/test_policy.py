@@ -20,7 +20,9 @@ import marlspec as ms
 from marlspec.examples import FuelMarket, Swarm
 from marlspec.sequences import Memory
 
-SEEN, ACTION, MASK, Q = (("agents", k) for k in ("observation", "action", "action_mask", "action_value"))
+SEEN, ACTION, MASK, Q = (
+    ("agents", k) for k in ("observation", "action", "action_mask", "action_value")
+)
 SWARM = Swarm.layout
 GRID = ms.Layout(2).group("agents", 6, observe=ms.Real(4), act=ms.Choice(3, masked=True))
 
@@ -69,7 +71,9 @@ def remembering(cell="lstm"):
 def masked_actor():
     logits = module(nn.Linear(4, 3), ("agents", "logits"))
     keys = {"logits": ("agents", "logits"), "mask": MASK}
-    return ProbabilisticActor(logits, keys, [ACTION], distribution_class=MaskedCategorical, return_log_prob=True)
+    return ProbabilisticActor(
+        logits, keys, [ACTION], distribution_class=MaskedCategorical, return_log_prob=True
+    )
 
 
 def single_agent_lstm():
@@ -79,13 +83,23 @@ def single_agent_lstm():
 
 CORRECT = {
     "mlp": lambda: (gaussian(MultiAgentMLP(4, 4, 5, centralized=False, share_params=True)), SWARM),
-    "own weights": lambda: (gaussian(MultiAgentMLP(4, 4, 5, centralized=True, share_params=False)), Swarm()),
+    "own weights": lambda: (
+        gaussian(MultiAgentMLP(4, 4, 5, centralized=True, share_params=False)),
+        Swarm(),
+    ),
     "batch norm": lambda: (gaussian(Normed()), SWARM),
     "batch statistics": lambda: (gaussian(Normed(track_running_stats=False)), SWARM),
     "lazy": lambda: (gaussian(nn.LazyLinear(4)), SWARM),
     "masked": lambda: (masked_actor(), GRID),
     "q": lambda: (TensorDictSequential(module(nn.Linear(4, 3), Q), greedy(MASK)), GRID),
-    "critic": lambda: (module(lambda x, a: (x[..., :2] * a).sum(-1, True), ("agents", "state_action_value"), [SEEN, ACTION]), SWARM),
+    "critic": lambda: (
+        module(
+            lambda x, a: (x[..., :2] * a).sum(-1, True),
+            ("agents", "state_action_value"),
+            [SEEN, ACTION],
+        ),
+        SWARM,
+    ),
     "lstm": lambda: (remembering(), SWARM),
     "gru": lambda: (policy := remembering("gru"), policy[0].attach(Swarm())),
     "stock lstm": lambda: (single_agent_lstm(), ms.Layout(None).shared(ms.Real(4), act=ms.Real(1))),
@@ -135,7 +149,12 @@ class AlongAgents(nn.Module):
 
 
 def stock_gru_on_the_group():
-    gru = GRUModule(input_size=4, hidden_size=2, in_keys=["observation", "h"], out_keys=["action", ("next", "h")])
+    gru = GRUModule(
+        input_size=4,
+        hidden_size=2,
+        in_keys=["observation", "h"],
+        out_keys=["action", ("next", "h")],
+    )
 
     def policy(data):
         group = data["agents"].copy()
@@ -156,12 +175,30 @@ FAULTY = {
     "no agents": (lambda: module(lambda x: x.mean(-2)[..., :2]), SWARM, "missing_agent_axis"),
     "one-hot": (lambda: module(lambda m: m.long(), reads=[MASK]), GRID, "wrong_encoding"),
     "unsquashed": (lambda: module(nn.Linear(4, 2)), SWARM, "out_of_range"),
-    "no mask": (lambda: TensorDictSequential(module(nn.Linear(4, 3), Q), greedy()), GRID, "mask_ignored"),
-    "explores past": (lambda: TensorDictSequential(masked_actor(), lambda d: d.set(ACTION, torch.randint_like(d[ACTION], 3))), GRID, "mask_ignored"),
-    "log-prob": (lambda: TensorDictModule(lambda x: (x[..., :2], x[..., :2]), [SEEN], [ACTION, LOG_PROB]), SWARM, "extra_axis"),
+    "no mask": (
+        lambda: TensorDictSequential(module(nn.Linear(4, 3), Q), greedy()),
+        GRID,
+        "mask_ignored",
+    ),
+    "explores past": (
+        lambda: TensorDictSequential(
+            masked_actor(), lambda d: d.set(ACTION, torch.randint_like(d[ACTION], 3))
+        ),
+        GRID,
+        "mask_ignored",
+    ),
+    "log-prob": (
+        lambda: TensorDictModule(lambda x: (x[..., :2], x[..., :2]), [SEEN], [ACTION, LOG_PROB]),
+        SWARM,
+        "extra_axis",
+    ),
     "flat value": (lambda: module(lambda x: x.sum(-1), VALUE), SWARM, "missing_trailing_one"),
     "root action": (lambda: module(lambda x: x[..., :2], "action"), SWARM, "missing_key"),
-    "misspelt input": (lambda: module(nn.Linear(4, 2), reads=[("agents", "obs")]), SWARM, "missing_key"),
+    "misspelt input": (
+        lambda: module(nn.Linear(4, 2), reads=[("agents", "obs")]),
+        SWARM,
+        "missing_key",
+    ),
     "nan": (lambda: module(lambda x: x[..., :1].log(), VALUE), SWARM, "non_finite"),
     "in place": (lambda: module(lambda x: x.mul_(0.5)[..., :2]), SWARM, "input_mutated"),
     "forgets": (lambda: cell("forgets"), SWARM, "memory_not_carried"),
@@ -206,7 +243,9 @@ def test_the_policy_and_the_random_state_are_left_as_they_were(wrap):
 
 
 def test_check_takes_a_policy():
-    report = ms.diagnose(lambda: TransformedEnv(Swarm(), InitTracker()), policy=cell("forgets"), steps=3)
+    report = ms.diagnose(
+        lambda: TransformedEnv(Swarm(), InitTracker()), policy=cell("forgets"), steps=3
+    )
     assert [(p.code, p.check) for p in report.problems] == [("memory_not_carried", "policy")]
 
 

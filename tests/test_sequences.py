@@ -1,6 +1,7 @@
 import pytest
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from test_ragged import KEY, MASK, Growing
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
@@ -61,7 +62,9 @@ def test_rebuilt_stacks_equal_the_envs_across_unrolls(kind):
     data = play(Flicker(kind(2, history=3), track="is_init"), 12)
     carry, parts = None, []
     for part in data.split([5, 1, 6], 1):
-        rebuilt, carry = stack_history(part[SEEN][:, :, :, 0], part["is_init"], 3, carry, history_dim=3)
+        rebuilt, carry = stack_history(
+            part[SEEN][:, :, :, 0], part["is_init"], 3, carry, history_dim=3
+        )
         parts.append(rebuilt)
     assert torch.equal(torch.cat(parts, 1), data[SEEN])
 
@@ -88,10 +91,10 @@ def test_an_unbounded_rollout_becomes_one_padded_batch():
 def recurrent(env, cell):
     memory = Memory(env.layout, "team", 4, cell=cell, num_layers=2)
 
-    def policy(data):
-        return memory(data).set(("team", "action"), data["team", "memory"][..., :2].argmax(-1))
-
-    return memory, policy
+    head = TensorDictModule(
+        lambda x: x[..., :2].argmax(-1), [("team", "memory")], [("team", "action")]
+    )
+    return memory, TensorDictSequential(memory, head)
 
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
@@ -100,7 +103,9 @@ def test_replay_reproduces_acting(cell, envs, steps):
     memory, policy = recurrent(Flicker(envs=envs), cell)
     env = memory.attach(Flicker(envs=envs))
     check_env_specs(env)
-    collector = Collector(env, policy, frames_per_batch=(envs or 1) * steps, total_frames=3 * (envs or 1) * steps)
+    collector = Collector(
+        env, policy, frames_per_batch=(envs or 1) * steps, total_frames=3 * (envs or 1) * steps
+    )
     collector.set_seed(1)
     for batch in collector:
         acted = batch["team", "memory"].clone()

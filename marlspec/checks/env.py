@@ -94,7 +94,9 @@ def _run_all(lab: Lab, policy: Any, progress: Callable[[str], object]) -> None:
         except Skip as reason:
             report.skipped[name] = str(reason)
         for i, problem in enumerate(lab.found[count:], count):
-            lab.found[i] = replace(problem, check="ownership" if problem.code in OWNERSHIP else name)
+            lab.found[i] = replace(
+                problem, check="ownership" if problem.code in OWNERSHIP else name
+            )
 
     attempt("specs", _check_specs)
     for name, run in _DYNAMIC.items():

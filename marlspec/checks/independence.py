@@ -55,9 +55,13 @@ def _actions_leak(lab: Lab, first: Tensor) -> bool:
             varied = episode(Actions(usual.style, other=other, where=changed), lab.length)
             if found := lab.leak(plain, varied, ~changed, base):
                 message = f"it changed in {found.row} when only other envs acted differently"
-                hint = "reduce over the agent or feature axis, and swap axes with permute, not reshape"
+                hint = (
+                    "reduce over the agent or feature axis, and swap axes with permute, not reshape"
+                )
                 location = lab.mixer(plain, varied, found, changed)
-                problem = Problem("envs_mixed", message, found.keys[0], hint, "error", location, found.when)
+                problem = Problem(
+                    "envs_mixed", message, found.keys[0], hint, "error", location, found.when
+                )
                 lab.add(problem, lab.sizes)
                 return True
     return False
@@ -83,6 +87,8 @@ def _resets_leak(lab: Lab, first: Tensor) -> None:
         if found := lab.leak(plain, varied, ~chosen):
             message = f"it changed in {found.row} when only other envs were reset"
             hint = 'restart only the rows in tensordict["_reset"], and keep each counter per env'
-            problem = Problem("reset_disturbs_others", message, found.keys[0], hint, context=found.when)
+            problem = Problem(
+                "reset_disturbs_others", message, found.keys[0], hint, context=found.when
+            )
             lab.add(problem, lab.sizes)
             return

@@ -53,7 +53,9 @@ def check_policy(
     """
     ignored, name = known_codes(ignore), name_of(policy)
     if (in_keys is None) != (out_keys is None):
-        raise refusal("only one set of keys is given", "give in_keys and out_keys", code="bad_argument")
+        raise refusal(
+            "only one set of keys is given", "give in_keys and out_keys", code="bad_argument"
+        )
     if in_keys is not None and callable(policy):
         policy = TensorDictModule(policy, in_keys, out_keys)
     report = replace(policy_report(policy, layout, seed), target=name)
@@ -69,7 +71,9 @@ def policy_report(policy: Any, source: Layout | EnvBase, seed: int) -> Report:
     weights = [p for module in modules for p in module.parameters(False)]
     if isinstance(policy, nn.Module) and any(map(nn.parameter.is_lazy, weights)):
         modules = modules_of(policy := copy.deepcopy(policy))  # running it would fix its sizes
-    device = weights[0].device if weights else getattr(source, "device", None) or torch.device("cpu")
+    device = (
+        weights[0].device if weights else getattr(source, "device", None) or torch.device("cpu")
+    )
     with keeping_random_state(), torch.no_grad(), guarded(modules), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -86,7 +90,9 @@ def _run_all(bench: Bench, report: Report) -> None:
     minibatch = (Axis("batch", more, "env"),)
     checks = {
         "acting": lambda: _acting(bench),
-        "minibatches": lambda: _batches(bench, (Axis("batch", 32, "env"),), minibatch, (Axis("batch", 1, "env"),)),
+        "minibatches": lambda: _batches(
+            bench, (Axis("batch", 32, "env"),), minibatch, (Axis("batch", 1, "env"),)
+        ),
         "actions": lambda: _actions(bench, minibatch),
         "memory": lambda: check_memory(bench, minibatch),
         "independence": lambda: _independence(bench, minibatch),
@@ -125,7 +131,10 @@ def _batches(bench: Bench, *batches: Batch, sequence: bool = False) -> bool:
 def _actions(bench: Bench, batch: Batch) -> None:
     """Exploring, on large inputs and with large weights, actions stay legal and in range."""
     for salt, scale in enumerate((1, 1, 10)):
-        if bench.attempt(bench.draw(batch, salt, scale), batch, explore=bool(salt), salt=salt) is None:
+        if (
+            bench.attempt(bench.draw(batch, salt, scale), batch, explore=bool(salt), salt=salt)
+            is None
+        ):
             return
     values = bench.draw(batch)
     with enlarged(bench.modules):
@@ -140,7 +149,9 @@ def _actions(bench: Bench, batch: Batch) -> None:
 
 def _independence(bench: Bench, batch: Batch, sequence: bool = False) -> None:
     count = batch[0].size
-    for salt, rows in enumerate((torch.arange(count) > 0, torch.arange(count) == 0, torch.arange(count) % 2 == 0)):
+    for salt, rows in enumerate(
+        (torch.arange(count) > 0, torch.arange(count) == 0, torch.arange(count) % 2 == 0)
+    ):
         rows = rows.to(bench.inputs.device)
         usual, other = bench.draw(batch, salt), bench.draw(batch, salt + 10, 5)
         both = (usual, {k: other[k].where(align(rows, v), v) for k, v in usual.items()})
@@ -157,7 +168,10 @@ def _independence(bench: Bench, batch: Batch, sequence: bool = False) -> None:
         op = blame.mixer(tapes[1], tapes[0], tapes[1].value(outs[1][mixed[0]]), rows)
         message = "it changed for one sample when only the others' inputs did"
         hint = "normalise, pool and attend within each sample, not along the batch axis"
-        bench.add(Problem("samples_mixed", message, mixed[0], hint, location=op.location if op else None), batch)
+        bench.add(
+            Problem("samples_mixed", message, mixed[0], hint, location=op.location if op else None),
+            batch,
+        )
         return
 
 

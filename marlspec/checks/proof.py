@@ -17,7 +17,7 @@ from marlspec.checks.probing.contract import Contract
 from marlspec.checks.probing.lab import Lab
 from marlspec.checks.probing.run import Watch
 from marlspec.checks.probing.subject import Skip, Subject, Target
-from marlspec.checks.proving.regions import Undecided, show, witness
+from marlspec.checks.proving.regions import Undecided, loosened, show, witness
 from marlspec.checks.proving.tracing import (
     Recipe,
     Untraceable,
@@ -55,7 +55,16 @@ def prove(target: Target, *, kwargs: Mapping[str, Any] | None = None) -> Report:
     report = Report(subject.name)
     with keeping_random_state(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        env = subject.first()
+        try:
+            env = subject.first()
+        except SpecError:
+            raise
+        except Exception as error:
+            found = Problem(
+                "crash", f"building it raised {describe(error)}", None, "see the traceback"
+            )
+            trace_back, line = subject.user.traceback(error), subject.user.raised(error)
+            raise SpecError([replace(found, traceback=trace_back, location=line)]) from error
         if not isinstance(env, FunctionalEnv):
             hint = "use ms.check, which tries any env at several sizes"
             raise refusal(f"{subject.name} is not a FunctionalEnv", hint, code="bad_argument")
@@ -127,11 +136,11 @@ class Proof:
             self._confirm(counts | {name: self.usual[name] for name in self.pinned}, "", None)
 
     def _cover(self, recipes: Mapping[str, Recipe]) -> bool:
-        pending: list[tuple[Counts, int, str, Location | None]] = [
-            (counts, 0, condition, None) for counts, condition in self._starts()
+        pending: list[tuple[Counts, list[Any], str, Location | None]] = [
+            (counts, [], condition, None) for counts, condition in self._starts()
         ]
         fixed_by: dict[tuple[str, Location | None], set[int]] = {}
-        for done, (counts, settled, condition, line) in enumerate(pending):
+        for done, (counts, region, condition, line) in enumerate(pending):
             if done == MAX_TRACES:
                 raise Skip(f"the hooks take more than {MAX_TRACES} paths as the sizes vary")
             result = trace(self.env, counts, recipes, self.user)
@@ -142,7 +151,10 @@ class Proof:
             given = {sympy.Symbol(n, integer=True, positive=True): counts[n] for n in self.pinned}
             guards = [(g.xreplace(given), at) for g, at in result.guards]
             guards = [(g, at) for g, at in guards if g.free_symbols]
-            for i, (guard, at) in enumerate(guards):
+            region = list(region)
+            for guard, at in guards:
+                if guard in region:
+                    continue
                 if isinstance(guard, sympy.Eq) and len(guard.free_symbols) == 1:
                     name = guard.free_symbols.pop().name
                     fixed_by.setdefault((name, at), set()).add(counts[name])
@@ -150,19 +162,22 @@ class Proof:
                         self.pinned[name] = f"it is used as a Python number{_at(at)}, as in a loop"
                         return False
                 try:
-                    conditions = [*(g for g, _ in guards[:i]), sympy.Not(guard)]
-                    other = witness(conditions, counts) if i >= settled else None
+                    other = witness([*region, sympy.Not(guard)], counts)
                 except Undecided as open_case:
                     raise Skip(f"could not settle whether always {open_case}{_at(at)}") from None
                 if other:
-                    pending.insert(done + 1, (other, i + 1, f"works only when {show(guard)}", at))
+                    needed = f"works only when {show(loosened(guard, region, counts))}"
+                    pending.insert(done + 1, (other, [*region, sympy.Not(guard)], needed, at))
+                region.append(guard)
         return True
 
     def _starts(self) -> Iterator[tuple[Counts, str]]:
         """Symbols stand for 2 or more, so each set of sizes that may be 1 is a case of its own."""
         free = [name for name in self.usual if name not in self.pinned]
         spare = unused_primes(set(self.usual.values()))
-        many = {n: next(spare) if size == 1 and n in free else size for n, size in self.usual.items()}
+        many = {
+            n: next(spare) if size == 1 and n in free else size for n, size in self.usual.items()
+        }
         lone = " and ".join(f"{name} == 1" for name in free if self.usual[name] == 1)
         yield many, lone and f"works only when {lone}"
         for count in range(1, min(len(free), 7) + 1):
@@ -201,12 +216,18 @@ class Proof:
         usual = keywords(layout, self.usual)
         args, kwargs = arguments_with(self.env, **{k: n for k, n in sizes.items() if n != usual[k]})
         env = type(self.env)(*args, **kwargs)
-        env._plan = Plan(env.layout, env.device, "shapes", env._plan.track)  # values are check's job
+        env._plan = Plan(
+            env.layout, env.device, "shapes", env._plan.track
+        )  # values are check's job
         return env
 
     def _affordable(self, counts: Counts) -> bool:
         growth = math.prod(max(n / self.usual[name], 1) for name, n in counts.items())
-        return growth * sum(x.shape.numel() for x in self.env.layout.leaves.values()) <= MAX_REAL_ELEMENTS or counts == self.usual
+        return (
+            growth * sum(x.shape.numel() for x in self.env.layout.leaves.values())
+            <= MAX_REAL_ELEMENTS
+            or counts == self.usual
+        )
 
     def _confirm(self, counts: Counts, condition: str, line: Location | None) -> None:
         """Run on real tensors, and raise what fails there."""
@@ -225,7 +246,9 @@ class Proof:
         message = f"it {condition or 'depends on the sizes'}: with {where}, {found.message}"
         problem = Problem("size_dependent", message, found.key, found.hint, reproduce=where)
         details = {"expected": found.expected, "got": found.got, "traceback": found.traceback}
-        raise SpecError([replace(problem, location=line or found.location, check="proof", **details)])  # type: ignore[arg-type]
+        raise SpecError(
+            [replace(problem, location=line or found.location, check="proof", **details)]
+        )  # type: ignore[arg-type]
 
     def _untraceable(self, error: Exception) -> str:
         if isinstance(error, Untraceable):

@@ -31,6 +31,7 @@ class Report:
     def summary(self) -> str:
         counts = {"error": len(self.errors), "warning": len(self.warnings)}
         found = ", ".join(f"{n} {word}{'s' * (n != 1)}" for word, n in counts.items())
+        found += ", shapes proved" * self.proved
         return f"{self.target}: {found}; checks run: {len(self.ran)}, not run: {len(self.skipped)}"
 
     def raise_errors(self, strict: bool = False) -> Report:
@@ -48,4 +49,6 @@ class Report:
         return "\n".join([*found, *unrun, self.summary])
 
     def _repr_html_(self) -> str:
-        return report_html(self.summary, self.problems, self.ran, self.skipped)
+        return report_html(
+            self.summary, [p._repr_html_() for p in self.problems], self.ran, self.skipped
+        )

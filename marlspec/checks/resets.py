@@ -62,7 +62,7 @@ def check_resets(lab: Lab) -> None:
     if rows.numel() < 2:
         return None
     if lab.has("envs_mixed"):
-        lab.report.skipped["partial resets"] = "the envs must be independent first"
+        lab.report.skipped["resets of some envs"] = "the envs must be independent first"
         return None
     # As long a past as no env ends in, so that the rest can be left running.
     steps = len(list(lab.sound(episode(random, length, salt=0 if stale else 2)))) - 2

@@ -101,7 +101,11 @@ def _varies(lab: Lab, steps: int) -> bool:
 def _rows_differ(starts: list[Frame]) -> bool:
     batch = starts[0].ended.shape
     tensors = (t for frame in starts for t in frame.tensors.values())
-    rows = [t.reshape(batch.numel(), -1) for t in tensors if t.shape[: len(batch)] == batch and t.numel()]
+    rows = [
+        t.reshape(batch.numel(), -1)
+        for t in tensors
+        if t.shape[: len(batch)] == batch and t.numel()
+    ]
     return batch.numel() < 2 or not rows or any((row != row[:1]).any() for row in rows)
 
 

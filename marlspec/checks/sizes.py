@@ -115,7 +115,9 @@ def explained(lab: Lab, run: Run, script: Script, fault: Fault) -> Problem:
     alone = any(size == 1 != lab.subject.sizes[name] for name, size in run.sizes.items())
     one_env = bool(run.calls) and run.all.shape != lab.contract.batch_size and 1 in run.all.shape
     if alone and not (one_env or op) and problem.code in _NEEDS_TWO:
-        hint = f"if the env needs at least 2, raise ValueError in its constructor; else {problem.hint}"
+        hint = (
+            f"if the env needs at least 2, raise ValueError in its constructor; else {problem.hint}"
+        )
         problem = replace(problem, severity="warning", hint=hint)
     return problem
 

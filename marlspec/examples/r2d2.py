@@ -30,7 +30,9 @@ class LastStep(Transform):
         return spec
 
     def _reset(self, tensordict: TensorDictBase, fresh: TensorDictBase) -> TensorDictBase:
-        return fresh.set(self.key, torch.zeros(*fresh[self.keys.group].shape, self.width, device=fresh.device))
+        return fresh.set(
+            self.key, torch.zeros(*fresh[self.keys.group].shape, self.width, device=fresh.device)
+        )
 
     def _step(self, tensordict: TensorDictBase, after: TensorDictBase) -> TensorDictBase:
         action = tensordict[self.keys.action]
@@ -48,7 +50,9 @@ def per_agent(value: Tensor, shape: torch.Size) -> Tensor:
 class Torso(nn.Module):
     """Convolutions for `[height, width]` or `[height, width, channel]` pixels, or else an MLP."""
 
-    def __init__(self, shape: torch.Size, history: int, pixels: bool, conv: bool, width: int) -> None:
+    def __init__(
+        self, shape: torch.Size, history: int, pixels: bool, conv: bool, width: int
+    ) -> None:
         super().__init__()
         self.scale = 1 / 255 if pixels else 1.0
         frame = shape[bool(history) :]
@@ -58,9 +62,18 @@ class Torso(nn.Module):
             frames, rows, columns, channels = self.image
             large = min(rows, columns) >= 36  # the least that the Atari network takes
             sizes = {"kernel_sizes": [8, 4, 3], "strides": [4, 2, 1]} if large else {"paddings": 1}
-            self.conv = ConvNet(frames * channels, num_cells=[32, 64, 64], activation_class=nn.ReLU, **sizes)
+            self.conv = ConvNet(
+                frames * channels, num_cells=[32, 64, 64], activation_class=nn.ReLU, **sizes
+            )
             features = self.conv(torch.zeros(1, frames * channels, rows, columns)).shape[-1]
-        self.mlp = MLP(features, width, depth=int(not conv), num_cells=width, activation_class=nn.ReLU, activate_last_layer=True)
+        self.mlp = MLP(
+            features,
+            width,
+            depth=int(not conv),
+            num_cells=width,
+            activation_class=nn.ReLU,
+            activate_last_layer=True,
+        )
 
     def forward(self, observation: Tensor, last_step: Tensor) -> Tensor:
         x = observation.reshape(*last_step.shape[:-1], -1).float() * self.scale
@@ -101,7 +114,11 @@ class Agent(TensorDictSequential):
     ) -> None:
         keys = layout.keys(group)
         seen, action = layout.leaves[keys.observation], layout.leaves[keys.action]
-        if not isinstance(action.n, int) or len(action.axes) != action.lead + action.one_hot or seen.variable:
+        if (
+            not isinstance(action.n, int)
+            or len(action.axes) != action.lead + action.one_hot
+            or seen.variable
+        ):
             message = "R2D2 needs one choice per agent, and an observation of fixed shape"
             raise ms.SpecError([ms.Problem("bad_argument", message, (group,), "use ms.Choice(n)")])
         shape, pixels = seen.shape[seen.lead :], seen.dtype is torch.uint8
@@ -176,12 +193,18 @@ def loss(
 
     action = data[keys.action]
     action = action.long().argmax(-1) if action.ndim == q.ndim else action.long()
-    real = read("mask") if "mask" in data.keys() else torch.ones(shape, dtype=torch.bool, device=q.device)  # noqa: SIM118
+    real = (
+        read("mask")
+        if "mask" in data.keys()
+        else torch.ones(shape, dtype=torch.bool, device=q.device)
+    )
     ends, reward = read("next", "terminated"), read("next", *keys.reward)
     if keys.alive:
         real, ends = real & read(*keys.alive), ends | ~read("next", *keys.alive)
     with torch.no_grad():
-        legal = q if keys.action_mask is None else q.masked_fill(~data[keys.action_mask], -torch.inf)
+        legal = (
+            q if keys.action_mask is None else q.masked_fill(~data[keys.action_mask], -torch.inf)
+        )
         best = legal.argmax(-1, keepdim=True)
         value = unscale(target.unroll(batch, burn_in).gather(-1, best).squeeze(-1))
         goes_on = _next(real) & ~read("next", "done")

@@ -22,6 +22,7 @@ MAX_NAME = 200
 
 Features = Feature | Mapping[str, Any] | None
 
+KEYWORDS = {"observation": "observe", "action": "act", "reward": "reward", "info": "info"}
 POSES_AS_FLAG = re.compile(
     r"(is_?|has_?)?(dones?|terminated|truncated|terminations?|truncations?)|is_terminal", re.I
 )
@@ -32,7 +33,7 @@ _RESERVED = {
     "collector": "TorchRL's collectors write under this key; choose another name",
 }
 # A group's name is also a keyword of resize() and of an env's constructor.
-_KEYWORDS = {
+_ARGUMENTS = {
     *("env", "envs", "horizon", "layout", "device", "validate", "preflight", "track", "self"),
     *("policy", "compile", "auto_reset", "auto_reset_replace", "spec_locked"),
 }
@@ -82,7 +83,7 @@ def _check_key_part(name: Any, what: str, prefix: Key) -> None:
 
 def check_group_name(name: Any) -> None:
     _check_key_part(name, "a group's name", ())
-    if name in _KEYWORDS or name in _BELONGS_IN:
+    if name in _ARGUMENTS or name in _BELONGS_IN:
         hint = "an env's constructor or TorchRL already uses it; choose another name"
         raise refusal(f"the name {name!r} is reserved", hint, (name,))
 

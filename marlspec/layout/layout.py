@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -14,6 +16,7 @@ from torchrl.envs import EnvBase
 
 from marlspec.layout.axes import PENDING, whole
 from marlspec.layout.features import Real
+from marlspec.layout.files import read_file, write_file
 from marlspec.layout.groups import (
     Entry,
     Features,
@@ -26,8 +29,9 @@ from marlspec.layout.keys import Keys
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.reading import describe_env
 from marlspec.layout.resolve import resolve
+from marlspec.layout.schema import build_layout, describe_layout
 from marlspec.layout.specs import Device, Specs, build_specs
-from marlspec.layout.tree import draw_tree
+from marlspec.layout.tree import draw_table, draw_tree
 from marlspec.problems import Key, did_you_mean, refusal
 
 MAX_BATCH_RANK = 4
@@ -199,9 +203,38 @@ class Layout:
             layout = layout.group(name, **arguments)
         return layout.shared(**shared)
 
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data in the format of a layout file."""
+        return describe_layout(self.envs, self.horizon, self._groups, self._shared)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Layout:
+        """The inverse of `to_dict`. It takes a Hydra config too.
+
+        >>> team = {"agents": 2, "observe": {"type": "real", "shape": 4}, "act": None}
+        >>> Layout.from_dict({"format": 1, "envs": 8, "groups": {"team": team}}).shape_of("team")
+        torch.Size([8, 2])
+        """
+        return build_layout(cls, data)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write YAML or JSON, by the suffix. If that fails, the old file stays whole."""
+        write_file(Path(path), self.to_dict())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Layout:
+        """Read a layout file. No code in it is run."""
+        return build_layout(cls, *read_file(Path(path)))
+
+    @property
+    def _title(self) -> str:
+        return f"Layout(envs={self.envs}, horizon={self.horizon})"
+
     def __repr__(self) -> str:
-        title = f"Layout(envs={self.envs}, horizon={self.horizon})"
-        return draw_tree(title, self._groups, self._leaves.values())
+        return draw_tree(self._title, self._groups, self._leaves.values())
+
+    def _repr_html_(self) -> str:
+        return draw_table(self._title, self._groups, self._leaves.values())
 
 
 def _read_sizes(sizes: Mapping[str, Any]) -> dict[str, Any]:
@@ -232,7 +265,9 @@ def _following(entries: Sequence[Entry], counts: Mapping[str, int]) -> tuple[Ent
     for entry in entries:
         feature = copy.copy(entry.feature)
         vars(feature)["axes"] = tuple(
-            a._replace(size=counts[a.name]) if a.name and a.name in counts and a.size != PENDING else a
+            a._replace(size=counts[a.name])
+            if a.name and a.name in counts and a.size != PENDING
+            else a
             for a in feature.axes
         )
         followed.append(replace(entry, feature=feature))

@@ -26,10 +26,9 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
 from marlspec.layout.bounds import limits
 from marlspec.layout.features import Choice, Feature, Flag, Integer, Real
+from marlspec.layout.groups import KEYWORDS
 from marlspec.layout.leaves import Kind, Leaf
 from marlspec.problems import Key, dotted, refusal
-
-_KEYWORD = {"observation": "observe", "action": "act", "reward": "reward", "info": "info"}
 
 
 def spec_items(spec: Composite, prefix: Key = ()) -> Iterator[tuple[Key, TensorSpec]]:
@@ -137,7 +136,7 @@ def describe_env(env: EnvBase) -> tuple[dict[str, dict[str, Any]], dict[str, Any
             owner["mortal"] = True
         elif key not in masks.values():
             is_info = leaf.kind == "observation" and path[0] == "info"
-            *parents, last = path if is_info else (_KEYWORD[leaf.kind], *path)
+            *parents, last = path if is_info else (KEYWORDS[leaf.kind], *path)
             for name in parents:
                 owner[name] = owner.get(name) or {}
                 owner = owner[name]

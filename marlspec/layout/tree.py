@@ -1,11 +1,13 @@
-"""A layout as a text tree."""
+"""A layout as a text tree, or as a table for notebooks."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from html import escape
 
 from torch import Tensor
 
+from marlspec._html import axis_html, table_html
 from marlspec.layout.groups import Group
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import dotted
@@ -24,6 +26,18 @@ def draw_tree(title: str, groups: Sequence[Group], leaves: Iterable[Leaf]) -> st
     widths = [max(len(row[i]) for row in table if len(row) > 1) for i in range(3)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
     return "\n".join([title, *lines])
+
+
+def draw_table(title: str, groups: Sequence[Group], leaves: Iterable[Leaf]) -> str:
+    headings = {g.name: f"{g.name}: {members(g)}" for g in groups}
+    sections: dict[str, list[list[str]]] = {text: [] for text in (*headings.values(), "per env")}
+    for leaf in leaves:
+        name = dotted(leaf.key[1:] if leaf.group else leaf.key)
+        axes = "".join(axis_html(str(axis), axis.role) for axis in leaf.axes)
+        dtype = str(leaf.dtype).removeprefix("torch.")
+        row = [escape(name), dtype, axes, escape(remarks(leaf))]
+        sections[headings.get(leaf.group or "", "per env")].append(row)
+    return table_html(title, sections)
 
 
 def _branches(indent: str, rows: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:

@@ -37,7 +37,9 @@ def stack_history(
         raise refusal(message, "set time_dim and history_dim, from 0", code="bad_argument")
     if starts.shape not in (lead, (*lead, 1)):
         message = f"starts are {list(starts.shape)}, and the frames begin with {list(lead)}"
-        raise refusal(message, "give one start flag per frame, and set time_dim", code="bad_argument")
+        raise refusal(
+            message, "give one start flag per frame, and set time_dim", code="bad_argument"
+        )
     series = frames.movedim(time_dim, 0)
     began = starts.reshape(lead).movedim(time_dim, 0).bool()
     past = series.new_zeros(size, *series.shape[1:])

@@ -47,7 +47,9 @@ class Memory(TensorDictModuleBase):
     ) -> None:
         super().__init__()
         if cell not in _CELLS:
-            raise refusal(f"there is no cell {cell!r}", did_you_mean(cell, _CELLS), code="bad_argument")
+            raise refusal(
+                f"there is no cell {cell!r}", did_you_mean(cell, _CELLS), code="bad_argument"
+            )
         keys = layout.keys(group)
         in_key = keys.observation if in_key is None else unravel_key(in_key)
         if input_size is None:
@@ -113,7 +115,7 @@ class Memory(TensorDictModuleBase):
             out = self.core(rows)
         tensordict.set(self.out_keys[0], out["y"])
         if tensordict.get(("next", self.group), None) is None:
-            tensordict.set(("next", self.group), TensorDict(batch_size=rows.shape))
+            tensordict.set(("next", self.group), tensordict.get(self.group).empty())
         for part, key in zip(self.parts, self.state_keys):
             tensordict.set(("next", *key), out["next", part])
         return tensordict

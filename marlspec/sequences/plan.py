@@ -35,11 +35,16 @@ class SequencePlan:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            unset = (value is None and name in ("frames_per_batch", "envs")) or (name, value) == ("burn_in", 0)
+            unset = (value is None and name in ("frames_per_batch", "envs")) or (name, value) == (
+                "burn_in",
+                0,
+            )
             try:
                 vars(self)[name] = value if unset else whole(value, name)
             except SpecError as error:
-                raise refusal(error.problems[0].message, error.problems[0].hint, code="bad_plan") from None
+                raise refusal(
+                    error.problems[0].message, error.problems[0].hint, code="bad_plan"
+                ) from None
         if misfits := [Problem("bad_plan", text, None, hint) for text, hint in self._misfits()]:
             raise SpecError(misfits)
 
@@ -104,7 +109,9 @@ class SequencePlan:
                 raise refusal("episode starts are not marked", hint, ("is_init",), "missing_key")
             rows["is_init"] = torch.cat([torch.zeros_like(done[:, :1]), done[:, :-1]], 1)
         device = rows["is_init"].device
-        first = torch.arange(self._windows(steps), device=device)[:, None] * (self.length - self.burn_in)
+        first = torch.arange(self._windows(steps), device=device)[:, None] * (
+            self.length - self.burn_in
+        )
         offsets = torch.arange(self.length, device=device)
         times = first + offsets
         # Padding repeats the last frame, since zeros would be empty masks and illegal actions.
@@ -113,7 +120,9 @@ class SequencePlan:
         cut["is_init"] = cut["is_init"] & real.unsqueeze(-1)
         real = real & cut.get(("collector", "mask"), real)
         cut["mask"] = real
-        cut["collector", "mask"] = real & ((offsets >= self.burn_in) | (first == 0)).repeat(len(rows), 1)
+        cut["collector", "mask"] = real & ((offsets >= self.burn_in) | (first == 0)).repeat(
+            len(rows), 1
+        )
         return cut
 
     def minibatches(self, batch: TensorDictBase, shuffle: bool = True) -> Iterator[TensorDictBase]:

@@ -6,7 +6,6 @@ flags at the root only, NumPy randomness, and state that is replaced rather than
 
 import numpy as np
 import torch
-from cases.plane import Case
 from tensordict import TensorDict
 from torchrl.data import (
     Binary,
@@ -19,6 +18,8 @@ from torchrl.data import (
     Unbounded,
 )
 from torchrl.envs import EnvBase
+
+from cases.plane import Case
 
 STOPS = 8
 
@@ -145,7 +146,9 @@ class Depot(EnvBase):
         return self.parcels[:, None].clone()
 
     def observe(self):
-        couriers = TensorDict(view=self.view(), legal_moves=self.legal(), batch_size=self.stop.shape)
+        couriers = TensorDict(
+            view=self.view(), legal_moves=self.legal(), batch_size=self.stop.shape
+        )
         desk = TensorDict(board=self.board(), batch_size=[self.B, 1])
         return TensorDict(couriers=couriers, desk=desk, batch_size=[self.B])
 

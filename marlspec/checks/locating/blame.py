@@ -61,7 +61,10 @@ def mixer(tape: Tape, other: Tape, value: Value, changed: Tensor) -> Op | None:
 
     def spreads(op: Op, i: int, data: Tensor) -> bool:
         twin = other.marked.get(op.mark)
-        if twin is None or (len(twin.inputs), len(twin.outputs)) != (len(op.inputs), len(op.outputs)):
+        if twin is None or (len(twin.inputs), len(twin.outputs)) != (
+            len(op.inputs),
+            len(op.outputs),
+        ):
             return i < 0  # it ran in this run alone, so a branch is to blame
         before = twin.inputs[i].data if i >= 0 else twin.outputs[-1 - i]
         return before.shape == data.shape and not _confined(unequal(data, before), changed)

@@ -30,6 +30,10 @@ def _keys(policy: Any, name: str) -> list[Key]:
     return [(key,) if isinstance(key, str) else key for key in keys]
 
 
+def _is_copy(value: Tensor, given: Tensor) -> bool:
+    return value is given or (value.shape == given.shape and torch.equal(value, given))
+
+
 class Bench:
     """`memory` maps each key that the policy carries between steps to its shape in one env."""
 
@@ -83,9 +87,15 @@ class Bench:
                 raise SpecError([Problem("not_a_tensor", message, None, hint)])
         after = flatten(data if result is None else result)
         self.mutated = [
-            key for key, value in given.items() if key not in self.out_keys and blame.unequal(value, values[key]).any()
+            key
+            for key, value in given.items()
+            if key not in self.out_keys and blame.unequal(value, values[key]).any()
         ]
-        return {k: v for k, v in after.items() if isinstance(v, Tensor) and v is not given.get(k)}
+        return {
+            key: value
+            for key, value in after.items()
+            if isinstance(value, Tensor) and not (key in given and _is_copy(value, given[key]))
+        }
 
     def attempt(self, values: Values, batch: Batch, **options: Any) -> Values | None:
         """`call`, with every problem of its outputs noted; None if they are of no further use."""
@@ -101,7 +111,9 @@ class Bench:
         # What follows a misshapen entry is usually misshapen because of it.
         misshapen = [problem for problem in problems if problem.expected][:1]
         for problem in misshapen or problems:
-            self.add(replace(problem, location=self._locate(problem, values, batch, options)), batch)
+            self.add(
+                replace(problem, location=self._locate(problem, values, batch, options)), batch
+            )
         return None if misshapen else written
 
     def crashed(self, error: Exception, values: Values, batch: Batch, **options: Any) -> None:
@@ -111,7 +123,7 @@ class Bench:
 
     def _crash(self, error: Exception, values: Values, batch: Batch) -> Iterator[Problem]:
         chain = [error]
-        while isinstance(cause := chain[-1].__cause__, Exception):  # TensorDictModule rewraps
+        while isinstance(cause := chain[-1].__cause__, Exception) and cause.__traceback__:
             chain.append(cause)
         error = chain[-1]
         if isinstance(error, SpecError):
@@ -120,7 +132,9 @@ class Bench:
         if refused := refused_entry(error):
             name, value, size = refused
             declared = [*self.out_keys, *(leaf.key for leaf in self.inputs.actions)]
-            groups = [(g, name) for g, n in self.inputs.groups.items() if size[len(batch) :] == (n,)]
+            groups = [
+                (g, name) for g, n in self.inputs.groups.items() if size[len(batch) :] == (n,)
+            ]
             key = next((key for key in declared if key[-1] == name), (*groups, (name,))[0])
             if problem := shape_problem(self.inputs, key, value, batch):
                 yield problem
@@ -129,26 +143,37 @@ class Bench:
         if absent and (isinstance(error, KeyError) or "None" in str(error)):
             hint = did_you_mean(dotted(absent[0]), map(dotted, values))
             hint += "\nif a transform or a primer adds it, pass the env in the layout's place"
-            yield Problem("missing_key", "the policy reads a key that is not observed", absent[0], hint)
+            yield Problem(
+                "missing_key", "the policy reads a key that is not observed", absent[0], hint
+            )
             return
         calls = [call for link in chain for call in failed_calls(link) if call[1]]
         who, got = "the policy", ""
         if calls:
             module, tensors = calls[-1]
             who = f"{self.modules.get(module, '')} ({type(module).__name__})".strip()
-            got = ", ".join(signature(t.dtype, self.inputs.name(t.shape, batch)) for t in tensors[:3])
+            got = ", ".join(
+                signature(t.dtype, self.inputs.name(t.shape, batch)) for t in tensors[:3]
+            )
         hint = "accept any leading batch axes: count axes from the end, and flatten for layers that need it"
         trace = self.user.traceback(error)
-        yield Problem("crash", f"{who} raised {describe(error)}", None, hint, got=got, traceback=trace)
+        yield Problem(
+            "crash", f"{who} raised {describe(error)}", None, hint, got=got, traceback=trace
+        )
 
     def _locate(
-        self, problem: Problem, values: Values, batch: Batch, options: dict[str, Any], error: BaseException | None = None
+        self,
+        problem: Problem,
+        values: Values,
+        batch: Batch,
+        options: dict[str, Any],
+        error: BaseException | None = None,
     ) -> Location | None:
         tape, tensor = Tape(self.user), None
         try:
             tensor = self.call(values, batch, tape=tape, **options).get(problem.key or ())
         except Exception as again:
-            refused = refused_entry(again.__cause__ or again)
+            refused = refused_entry(again)
             tensor = refused[1] if refused else None
         op = None if tensor is None else _blame(problem.code, tape.value(tensor), batch)
         while error and error.__cause__ and not self.user.raised(error):

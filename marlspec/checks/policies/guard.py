@@ -18,7 +18,11 @@ def modules_of(policy: Any, name: str = "", depth: int = 0) -> dict[nn.Module, s
         return {module: path for path, module in policy.named_modules(prefix=name)}
     held: dict[str, Any] = {}
     if isinstance(policy, functools.partial):
-        held = {"": policy.func, **{str(i): a for i, a in enumerate(policy.args)}, **policy.keywords}
+        held = {
+            "": policy.func,
+            **{str(i): a for i, a in enumerate(policy.args)},
+            **policy.keywords,
+        }
     elif inspect.ismethod(policy):
         held = {"": policy.__self__}
     elif inspect.isfunction(policy):
@@ -38,7 +42,10 @@ def modules_of(policy: Any, name: str = "", depth: int = 0) -> dict[nn.Module, s
 @contextmanager
 def guarded(modules: dict[nn.Module, str]) -> Iterator[None]:
     """Eval mode within; afterwards every attribute, weight and buffer is as it was."""
-    saved = [(m, {k: v.copy() if isinstance(v, dict) else v for k, v in vars(m).items()}) for m in modules]
+    saved = [
+        (m, {k: v.copy() if isinstance(v, dict) else v for k, v in vars(m).items()})
+        for m in modules
+    ]
     tensors = {t for m in modules for t in (*m.parameters(False), *m.buffers(False))}
     copies = [(t, t.detach().clone()) for t in tensors if not nn.parameter.is_lazy(t)]
     for module in modules:

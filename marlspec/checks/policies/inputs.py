@@ -58,7 +58,9 @@ class Inputs:
                 one = Actions(salt=salt).choose(self._one_option(leaf), {}, i, 1)
                 value = (coins | one).to(leaf.dtype)
             elif leaf.kind == "padding":
-                lengths = 1 + torch.randint(leaf.shape[-1], (*leaf.shape[:-1], 1), generator=_seeded(salt))
+                lengths = 1 + torch.randint(
+                    leaf.shape[-1], (*leaf.shape[:-1], 1), generator=_seeded(salt)
+                )
                 value = torch.arange(leaf.shape[-1]) < lengths
             elif leaf.kind == "flag" or leaf.key[-1] == "is_init":
                 value = torch.zeros(leaf.shape, dtype=leaf.dtype)
@@ -101,7 +103,9 @@ class Inputs:
         names: dict[int, set[str | None]] = {}
         for axis in (axis for leaf in leaves for axis in leaf.axes if axis.size > 1):
             names.setdefault(axis.size, set()).add(axis.name)
-        return [Axis(next(iter(names[n])) if len(names.get(n, ())) == 1 else None, n) for n in shape]
+        return [
+            Axis(next(iter(names[n])) if len(names.get(n, ())) == 1 else None, n) for n in shape
+        ]
 
 
 def _seeded(salt: int) -> torch.Generator:

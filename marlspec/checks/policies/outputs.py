@@ -32,7 +32,10 @@ def _forms(inputs: Inputs, key: Key, batch: Batch) -> list[tuple[Axis, ...]]:
         if key[-1].endswith("log_prob"):
             forms.append(lead)
         elif key[-1] in _VALUES:
-            forms += [(*lead, _ONE), *(r.under(batch).axes for r in inputs.rewards if r.group == owner)]
+            forms += [
+                (*lead, _ONE),
+                *(r.under(batch).axes for r in inputs.rewards if r.group == owner),
+            ]
             forms += [(*axes, _ONE) for axes in slots if key[-1] == "chosen_action_value"]
         elif key[-1] in _PER_OPTION and len(own) == 1 and isinstance(own[0].n, int):
             options = Axis("choice", own[0].n)
@@ -70,7 +73,9 @@ def shape_problem(inputs: Inputs, key: Key, value: Tensor, batch: Batch) -> Prob
     return problem
 
 
-def output_problems(inputs: Inputs, given: Values, written: dict[Key, Any], batch: Batch) -> Iterator[Problem]:
+def output_problems(
+    inputs: Inputs, given: Values, written: dict[Key, Any], batch: Batch
+) -> Iterator[Problem]:
     sound = dict(given)
     for key, value in written.items():
         if problem := shape_problem(inputs, key, value, batch):

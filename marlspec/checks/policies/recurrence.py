@@ -36,9 +36,13 @@ def check_memory(bench: Bench, batch: Batch) -> None:
     other = bench.draw(batch, 1)
     recalled = {key: other[key] for key in bench.memory}
     for key in bench.memory:
-        if bench.memory[key][1].is_floating_point and not changed(usual, bench.call(values | {key: other[key]}, batch)):
+        if bench.memory[key][1].is_floating_point and not changed(
+            usual, bench.call(values | {key: other[key]}, batch)
+        ):
             message = "the policy writes this memory, but nothing depends on it at the next step"
-            bench.add(Problem("memory_not_carried", message, key, "feed it back into the network"), batch)
+            bench.add(
+                Problem("memory_not_carried", message, key, "feed it back into the network"), batch
+            )
             return
     starts = {key: ~value for key, value in values.items() if key[-1] == "is_init"}
     if changed(bench.call(values | starts, batch), bench.call(values | starts | recalled, batch)):
@@ -94,13 +98,19 @@ def check_replay(bench: Bench, batch: Batch) -> None:
         steps.append(values)
         acted.append(bench.call(values, (env,)))
     chancy = changed(acted[-1], bench.call(steps[-1], (env,), salt=1))
-    stored, expected = ({k: torch.stack([x[k] for x in xs], 1) for k in xs[0]} for xs in (steps, acted))
+    stored, expected = (
+        {k: torch.stack([x[k] for x in xs], 1) for k in xs[0]} for xs in (steps, acted)
+    )
     replayed = bench.attempt(stored, batch, sequence=True)
     smooth = {k: v for k, v in expected.items() if k[0] != "next" and k not in chancy}
-    wrong = [k for k in changed(smooth, replayed or {}) if not _near(smooth[k], (replayed or {})[k])]
+    wrong = [
+        k for k in changed(smooth, replayed or {}) if not _near(smooth[k], (replayed or {})[k])
+    ]
     if not wrong:
         return
-    if _agents_touch(bench, stored, batch, True) and not _agents_touch(bench, steps[0], (env,), False):
+    if _agents_touch(bench, stored, batch, True) and not _agents_touch(
+        bench, steps[0], (env,), False
+    ):
         message = "in a sequence, one agent's input reaches the next: agents are taken for time"
         hint = "recurrent modules need [env, agent, time]; marlspec.sequences.Memory arranges that"
         bench.add(Problem("agents_as_time", message, wrong[0], hint), batch)
@@ -122,8 +132,15 @@ def _agents_touch(bench: Bench, values: Values, batch: Batch, sequence: bool) ->
     other, first = bench.draw(batch, 99), (slice(None),) * len(batch) + (0,)
     varied = {key: value.clone() for key, value in values.items()}
     for key, leaf in bench.inputs.observed.items():
-        if leaf.group and leaf.kind == "observation" and key not in bench.memory and key[-1] != "is_init":
+        if (
+            leaf.group
+            and leaf.kind == "observation"
+            and key not in bench.memory
+            and key[-1] != "is_init"
+        ):
             varied[key][first] = other[key][first]
     a, b = (bench.call(given, batch, sequence=sequence) for given in (values, varied))
     rest = (*first[:-1], slice(1, None))
-    return any(unequal(a[k][rest], b[k][rest]).any() for k in changed(a, b) if k[0] in bench.inputs.groups)
+    return any(
+        unequal(a[k][rest], b[k][rest]).any() for k in changed(a, b) if k[0] in bench.inputs.groups
+    )

@@ -102,7 +102,9 @@ class Contract:
         shapes = {(*slots, options), (*slots[:-1], options) if slots[-1:] == (1,) else None}
         best, found = 0, None
         for leaf in self.of("observation"):
-            words = "_".join(public(leaf.key)[len(action.key) > 1 and leaf.key[0] == action.key[0] :])
+            words = "_".join(
+                public(leaf.key)[len(action.key) > 1 and leaf.key[0] == action.key[0] :]
+            )
             same_owner = len(action.key) == 1 or leaf.key[0] == action.key[0] or len(leaf.key) == 1
             members = [[p for p in key if _MEMBER.fullmatch(p)] for key in (leaf.key, action.key)]
             if tuple(leaf.shape) not in shapes or not same_owner or members[0] != members[1]:

@@ -30,7 +30,9 @@ class Judge:
     def __init__(self, contract: Contract, device: torch.device | None, starts_done: bool) -> None:
         self.contract = contract
         leaves, flags = contract.leaves.values(), contract.of("flag")
-        self.forms = Validator(leaves, (), device and torch.empty(0, device=device).device, contract.leaves)
+        self.forms = Validator(
+            leaves, (), device and torch.empty(0, device=device).device, contract.leaves
+        )
         rules = [*value_rules(leaves, device), *map(LeavesAnOption, contract.of("action_mask"))]
         flags = [leaf for leaf in flags if leaf.dtype is torch.bool and leaf.key[-1] in FLAGS]
         self.rules: dict[str, list[Rule]] = {
@@ -67,7 +69,9 @@ class Judge:
                 yield problem
         for key in self.contract.ranked({k: 0 for k, v in sound.items() if v.requires_grad})[:1]:
             hint = "use .detach() or torch.no_grad(), unless the env is meant to be differentiable"
-            yield Problem("carries_gradient", "it holds on to a gradient graph", key, hint, "warning")
+            yield Problem(
+                "carries_gradient", "it holds on to a gradient graph", key, hint, "warning"
+            )
         rank = len(self.contract.batch_size)
         for group in self.contract.groups:
             if isinstance(part := output.get(group, None), TensorDictBase) and part.ndim <= rank:
@@ -86,7 +90,11 @@ class Judge:
         if isinstance(rule, InRange) and value.is_floating_point():  # forgive rounding
             inside, ulps = value.clamp(rule.low, rule.high), 4 * torch.finfo(value.dtype).eps
             values = {key: inside.where(torch.isclose(value, inside, ulps, ulps), value)}
-        fits = rows is not None and rule.leaf.lead >= rows.ndim and value.shape[: rows.ndim] == rows.shape
+        fits = (
+            rows is not None
+            and rule.leaf.lead >= rows.ndim
+            and value.shape[: rows.ndim] == rows.shape
+        )
         if rows is not None and not fits and not rows.all():
             return None
         problem = rule.problem(values, rows.to(value.device) if fits and rows is not None else None)
@@ -121,4 +129,6 @@ class Judge:
                 lost = both and bool((sound[done].bool() & ~sound[terminated].bool()).any())
                 message = "it is declared but not written, so it is always False"
                 hint = "write it at every step, or drop it from the done spec"
-                yield Problem("missing_key", message, truncated, hint, "error" if lost else "warning")
+                yield Problem(
+                    "missing_key", message, truncated, hint, "error" if lost else "warning"
+                )

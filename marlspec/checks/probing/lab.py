@@ -97,7 +97,9 @@ class Lab:
         for i, known in enumerate(self.found):
             if known.key == problem.key and known.code in SHAPES and problem.key:
                 if problem.code in SHAPES and known.check == "outputs":
-                    self.found[i] = replace(problem, check=known.check)  # distinct sizes name it better
+                    self.found[i] = replace(
+                        problem, check=known.check
+                    )  # distinct sizes name it better
                 if problem.code in (*SHAPES, *_ECHOES):
                     return
             if (known.code, known.key) == (problem.code, problem.key):
@@ -156,7 +158,9 @@ class Lab:
 
     def locate(self, run: Run, script: Script, fault: Fault) -> Location | None:
         code, op = fault.problem.code, None
-        misshapen = fault.leaf and fault.tensor is not None and fault.tensor.shape != fault.leaf.shape
+        misshapen = (
+            fault.leaf and fault.tensor is not None and fault.tensor.shape != fault.leaf.shape
+        )
         if misshapen or code in (*OWNERSHIP, "non_finite", "wrong_dtype"):
             again, same = self.replay(run, script, fault)
             if same and same.tensor is not None and code in OWNERSHIP:
@@ -165,7 +169,9 @@ class Lab:
                 op = blame.wrong_value(code, same.value, same.leaf)
                 if op and op.call < fault.call and code != "non_finite":
                     op = None  # state may rightly be kept in another form than the output's
-        return (op and op.location) or (fault.error and self.subject.user.raised(fault.error)) or None
+        return (
+            (op and op.location) or (fault.error and self.subject.user.raised(fault.error)) or None
+        )
 
     # Differences between two runs
 
@@ -226,7 +232,9 @@ class Lab:
                 return True
         return False
 
-    def mixer(self, first: Script, second: Script, found: Difference, changed: Tensor) -> Location | None:
+    def mixer(
+        self, first: Script, second: Script, found: Difference, changed: Tensor
+    ) -> Location | None:
         """The line that let the `changed` rows reach the others."""
         runs = [
             self.play(script, None, Watch(tape_until=frame.call))

@@ -32,7 +32,14 @@ from marlspec.validation.rules import align
 
 OWNERSHIP = ("input_mutated", "output_overwritten")
 # After any other error, what follows would only be its echo.
-_SURVIVABLE = {*OWNERSHIP, "unknown_key", "wrong_dtype", "out_of_range", "done_mismatch", "empty_mask"}
+_SURVIVABLE = {
+    *OWNERSHIP,
+    "unknown_key",
+    "wrong_dtype",
+    "out_of_range",
+    "done_mismatch",
+    "empty_mask",
+}
 TAPED_CALLS = 4
 
 
@@ -190,7 +197,9 @@ class Run:
         self._observed = values = self.contract.read(data)
         flags = [leaf.key for leaf in self.contract.of("flag") if leaf.key[-1] == "done"]
         for key in [("done",)] if ("done",) in flags else flags:
-            frame.ended = frame.ended | values[key].reshape(*self.all.shape, -1).any(-1).cpu().bool()
+            frame.ended = (
+                frame.ended | values[key].reshape(*self.all.shape, -1).any(-1).cpu().bool()
+            )
         for key, value in (values if self._shown is self.env else self._raw).items():
             if key in self.shown.leaves and isinstance(value, Tensor) and not value.is_nested:
                 frame.tensors[key] = value.detach().to("cpu", copy=True)
@@ -222,7 +231,9 @@ class Run:
             return output
         values, count = contract.read(output), len(self.faults)
         if is_core:
-            self._check_ownership(before, inputs, contract.read(given) if phase == "step" else {}, name)
+            self._check_ownership(
+                before, inputs, contract.read(given) if phase == "step" else {}, name
+            )
             self._held.append(held | {("output_overwritten", k): v for k, v in values.items()})
         rows = _reset_rows(inputs, contract.batch_size) if phase == "reset" else None
         for problem in judge.problems(output, values, phase, rows):
@@ -241,7 +252,9 @@ class Run:
             if key[-1].startswith("_") or _same(tensor, old):
                 continue
             if code == "input_mutated":
-                message = "the caller's tensor was changed in place, so the rollout records it wrong"
+                message = (
+                    "the caller's tensor was changed in place, so the rollout records it wrong"
+                )
                 hint = "use an out-of-place operation, or .clone() it first"
             else:
                 message = "a tensor that was already returned was later overwritten"
@@ -265,7 +278,9 @@ class Run:
             same = (known.problem.code, known.problem.key) == (problem.code, problem.key)
             if same and problem.severity in ("warning", known.problem.severity):
                 return
-        context = problem.context or ", ".join(filter(None, (who, self.when))).replace("_reset, reset", "_reset")
+        context = problem.context or ", ".join(filter(None, (who, self.when))).replace(
+            "_reset, reset", "_reset"
+        )
         fault = Fault(replace(problem, context=context), self.calls, leaf)
         if _is_dense(tensor):
             fault.tensor = tensor
@@ -317,4 +332,6 @@ def _is_dense(value: Any) -> bool:
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a, b) or (a.shape == b.shape and bool(((a == b) | (a != a) & (b != b)).all()))
+    return torch.equal(a, b) or (
+        a.shape == b.shape and bool(((a == b) | (a != a) & (b != b)).all())
+    )

@@ -26,7 +26,11 @@ class Skip(Exception):
 
 def name_of(target: Any) -> str:
     target = target.func if isinstance(target, partial) else target
-    return str(target.__name__ if inspect.isroutine(target) or inspect.isclass(target) else type(target).__name__)
+    return str(
+        target.__name__
+        if inspect.isroutine(target) or inspect.isclass(target)
+        else type(target).__name__
+    )
 
 
 def layers(env: EnvBase) -> Iterator[EnvBase]:
@@ -78,7 +82,9 @@ class Subject:
                 unknown = [name for name in given if name not in signature.parameters]
                 hint = "pass its arguments as sizes= or kwargs="
                 hint = did_you_mean(unknown[0], signature.parameters) if unknown else hint
-                raise refusal(f"cannot call {self.name}: {error}", hint, code="bad_argument") from None
+                raise refusal(
+                    f"cannot call {self.name}: {error}", hint, code="bad_argument"
+                ) from None
 
     def first(self) -> EnvBase:
         """An env whose specs may be read. Learns what is user code, and how to build more."""

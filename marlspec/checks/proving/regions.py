@@ -16,7 +16,9 @@ class Undecided(Exception):
 
 
 def holds(condition: Any, sizes: Mapping[str, int]) -> bool:
-    return bool(condition.xreplace({s: sympy.Integer(sizes[s.name]) for s in condition.free_symbols}))
+    return bool(
+        condition.xreplace({s: sympy.Integer(sizes[s.name]) for s in condition.free_symbols})
+    )
 
 
 def witness(conditions: Sequence[Any], near: Mapping[str, int]) -> dict[str, int] | None:
@@ -28,7 +30,9 @@ def witness(conditions: Sequence[Any], near: Mapping[str, int]) -> dict[str, int
         names = names.union(s.name for c in tied for s in c.free_symbols)
     numbers = {abs(int(n)) for c in tied for n in c.atoms(sympy.Integer)}
     edges = {a // b for a in numbers | {2} for b in numbers | {1} if b} | {near[n] for n in names}
-    values = sorted({max(edge + step, 2) for edge in edges for step in range(-len(names), len(names) + 2)})
+    values = sorted(
+        {max(edge + step, 2) for edge in edges for step in range(-len(names), len(names) + 2)}
+    )
     order = sorted(names, key=list(near).index)
     points = list(itertools.islice(itertools.product(values, repeat=len(order)), MAX_POINTS))
 
@@ -43,6 +47,17 @@ def witness(conditions: Sequence[Any], near: Mapping[str, int]) -> dict[str, int
     if _never(last) or (len(points) < MAX_POINTS and all(map(_is_simple, tied))):
         return None
     raise Undecided(show(sympy.Not(last)))
+
+
+def loosened(guard: Any, region: Sequence[Any], sizes: Mapping[str, int]) -> Any:
+    """`n == 5` as `n <= 5`, where smaller sizes take another path and may work too."""
+    if isinstance(guard, sympy.Eq) and len(guard.free_symbols) == 1:
+        (symbol,) = guard.free_symbols
+        size = sizes[symbol.name]
+        for step, wider in ((-1, symbol <= size), (1, symbol >= size)):
+            if not all(holds(c, {**sizes, symbol.name: size + step}) for c in region):
+                return wider
+    return guard
 
 
 def _is_simple(condition: Any) -> bool:

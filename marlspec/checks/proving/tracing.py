@@ -98,7 +98,9 @@ def recipe(values: Sequence[Any], samples: Sequence[Counts]) -> Recipe | None:
     return remake if all(parts) else None
 
 
-def trace(env: FunctionalEnv, hints: Counts, recipes: Mapping[str, Recipe], user: UserCode) -> Trace:
+def trace(
+    env: FunctionalEnv, hints: Counts, recipes: Mapping[str, Recipe], user: UserCode
+) -> Trace:
     result = Trace()
     try:
         with symbolic(hints, lambda guard: result.guards.append((guard, user.current()))) as counts:

@@ -1,0 +1,91 @@
+"""What changed between two layouts, and which changes break a trained policy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from marlspec.checks.report import Report
+from marlspec.layout.axes import signature
+from marlspec.layout.layout import Layout
+from marlspec.layout.leaves import Leaf
+from marlspec.layout.specs import closed_bounds
+from marlspec.layout.tree import remarks
+from marlspec.problems import Key, Problem
+
+_READ = ("observation", "padding", "action_mask", "alive", "action")
+
+
+def compare(old: Layout, new: Layout, target: str) -> Report:
+    return Report(target, list(_changes(old, new)), ["snapshot"])
+
+
+def _change(
+    breaks: bool, message: str, key: Key | None = None, was: str = "", now: str = ""
+) -> Problem:
+    if breaks:
+        hint = "this breaks a policy trained on the old layout: retrain it, or undo the change"
+        return Problem("breaking_change", message, key, hint, expected=was, got=now)
+    hint = "a trained policy still runs; save the layout again to accept the change"
+    return Problem("layout_changed", message, key, hint, "warning", expected=was, got=now)
+
+
+def _changes(old: Layout, new: Layout) -> Iterator[Problem]:
+    for name in ("envs", "horizon"):
+        if (was := getattr(old, name)) != (now := getattr(new, name)):
+            yield _change(False, f"{name} went from {was} to {now}")
+    for group in {**old.groups, **new.groups}:
+        was, now = old.groups.get(group), new.groups.get(group)
+        if was is None or now is None:
+            yield _change(True, f"the group was {'added' if now else 'removed'}", (group,))
+        elif was != now:
+            yield _change(True, f"the number of agents went from {was} to {now}", (group,))
+        elif old.group_map[group] != new.group_map[group]:
+            reordered = sorted(old.group_map[group]) == sorted(new.group_map[group])
+            yield _change(
+                reordered, f"the agents were {'reordered' if reordered else 'renamed'}", (group,)
+            )
+    for key in {**old.leaves, **new.leaves}:
+        before, after = old.leaves.get(key), new.leaves.get(key)
+        leaf = before or new.leaves[key]
+        if leaf.group and not (leaf.group in old.groups and leaf.group in new.groups):
+            continue
+        if before and after:
+            yield from _leaf_changes(before, after)
+        elif before:
+            yield _change(leaf.kind in _READ, f"the {remarks(leaf)} was removed", key)
+        else:
+            yield _change(
+                leaf.kind in ("action", "action_mask"), f"the {remarks(leaf)} was added", key
+            )
+
+
+def _leaf_changes(old: Leaf, new: Leaf) -> Iterator[Problem]:
+    key, matters = old.key, old.kind in _READ
+    was, now = (signature(leaf.dtype, leaf.axes[leaf.lead :]) for leaf in (old, new))
+    forms = [(x.shape[x.lead :], x.dtype, x.kind, x.n, x.one_hot, x.history) for x in (old, new)]
+    if forms[0] != forms[1]:
+        yield _change(
+            matters, "its form changed", key, f"{was}, {remarks(old)}", f"{now}, {remarks(new)}"
+        )
+        return
+    if was != now:
+        names = [[a.name or "" for a in leaf.axes[leaf.lead :]] for leaf in (old, new)]
+        reordered = names[0] != names[1] and sorted(names[0]) == sorted(names[1])
+        yield _change(
+            matters and reordered,
+            f"its axes were {'reordered' if reordered else 'renamed'}",
+            key,
+            was,
+            now,
+        )
+    if old.dtype is torch.bool or (
+        old.group and old.shape[old.lead - 1] != new.shape[new.lead - 1]
+    ):
+        return
+    low, high, new_low, new_high = torch.broadcast_tensors(*closed_bounds(old), *closed_bounds(new))
+    if not (torch.equal(low, new_low) and torch.equal(high, new_high)):
+        narrowed = bool(((new_low > low) | (new_high < high)).any())
+        message = f"its bounds {'narrowed' if narrowed else 'widened'}"
+        yield _change(narrowed and old.kind == "action", message, key, remarks(old), remarks(new))

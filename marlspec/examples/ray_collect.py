@@ -1,0 +1,72 @@
+"""Collect on Ray workers. It starts a Ray on 127.0.0.1, or joins the cluster at --address."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from tensordict import TensorDictBase
+
+import marlspec as ms
+from marlspec._compat.ray_local import local_ray
+from marlspec._extras import require
+from marlspec.examples import Swarm
+
+
+def collect(
+    make_env: Callable[[], ms.Env] = Swarm,
+    policy: Any = None,
+    *,
+    workers: int = 2,
+    steps: int = 20,
+    batches: int = 3,
+    seed: int = 0,
+    address: str | None = None,
+) -> Iterator[TensorDictBase]:
+    """Batches of `[workers * env, steps]`, from a fixed policy or else from random actions."""
+    ray = require("ray", "ray")
+    from torchrl.collectors.distributed import RayCollector
+
+    layout = make_env().layout
+    frames = workers * layout.batch_size.numel() * steps
+    with ExitStack() as stack:
+        if address is not None:
+            ray.init(address=address)
+            stack.callback(ray.shutdown)
+        elif not ray.is_initialized():
+            stack.enter_context(local_ray(ray, workers))
+        try:
+            collector = RayCollector(
+                [make_env] * workers,
+                ms.RandomPolicy(layout) if policy is None else policy,
+                trust_policy=True,
+                frames_per_batch=frames,
+                total_frames=batches * frames,
+                sync=True,
+                remote_configs={"num_cpus": 1},
+                weight_sync_schemes={},  # TorchRL's default listens on every network interface
+            )
+            stack.callback(collector.shutdown)
+            collector.set_seed(seed)  # each worker gets the next seed of a chain
+            yield from collector
+        except ray.exceptions.RayError as error:
+            cause: Any = error
+            while isinstance(cause, ray.exceptions.RayError):
+                cause = getattr(cause, "cause", None)
+            raise cause if isinstance(cause, ms.SpecError) else error from None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--address", help="a running cluster, such as ray://head:10001")
+    parser.add_argument("--workers", type=int, default=2)
+    for batch in collect(**vars(parser.parse_args())):
+        Swarm.layout.validate(batch)
+        reward = batch["next", "agents", "reward"].mean()
+        print(f"a valid batch of {list(batch.shape)}, mean reward {reward:.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""An env's checks as pytest tests."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import warnings
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from marlspec._extras import require
+from marlspec.checks.env import diagnose
+from marlspec.checks.report import Report
+from marlspec.checks.snapshot import compare
+from marlspec.checks.targets import layout_of, policy_of
+from marlspec.layout.layout import Layout
+
+__all__ = ["EnvTests"]
+pytest: Any = require("pytest", "test")
+
+
+class EnvTests:
+    """Subclass it under a name that starts with `Test`, and set `env`: one test per check.
+
+    The other attributes are `ms.diagnose`'s arguments. With `strict`, warnings fail too.
+    `snapshot` is a layout file, relative to the test's own, that the env must still match.
+    """
+
+    env: Any = None
+    sizes: Mapping[str, Any] | None = None
+    kwargs: Mapping[str, Any] | None = None
+    policy: Any = None
+    snapshot: str | Path | None = None
+    ignore: Collection[str] = ()
+    strict = False
+    seed = 0
+    steps = 200
+
+    @classmethod
+    @functools.cache
+    def _report(cls) -> Report:
+        if cls.env is None:
+            pytest.fail(f"set {cls.__name__}.env to an env, a class or a factory", pytrace=False)
+        options = {
+            name: getattr(cls, name) for name in ("sizes", "kwargs", "ignore", "seed", "steps")
+        }
+        return diagnose(cls.env, policy=policy_of(cls.policy), **options)
+
+    def _verdict(self, check: str, absent: str = "", report: Report | None = None) -> None:
+        own = report is not None
+        report = report or self._report()
+        problems = [p for p in report.problems if own or p.check == check]
+        if failures := [p for p in problems if self.strict or p.severity == "error"]:
+            pytest.fail("\n".join(f"[{p.code}] {p}" for p in failures), pytrace=False)
+        for problem in problems:
+            warnings.warn(f"[{problem.code}] {problem}", stacklevel=2)
+        if check not in report.ran:
+            pytest.skip(report.skipped.get(check, absent))
+        for name, reason in report.skipped.items():
+            if name.startswith((f"{check} ", f"{check}:")):
+                warnings.warn(f"not run: {name}: {reason}", stacklevel=2)
+
+    def test_specs(self) -> None:
+        self._verdict("specs")
+
+    def test_outputs(self) -> None:
+        self._verdict("outputs")
+
+    def test_ownership(self) -> None:
+        self._verdict("ownership")
+
+    def test_sizes(self) -> None:
+        self._verdict("sizes")
+
+    def test_independence(self) -> None:
+        self._verdict("independence")
+
+    def test_resets(self) -> None:
+        self._verdict("resets")
+
+    def test_seeding(self) -> None:
+        self._verdict("seeding")
+
+    def test_actions(self) -> None:
+        self._verdict("actions")
+
+    def test_proof(self) -> None:
+        self._verdict("proof", "only a FunctionalEnv can be proved")
+
+    def test_policy(self) -> None:
+        self._verdict("policy", "no policy is set")
+
+    def test_snapshot(self) -> None:
+        cls = type(self)
+        if cls.snapshot is None:
+            pytest.skip("no snapshot is set")
+        path = Path(inspect.getfile(cls)).parent / str(cls.snapshot)
+        if not path.exists():
+            pytest.fail(
+                f"there is no {path}; write it with: marlspec show TARGET --save {path}",
+                pytrace=False,
+            )
+        report = compare(
+            Layout.load(path),
+            layout_of(cls.env, {**(cls.kwargs or {}), **(cls.sizes or {})}),
+            str(path),
+        )
+        report.problems = [problem for problem in report.problems if problem.code not in cls.ignore]
+        self._verdict("snapshot", report=report)
