@@ -41,7 +41,7 @@ def plot_rollout(
             )
         leaves = [known[name] for name in names]
     count = data.shape[:-1].numel()
-    if not (data.ndim and -count <= env < count and "next" in data.keys()):  # noqa: SIM118
+    if not (data.ndim and -count <= env < count and "next" in data.keys()):
         message = f"there is no env {env} in a rollout of shape {list(data.shape)}"
         raise refusal(message, "pass what env.rollout() returned", code="bad_argument")
     steps = pad_rollout(data).reshape(-1, data.shape[-1])[env].detach().cpu()

@@ -18,7 +18,7 @@ class HookedEnv(EnvBase):
         raise NotImplementedError
 
     def _reset_proc_data(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        if tensordict is not None and "_reset" in tensordict.keys():  # noqa: SIM118
+        if tensordict is not None and "_reset" in tensordict.keys():
             self._before_merge(tensordict, tensordict_reset)
         return super()._reset_proc_data(tensordict, tensordict_reset)
 

@@ -82,7 +82,7 @@ def failed_calls(error: BaseException) -> list[tuple[torch.nn.Module, list[Tenso
     """The modules that were running when `error` was raised, outermost first, and their inputs."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     calls = (frame.f_locals for frame in frames if frame.f_code.co_name == "_call_impl")
-    return [(call["self"], tensors_in((call["args"], call["kwargs"]))) for call in calls]
+    return [(c["self"], [arg for arg in c["args"] if isinstance(arg, Tensor)]) for c in calls]
 
 
 def refused_entry(error: BaseException) -> tuple[str, Tensor, torch.Size] | None:

@@ -26,7 +26,7 @@ from marlspec.checks.seeding import check_seeding
 from marlspec.checks.sizes import check_sizes
 from marlspec.checks.specs import spec_problems
 from marlspec.envs.preflight import keeping_random_state
-from marlspec.problems import Problem, refusal
+from marlspec.problems import Problem, SpecError, refusal
 
 _DYNAMIC: dict[str, Callable[[Lab], None]] = {
     "outputs": check_outputs,
@@ -122,6 +122,9 @@ def _check_specs(lab: Lab) -> None:
     except NotAnEnv as error:
         raise refusal(str(error), "return an EnvBase", code="bad_argument") from None
     except Exception as error:
+        is_refusal = isinstance(error, SpecError) and error.problems[0].code == "bad_argument"
+        if is_refusal and (subject.sizes or subject.kwargs):
+            raise
         run = lab.run(subject.sizes, Watch())
         run.crashed(error)
         for fault in run.faults:

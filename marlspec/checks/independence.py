@@ -14,6 +14,16 @@ from marlspec.checks.probing.subject import Skip
 from marlspec.problems import Problem
 
 WARM_UP = 3
+_MIXED = Problem(
+    "envs_mixed",
+    "it changed in {row} when only other envs acted differently",
+    hint="reduce over the agent or feature axis, and swap axes with permute, not reshape",
+)
+_DISTURBED = Problem(
+    "reset_disturbs_others",
+    "it changed in {row} when only other envs were reset",
+    hint='restart only the rows in tensordict["_reset"], and keep each counter per env',
+)
 
 
 def every_row(lab: Lab) -> Tensor:
@@ -53,16 +63,7 @@ def _actions_leak(lab: Lab, first: Tensor) -> bool:
         base = list(lab.sound(plain))
         for other, changed in [(others[0], first), (others[0], ~first), (others[1], ~first)]:
             varied = episode(Actions(usual.style, other=other, where=changed), lab.length)
-            if found := lab.leak(plain, varied, ~changed, base):
-                message = f"it changed in {found.row} when only other envs acted differently"
-                hint = (
-                    "reduce over the agent or feature axis, and swap axes with permute, not reshape"
-                )
-                location = lab.mixer(plain, varied, found, changed)
-                problem = Problem(
-                    "envs_mixed", message, found.keys[0], hint, "error", location, found.when
-                )
-                lab.add(problem, lab.sizes)
+            if lab.leak(plain, varied, ~changed, _MIXED, base):
                 return True
     return False
 
@@ -83,12 +84,5 @@ def _resets_leak(lab: Lab, first: Tensor) -> None:
     opening = list(lab.sound(episode(Actions(), WARM_UP + 1)))
     warm_up = len(opening) - 2  # stop short of the first end
     for chosen, actions in ((first, Actions("idle")), (~first, Actions())):
-        plain, varied = script(None, actions), script(chosen, actions)
-        if found := lab.leak(plain, varied, ~chosen):
-            message = f"it changed in {found.row} when only other envs were reset"
-            hint = 'restart only the rows in tensordict["_reset"], and keep each counter per env'
-            problem = Problem(
-                "reset_disturbs_others", message, found.keys[0], hint, context=found.when
-            )
-            lab.add(problem, lab.sizes)
+        if lab.leak(script(None, actions), script(chosen, actions), ~chosen, _DISTURBED):
             return

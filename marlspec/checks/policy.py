@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -130,11 +131,10 @@ def _batches(bench: Bench, *batches: Batch, sequence: bool = False) -> bool:
 
 def _actions(bench: Bench, batch: Batch) -> None:
     """Exploring, on large inputs and with large weights, actions stay legal and in range."""
-    for salt, scale in enumerate((1, 1, 10)):
-        if (
-            bench.attempt(bench.draw(batch, salt, scale), batch, explore=bool(salt), salt=salt)
-            is None
-        ):
+    acting = env_axes(bench.inputs.batch_size)  # exploration modules may take no other batch
+    for salt in range(1, max(24 // math.prod(bench.inputs.batch_size), 3) + 1):
+        values = bench.draw(acting, salt, 1 if salt % 2 else 10)
+        if bench.attempt(values, acting, explore=True, salt=salt) is None:
             return
     values = bench.draw(batch)
     with enlarged(bench.modules):

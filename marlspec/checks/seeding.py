@@ -119,7 +119,7 @@ def _keeps_apart(lab: Lab, usual: Script, base: list[Frame], steps: int) -> None
                 with keeping_random_state():
                     next(other, None)
         finally:
-            other.close()  # type: ignore[attr-defined]
+            other.close()
 
     if found := lab.differ(base, in_company):
         hint = "create it in __init__, not as a class attribute, a global or a default argument"

@@ -42,7 +42,7 @@ class RandomPolicy:
             device = next((v.device for v in data.values(True, True)), None)
         for leaf in self.actions:
             batch = data.batch_size
-            if leaf.group and leaf.group not in data.keys():  # noqa: SIM118
+            if leaf.group and leaf.group not in data.keys():
                 data[leaf.group] = TensorDict(batch_size=(*batch, leaf.shape[0]))
             if not leaf.n:
                 data.set(leaf.key, self.specs[leaf.key].rand(batch).to(device))

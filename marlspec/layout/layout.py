@@ -126,7 +126,8 @@ class Layout:
         known = ["envs", "horizon", *self.groups]
         for name in sizes:
             if name not in known:
-                raise refusal(f"there is no size called {name!r}", did_you_mean(name, known))
+                hint = did_you_mean(name, known)
+                raise refusal(f"there is no size called {name!r}", hint, code="bad_argument")
         groups = [_resized(g, sizes[g.name]) if g.name in sizes else g for g in self._groups]
         counts = {group.name: group.size for group in groups}
         groups = [replace(g, entries=_following(g.entries, counts)) for g in groups]

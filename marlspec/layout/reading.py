@@ -33,7 +33,7 @@ from marlspec.problems import Key, dotted, refusal
 
 def spec_items(spec: Composite, prefix: Key = ()) -> Iterator[tuple[Key, TensorSpec]]:
     """Every leaf spec under its tuple key."""
-    for name in spec.keys():  # noqa: SIM118 - iterating a stacked spec gives its rows
+    for name in spec.keys():
         if isinstance(child := spec[name], Composite):
             yield from spec_items(child, (*prefix, name))
         elif child is not None:

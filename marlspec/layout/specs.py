@@ -48,7 +48,7 @@ def build_specs(
     for leaf in leaves:
         node = next(root for root, held in zip(roots, kinds) if leaf.kind in held)
         for name in leaf.key[:-1]:
-            if name not in node.keys():  # noqa: SIM118 - `in` asks a spec about a value
+            if name not in node.keys():
                 node[name] = Composite(shape=leaf.shape[: leaf.lead], device=device)
             node = node[name]
         node[leaf.key[-1]] = leaf_spec(leaf, device)

@@ -84,7 +84,7 @@ class Memory(TensorDictModuleBase):
     def attach(self, env: EnvBase) -> TransformedEnv:
         """The env with `is_init`, and with this memory declared and cleared at each reset."""
         wrapped = TransformedEnv(env)
-        if "is_init" not in env.observation_spec.keys():  # noqa: SIM118
+        if "is_init" not in env.observation_spec.keys():
             wrapped.append_transform(InitTracker())
         agents = env.full_observation_spec[self.group].shape[len(env.batch_size)]
         sized = self.layout.resize(envs=tuple(env.batch_size), **{self.group: agents})

@@ -23,7 +23,7 @@ def pad_rollout(data: TensorDictBase) -> TensorDictBase:
 def _stack(parts: list[TensorDictBase], dim: int, like: TensorDictBase) -> TensorDictBase:
     size = (*parts[0].shape[:dim], len(parts), *parts[0].shape[dim:])
     dense = TensorDict(batch_size=size, device=like.device)
-    for name in parts[0].keys():  # noqa: SIM118 - iterating a tensordict gives its rows
+    for name in parts[0].keys():
         values = [part.get(name) for part in parts]
         if isinstance(values[0], TensorDictBase):
             dense[name] = _stack(values, dim, like)

@@ -103,7 +103,7 @@ class SequencePlan:
         steps = batch.shape[-1]
         rows = pad_rollout(batch).reshape(-1, steps)
         rows.names = None
-        if "is_init" not in rows.keys():  # noqa: SIM118
+        if "is_init" not in rows.keys():
             if (done := rows.get(("next", "done"), None)) is None:
                 hint = 'collect with "is_init" or ("next", "done")'
                 raise refusal("episode starts are not marked", hint, ("is_init",), "missing_key")

@@ -70,7 +70,7 @@ class Contract:
         if dim is not None and dim < data.ndim:
             children = {f"#{i}": member for i, member in enumerate(data.unbind(dim))}
         elif isinstance(data, LazyStackedTensorDict):
-            children = {name: _stacked(data, name) for name in data.keys()}  # noqa: SIM118
+            children = {name: _stacked(data, name) for name in data.keys()}
         else:
             children = dict(data.items())
         flat = {}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from marlspec.checks.probing.run import OWNERSHIP, Fault, Frame, Halt, Run, Watc
 from marlspec.checks.probing.subject import Sizes, Skip, Subject, core
 from marlspec.checks.report import Report
 from marlspec.envs.functional import FunctionalEnv
+from marlspec.envs.rows import grow
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem, dotted
 from marlspec.validation.rules import align
@@ -108,10 +110,10 @@ class Lab:
                 return
         self.found.append(problem)
 
-    def run(self, sizes: Sizes | None = None, watch: Watch = Watch()) -> Run:  # noqa: B008
+    def run(self, sizes: Sizes | None = None, watch: Watch = Watch()) -> Run:
         return Run(self.subject, self.sizes if sizes is None else sizes, self.seed, watch)
 
-    def frames(self, run: Run, script: Script) -> Iterator[Frame]:
+    def frames(self, run: Run, script: Script) -> Generator[Frame, None, None]:
         """The script's frames, until it ends or the env fails."""
         try:
             try:
@@ -133,7 +135,7 @@ class Lab:
             pass
         return run
 
-    def sound(self, script: Script, watch: Watch = Watch()) -> Iterator[Frame]:  # noqa: B008
+    def sound(self, script: Script, watch: Watch = Watch()) -> Generator[Frame, None, None]:
         """The frames of a script that should not fail. If it does, so does the check."""
         run = self.run(None, watch)
         yield from self.frames(run, script)
@@ -176,28 +178,32 @@ class Lab:
     # Differences between two runs
 
     def differ(
-        self, base: Sequence[Frame], script: Script, rows: Tensor | None = None
+        self, base: Sequence[Frame], script: Script, rows: Tensor | None = None, info: bool = False
     ) -> Difference | None:
-        """Where `script` first departs from the `base` frames, in the given rows."""
-        with closing(self.sound(script)) as frames:  # type: ignore[type-var]
+        """Where `script` first departs from the `base` frames, in the given rows.
+
+        Nothing trains on "info" entries, so they count only with `info`, and failing all else.
+        """
+        minor = None
+        with closing(self.sound(script)) as frames:
             for index, pair in enumerate(zip(base, frames)):
                 if found := self.compare(*pair, rows, index):
                     return found
-        return None
+                if info and not minor:
+                    minor = self.compare(*pair, rows, index, info=True)
+        return minor
 
     def compare(
-        self, a: Frame, b: Frame, rows: Tensor | None = None, index: int = 0
+        self, a: Frame, b: Frame, rows: Tensor | None = None, index: int = 0, info: bool = False
     ) -> Difference | None:
         places: dict[Key, str] = {}
         for key, old in a.tensors.items():
             new = b.tensors.get(key, old)
-            if old.shape != new.shape:
-                if rows is None or rows.all():  # else another row may have stretched it
-                    places[key] = "an env"
+            if ("info" in key) != info or old.ndim != new.ndim or torch.equal(old, new):
                 continue
-            if torch.equal(old, new) or (rows is not None and old.shape[: rows.ndim] != rows.shape):
+            if rows is not None and old.shape[: rows.ndim] != rows.shape:
                 continue
-            differs = blame.unequal(old, new)
+            differs = blame.unequal(grow(old, new.shape), grow(new, old.shape))  # as if padded
             differs = differs if rows is None else differs & align(rows, differs)
             if differs.any():
                 row = differs.nonzero()[0, : a.ended.ndim].tolist()
@@ -206,18 +212,31 @@ class Lab:
         return Difference(keys, places[keys[0]], (a, b), index) if keys else None
 
     def draws(self, script: Script, until: int) -> list[list[int]]:
-        with closing(self.sound(script, Watch(draws=True))) as frames:  # type: ignore[type-var]
+        with closing(self.sound(script, Watch(draws=True))) as frames:
             return [frame.draws for _, frame in zip(range(until + 1), frames)]
 
     def leak(
-        self, first: Script, second: Script, rows: Tensor | None, base: Sequence[Frame] = ()
-    ) -> Difference | None:
-        """A difference that chance does not explain: both plays drew the same random numbers."""
-        found = self.differ(base or list(self.sound(first)), second, rows)
-        if found and self._by_chance(first, second, rows, found.index):
+        self,
+        first: Script,
+        second: Script,
+        rows: Tensor | None,
+        problem: Problem,
+        base: Sequence[Frame] = (),
+    ) -> bool:
+        """Report `problem` if the plays differ in `rows` though they drew the same numbers."""
+        told = any("info" in (known.key or ()) for known in self.found)
+        found = self.differ(base or list(self.sound(first)), second, rows, info=not told)
+        if found is None:
+            return False
+        if self._by_chance(first, second, rows, found.index):
             self.inconclusive += 1
-            return None
-        return found
+            return False
+        key, message = found.keys[0], problem.message.format(row=found.row)
+        problem = replace(problem, key=key, message=message, context=found.when)
+        if problem.code == "envs_mixed" and rows is not None:
+            problem = replace(problem, location=self._mixer(first, second, found, ~rows))
+        self.add(replace(problem, severity="warning") if "info" in key else problem, self.sizes)
+        return "info" not in key
 
     def _by_chance(self, first: Script, second: Script, rows: Tensor | None, index: int) -> bool:
         drawn = self.draws(first, index)
@@ -227,12 +246,12 @@ class Lab:
         for seed in range(1, 5) if any(drawn) else ():
             other = copy.copy(self)
             other.seed += seed
-            found = other.differ(list(other.sound(first)), second, rows)
+            found = other.differ(list(islice(other.sound(first), index + 8)), second, rows)
             if found and other.draws(first, found.index) != other.draws(second, found.index):
                 return True
         return False
 
-    def mixer(
+    def _mixer(
         self, first: Script, second: Script, found: Difference, changed: Tensor
     ) -> Location | None:
         """The line that let the `changed` rows reach the others."""
