@@ -1,0 +1,59 @@
+"""MAPPO on Swarm and QMIX on PredatorPrey, between a random policy and a scripted one.
+
+Usage: python benchmarks/learning.py [mappo] [qmix]
+"""
+
+import sys
+import time
+
+import torch
+
+import marlspec as ms
+from marlspec.examples import PredatorPrey, Swarm, mappo, qmix
+from marlspec.examples._progress import episode_return
+from marlspec.examples.predator_prey import MOVES, SIDE
+
+TARGET, LIMIT = 0.7, 180
+
+
+def steer(tensordict):
+    """Full thrust at the origin, braking in time."""
+    pos, vel = tensordict["agents", "observation"].chunk(2, -1)
+    return tensordict.set(("agents", "action"), (-40 * pos - 8 * vel).clamp(-1, 1))
+
+
+def chase(tensordict):
+    """Each predator takes the legal step that brings it nearest to a living prey."""
+    ms.RandomPolicy(PredatorPrey.layout)(tensordict)
+    seen = tensordict["predators", "observation"]
+    offsets = seen[..., None, :2] * (SIDE - 1) - torch.tensor(MOVES)  # [..., prey, move, 2]
+    distance = (offsets.abs().sum(-1) + 99 * (1 - seen[..., 2:3])).amin(-2)
+    legal = tensordict["predators", "action_mask"]
+    return tensordict.set(("predators", "action"), distance.masked_fill(~legal, 999).argmin(-1))
+
+
+TASKS = {"mappo": (mappo, Swarm, "agents", steer), "qmix": (qmix, PredatorPrey, "predators", chase)}
+
+
+def main():
+    met = True
+    for name in sys.argv[1:] or TASKS:
+        script, task, group, scripted = TASKS[name]
+        env = task(envs=1024)
+        torch.manual_seed(0)
+        low, high = (episode_return(env, p, group) for p in (ms.RandomPolicy(env), scripted))
+        print(f"{name} on {task.__name__}: random {low:.2f}, scripted {high:.2f}")
+        for seed in range(3):
+            start = time.perf_counter()
+            policy, _ = script.train(seed=seed)
+            seconds, score = time.perf_counter() - start, episode_return(env, policy, group)
+            closed = (score - low) / (high - low)
+            print(
+                f"  seed {seed}: {score:.2f}, {closed:.0%} of the gap, {seconds:.0f} s", flush=True
+            )
+            met &= closed >= TARGET and seconds < LIMIT
+    return not met
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,233 @@
+import inspect
+import json
+import linecache
+import random
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from cases import depot, plane
+from tensordict import TensorDict
+from torchrl.data import Bounded, Composite, Unbounded
+from torchrl.envs import (
+    EnvBase,
+    ParallelEnv,
+    PendulumEnv,
+    RewardSum,
+    SerialEnv,
+    StepCounter,
+    TicTacToeEnv,
+    TransformedEnv,
+    VecNormV2,
+)
+
+import marlspec as ms
+from marlspec.examples import FuelMarket, PredatorPrey, Swarm, TicTacToe
+
+LOCATED = {"env_axis_reduction", "hard_coded_size", "hidden_broadcast", "input_mutation"}
+LOCATED |= {"non_finite", "scrambled_reshape", "squeeze", "swapped_axes"}
+SIZES = {"num_envs": 4, "n_agents": 3}
+
+
+def cases(family):
+    """Every case in CI; in the quick run, the first of each kind."""
+    kinds = [case.kind for case in family.CASES]
+    return [
+        pytest.param(case, id=case.name, marks=[pytest.mark.slow] * (kinds.index(case.kind) != i))
+        for i, case in enumerate(family.CASES)
+    ]
+
+
+def codes(report):
+    return [problem.code for problem in report.errors]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [*cases(plane), *(pytest.param(c, id=c.name, marks=pytest.mark.slow) for c in depot.CASES)],
+)
+def test_each_case_is_caught_named_and_located_or_else_quiet(case):
+    report = ms.diagnose(case.make, sizes=dict(zip(SIZES, case.sizes)))
+    found = [problem for problem in report.problems if problem.code != "nested_flags"]
+    if case.kind == "ok":
+        assert not found
+        return
+    assert len(found) == 1, report
+    assert case.key in (None, found[0].key)
+    if case.kind in LOCATED:
+        lines, first = inspect.getsourcelines(case.make)
+        assert first <= found[0].location[1] < first + len(lines)
+
+
+@pytest.mark.parametrize("env", [Swarm, FuelMarket, PredatorPrey, TicTacToe])
+def test_the_examples_pass_every_check(env):
+    report = ms.check(env, strict=True, steps=20 if env is Swarm else 200)
+    assert report.skipped.keys() <= {"outputs at an episode's end"}
+    assert report.proved == (env is not TicTacToe)
+
+
+@pytest.mark.parametrize("env", [PendulumEnv, TicTacToeEnv])
+def test_torchrls_own_envs_draw_no_false_alarm(env):
+    assert codes(ms.diagnose(env, steps=20)) == []
+
+
+def test_an_instance_and_the_global_generators_are_left_as_they_were():
+    env = plane.GloballySeeded(4, 3)
+    env.set_seed(3)
+    env.reset()
+
+    def snapshot():
+        states = (torch.get_rng_state(), np.random.get_state()[1], env.pos, env.clock)
+        return [state.tolist() for state in states], random.getstate(), list(vars(env))
+
+    before = snapshot()
+    report = ms.diagnose(env, steps=10)
+    assert snapshot() == before
+    assert "factory" in report.skipped["sizes"] and "sizes" not in report.ran
+
+
+def test_an_instance_that_cannot_be_copied_is_not_run():
+    env = plane.PlaneEnv(4, 3)
+    env.lock = threading.Lock()
+    for target in (env, lambda: env):
+        report = ms.diagnose(target)
+        assert report.ran == ["specs"] and "cannot be copied" in report.skipped["outputs"]
+
+
+def test_a_report_repeats_and_says_how_to_reproduce():
+    first, second = (ms.diagnose(plane.LogEnergyBonus, sizes=SIZES, seed=7) for _ in range(2))
+    assert first == second and json.dumps(first.to_dict())
+    assert first.errors[0].reproduce == "num_envs=4, n_agents=3, seed=7"
+    assert "step" in first.errors[0].context
+
+
+def test_an_endless_env_is_bounded_and_says_so():
+    assert "no episode ended" in str(ms.diagnose(plane.Endless, sizes=SIZES, steps=5).skipped)
+
+
+def test_codes_can_be_ignored_and_warnings_made_fatal():
+    assert ms.check(plane.FlatReward, sizes=SIZES, ignore="missing_trailing_one").errors == []
+    with pytest.raises(ms.SpecError, match="flags below the root"):
+        ms.check(plane.PlaneEnv(2, 3), strict=True, steps=2)
+
+
+def test_a_crash_in_the_constructor_is_a_problem():
+    def broken():
+        return 1 / 0
+
+    (problem,) = ms.diagnose(broken).problems
+    assert problem.code == "crash" and "1 / 0" in problem.traceback
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "message"),
+    [
+        (3, {}, "expected a TorchRL env"),
+        (lambda: 3, {}, "returned int"),
+        (plane.PlaneEnv, {}, "num_envs"),
+        (plane.PlaneEnv, {"sizes": {**SIZES, "n_agent": 2}}, "did you mean 'n_agents'"),
+        (Swarm, {"sizes": {"envs": 0}}, "not a count"),
+        (Swarm, {"ignore": ["env_mixed"]}, "did you mean 'envs_mixed'"),
+        (Swarm(), {"sizes": {"envs": 3}}, "instance"),
+    ],
+)
+def test_a_wrong_call_raises(target, options, message):
+    with pytest.raises(ms.SpecError, match=message):
+        ms.diagnose(target, **options)
+
+
+def transformed(cls, *more):
+    env = TransformedEnv(cls(4, 3), StepCounter())
+    return env.append_transform(more[0]) if more else env.append_transform(RewardSum())
+
+
+def test_raw_outputs_are_seen_beneath_transforms():
+    assert codes(ms.diagnose(transformed(plane.RootFlagsOnly), steps=10)) == []
+    assert codes(ms.diagnose(TransformedEnv(plane.FlatReward(4, 3)))) == ["missing_trailing_one"]
+
+
+def test_a_running_normaliser_is_no_fault_and_hides_none():
+    def normalised(cls):
+        return TransformedEnv(cls(4, 3), VecNormV2(["state"], reduce_batch_dims=True))
+
+    assert codes(ms.diagnose(partial(normalised, plane.RootFlagsOnly), steps=6)) == []
+    assert codes(ms.diagnose(partial(normalised, plane.TeamBonusOverEnvs), steps=6)) == [
+        "envs_mixed"
+    ]
+
+
+@pytest.mark.parametrize("batched", [SerialEnv, ParallelEnv])
+def test_workers_are_seen_inside_a_batched_env(batched):
+    assert codes(ms.diagnose(batched(2, partial(Swarm, envs=None)), steps=4)) == []
+    faulty = batched(2, partial(plane.FlatReward, 4, 3))
+    assert codes(ms.diagnose(faulty, steps=4)) == ["missing_trailing_one"]
+
+
+class Unequal(EnvBase):
+    """Two agents whose observations and actions differ in width."""
+
+    def __init__(self, limit=9):
+        super().__init__(batch_size=[3])
+
+        def stacked(name, spec):
+            members = [Composite({name: spec(width)}, shape=[3]) for width in (2, 4)]
+            return Composite(pair=torch.stack(members, 1), shape=[3])
+
+        self.observation_spec = stacked("seen", lambda n: Bounded(-limit, limit, (3, n)))
+        self.action_spec = stacked("push", lambda n: Bounded(-1, 1, (3, n)))
+        self.reward_spec = Unbounded((3, 1))
+
+    def _set_seed(self, seed):
+        pass
+
+    def _pack(self, values):
+        pair = TensorDict.lazy_stack([TensorDict(seen=2 * v, batch_size=[3]) for v in values], 1)
+        return TensorDict(pair=pair, done=torch.zeros(3, 1, dtype=torch.bool), batch_size=[3])
+
+    def _reset(self, tensordict, **kwargs):
+        return self._pack([torch.zeros(3, 2), torch.zeros(3, 4)])
+
+    def _step(self, tensordict):
+        pushes = [member["push"] for member in tensordict["pair"].unbind(1)]
+        return self._pack(pushes).set("reward", torch.zeros(3, 1))
+
+
+def test_stacked_specs_are_checked_member_by_member():
+    assert ms.diagnose(Unequal, steps=4).problems == []
+    (problem,) = ms.diagnose(Unequal, kwargs={"limit": 1}, steps=4).problems
+    assert (problem.code, problem.key) == ("out_of_range", ("pair", "seen"))
+
+
+class MeanOverEnvs(Swarm):
+    def observe(self, state):
+        centre = state["pos"].mean(0)
+        return torch.cat([state["pos"], centre.expand_as(state["pos"])], -1)
+
+
+class Roots(Swarm):
+    def observe(self, state):
+        root = (state["vel"] + 0.05).sqrt()
+        return torch.cat([state["pos"], root.clamp(max=1)], -1)
+
+
+@pytest.mark.parametrize(
+    ("env", "code", "line"),
+    [(MeanOverEnvs, "envs_mixed", "mean(0)"), (Roots, "non_finite", "sqrt")],
+)
+def test_faults_in_a_marlspec_env_get_their_line(env, code, line):
+    (problem,) = ms.diagnose(env, steps=10).problems
+    assert problem.code == code and line in linecache.getline(*problem.location)
+    assert line in str(problem)
+
+
+def test_unbounded_and_tracked_features_draw_no_false_alarm():
+    from test_ragged import Growing
+
+    class Shaped(Growing):
+        def transition(self, state, action):
+            return super().transition(state, action)._replace(terminated=state["age"][:, None] > 2)
+
+    assert codes(ms.diagnose(Shaped, kwargs={"shape": "time=? 2"}, steps=8)) == []
+    assert codes(ms.diagnose(Shaped, kwargs={"history": 2, "track": True}, steps=8)) == []
