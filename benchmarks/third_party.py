@@ -16,7 +16,7 @@ import marlspec as ms
 
 
 def vmas_env(scenario, num_envs):
-    return VmasEnv(scenario, num_envs=num_envs, max_steps=25, seed=0)
+    return VmasEnv(scenario, num_envs=num_envs, max_steps=12, seed=0)
 
 
 def mpe2_env(task):
@@ -26,7 +26,7 @@ def mpe2_env(task):
 def targets():
     for name in dict.fromkeys([*vmas.scenarios, *vmas.mpe_scenarios]):
         yield f"vmas/{name}", partial(vmas_env, name), {"num_envs": 4}
-    for name in ("simple_spread_v3", "simple_tag_v3", "simple_speaker_listener_v4"):
+    for name in ("simple_spread_v4", "simple_tag_v4", "simple_speaker_listener_v4"):
         yield f"mpe2/{name}", partial(mpe2_env, name), {}
     yield "torchrl/PendulumEnv", PendulumEnv, {}
     yield "torchrl/TicTacToeEnv", TicTacToeEnv, {}

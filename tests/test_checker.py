@@ -15,12 +15,14 @@ from torchrl.envs import (
     EnvBase,
     ParallelEnv,
     PendulumEnv,
+    PettingZooWrapper,
     RewardSum,
     SerialEnv,
     StepCounter,
     TicTacToeEnv,
     TransformedEnv,
     VecNormV2,
+    VmasEnv,
 )
 
 import marlspec as ms
@@ -71,6 +73,22 @@ def test_the_examples_pass_every_check(env):
 @pytest.mark.parametrize("env", [PendulumEnv, TicTacToeEnv])
 def test_torchrls_own_envs_draw_no_false_alarm(env):
     assert codes(ms.diagnose(env, steps=20)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("scenario", "errors"), [("simple_spread", []), ("simple_reference", ["reset_incomplete"])]
+)
+def test_vmas(scenario, errors):
+    pytest.importorskip("vmas")
+    make = partial(VmasEnv, scenario, max_steps=8)
+    assert codes(ms.diagnose(make, sizes={"num_envs": 4})) == errors
+
+
+@pytest.mark.slow
+def test_a_pettingzoo_task_draws_no_false_alarm():
+    task = pytest.importorskip("mpe2.simple_speaker_listener_v4")
+    assert codes(ms.diagnose(lambda: PettingZooWrapper(task.parallel_env(max_cycles=8)))) == []
 
 
 def test_an_instance_and_the_global_generators_are_left_as_they_were():

@@ -28,3 +28,22 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_code_is_documented_and_used():
+    from marlspec.checks.codes import CODES
+
+    documented = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/codes.md").read_text("utf-8"), re.M)
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "marlspec").rglob("*.py"))
+    made = re.findall(r'(?:Problem\(\s*|code\s*=\s*|code, message = |lab,\s*)"([a-z_]+)"', source)
+    assert sorted(documented) == sorted(CODES) and set(made) <= set(CODES)
+    assert [code for code in CODES if f'"{code}"' not in source] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_are_stored_with_outputs_and_run(path, tmp_path):
+    nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
+    notebook = nbformat.read(path, 4)
+    assert any(cell.get("outputs") for cell in notebook.cells)
+    nbclient.execute(notebook, cwd=tmp_path)

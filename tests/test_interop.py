@@ -130,8 +130,8 @@ def test_two_ray_workers_deliver_valid_batches_and_whole_errors():
     environment = dict(os.environ)
     for batch in ray_collect.collect(partial(Swarm, envs=3), steps=4, batches=2):
         Swarm.layout.validate(batch)
-        assert batch.shape == (6, 4) and ray.nodes()[0]["NodeManagerAddress"] == "127.0.0.1"
-        first, second = batch["agents", "observation"][:, 0].chunk(2)
+        assert batch.shape == (2, 3, 4) and ray.nodes()[0]["NodeManagerAddress"] == "127.0.0.1"
+        first, second = batch["agents", "observation"][:, :, 0]
         assert not torch.equal(first, second)
     with pytest.raises(ms.SpecError) as caught:
         list(ray_collect.collect(Late, steps=10))

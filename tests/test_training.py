@@ -165,4 +165,4 @@ def test_the_mappo_script_trains_any_example(env):
 
 def test_the_qmix_script_trains_a_mortal_group():
     policy, _ = qmix.train(PredatorPrey(envs=2), "prey", iterations=1)
-    assert not ms.check_policy(policy, PredatorPrey.layout).errors
+    assert not ms.check_policy(policy, PredatorPrey(envs=2)).errors

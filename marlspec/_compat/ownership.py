@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-def _holders(values: Mapping[Any, Tensor], key: Any) -> tuple[int, int, int]:
+def _holders(values: Mapping[Any, Any], key: Any) -> tuple[int, int, int]:
     return (
         sys.getrefcount(values[key]),
         values[key]._use_count(),

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import os
+import secrets
 import site
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+_TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first
+
+
+def _restore(before: dict[str, str], names: list[str]) -> None:
+    for name in names:
+        os.environ.pop(name, None)
+    os.environ.update({name: before[name] for name in names if name in before})
 
 
 @contextmanager
@@ -23,6 +32,7 @@ def local_ray(ray: Any, cpus: int) -> Iterator[None]:
             "HOME": home,
             "USERPROFILE": home,
             "PYTHONUSERBASE": site.getuserbase(),
+            "RAY_AUTH_TOKEN": before.get("RAY_AUTH_TOKEN", _TOKEN),  # else it is kept under HOME
             "RAY_USAGE_STATS_ENABLED": "0",
             # Otherwise Ray swaps 127.0.0.1 for the address that routes to a public DNS server.
             constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
@@ -30,20 +40,17 @@ def local_ray(ray: Any, cpus: int) -> Iterator[None]:
         os.environ.update(settings)
         constants.ENABLE_RAY_CLUSTER = False  # the same setting, which this process read at import
         try:
-            try:
-                ray.init(
-                    address="local",
-                    num_cpus=cpus,
-                    include_dashboard=False,
-                    object_store_memory=2**28,
-                    runtime_env={"env_vars": {"HOME": own_home}},
-                    _node_ip_address="127.0.0.1",
-                )
-            finally:
-                for name in settings:
-                    del os.environ[name]
-                os.environ.update({name: before[name] for name in settings if name in before})
+            ray.init(
+                address="local",
+                num_cpus=cpus,
+                include_dashboard=False,
+                object_store_memory=2**28,
+                runtime_env={"env_vars": {"HOME": own_home}},
+                _node_ip_address="127.0.0.1",
+            )
+            _restore(before, ["HOME", "USERPROFILE"])
             yield
         finally:
             ray.shutdown()
+            _restore(before, [*settings, "RAY_AUTH_MODE"])
             constants.ENABLE_RAY_CLUSTER = clustered

@@ -244,11 +244,9 @@ class Proof:
             raise SpecError(self.lab.found)
         found = explained(self.lab, run, script, run.faults[0])
         message = f"it {condition or 'depends on the sizes'}: with {where}, {found.message}"
-        problem = Problem("size_dependent", message, found.key, found.hint, reproduce=where)
-        details = {"expected": found.expected, "got": found.got, "traceback": found.traceback}
-        raise SpecError(
-            [replace(problem, location=line or found.location, check="proof", **details)]
-        )  # type: ignore[arg-type]
+        found = replace(found, code="size_dependent", message=message, severity="error", context="")
+        location = line or found.location
+        raise SpecError([replace(found, location=location, reproduce=where, check="proof")])
 
     def _untraceable(self, error: Exception) -> str:
         if isinstance(error, Untraceable):

@@ -152,13 +152,13 @@ class Agent(TensorDictSequential):
         """Q-values, `[..., time, agent, action]`, for the steps after the burn-in."""
         data = batch.select(*self.in_keys, strict=False)
         rest = data[..., burn_in:].clone()
+        if burn_in and self.memory is not None:
+            with torch.no_grad(), set_recurrent_mode(False):
+                states = data[..., 0].select(*self.memory.state_keys, strict=False)
+                for step in self.module[0](data[..., :burn_in]).unbind(-1):
+                    states = self.memory(step.update(states))["next"]
+            rest[..., 0] = states
         with set_recurrent_mode(True):
-            if burn_in and self.memory is not None:
-                with torch.no_grad():
-                    warmed = self(data[..., :burn_in])[..., -1]
-                for key in self.memory.state_keys:
-                    state = warmed[("next", *key)].unsqueeze(batch.ndim - 1)
-                    rest[key] = torch.cat([state, rest[..., 1:][key]], batch.ndim - 1)
             return self(rest)[self.group, "action_value"]  # type: ignore[no-any-return]
 
 

@@ -25,7 +25,7 @@ def collect(
     seed: int = 0,
     address: str | None = None,
 ) -> Iterator[TensorDictBase]:
-    """Batches of `[workers * env, steps]`, from a fixed policy or else from random actions."""
+    """Batches of `[worker, env, steps]`, from a fixed policy or else from random actions."""
     ray = require("ray", "ray")
     from torchrl.collectors.distributed import RayCollector
 

@@ -124,7 +124,13 @@ class _Task(_TaskClass):
 
     def _select(self, env: EnvBase, *kinds: str, shared: bool = False) -> Composite | None:
         keys = [leaf.key for leaf in self._leaves(*kinds, shared=shared)]
-        return env.full_observation_spec_unbatched.select(*keys).clone() if keys else None
+        spec = env.full_observation_spec_unbatched
+        chosen = Composite(device=spec.device)
+        for key in keys:
+            if key[0] in self.layout.groups and key[0] not in chosen.keys():
+                chosen[key[0]] = Composite(shape=spec[key[0]].shape, device=spec.device)
+            chosen[key] = spec[key].clone()
+        return chosen if keys else None
 
     def get_env_transforms(self, env: EnvBase) -> list[Transform]:
         seen = [*self._leaves("observation", "padding"), *self._leaves("observation", shared=True)]

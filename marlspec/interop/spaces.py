@@ -55,8 +55,8 @@ def space_of(leaf: Leaf, agent: int) -> Any:
         torch.as_tensor(end if bound is None else bound, dtype=dtype).expand(leaf.shape)
         for bound, end in zip((leaf.low, leaf.high), ends)
     )
-    low, high = (b.reshape(-1, *own)[agent].numpy().copy() for b in (low, high))
-    return spaces.Box(low, high, own, low.dtype.type)
+    least, most = (b.reshape(-1, *own)[agent].numpy().copy() for b in (low, high))
+    return spaces.Box(least, most, own, least.dtype.type)
 
 
 def features_of(space: Any, key: Key, masked: bool = False) -> Any:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.nodes import MappingNode, ScalarNode
 
 from marlspec.problems import Problem, SpecError
@@ -32,6 +33,7 @@ def _yaml() -> YAML:
     """YAML 1.2, in which `no` is text and `1e-3` a number. Safe mode builds plain data only."""
     yaml = YAML(typ="safe", pure=True)
     yaml.width, yaml.sort_base_mapping_type_on_output = 100, False  # type: ignore[assignment]
+    yaml.max_depth = MAX_NESTING
     return yaml
 
 
@@ -55,7 +57,7 @@ def read_file(path: Path) -> tuple[Any, Place]:
         raise bad_file(f"{path}: {error.problems[0].message}", error.problems[0].hint) from None
     except UnicodeDecodeError:
         raise bad_file(f"{path} is not UTF-8 text", "save it with the encoding UTF-8") from None
-    except RecursionError:
+    except (RecursionError, MaxDepthExceededError):
         raise bad_file(f"{path} nests deeper than {MAX_NESTING}", "flatten it") from None
     except (YAMLError, ValueError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)

@@ -62,7 +62,7 @@ class Memory(TensorDictModuleBase):
         self.layout, self.group, self.input_size = layout, group, input_size
         self.state_shape = (num_layers, hidden_size)
         self.state_keys = [(group, f"{name}_{part}") for part in self.parts]
-        self.in_keys = [in_key, *self.state_keys, "is_init"]
+        self.in_keys: list[Any] = [in_key, *self.state_keys, "is_init"]
         self.out_keys = [(group, name), *(("next", *key) for key in self.state_keys)]
         self.core = module(
             input_size=input_size,
@@ -117,5 +117,7 @@ class Memory(TensorDictModuleBase):
         if tensordict.get(("next", self.group), None) is None:
             tensordict.set(("next", self.group), tensordict.get(self.group).empty())
         for part, key in zip(self.parts, self.state_keys):
-            tensordict.set(("next", *key), out["next", part])
+            # On a sequence TorchRL gives zeros for most steps; keep the states that were stored.
+            if not self.core.recurrent_mode or ("next", *key) not in tensordict.keys(True):
+                tensordict.set(("next", *key), out["next", part])
         return tensordict

@@ -52,9 +52,10 @@ def guarded(modules: dict[nn.Module, str]) -> Iterator[None]:
         module.training = False
         if getattr(module, "running_mean", 0) is None and "BatchNorm" in type(module).__name__:
             # Without running statistics it pools the batch even in eval mode, by design.
-            like = {"device": next((p.device for p in module.parameters()), None)}
-            module.running_mean = torch.zeros(module.num_features, **like)  # type: ignore[arg-type]
-            module.running_var = torch.ones(module.num_features, **like)  # type: ignore[arg-type]
+            norm: Any = module
+            device = next((weight.device for weight in module.parameters()), None)
+            norm.running_mean = torch.zeros(norm.num_features, device=device)
+            norm.running_var = norm.running_mean + 1
     try:
         yield
     finally:

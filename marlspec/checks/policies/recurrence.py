@@ -85,7 +85,7 @@ def _check_stateless(bench: Bench, values: Values, batch: Batch) -> None:
 def check_replay(bench: Bench, batch: Batch) -> None:
     """Act step by step through staggered starts; the stored sequence must give the same."""
     env, time = batch
-    steps, acted = [], []
+    steps, acted = list[Values](), list[Values]()
     for t in range(time.size):
         values = bench.draw((env,), t)
         for key in [key for key in values if key[-1] == "is_init"]:

@@ -65,8 +65,8 @@ class Judge:
         for rule in self.rules[phase]:
             if isinstance(rule, FlagsAgree) and rule.truncated in unsound:
                 continue
-            if rule.needs <= sound.keys() and (problem := self._apply(rule, sound, rows)):
-                yield problem
+            if rule.needs <= sound.keys() and (found := self._apply(rule, sound, rows)):
+                yield found
         for key in self.contract.ranked({k: 0 for k, v in sound.items() if v.requires_grad})[:1]:
             hint = "use .detach() or torch.no_grad(), unless the env is meant to be differentiable"
             yield Problem(

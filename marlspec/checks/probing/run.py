@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from tensordict import TensorDictBase
@@ -327,7 +327,7 @@ def _pools_rows(env: EnvBase) -> bool:
     return any(type(part).__name__.startswith(pooling) for part in parts)
 
 
-def _is_dense(value: Any) -> bool:
+def _is_dense(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and not value.is_nested and value.layout is torch.strided
 
 

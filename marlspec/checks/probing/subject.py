@@ -6,7 +6,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
@@ -17,7 +17,7 @@ from marlspec.envs.preflight import arguments_with, why_no_twin
 from marlspec.problems import did_you_mean, refusal
 
 Sizes = Mapping[str, Any]
-Target = EnvBase | Callable[..., EnvBase]
+Target: TypeAlias = EnvBase | Callable[..., EnvBase]
 
 
 class Skip(Exception):
