@@ -49,10 +49,8 @@ def main():
             ", ".join(sorted({p.code for p in ps})) or "none"
             for ps in (report.errors, report.warnings)
         ]
-        print(
-            f"{name}: errors: {found[0]}; warnings: {found[1]}; check_env_specs {peer}; {seconds:.0f} s",
-            flush=True,
-        )
+        verdicts = f"errors: {found[0]}; warnings: {found[1]}; check_env_specs {peer}"
+        print(f"{name}: {verdicts}; {seconds:.0f} s", flush=True)
         if "-v" in sys.argv:
             print(report, flush=True)
 

@@ -6,6 +6,7 @@ import difflib
 import linecache
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from marlspec._html import problem_html
@@ -64,7 +65,9 @@ class Problem:
 
 
 def _show_line(file: str, line: int) -> str:
-    return f"{file}:{line}\n{linecache.getline(file, line).strip()}".strip()
+    in_notebook = Path(file).parent.name.startswith("ipykernel_")  # a name that leads nowhere
+    place = f"line {line} of its cell" if in_notebook else f"{file}:{line}"
+    return f"{place}\n{linecache.getline(file, line).strip()}".strip()
 
 
 class SpecError(ValueError):

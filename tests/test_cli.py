@@ -28,7 +28,8 @@ class Deaf(Swarm):
         return super().transition(state, {"agents": 0})
 
 def policy():
-    return TensorDictModule(torch.nn.Linear(4, 3), [("agents", "observation")], [("agents", "action")])
+    keys = Swarm.layout.keys("agents")
+    return TensorDictModule(torch.nn.Linear(4, 3), [keys.observation], [keys.action])
 """
 
 
@@ -119,7 +120,8 @@ class TestSwarm(EnvTests):
 
 def test_env_tests_fail_and_skip_check_by_check(mine, tmp_path):
     Swarm.layout.resize(agents=2).save(tmp_path / "old.yaml")
-    suite = "from marlspec.testing import EnvTests\nclass TestFlat(EnvTests):\n env = Flat\n snapshot = 'old.yaml'"
+    suite = "from marlspec.testing import EnvTests\n"
+    suite += "class TestFlat(EnvTests):\n env = Flat\n snapshot = 'old.yaml'"
     (tmp_path / "test_it.py").write_text(SOURCE + suite)
     command = [sys.executable, "-m", "pytest", "-q", "-rsf", "test_it.py"]
     out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout

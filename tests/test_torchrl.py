@@ -104,3 +104,15 @@ def test_an_unchecked_tensordict_is_an_ordinary_one():
         assert name == "_tensordict" or getattr(made, name) == value
     assert is_plain(made) and list(entries(made)) == ["x"]
     assert not is_plain(made.clone().lock_()) and not is_plain(made.refine_names("env"))
+
+
+def test_a_local_class_reaches_spawned_workers():
+    class Local(Swarm):
+        def initial(self):
+            return {name: value * 0 for name, value in super().initial().items()}
+
+    env = ParallelEnv(2, Local, mp_start_method="spawn")
+    try:
+        assert not env.reset()["agents", "observation"].any()
+    finally:
+        env.close()

@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
+import copyreg
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import cloudpickle
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase, SerialEnv
 from torchrl.envs.utils import _make_compatible_policy
 
 
-class HookedEnv(EnvBase):
+class _Portable(type(EnvBase)):  # type: ignore[misc]
+    """Marks classes that pickle by value where a spawned worker could not import them."""
+
+
+def _reduce_class(cls: type) -> Any:
+    in_notebook = cls.__module__ == "__main__" and not hasattr(sys.modules["__main__"], "__file__")
+    if in_notebook or "<locals>" in cls.__qualname__:
+        return cloudpickle.loads, (cloudpickle.dumps(cls),)
+    return cls.__qualname__
+
+
+copyreg.pickle(_Portable, _reduce_class)
+
+
+class HookedEnv(EnvBase, metaclass=_Portable):
     """An `EnvBase` that sees both sides of a reset before TorchRL merges them."""
 
     def _before_merge(self, old: TensorDictBase, fresh: TensorDictBase) -> None:

@@ -58,7 +58,7 @@ def train(
 ) -> tuple[Any, list[float]]:
     """Train every group. Returns the joint policy, and the first group's reward per step."""
     torch.manual_seed(seed)
-    env = Swarm(envs=64) if env is None else env
+    env = Swarm(envs=64, track="is_init") if env is None else env
     env.set_seed(seed)
     learners = [Learner(env.layout, group) for group in env.layout.groups]
     policy = TensorDictSequential(*(learner.actor for learner in learners))

@@ -45,7 +45,7 @@ class _Vector(nn.Module):
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
-class _Actor(ProbabilisticActor):
+class Actor(ProbabilisticActor):
     """Writes each action under its own key, beside the packed sample that losses read."""
 
     actions: Sequence[Leaf]
@@ -118,7 +118,7 @@ class Wiring:
         """A stochastic policy within the masks and bounds, from a network of `output_width`."""
         parameters = (self.group, "parameters")
         masks = {f"mask{i}": leaf.mask for i, leaf in enumerate(self._actions) if leaf.mask}
-        actor = _Actor(
+        actor = Actor(
             self._network(network, parameters),
             in_keys={"parameters": parameters, **masks},
             out_keys=[self._sample],

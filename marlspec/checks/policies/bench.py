@@ -155,7 +155,7 @@ class Bench:
             got = ", ".join(
                 signature(t.dtype, self.inputs.name(t.shape, batch)) for t in tensors[:3]
             )
-        hint = "accept any leading batch axes: count axes from the end, and flatten for layers that need it"
+        hint = "take any batch: count axes from the end, and flatten for layers that need it"
         trace = self.user.traceback(error)
         yield Problem(
             "crash", f"{who} raised {describe(error)}", None, hint, got=got, traceback=trace

@@ -114,7 +114,7 @@ class Judge:
         return {("done",): over.unsqueeze(-1)}
 
     def _unwritten_flags(self, values: dict[Key, Any], sound: dict[Key, Any]) -> Iterator[Problem]:
-        """TorchRL derives `done` and `terminated` from each other, and fills the rest with False."""
+        """TorchRL derives `done` and `terminated` from each other; the rest become False."""
         for level in self.levels:
             done, terminated, truncated = ((*level, name) for name in FLAGS)
             if done not in values and terminated not in values:
