@@ -249,3 +249,55 @@ def test_unbounded_and_tracked_features_draw_no_false_alarm():
 
     assert codes(ms.diagnose(Shaped, kwargs={"shape": "time=? 2"}, steps=8)) == []
     assert codes(ms.diagnose(Shaped, kwargs={"history": 2, "track": True}, steps=8)) == []
+
+
+class RootNeverEnds(plane.PlaneEnv):
+    def _root_flags(self):
+        return dict.fromkeys(plane.FLAGS, torch.zeros_like(self.clock, dtype=torch.bool))
+
+
+class AgentsMissTheCut(plane.PlaneEnv):
+    def _agent_flags(self):
+        crashed = self._crashed()
+        return {"done": crashed, "terminated": crashed, "truncated": torch.zeros_like(crashed)}
+
+
+@pytest.mark.parametrize(
+    ("env", "key"), [(RootNeverEnds, ("done",)), (AgentsMissTheCut, ("agents", "done"))]
+)
+def test_flags_of_the_env_and_its_agents_must_agree(env, key):
+    (problem,) = ms.diagnose(env(2, 3), steps=35, ignore="nested_flags").problems
+    assert (problem.code, problem.key) == ("done_mismatch", key)
+
+
+class Scored(plane.RootFlagsOnly):
+    """Logs a batch-wide mean under info, which nothing trains on."""
+
+    def _make_observation_spec(self):
+        spec = super()._make_observation_spec()
+        return spec.set("info", Composite(mean=Unbounded((4, 1)), shape=[4]))
+
+    def _observe(self):
+        return super()._observe().set(("info", "mean"), self.pos.mean().repeat(4, 1))
+
+
+def test_mixing_in_info_is_only_a_warning():
+    (problem,) = ms.diagnose(Scored(4, 3), steps=5).problems
+    assert (problem.code, problem.severity) == ("envs_mixed", "warning")
+
+
+class Respawning(plane.RootFlagsOnly):
+    """How many numbers it draws depends on every env's play."""
+
+    def _move(self, thrust):
+        super()._move(thrust)
+        reached = self._distance()[..., 0] < 0.5
+        self.goal[reached] = torch.rand(int(reached.sum()), 2, generator=self.rng) - 0.5
+
+
+def test_a_shifting_random_stream_is_no_fault_and_hides_none():
+    class Mixed(Respawning, plane.TeamBonusOverEnvs):
+        pass
+
+    assert codes(ms.diagnose(Respawning(4, 3), steps=8)) == []
+    assert codes(ms.diagnose(Mixed(4, 3), steps=8)) == ["envs_mixed"]

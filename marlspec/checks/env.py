@@ -17,8 +17,8 @@ from marlspec.checks.policy import policy_report
 from marlspec.checks.probing.contract import Contract
 from marlspec.checks.probing.draws import seed_globals
 from marlspec.checks.probing.lab import Lab
-from marlspec.checks.probing.run import OWNERSHIP, Watch
 from marlspec.checks.probing.subject import NotAnEnv, Skip, Subject, Target, close
+from marlspec.checks.probing.witness import OWNERSHIP, Watch, own_work
 from marlspec.checks.proof import add_proof
 from marlspec.checks.report import Report
 from marlspec.checks.resets import check_resets
@@ -26,7 +26,7 @@ from marlspec.checks.seeding import check_seeding
 from marlspec.checks.sizes import check_sizes
 from marlspec.checks.specs import spec_problems
 from marlspec.envs.preflight import keeping_random_state
-from marlspec.problems import Problem, SpecError, refusal
+from marlspec.problems import SpecError, refusal
 
 _DYNAMIC: dict[str, Callable[[Lab], None]] = {
     "outputs": check_outputs,
@@ -93,6 +93,8 @@ def _run_all(lab: Lab, policy: Any, progress: Callable[[str], object]) -> None:
             report.ran.append(name)
         except Skip as reason:
             report.skipped[name] = str(reason)
+            if name == "outputs":  # the rest rely on outputs being well formed
+                lab.blocker = str(reason)
         for i, problem in enumerate(lab.found[count:], count):
             lab.found[i] = replace(
                 problem, check="ownership" if problem.code in OWNERSHIP else name
@@ -102,16 +104,11 @@ def _run_all(lab: Lab, policy: Any, progress: Callable[[str], object]) -> None:
     for name, run in _DYNAMIC.items():
         attempt(name, run)
         if name == "outputs":  # one tour serves both
-            attempt("ownership", _needs_outputs)
+            attempt("ownership", lambda lab: None)
     if lab.is_functional:
         attempt("proof", add_proof)
     if policy is not None:
         attempt("policy", lambda lab: _check_policy(lab, policy))
-
-
-def _needs_outputs(lab: Lab) -> None:
-    if "outputs" in lab.report.skipped:
-        raise Skip(lab.report.skipped["outputs"])
 
 
 def _check_specs(lab: Lab) -> None:
@@ -131,8 +128,11 @@ def _check_specs(lab: Lab) -> None:
             lab.add(replace(fault.problem, location=subject.user.raised(error)), subject.sizes)
         lab.blocker = "the env could not be built"
         raise Skip(lab.blocker) from None
-    lab.learn(env, Contract(env))
-    found: list[Problem] = list(spec_problems(env, lab.contract))
+    lab.blocker = "the env's specs could not be read"
+    with own_work():
+        lab.learn(env, Contract(env))
+        found = list(spec_problems(env, lab.contract))
+    lab.blocker = ""
     if subject.instance is None:
         close(env)
     for problem in found:

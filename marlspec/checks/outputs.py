@@ -9,7 +9,8 @@ from torch import Tensor
 
 from marlspec.checks.probing.actions import Actions, Style
 from marlspec.checks.probing.lab import Lab, Script
-from marlspec.checks.probing.run import Frame, Run, Watch
+from marlspec.checks.probing.run import Frame, Run
+from marlspec.checks.probing.witness import Watch
 
 
 def first_rows(like: Tensor, count: int) -> Tensor:

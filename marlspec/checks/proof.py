@@ -15,8 +15,8 @@ from marlspec.checks.locating.frames import Location, describe
 from marlspec.checks.outputs import tour
 from marlspec.checks.probing.contract import Contract
 from marlspec.checks.probing.lab import Lab
-from marlspec.checks.probing.run import Watch
 from marlspec.checks.probing.subject import Skip, Subject, Target
+from marlspec.checks.probing.witness import Watch
 from marlspec.checks.proving.regions import Undecided, loosened, show, witness
 from marlspec.checks.proving.tracing import (
     Recipe,

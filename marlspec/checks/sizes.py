@@ -12,8 +12,9 @@ from marlspec.checks.locating.frames import describe
 from marlspec.checks.locating.tape import ancestors
 from marlspec.checks.outputs import tour
 from marlspec.checks.probing.lab import SHAPES, Lab, Script
-from marlspec.checks.probing.run import Fault, Run, Watch
+from marlspec.checks.probing.run import Run
 from marlspec.checks.probing.subject import Sizes, Skip
+from marlspec.checks.probing.witness import Fault, Watch
 from marlspec.checks.specs import spec_problems
 from marlspec.problems import Problem, SpecError
 

@@ -13,7 +13,10 @@ import torch
 
 from marlspec._compat.tracing import Operation, Watching
 
+Draw = tuple[str, int]  # "torch" or "other", and a fingerprint
 MAX_OBJECTS = 5000
+# How much of the stream these take depends on their inputs.
+_REJECTING = ("poisson", "binomial", "_standard_gamma", "_sample_dirichlet")
 
 
 def seed_globals(seed: int) -> None:
@@ -25,7 +28,7 @@ def seed_globals(seed: int) -> None:
 
 
 @contextmanager
-def noting_draws(env: object, into: list[int]) -> Iterator[None]:
+def noting_draws(env: object, into: list[Draw]) -> Iterator[None]:
     """Add a fingerprint of the generator after each torch draw, and of any other that moved."""
 
     def note(operation: Operation) -> Any:
@@ -35,13 +38,15 @@ def noting_draws(env: object, into: list[int]) -> Iterator[None]:
             state = torch.get_rng_state() if generator is None else generator.get_state()
             if generator is None and torch.cuda.is_initialized():
                 state = torch.cat([state, *torch.cuda.get_rng_state_all()])
-            into.append(hash(state.numpy().tobytes()))
+            rates = operation.inputs if operation.name in _REJECTING else []
+            seen = [tuple(rate.flatten().tolist()) for rate in rates]
+            into.append(("torch", hash((state.numpy().tobytes(), *seen))))
         return result
 
     before = other_states(env)
     with Watching(note):
         yield
-    into.extend(sorted(other_states(env) - before))
+    into.extend(("other", state) for state in sorted(other_states(env) - before))
 
 
 def other_states(env: object) -> set[int]:

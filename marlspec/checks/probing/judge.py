@@ -62,6 +62,7 @@ class Judge:
         sound = {key: value for key, value in sound.items() if value is not None}
         if phase == "step":
             yield from self._unwritten_flags(values, sound)
+            yield from self._levels_disagree(sound)
         for rule in self.rules[phase]:
             if isinstance(rule, FlagsAgree) and rule.truncated in unsound:
                 continue
@@ -112,6 +113,23 @@ class Judge:
                 if flag is not None and flag.shape[:-1] == slots[: flag.ndim - 1]:
                     over = over | align(flag.bool().any(-1), over)
         return {("done",): over.unsqueeze(-1)}
+
+    def _levels_disagree(self, values: dict[Key, Any]) -> Iterator[Problem]:
+        """TorchRL resets on the root flag alone, and per-agent losses read the group's alone."""
+        flags = {g: values[g, "done"] for g in self.contract.groups if (g, "done") in values}
+        root, cut = values.get(("done",)), values.get(("truncated",))
+        if not flags or root is None or root.shape != (*self.contract.batch_size, 1):
+            return
+        whole = {g: flag.bool().reshape(*root.shape, -1).all(-1) for g, flag in flags.items()}
+        acting = {leaf.group for leaf in self.contract.actions}
+        if acting <= flags.keys() and (torch.stack([*whole.values()]).all(0) & ~root.bool()).any():
+            message = "every agent is done, but the env is not, so it is never reset"
+            yield Problem("done_mismatch", message, ("done",), "set it when all agents are done")
+        for group in whole if cut is not None and cut.shape == root.shape else ():
+            if (~whole[group] & cut.bool()).any():  # type: ignore[union-attr]
+                message = "the episode is cut, but not for every agent, whose returns then run on"
+                hint = "expand the root's truncated to the agents"
+                yield Problem("done_mismatch", message, (group, "done"), hint, "warning")
 
     def _unwritten_flags(self, values: dict[Key, Any], sound: dict[Key, Any]) -> Iterator[Problem]:
         """TorchRL derives `done` and `terminated` from each other; the rest become False."""

@@ -16,8 +16,10 @@ from marlspec.checks.locating import blame
 from marlspec.checks.locating.frames import Location
 from marlspec.checks.probing.actions import Actions
 from marlspec.checks.probing.contract import Contract, public
-from marlspec.checks.probing.run import OWNERSHIP, Fault, Frame, Halt, Run, Watch
+from marlspec.checks.probing.draws import Draw
+from marlspec.checks.probing.run import Frame, Run
 from marlspec.checks.probing.subject import Sizes, Skip, Subject, core
+from marlspec.checks.probing.witness import OWNERSHIP, Fault, Halt, Watch
 from marlspec.checks.report import Report
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.rows import grow
@@ -26,6 +28,7 @@ from marlspec.problems import Key, Problem, dotted
 from marlspec.validation.rules import align
 
 Script = Callable[[Run], Iterator[Frame]]
+SEEDS = 5
 SHAPES = (
     *("missing_env_axis", "missing_agent_axis", "swapped_axes", "missing_trailing_one"),
     *("extra_axis", "wrong_shape", "size_dependent"),
@@ -211,7 +214,7 @@ class Lab:
         keys = self.contract.ranked(places)
         return Difference(keys, places[keys[0]], (a, b), index) if keys else None
 
-    def draws(self, script: Script, until: int) -> list[list[int]]:
+    def draws(self, script: Script, until: int) -> list[list[Draw]]:
         with closing(self.sound(script, Watch(draws=True))) as frames:
             return [frame.draws for _, frame in zip(range(until + 1), frames)]
 
@@ -228,28 +231,44 @@ class Lab:
         found = self.differ(base or list(self.sound(first)), second, rows, info=not told)
         if found is None:
             return False
-        if self._by_chance(first, second, rows, found.index):
+        if (witness := self._beyond_chance(first, second, rows, found)) is None:
             self.inconclusive += 1
             return False
+        lab, found = witness
         key, message = found.keys[0], problem.message.format(row=found.row)
         problem = replace(problem, key=key, message=message, context=found.when)
         if problem.code == "envs_mixed" and rows is not None:
-            problem = replace(problem, location=self._mixer(first, second, found, ~rows))
-        self.add(replace(problem, severity="warning") if "info" in key else problem, self.sizes)
+            problem = replace(problem, location=lab._mixer(first, second, found, ~rows))
+        lab.add(replace(problem, severity="warning") if "info" in key else problem, self.sizes)
         return "info" not in key
 
-    def _by_chance(self, first: Script, second: Script, rows: Tensor | None, index: int) -> bool:
-        drawn = self.draws(first, index)
-        if drawn != self.draws(second, index):
-            return True
-        # A sampler that rejects, such as Poisson's, can shift and yet end in the same state.
-        for seed in range(1, 5) if any(drawn) else ():
-            other = copy.copy(self)
-            other.seed += seed
-            found = other.differ(list(islice(other.sound(first), index + 8)), second, rows)
-            if found and other.draws(first, found.index) != other.draws(second, found.index):
-                return True
-        return False
+    def _beyond_chance(
+        self, first: Script, second: Script, rows: Tensor | None, found: Difference
+    ) -> tuple[Lab, Difference] | None:
+        """A difference that a shifted random stream does not explain, under this or a later seed.
+
+        torch's draws are seen one by one, so equal records settle it. Other generators are seen
+        once a step, and a sampler that rejects can shift and yet end in the same state.
+        """
+        coarse, horizon = None, found.index + 8
+        for offset in range(SEEDS):
+            lab = copy.copy(self)
+            lab.seed += offset
+            if offset:
+                base = list(islice(lab.sound(first), horizon))
+                if (again := lab.differ(base, second, rows)) is None:
+                    continue
+                found = again
+            drawn = lab.draws(first, found.index)
+            by_torch = all(source == "torch" for draws in drawn for source, _ in draws)
+            if drawn != lab.draws(second, found.index):
+                if not by_torch or self.inconclusive >= 2:
+                    return None
+            elif by_torch:
+                return lab, found
+            else:
+                coarse = coarse or (lab, found)
+        return coarse
 
     def _mixer(
         self, first: Script, second: Script, found: Difference, changed: Tensor

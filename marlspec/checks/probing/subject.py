@@ -102,7 +102,9 @@ class Subject:
                 self.user.files.update(inspect.unwrap(f).__code__.co_filename for f in functions)
         self.user.files -= {inspect.getfile(EnvBase), inspect.getfile(SerialEnv)}
         varies = isinstance(env, Env) and env.batch_size and not why_no_twin(env)
-        if varies and not any(size == env.layout.envs for size in self.sizes.values()):
+        groups = env.layout.groups if varies else ()
+        given = [size for name, size in self.sizes.items() if name not in groups]
+        if varies and env.layout.envs not in given:
             self.sizes["envs"], self._twin = env.layout.envs, partial(_with_envs, env.layout.envs)
         return env
 
