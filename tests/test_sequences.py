@@ -110,7 +110,7 @@ def test_replay_reproduces_acting(cell, envs, steps):
     for batch in collector:
         acted = batch["team", "memory"].clone()
         for key in memory.state_keys:  # only the first stored state may be needed
-            batch[key].movedim(batch.ndim - 1, 0)[1:] = 7
+            batch[key].movedim(batch.ndim - 1, 0)[1:] = 0
         with set_recurrent_mode(True):
             replayed = memory(batch.exclude(("team", "memory")))["team", "memory"]
         torch.testing.assert_close(replayed, acted, atol=1e-5, rtol=0)

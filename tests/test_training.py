@@ -8,7 +8,7 @@ from torchrl.objectives import ClipPPOLoss, DQNLoss
 from torchrl.objectives.value import GAE
 
 import marlspec as ms
-from marlspec.examples import FuelMarket, PredatorPrey, TicTacToe, mappo, qmix
+from marlspec.examples import FuelMarket, PredatorPrey, Swarm, TicTacToe, mappo, qmix
 from marlspec.sequences import Memory
 from marlspec.training import Wiring
 
@@ -166,3 +166,18 @@ def test_the_mappo_script_trains_any_example(env):
 def test_the_qmix_script_trains_a_mortal_group():
     policy, _ = qmix.train(PredatorPrey(envs=2), "prey", iterations=1)
     assert not ms.check_policy(policy, PredatorPrey(envs=2)).errors
+
+
+def test_gae_gets_the_right_values_from_a_recurrent_critic():
+    env = Swarm(envs=3, horizon=4)
+    wiring = Wiring(env.layout, "agents")
+    memory = Memory(env.layout, "agents", 8, in_key=("agents", "inputs"), input_size=4)
+    actor, critic = wiring.actor(memory, nn.Linear(8, 4)), wiring.critic(memory, nn.Linear(8, 1))
+    gae = wiring.configure(GAE(gamma=0.9, lmbda=0.9, value_network=critic))
+    with torch.no_grad():
+        batch = wiring.prepare(memory.attach(env).rollout(10, actor, break_when_any_done=False))
+        stepwise = [critic(part.clone())[wiring.keys.value] for part in (batch, batch["next"])]
+        batch = gae(batch)
+    torch.testing.assert_close(
+        [part[wiring.keys.value] for part in (batch, batch["next"])], stepwise
+    )

@@ -157,7 +157,8 @@ class Agent(TensorDictSequential):
                 states = data[..., 0].select(*self.memory.state_keys, strict=False)
                 for step in self.module[0](data[..., :burn_in]).unbind(-1):
                     states = self.memory(step.update(states))["next"]
-            rest[..., 0] = states
+            starts = rest[..., 0]["is_init"].squeeze(-1)
+            rest[..., 0] = states.masked_fill(starts, 0)
         with set_recurrent_mode(True):
             return self(rest)[self.group, "action_value"]  # type: ignore[no-any-return]
 

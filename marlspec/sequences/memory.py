@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-import torch
 from tensordict import TensorDict, TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModuleBase
 from torchrl.data import Composite, Unbounded
@@ -14,7 +13,6 @@ from torchrl.modules import GRUModule, LSTMModule
 from marlspec.layout.axes import signature
 from marlspec.layout.layout import Layout
 from marlspec.problems import Key, did_you_mean, refusal
-from marlspec.validation.rules import align
 
 _CELLS = {"lstm": (LSTMModule, ("hidden", "cell")), "gru": (GRUModule, ("hidden",))}
 
@@ -104,9 +102,9 @@ class Memory(TensorDictModuleBase):
         rows = TensorDict({"x": x, "is_init": starts}, x.shape[:-1])
         for part, key in zip(self.parts, self.state_keys):
             state = tensordict.get(key, None)
-            state = x.new_zeros(*rows.shape, *self.state_shape) if state is None else state
-            # On a sequence, TorchRL would start from the stored state even at an episode's start.
-            rows[part] = torch.where(align(starts, state), 0, state)
+            # On a sequence, "is_init" means "go on from the stored state", which a reset zeroed.
+            # GAE and slice samplers rely on that, so the state must not be cleared here.
+            rows[part] = x.new_zeros(*rows.shape, *self.state_shape) if state is None else state
         if self.core.recurrent_mode:
             steps = rows.transpose(-1, -2) if rank else rows.unsqueeze(-1)  # [..., agent, time]
             out = self.core(steps.reshape(-1, steps.shape[-1])).reshape(steps.shape)

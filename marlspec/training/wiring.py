@@ -10,13 +10,15 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
-from torchrl.modules import ProbabilisticActor, QValueModule
+from torchrl.modules import ProbabilisticActor, QValueModule, set_recurrent_mode
 from torchrl.objectives import QMixerLoss
+from torchrl.objectives.value import ValueEstimatorBase
 
 from marlspec.layout.axes import UNBOUNDED
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, refusal
+from marlspec.sequences.memory import Memory
 from marlspec.training.distribution import Joint, unpack, width
 from marlspec.validation.rules import align
 
@@ -172,6 +174,10 @@ class Wiring:
             message = f"expected a TorchRL loss or value estimator, got {type(module).__name__}"
             raise refusal(message, "pass one of those", code="bad_argument")
         loss: Any = module
+        critic = getattr(module, "value_network", None)
+        if isinstance(module, ValueEstimatorBase) and _remembers(critic):
+            # In step mode it would clear the memory at each episode's second step too.
+            loss.forward, loss.deactivate_vmap = set_recurrent_mode(True)(loss.forward), True
         loss.set_keys(
             **{name: key for name, key in names.items() if hasattr(loss.tensor_keys, name)}
         )
@@ -226,6 +232,10 @@ class Wiring:
                     counts = counts & align(mask, loss)
             terms.append(loss.masked_fill(~counts, 0).sum() / counts.sum().clamp(min=1))
         return torch.stack(terms).sum()
+
+
+def _remembers(network: Any) -> bool:
+    return isinstance(network, nn.Module) and any(isinstance(m, Memory) for m in network.modules())
 
 
 class _Pooled(nn.Module):
