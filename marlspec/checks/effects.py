@@ -8,7 +8,6 @@ from torch import Tensor
 from marlspec.checks.independence import every_row
 from marlspec.checks.probing.actions import Actions
 from marlspec.checks.probing.lab import Lab, episode
-from marlspec.checks.probing.run import Frame
 from marlspec.checks.probing.subject import Skip
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Problem
@@ -17,14 +16,12 @@ from marlspec.problems import Problem
 def check_effects(lab: Lab) -> None:
     if not lab.steers:
         raise Skip("the env samples its own actions, or has none")
-    rows, bases = every_row(lab), dict[int, list[Frame]]()
+    rows = every_row(lab)
 
     def matters(leaf: Leaf, where: Tensor | None) -> bool:
         for salt, other in enumerate((Actions(salt=1), Actions("highest"), Actions("idle"))):
-            if salt not in bases:
-                bases[salt] = list(lab.sound(episode(Actions(), lab.length, salt)))
             varied = Actions(other=other, where=where, key=leaf.key)
-            if lab.differ(bases[salt], episode(varied, lab.length, salt)):
+            if lab.differ(lab.opening(lab.length, salt), episode(varied, lab.length, salt)):
                 return True
         return False
 

@@ -29,9 +29,8 @@ _DISTURBED = Problem(
 def every_row(lab: Lab) -> Tensor:
     """A mask of all envs, provided that two plays from one seed can be compared."""
     if lab.rows is None:
-        script = episode(Actions(), min(lab.length, 8))
-        frames = list(lab.sound(script))
-        if lab.differ(frames, script):
+        frames = lab.opening(8)
+        if lab.differ(frames, episode(Actions(), 8)):
             raise Skip("the env does not repeat under one seed, so two runs cannot be compared")
         lab.rows = frames[0].ended.new_ones(frames[0].ended.shape)
     return lab.rows
@@ -60,7 +59,7 @@ def _actions_leak(lab: Lab, first: Tensor) -> bool:
     }
     for usual, others in pairs.items():
         plain = episode(usual, lab.length)
-        base = list(lab.sound(plain))
+        base = lab.opening(lab.length) if usual == Actions() else list(lab.sound(plain))
         for other, changed in [(others[0], first), (others[0], ~first), (others[1], ~first)]:
             varied = episode(Actions(usual.style, other=other, where=changed), lab.length)
             if lab.leak(plain, varied, ~changed, _MIXED, base):
@@ -81,8 +80,7 @@ def _resets_leak(lab: Lab, first: Tensor) -> None:
 
         return play
 
-    opening = list(lab.sound(episode(Actions(), WARM_UP + 1)))
-    warm_up = len(opening) - 2  # stop short of the first end
+    warm_up = len(lab.opening(WARM_UP + 1)) - 2  # stop short of the first end
     for chosen, actions in ((first, Actions("idle")), (~first, Actions())):
         if lab.leak(script(None, actions), script(chosen, actions), ~chosen, _DISTURBED):
             return

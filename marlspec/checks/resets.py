@@ -9,7 +9,7 @@ from torch import Tensor
 from marlspec.checks.independence import WARM_UP, every_row
 from marlspec.checks.outputs import first_rows
 from marlspec.checks.probing.actions import Actions
-from marlspec.checks.probing.lab import Lab, Script, episode, until_end
+from marlspec.checks.probing.lab import Lab, Script, until_end
 from marlspec.checks.probing.run import Frame, Run
 from marlspec.checks.probing.subject import Skip
 from marlspec.problems import Problem
@@ -58,8 +58,10 @@ def check_resets(lab: Lab) -> None:
     def leaks(
         problem: Problem, past: Actions, steps: int, chosen: Tensor | None, then: Actions, salt: int
     ) -> bool:
-        clean = _second_episode(past, 0, chosen, then, length)
-        lived = _second_episode(past, steps, chosen, then, length, salt)
+        # Idle play goes on to the time limit, where a clock that was not rewound shows.
+        follow = length if then is idle else min(length, 10)
+        clean = _second_episode(past, 0, chosen, then, follow)
+        lived = _second_episode(past, steps, chosen, then, follow, salt)
         return lab.leak(clean, lived, chosen, problem)
 
     # Both ways that TorchRL resets everything: with no input, and with a full mask.
@@ -74,8 +76,8 @@ def check_resets(lab: Lab) -> None:
         lab.report.skipped["resets of some envs"] = "the envs must be independent first"
         return
     # As long a past as no env ends in, so that the rest can be left running.
-    steps = len(list(lab.sound(episode(random, length, salt)))) - 2
+    steps = len(lab.opening(length, salt)) - 2
     first = first_rows(rows, 1)
     for chosen, lived, then in ((~first, min(steps, WARM_UP), idle), (first, steps, Actions())):
-        if leaks(_INCOMPLETE, random, lived, chosen, then, salt):
+        if leaks(_INCOMPLETE, Actions(), lived, chosen, then, salt):
             return

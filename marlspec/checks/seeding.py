@@ -18,7 +18,7 @@ _SEED_ALL = "in _set_seed, seed every generator that the env draws from"
 def check_seeding(lab: Lab) -> None:
     steps = min(lab.length, 30)
     usual = episode(Actions(), steps)
-    base = list(lab.sound(usual))
+    base = lab.opening(steps)
     if _repeats(lab, usual, base, steps) and _varies(lab, steps):
         _keeps_apart(lab, usual, base, steps)
 
@@ -65,7 +65,7 @@ def _repeats(lab: Lab, usual: Script, base: list[Frame], steps: int) -> bool:
 def _varies(lab: Lab, steps: int) -> bool:
     short = min(steps, 3)
     opening = episode(Actions(), short)
-    base = list(lab.sound(opening))
+    base = lab.opening(short)
     seeds = (lab.differ(base, episode(Actions(), short, salt)) for salt in range(1, TRIES))
     if not (by_seed := next(filter(None, seeds), None)):
         drawn = lab.draws(opening, short)

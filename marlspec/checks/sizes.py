@@ -38,15 +38,20 @@ def check_sizes(lab: Lab) -> None:
         raise Skip(f"{given}, to expose the swaps and broadcasts that equal sizes hide")
     distinct, before = _distinct(lab), len(lab.found)
     limit = min(lab.length, 40)
-    accepted = dict(usual)
-    for name in usual:
-        if _try(lab, {**usual, name: distinct[name]}, tour({"highest": min(limit, 12)}, [])):
-            accepted[name] = distinct[name]
-        elif any(problem.code in SHAPES for problem in lab.found):
-            return
-    if accepted == usual:
-        raise Skip("the env takes no other size")
-    if not _try(lab, accepted, tour({"random": limit, "idle": limit}, [])):
+    accepted, thorough = distinct, tour({"random": limit, "idle": limit}, [])
+    run = lab.play(thorough, distinct, Watch(outputs=True))
+    if run.halted:  # one size at a time tells which is to blame, or which the env refuses
+        accepted = dict(usual)
+        for name in usual:
+            if _try(lab, {**usual, name: distinct[name]}, tour({"highest": limit}, [])):
+                accepted[name] = distinct[name]
+            elif any(problem.code in SHAPES for problem in lab.found):
+                return
+        if accepted == usual:
+            if len(lab.found) > before:
+                return
+            raise Skip("the env takes no other size")
+    if not _try(lab, accepted, thorough, None if run.halted else run):
         return
     lab.sizes = accepted
     for name, size in usual.items():
@@ -73,9 +78,9 @@ def _distinct(lab: Lab) -> dict[str, Any]:
     return chosen
 
 
-def _try(lab: Lab, sizes: Sizes, script: Script) -> bool:
+def _try(lab: Lab, sizes: Sizes, script: Script, run: Run | None = None) -> bool:
     """Whether the env runs soundly at these sizes. Reports what is new if it does not."""
-    run = lab.play(script, sizes, Watch(outputs=True))
+    run = run or lab.play(script, sizes, Watch(outputs=True))
     changed = {name: size for name, size in sizes.items() if size != lab.subject.sizes[name]}
     where = "with " + ", ".join(f"{name}={size}" for name, size in changed.items())
     error = run.faults[0].error if run.faults and not run.calls else None

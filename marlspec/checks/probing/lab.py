@@ -81,6 +81,7 @@ class Lab:
         self.blocker = ""  # why the env cannot be run any further
         self.found: list[Problem] = []
         self.rows: Tensor | None = None  # every env, once runs are known to repeat
+        self._openings: dict[int, list[Frame]] = {}
         self.inconclusive = 0  # comparisons that a shifted random stream cut short
         self.steers = self.is_functional = self.carries_state = False
         self.actions: list[Leaf] = []  # of the latest run
@@ -146,6 +147,12 @@ class Lab:
             self.add_faults(run, script)
             self.blocker = "the env failed in an earlier check"
             raise Skip("the env failed during this check")
+
+    def opening(self, steps: int, salt: int = 0) -> list[Frame]:
+        """The first frames of an episode of random actions, which several checks start from."""
+        if salt not in self._openings:
+            self._openings[salt] = list(self.sound(episode(Actions(), self.length, salt)))
+        return self._openings[salt][: steps + 1]
 
     # Faults in one run
 
