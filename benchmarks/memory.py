@@ -8,9 +8,10 @@ from __future__ import annotations
 import gc
 import multiprocessing
 import os
-import resource
+import re
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import tasks
 import torch
@@ -19,7 +20,8 @@ from marlspec.envs.plan import Plan
 
 
 def high_water():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # MiB, on Linux
+    """MiB, on Linux. Unlike ru_maxrss, this is not inherited from the parent process."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def _measure(make, sizes, options, rounds, steps):

@@ -48,8 +48,10 @@ def microseconds(sizes, device, compiled):
     steps, rounds = (200, ROUNDS) if sizes[0] <= 512 else (60, 3 if sizes[0] <= 4096 else 1)
     envs = contenders(sizes, device, compiled)
     best = dict.fromkeys(envs, float("inf"))
-    for _ in range(rounds + 1):
+    for turn in range(rounds + 1):
         for name, env in envs.items():
+            if not turn and rounds == 1 and not name.endswith(("compiled", "graph")):
+                continue  # a large batch takes long, and only a compiler needs warming up
             start = time.perf_counter()
             tasks.run(env, actions, steps)
             if device == "cuda":
