@@ -33,23 +33,19 @@ LOCATED |= {"non_finite", "scrambled_reshape", "squeeze", "swapped_axes"}
 SIZES = {"num_envs": 4, "n_agents": 3}
 
 
-def cases(family):
-    """Every case in CI; in the quick run, the first of each kind."""
-    kinds = [case.kind for case in family.CASES]
-    return [
-        pytest.param(case, id=case.name, marks=[pytest.mark.slow] * (kinds.index(case.kind) != i))
-        for i, case in enumerate(family.CASES)
-    ]
+QUICK = {"windy", "agent_major_reward", "centroid_over_envs", "log_energy_bonus", "state_is_a_view"}
+QUICK |= {"never_recharges", "rewinds_every_clock", "unseeded_goals", "flat_done_spec"}
+CASES = [
+    pytest.param(case, id=case.name, marks=[pytest.mark.slow] * (case.name not in QUICK))
+    for case in (*plane.CASES, *depot.CASES)
+]
 
 
 def codes(report):
     return [problem.code for problem in report.errors]
 
 
-@pytest.mark.parametrize(
-    "case",
-    [*cases(plane), *(pytest.param(c, id=c.name, marks=pytest.mark.slow) for c in depot.CASES)],
-)
+@pytest.mark.parametrize("case", CASES)
 def test_each_case_is_caught_named_and_located_or_else_quiet(case):
     report = ms.diagnose(case.make, sizes=dict(zip(SIZES, case.sizes)))
     found = [problem for problem in report.problems if problem.code != "nested_flags"]
@@ -63,6 +59,7 @@ def test_each_case_is_caught_named_and_located_or_else_quiet(case):
         assert first <= found[0].location[1] < first + len(lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Swarm, FuelMarket, PredatorPrey, TicTacToe])
 def test_the_examples_pass_every_check(env):
     report = ms.check(env, strict=True, steps=20 if env is Swarm else 200)
@@ -70,9 +67,10 @@ def test_the_examples_pass_every_check(env):
     assert report.proved == (env is not TicTacToe)
 
 
-@pytest.mark.parametrize("env", [PendulumEnv, TicTacToeEnv])
-def test_torchrls_own_envs_draw_no_false_alarm(env):
-    assert codes(ms.diagnose(env, steps=20)) == []
+def test_torchrls_own_envs_draw_no_false_alarm():
+    assert codes(ms.diagnose(TicTacToeEnv)) == []
+    wraps = "angle_normalize(th + " in inspect.getsource(PendulumEnv._step)  # not so in 0.11
+    assert codes(ms.diagnose(PendulumEnv, steps=20)) == ([] if wraps else ["out_of_range"])
 
 
 @pytest.mark.slow

@@ -39,6 +39,7 @@ def mine(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_layout_and_passes():
     command = [sys.executable, "-m", "marlspec", "check", "marlspec.examples:FuelMarket"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -118,6 +119,7 @@ class TestSwarm(EnvTests):
     strict = True
 
 
+@pytest.mark.slow
 def test_env_tests_fail_and_skip_check_by_check(mine, tmp_path):
     Swarm.layout.resize(agents=2).save(tmp_path / "old.yaml")
     suite = "from marlspec.testing import EnvTests\n"

@@ -100,7 +100,10 @@ class Gambles(Varied):
         return pos if random.random() > 1e-9 else None
 
 
-PROVED = [Swarm, FuelMarket, PredatorPrey, Distances, Flattens, RemembersSizes, BranchesOnSize]
+PROVED = [Swarm, FuelMarket, Flattens, RemembersSizes]
+PROVED += [
+    pytest.param(env, marks=pytest.mark.slow) for env in (PredatorPrey, Distances, BranchesOnSize)
+]
 
 
 @pytest.mark.parametrize("env", PROVED)

@@ -106,6 +106,7 @@ def test_an_unchecked_tensordict_is_an_ordinary_one():
     assert not is_plain(made.clone().lock_()) and not is_plain(made.refine_names("env"))
 
 
+@pytest.mark.slow
 def test_a_local_class_reaches_spawned_workers():
     class Local(Swarm):
         def initial(self):
