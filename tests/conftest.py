@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
@@ -13,3 +14,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -38,6 +38,14 @@ def test_the_actor_is_legal_and_its_log_probability_is_joint(name):
     assert not ms.check_policy(wiring.actor(nn.Linear(19, wiring.output_width)), layout).problems
 
 
+@pytest.mark.parametrize("bound", [{"low": 1}, {"high": -1}])
+def test_an_action_on_its_one_bound_has_a_finite_log_probability(bound):
+    layout = ms.Layout(None).group("team", 1, observe=ms.Real(2), act=ms.Real(1, **bound))
+    team = TensorDict(observation=torch.tensor([[-40.0, 0]]), batch_size=[1])
+    acted = Wiring(layout, "team").actor(nn.Identity())(TensorDict(team=team))["team"]
+    assert acted["action"].abs() == 1 and acted["action_log_prob"].isfinite()
+
+
 def test_a_masked_joint_log_probability_by_hand():
     layout = ms.Layout(None).group(
         "team", 1, observe=ms.Real(1), act=ms.Choice([2, 5], masked=True)

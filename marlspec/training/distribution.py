@@ -41,6 +41,7 @@ class _Part:
     def __init__(self, leaf: Leaf, parameters: Tensor, mask: Tensor | None) -> None:
         self.leaf, self.batch, own = leaf, parameters.shape[:-1], leaf.shape[leaf.lead :]
         self.law: Any
+        self.inside: tuple[Tensor | None, Tensor | None] | None = None
         if leaf.n:
             slots = own[:-1] if leaf.one_hot or isinstance(leaf.n, tuple) else own
             logits = parameters.reshape(*self.batch, *slots, -1)
@@ -67,6 +68,9 @@ class _Part:
             steps = [d.SoftplusTransform(), d.AffineTransform(edge, -1.0 if low is None else 1.0)]
             self.law = d.TransformedDistribution(self.law, steps, validate_args=False)
             self.centre = steps[1](steps[0](loc))
+            # A sample can round onto the bound, where the density is not defined.
+            gap = 1e-6 * edge.abs().clamp(min=1)
+            self.inside = (None, edge - gap) if low is None else (edge + gap, None)
 
     def encode(self, value: Tensor) -> Tensor:
         leaf = self.leaf
@@ -80,11 +84,13 @@ class _Part:
         leaf = self.leaf
         if leaf.n:
             action = leaf.slots(action.long()).argmax(-1) if leaf.one_hot else action.long()
+        elif self.inside:
+            action = action.clamp(*self.inside)
         return self._joint(self.law.log_prob(action if leaf.n else action.float()))
 
     def entropy(self) -> Tensor:
         if isinstance(self.law, d.TransformedDistribution):  # no closed form: a one-sample estimate
-            return -self._joint(self.law.log_prob(self.law.rsample()))
+            return -self.log_prob(self.law.rsample())
         return self._joint(self.law.entropy())
 
     def _joint(self, values: Tensor) -> Tensor:
