@@ -76,7 +76,9 @@ def draw(results, path):
     for axes, (title, times) in zip(figure.subplots(1, 2, sharey=True), results.items()):
         for name in times[ENVS[0]]:
             ratios = [row[BASELINE] / row[name] for row in times.values()]
-            axes.semilogx(list(times), ratios, "o-" if name.startswith("full") else "--", label=name)
+            axes.semilogx(
+                list(times), ratios, "o-" if name.startswith("full") else "--", label=name
+            )
         axes.set(title=title, xlabel="envs, of 8 agents a group", ylabel="speed / hand-written")
         axes.legend(fontsize=7)
     figure.savefig(path, dpi=90)

@@ -110,7 +110,7 @@ class Lab:
                     return
             if (known.code, known.key) == (problem.code, problem.key):
                 if (known.severity, problem.severity) == ("warning", "error"):
-                    self.found[i] = problem
+                    self.found[i] = replace(problem, check=known.check)
                 return
         self.found.append(problem)
 
