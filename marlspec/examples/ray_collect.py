@@ -8,11 +8,19 @@ from contextlib import ExitStack
 from typing import Any
 
 from tensordict import TensorDictBase
+from torchrl.collectors import Collector
 
 import marlspec as ms
 from marlspec._compat.ray_local import local_ray
 from marlspec._extras import require
 from marlspec.examples import Swarm
+
+
+class Worker(Collector):
+    """Ray tests an actor's truth as it reports an error, and an endless collector has no length."""
+
+    def __bool__(self) -> bool:
+        return True
 
 
 def collect(
@@ -41,6 +49,7 @@ def collect(
             collector = RayCollector(
                 [make_env] * workers,
                 ms.RandomPolicy(layout) if policy is None else policy,
+                collector_class=Worker,
                 trust_policy=True,
                 frames_per_batch=frames,
                 total_frames=batches * frames,
