@@ -22,7 +22,7 @@ class RandomPolicy:
 
     >>> from marlspec.examples import PredatorPrey
     >>> env = PredatorPrey(envs=2)
-    >>> env.rollout(3, RandomPolicy(env)).batch_size
+    >>> env.rollout(3, RandomPolicy(env), break_when_any_done=False).batch_size
     torch.Size([2, 3])
     """
 
