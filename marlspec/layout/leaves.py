@@ -51,6 +51,15 @@ class Leaf:
     def variable(self) -> bool:
         return any(axis.variable for axis in self.axes)
 
+    @property
+    def slot_axes(self) -> tuple[Axis, ...]:
+        """A choice's axes that come before the options in its mask."""
+        return self.axes[:-1] if self.one_hot or isinstance(self.n, tuple) else self.axes
+
+    @property
+    def slot_shape(self) -> torch.Size:
+        return self.shape[: len(self.slot_axes)]
+
     def __str__(self) -> str:
         return signature(self.dtype, self.axes)
 

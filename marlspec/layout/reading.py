@@ -155,8 +155,7 @@ def _mask_of(leaf: Leaf, leaves: Mapping[Key, Leaf]) -> Key | None:
     if leaf.kind != "action" or not leaf.n or found is None or found.dtype is not torch.bool:
         return None
     options = sum(leaf.n) if isinstance(leaf.n, tuple) else leaf.n
-    slots = leaf.shape[:-1] if leaf.one_hot or isinstance(leaf.n, tuple) else leaf.shape
-    return found.key if found.shape == (*slots, options) else None
+    return found.key if found.shape == (*leaf.slot_shape, options) else None
 
 
 def _feature(leaf: Leaf, masked: bool) -> Feature:

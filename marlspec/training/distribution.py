@@ -43,7 +43,7 @@ class _Part:
         self.law: Any
         self.inside: tuple[Tensor | None, Tensor | None] | None = None
         if leaf.n:
-            slots = own[:-1] if leaf.one_hot or isinstance(leaf.n, tuple) else own
+            slots = leaf.slot_shape[leaf.lead :]
             logits = parameters.reshape(*self.batch, *slots, -1)
             legal = leaf.slots(torch.ones_like(logits, dtype=torch.bool) if mask is None else mask)
             logits = leaf.slots(logits).masked_fill(~legal, torch.finfo(logits.dtype).min)

@@ -28,7 +28,7 @@ def _forms(inputs: Inputs, key: Key, batch: Batch) -> list[tuple[Axis, ...]]:
     for owner in owners:
         lead = (*batch, *([Axis("agent", inputs.groups[owner], "agent")] if owner else []))
         own = [a.under(batch) for a in inputs.actions if a.group == owner]
-        slots = [a.axes[:-1] if a.one_hot or isinstance(a.n, tuple) else a.axes for a in own]
+        slots = [a.slot_axes for a in own]
         if key[-1].endswith("log_prob"):
             forms.append(lead)
         elif key[-1] in _VALUES:
@@ -90,9 +90,8 @@ def output_problems(
         rules = list(value_rules([leaf], sound[leaf.key].device))
         mask = sound.get(leaf.mask or ())
         if leaf.mask and mask is not None:
-            slots = leaf.shape[:-1] if leaf.one_hot or isinstance(leaf.n, tuple) else leaf.shape
             rules.append(IsLegal(leaf, leaf.mask))
-            mask = (mask != 0).reshape(*slots, -1)
+            mask = (mask != 0).reshape(*leaf.slot_shape, -1)
         for rule in rules:
             if problem := rule.problem({leaf.key: sound[leaf.key], leaf.mask or (): mask}):  # type: ignore[dict-item]
                 yield _for_a_policy(problem, leaf)

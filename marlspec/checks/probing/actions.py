@@ -68,7 +68,7 @@ class Actions:
         self, leaf: Leaf, observed: Mapping[Key, Tensor], generator: torch.Generator, step: int
     ) -> Tensor:
         n = leaf.n or 0
-        slots = leaf.shape[:-1] if leaf.one_hot or isinstance(n, tuple) else leaf.shape
+        slots = leaf.slot_shape
         legal = torch.ones(*slots, sum(n) if isinstance(n, tuple) else n, dtype=torch.bool)
         mask = observed.get(leaf.mask or ())
         if isinstance(mask, Tensor) and mask.numel() == legal.numel():

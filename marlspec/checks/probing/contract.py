@@ -96,9 +96,8 @@ class Contract:
         """Masks have no fixed name in TorchRL, so find one by its shape and its words."""
         if not action.n:
             return action
-        listed = isinstance(action.n, tuple)
         options = sum(action.n) if isinstance(action.n, tuple) else action.n
-        slots = action.shape[:-1] if action.one_hot or listed else action.shape
+        slots = action.slot_shape
         shapes = {(*slots, options), (*slots[:-1], options) if slots[-1:] == (1,) else None}
         best, found = 0, None
         for leaf in self.of("observation"):
