@@ -1,8 +1,8 @@
 """Describe a multi-agent TorchRL env once; its specs, validation and checks follow."""
 
-from marlspec.checks.env import check, diagnose
-from marlspec.checks.policy import check_policy
-from marlspec.checks.proof import prove
+from marlspec.checks.diagnose import check, diagnose
+from marlspec.checks.policy.check import check_policy
+from marlspec.checks.proof.prove import prove
 from marlspec.checks.report import Report
 from marlspec.envs.env import Env
 from marlspec.envs.functional import FunctionalEnv, Step

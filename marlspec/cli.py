@@ -18,10 +18,10 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.text import Text
 
+from marlspec.checks.blame.frames import describe
 from marlspec.checks.codes import known_codes
-from marlspec.checks.env import CHECKS, diagnose
-from marlspec.checks.locating.frames import describe
-from marlspec.checks.proof import prove
+from marlspec.checks.diagnose import CHECKS, diagnose
+from marlspec.checks.proof.prove import prove
 from marlspec.checks.report import Report
 from marlspec.checks.snapshot import compare
 from marlspec.checks.targets import layout_of, policy_of

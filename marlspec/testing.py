@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from marlspec._extras import require
-from marlspec.checks.env import diagnose
+from marlspec.checks.diagnose import diagnose
 from marlspec.checks.report import Report
 from marlspec.checks.snapshot import compare
 from marlspec.checks.targets import layout_of, policy_of

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from marlspec.checks.probing.subject import Subject, close
+from marlspec.checks.replay.factory import EnvFactory, close
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.layout.layout import Layout
 
@@ -15,13 +15,13 @@ def layout_of(target: Any, kwargs: Mapping[str, Any]) -> Layout:
     """The layout of an env, a class or a factory."""
     if isinstance(target, Layout):
         return target
-    subject = Subject(target, None, kwargs)
+    factory = EnvFactory(target, None, kwargs)
     with keeping_random_state():
-        env = subject.first()
+        env = factory.first()
     try:
         return Layout.from_env(env)
     finally:
-        if subject.instance is None:
+        if factory.instance is None:
             close(env)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from marlspec.checks.policies.inputs import Batch, Inputs, Values
+from marlspec.checks.policy.inputs import Batch, Inputs, Values
 from marlspec.layout.axes import Axis, signature
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem, did_you_mean, dotted

@@ -10,25 +10,25 @@ from typing import Any
 import torch
 
 from marlspec.checks.codes import known_codes
-from marlspec.checks.effects import check_effects
-from marlspec.checks.independence import check_independence
-from marlspec.checks.outputs import check_outputs
-from marlspec.checks.policy import policy_report
-from marlspec.checks.probing.contract import Contract
-from marlspec.checks.probing.draws import seed_globals
-from marlspec.checks.probing.lab import Lab
-from marlspec.checks.probing.subject import NotAnEnv, Skip, Subject, Target, close
-from marlspec.checks.probing.witness import OWNERSHIP, Watch, own_work
-from marlspec.checks.proof import add_proof
+from marlspec.checks.env.actions import check_effects
+from marlspec.checks.env.independence import check_independence
+from marlspec.checks.env.outputs import check_outputs
+from marlspec.checks.env.resets import check_resets
+from marlspec.checks.env.seeding import check_seeding
+from marlspec.checks.env.sizes import check_sizes
+from marlspec.checks.env.specs import spec_problems
+from marlspec.checks.policy.check import policy_report
+from marlspec.checks.proof.prove import add_proof
+from marlspec.checks.replay.draws import seed_globals
+from marlspec.checks.replay.factory import EnvFactory, NotAnEnv, Skip, Target, close
+from marlspec.checks.replay.recorder import OWNERSHIP, Watch, own_work
+from marlspec.checks.replay.specs import EnvSpecs
+from marlspec.checks.replay.tester import EnvTester
 from marlspec.checks.report import Report
-from marlspec.checks.resets import check_resets
-from marlspec.checks.seeding import check_seeding
-from marlspec.checks.sizes import check_sizes
-from marlspec.checks.specs import spec_problems
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.problems import SpecError, refusal
 
-_DYNAMIC: dict[str, Callable[[Lab], None]] = {
+_DYNAMIC: dict[str, Callable[[EnvTester], None]] = {
     "outputs": check_outputs,
     "sizes": check_sizes,
     "independence": check_independence,
@@ -71,32 +71,32 @@ def diagnose(
     if not (type(seed) is int and 0 <= seed < 2**31 and type(steps) is int and steps > 0):
         hint = "pass a seed from 0 to 2**31 - 1, and at least one step"
         raise refusal(f"cannot use seed={seed!r}, steps={steps!r}", hint, code="bad_argument")
-    subject = Subject(target, sizes, kwargs)
-    lab = Lab(subject, Report(subject.name), seed, steps)
+    factory = EnvFactory(target, sizes, kwargs)
+    tester = EnvTester(factory, Report(factory.name), seed, steps)
     with keeping_random_state(), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # each of dozens of builds would repeat them
-        _run_all(lab, policy, progress)
-    lab.report.problems = [problem for problem in lab.found if problem.code not in ignored]
-    return lab.report
+        _run_all(tester, policy, progress)
+    tester.report.problems = [problem for problem in tester.found if problem.code not in ignored]
+    return tester.report
 
 
-def _run_all(lab: Lab, policy: Any, progress: Callable[[str], object]) -> None:
-    report = lab.report
+def _run_all(tester: EnvTester, policy: Any, progress: Callable[[str], object]) -> None:
+    report = tester.report
 
-    def attempt(name: str, run: Callable[[Lab], object]) -> None:
+    def attempt(name: str, run: Callable[[EnvTester], object]) -> None:
         progress(name)
-        count = len(lab.found)
+        count = len(tester.found)
         try:
-            if lab.blocker:
-                raise Skip(lab.blocker)
-            run(lab)
+            if tester.blocker:
+                raise Skip(tester.blocker)
+            run(tester)
             report.ran.append(name)
         except Skip as reason:
             report.skipped[name] = str(reason)
             if name == "outputs":  # the rest rely on outputs being well formed
-                lab.blocker = str(reason)
-        for i, problem in enumerate(lab.found[count:], count):
-            lab.found[i] = replace(
+                tester.blocker = str(reason)
+        for i, problem in enumerate(tester.found[count:], count):
+            tester.found[i] = replace(
                 problem, check="ownership" if problem.code in OWNERSHIP else name
             )
 
@@ -104,48 +104,48 @@ def _run_all(lab: Lab, policy: Any, progress: Callable[[str], object]) -> None:
     for name, run in _DYNAMIC.items():
         attempt(name, run)
         if name == "outputs":  # one tour serves both
-            attempt("ownership", lambda lab: None)
-    if lab.is_functional:
+            attempt("ownership", lambda tester: None)
+    if tester.is_functional:
         attempt("proof", add_proof)
     if policy is not None:
-        attempt("policy", lambda lab: _check_policy(lab, policy))
+        attempt("policy", lambda tester: _check_policy(tester, policy))
 
 
-def _check_specs(lab: Lab) -> None:
-    subject = lab.subject
-    seed_globals(lab.seed)
+def _check_specs(tester: EnvTester) -> None:
+    factory = tester.factory
+    seed_globals(tester.seed)
     try:
-        env = subject.first()
+        env = factory.first()
     except NotAnEnv as error:
         raise refusal(str(error), "return an EnvBase", code="bad_argument") from None
     except Exception as error:
         is_refusal = isinstance(error, SpecError) and error.problems[0].code == "bad_argument"
-        if is_refusal and (subject.sizes or subject.kwargs):
+        if is_refusal and (factory.sizes or factory.kwargs):
             raise
-        run = lab.run(subject.sizes, Watch())
+        run = tester.run(factory.sizes, Watch())
         run.crashed(error)
         for fault in run.faults:
-            lab.add(replace(fault.problem, location=subject.user.raised(error)), subject.sizes)
-        lab.blocker = "the env could not be built"
-        raise Skip(lab.blocker) from None
-    lab.blocker = "the env's specs could not be read"
+            tester.add(replace(fault.problem, location=factory.user.raised(error)), factory.sizes)
+        tester.blocker = "the env could not be built"
+        raise Skip(tester.blocker) from None
+    tester.blocker = "the env's specs could not be read"
     with own_work():
-        lab.learn(env, Contract(env))
-        found = list(spec_problems(env, lab.contract))
-    lab.blocker = ""
-    if subject.instance is None:
+        tester.learn(env, EnvSpecs(env))
+        found = list(spec_problems(env, tester.specs))
+    tester.blocker = ""
+    if factory.instance is None:
         close(env)
     for problem in found:
-        lab.add(problem)
+        tester.add(problem)
     if any(p.severity == "error" and p.code not in ("group_map", "group_shape") for p in found):
-        lab.blocker = "the env's specs must be mended first"
+        tester.blocker = "the env's specs must be mended first"
 
 
-def _check_policy(lab: Lab, policy: Any) -> None:
-    env = lab.subject.build(lab.subject.sizes)
+def _check_policy(tester: EnvTester, policy: Any) -> None:
+    env = tester.factory.build(tester.factory.sizes)
     try:
-        inner = policy_report(policy, env, seed=lab.seed)
+        inner = policy_report(policy, env, seed=tester.seed)
     finally:
         close(env)
-    lab.found += inner.problems
-    lab.report.skipped.update({f"policy: {name}": why for name, why in inner.skipped.items()})
+    tester.found += inner.problems
+    tester.report.skipped.update({f"policy: {name}": why for name, why in inner.skipped.items()})

@@ -14,16 +14,16 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.envs import EnvBase
 
+from marlspec.checks.blame import finders
+from marlspec.checks.blame.tape import Tape
 from marlspec.checks.codes import known_codes
-from marlspec.checks.locating import blame
-from marlspec.checks.locating.tape import Tape
-from marlspec.checks.policies.bench import Bench
-from marlspec.checks.policies.guard import enlarged, guarded, modules_of
-from marlspec.checks.policies.inputs import Batch, Inputs
-from marlspec.checks.policies.outputs import missing_actions, output_problems
-from marlspec.checks.policies.recurrence import changed, check_memory, check_replay, learn_memory
-from marlspec.checks.probing.draws import noting_draws
-from marlspec.checks.probing.subject import Skip, name_of
+from marlspec.checks.policy.guard import enlarged, guarded, modules_of
+from marlspec.checks.policy.inputs import Batch, Inputs
+from marlspec.checks.policy.outputs import missing_actions, output_problems
+from marlspec.checks.policy.recurrence import changed, check_memory, check_replay, learn_memory
+from marlspec.checks.policy.tester import PolicyTester
+from marlspec.checks.replay.draws import noting_draws
+from marlspec.checks.replay.factory import Skip, name_of
 from marlspec.checks.report import Report
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.layout.axes import Axis, env_axes
@@ -78,30 +78,30 @@ def policy_report(policy: Any, source: Layout | EnvBase, seed: int) -> Report:
     with keeping_random_state(), torch.no_grad(), guarded(modules), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            bench = Bench(policy, modules, Inputs(source, device), seed)
+            tester = PolicyTester(policy, modules, Inputs(source, device), seed)
         except Skip as reason:
             report.skipped["acting"] = str(reason)
             return report
-        _run_all(bench, report)
+        _run_all(tester, report)
     return report
 
 
-def _run_all(bench: Bench, report: Report) -> None:
-    few, more, steps = (next(bench.inputs.spare) for _ in range(3))
+def _run_all(tester: PolicyTester, report: Report) -> None:
+    few, more, steps = (next(tester.inputs.spare) for _ in range(3))
     minibatch = (Axis("batch", more, "env"),)
     checks = {
-        "acting": lambda: _acting(bench),
+        "acting": lambda: _acting(tester),
         "minibatches": lambda: _batches(
-            bench, (Axis("batch", 32, "env"),), minibatch, (Axis("batch", 1, "env"),)
+            tester, (Axis("batch", 32, "env"),), minibatch, (Axis("batch", 1, "env"),)
         ),
-        "actions": lambda: _actions(bench, minibatch),
-        "memory": lambda: check_memory(bench, minibatch),
-        "independence": lambda: _independence(bench, minibatch),
-        "sequences": lambda: _sequences(bench, few, steps),
+        "actions": lambda: _actions(tester, minibatch),
+        "memory": lambda: check_memory(tester, minibatch),
+        "independence": lambda: _independence(tester, minibatch),
+        "sequences": lambda: _sequences(tester, few, steps),
     }
     blocker = ""
     for name, run in checks.items():
-        count = len(bench.found)
+        count = len(tester.found)
         try:
             if blocker:
                 raise Skip(blocker)
@@ -110,78 +110,78 @@ def _run_all(bench: Bench, report: Report) -> None:
         except Skip as reason:
             report.skipped[name] = str(reason)
         except Exception as error:  # on inputs of a kind that it had taken before
-            bench.crashed(error, {}, minibatch)
-        report.problems += [replace(problem, check=name) for problem in bench.found[count:]]
+            tester.crashed(error, {}, minibatch)
+        report.problems += [replace(problem, check=name) for problem in tester.found[count:]]
         mild = ("out_of_range", "mask_ignored", "input_mutated")
-        if any(p.severity == "error" and p.code not in mild for p in bench.found):
+        if any(p.severity == "error" and p.code not in mild for p in tester.found):
             blocker = "the errors must be mended first"
 
 
-def _acting(bench: Bench) -> None:
-    batch = env_axes(bench.inputs.batch_size)
-    if (written := bench.attempt(bench.draw(batch), batch)) is not None:
-        learn_memory(bench, written, batch)
-        for problem in missing_actions(bench.inputs, written):
-            bench.add(problem, batch)
+def _acting(tester: PolicyTester) -> None:
+    batch = env_axes(tester.inputs.batch_size)
+    if (written := tester.attempt(tester.draw(batch), batch)) is not None:
+        learn_memory(tester, written, batch)
+        for problem in missing_actions(tester.inputs, written):
+            tester.add(problem, batch)
 
 
-def _batches(bench: Bench, *batches: Batch, sequence: bool = False) -> bool:
-    return all(bench.attempt(bench.draw(b), b, sequence=sequence) is not None for b in batches)
+def _batches(tester: PolicyTester, *batches: Batch, sequence: bool = False) -> bool:
+    return all(tester.attempt(tester.draw(b), b, sequence=sequence) is not None for b in batches)
 
 
-def _actions(bench: Bench, batch: Batch) -> None:
+def _actions(tester: PolicyTester, batch: Batch) -> None:
     """Exploring, on large inputs and with large weights, actions stay legal and in range."""
-    acting = env_axes(bench.inputs.batch_size)  # exploration modules may take no other batch
-    for salt in range(1, max(24 // math.prod(bench.inputs.batch_size), 3) + 1):
-        values = bench.draw(acting, salt, 1 if salt % 2 else 10)
-        if bench.attempt(values, acting, explore=True, salt=salt) is None:
+    acting = env_axes(tester.inputs.batch_size)  # exploration modules may take no other batch
+    for salt in range(1, max(24 // math.prod(tester.inputs.batch_size), 3) + 1):
+        values = tester.draw(acting, salt, 1 if salt % 2 else 10)
+        if tester.attempt(values, acting, explore=True, salt=salt) is None:
             return
-    values = bench.draw(batch)
-    with enlarged(bench.modules):
+    values = tester.draw(batch)
+    with enlarged(tester.modules):
         try:
-            written = bench.call(values, batch)
+            written = tester.call(values, batch)
         except Exception:  # such weights may overflow, which says nothing of the range
             return
-    for problem in output_problems(bench.inputs, values, written, batch):
+    for problem in output_problems(tester.inputs, values, written, batch):
         if problem.code in ("out_of_range", "mask_ignored"):
-            bench.add(replace(problem, message=f"with larger weights, {problem.message}"), batch)
+            tester.add(replace(problem, message=f"with larger weights, {problem.message}"), batch)
 
 
-def _independence(bench: Bench, batch: Batch, sequence: bool = False) -> None:
+def _independence(tester: PolicyTester, batch: Batch, sequence: bool = False) -> None:
     count = batch[0].size
     for salt, rows in enumerate(
         (torch.arange(count) > 0, torch.arange(count) == 0, torch.arange(count) % 2 == 0)
     ):
-        rows = rows.to(bench.inputs.device)
-        usual, other = bench.draw(batch, salt), bench.draw(batch, salt + 10, 5)
+        rows = rows.to(tester.inputs.device)
+        usual, other = tester.draw(batch, salt), tester.draw(batch, salt + 10, 5)
         both = (usual, {k: other[k].where(align(rows, v), v) for k, v in usual.items()})
-        a, b = (bench.call(values, batch, sequence=sequence) for values in both)
+        a, b = (tester.call(values, batch, sequence=sequence) for values in both)
         if not (mixed := changed(*({k: v[~rows] for k, v in out.items()} for out in (a, b)))):
             continue
-        tapes, draws, outs = (Tape(bench.user), Tape(bench.user)), ([], []), []  # type: ignore[var-annotated]
+        tapes, draws, outs = (Tape(tester.user), Tape(tester.user)), ([], []), []  # type: ignore[var-annotated]
         for values, tape, drawn in zip(both, tapes, draws):
-            with noting_draws(bench.policy, drawn):
-                bench.call(values, batch, sequence=sequence)
-            outs.append(bench.call(values, batch, sequence=sequence, tape=tape))
+            with noting_draws(tester.policy, drawn):
+                tester.call(values, batch, sequence=sequence)
+            outs.append(tester.call(values, batch, sequence=sequence, tape=tape))
         if draws[0] != draws[1]:
             raise Skip("the random numbers that one sample gets depend on the others")
-        op = blame.mixer(tapes[1], tapes[0], tapes[1].value(outs[1][mixed[0]]), rows)
+        op = finders.mixer(tapes[1], tapes[0], tapes[1].value(outs[1][mixed[0]]), rows)
         message = "it changed for one sample when only the others' inputs did"
         hint = "normalise, pool and attend within each sample, not along the batch axis"
-        bench.add(
+        tester.add(
             Problem("samples_mixed", message, mixed[0], hint, location=op.location if op else None),
             batch,
         )
         return
 
 
-def _sequences(bench: Bench, envs: int, steps: int) -> None:
+def _sequences(tester: PolicyTester, envs: int, steps: int) -> None:
     def batch(envs: int, steps: int) -> Batch:
         return Axis("env", envs, "env"), Axis("time", steps, "time")
 
-    count = len(bench.found)
-    if not _batches(bench, batch(envs, steps), batch(1, steps), batch(envs, 1), sequence=True):
+    count = len(tester.found)
+    if not _batches(tester, batch(envs, steps), batch(1, steps), batch(envs, 1), sequence=True):
         return
-    _independence(bench, batch(envs, steps), sequence=True)
-    if bench.memory and len(bench.found) == count:
-        check_replay(bench, batch(envs, steps))
+    _independence(tester, batch(envs, steps), sequence=True)
+    if tester.memory and len(tester.found) == count:
+        check_replay(tester, batch(envs, steps))

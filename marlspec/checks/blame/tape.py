@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from marlspec._compat.tracing import Operation, Watching, storage_id, tensors_in
-from marlspec.checks.locating.frames import Location, UserCode
+from marlspec.checks.blame.frames import Location, UserCode
 
 MAX_BYTES = 2**29
 # These read their first argument's shape or type only.

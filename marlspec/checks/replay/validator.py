@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.checks.probing.contract import Contract
+from marlspec.checks.replay.specs import EnvSpecs
 from marlspec.layout.leaves import FLAGS
 from marlspec.problems import Key, Problem
 from marlspec.validation.forms import key_problems
@@ -26,21 +26,21 @@ from marlspec.validation.rules import (
 from marlspec.validation.validator import Validator
 
 
-class Judge:
-    def __init__(self, contract: Contract, device: torch.device | None, starts_done: bool) -> None:
-        self.contract = contract
-        leaves, flags = contract.leaves.values(), contract.of("flag")
+class OutputValidator:
+    def __init__(self, specs: EnvSpecs, device: torch.device | None, starts_done: bool) -> None:
+        self.specs = specs
+        leaves, flags = specs.leaves.values(), specs.of("flag")
         self.forms = Validator(
-            leaves, (), device and torch.empty(0, device=device).device, contract.leaves
+            leaves, (), device and torch.empty(0, device=device).device, specs.leaves
         )
-        rules = [*value_rules(leaves, device), *map(LeavesAnOption, contract.of("action_mask"))]
+        rules = [*value_rules(leaves, device), *map(LeavesAnOption, specs.of("action_mask"))]
         flags = [leaf for leaf in flags if leaf.dtype is torch.bool and leaf.key[-1] in FLAGS]
         self.rules: dict[str, list[Rule]] = {
             "step": [*rules, *(FlagsAgree(leaf) for leaf in flags if leaf.key[-1] == "done")],
             "reset": rules if starts_done else [*rules, *map(IsClear, flags)],
         }
-        kinds = contract.opaque | {key: leaf.kind for key, leaf in contract.leaves.items()}
-        self.known = {*kinds, *contract.inputs}
+        kinds = specs.opaque | {key: leaf.kind for key, leaf in specs.leaves.items()}
+        self.known = {*kinds, *specs.inputs}
         self.required = {
             "step": [key for key, kind in kinds.items() if kind != "flag"],
             "reset": [key for key, kind in kinds.items() if kind not in ("flag", "reward")],
@@ -53,7 +53,7 @@ class Judge:
         """Values count only in `rows`; in a partial reset TorchRL discards the rest."""
         named = {key: v for key, v in values.items() if not key[-1].startswith("_")}
         yield from key_problems(self.known, named, self.required[phase])
-        sound = {key: value for key, value in values.items() if key in self.contract.leaves}
+        sound = {key: value for key, value in values.items() if key in self.specs.leaves}
         if not self.forms.well_formed(sound):
             for problem in self.forms.problems(sound):
                 sound[problem.key or ()] = None
@@ -68,13 +68,13 @@ class Judge:
                 continue
             if rule.needs <= sound.keys() and (found := self._apply(rule, sound, rows)):
                 yield found
-        for key in self.contract.ranked({k: 0 for k, v in sound.items() if v.requires_grad})[:1]:
+        for key in self.specs.ranked({k: 0 for k, v in sound.items() if v.requires_grad})[:1]:
             hint = "use .detach() or torch.no_grad(), unless the env is meant to be differentiable"
             yield Problem(
                 "carries_gradient", "it holds on to a gradient graph", key, hint, "warning"
             )
-        rank = len(self.contract.batch_size)
-        for group in self.contract.groups:
+        rank = len(self.specs.batch_size)
+        for group in self.specs.groups:
             if isinstance(part := output.get(group, None), TensorDictBase) and part.ndim <= rank:
                 message = f"its batch size, {list(part.shape)}, lacks the agent axis of its spec"
                 hint = "build it as TensorDict(..., batch_size=[*env.batch_size, n_agents])"
@@ -99,7 +99,7 @@ class Judge:
         if rows is not None and not fits and not rows.all():
             return None
         problem = rule.problem(values, rows.to(value.device) if fits and rows is not None else None)
-        if problem and ("info" in key or (key in self.contract.doubtful)):
+        if problem and ("info" in key or (key in self.specs.doubtful)):
             return replace(problem, severity="warning")  # nothing trains on it, or it is no mask
         return problem
 
@@ -116,12 +116,12 @@ class Judge:
 
     def _levels_disagree(self, values: dict[Key, Any]) -> Iterator[Problem]:
         """TorchRL resets on the root flag alone, and per-agent losses read the group's alone."""
-        flags = {g: values[g, "done"] for g in self.contract.groups if (g, "done") in values}
+        flags = {g: values[g, "done"] for g in self.specs.groups if (g, "done") in values}
         root, cut = values.get(("done",)), values.get(("truncated",))
-        if not flags or root is None or root.shape != (*self.contract.batch_size, 1):
+        if not flags or root is None or root.shape != (*self.specs.batch_size, 1):
             return
         whole = {g: flag.bool().reshape(*root.shape, -1).all(-1) for g, flag in flags.items()}
-        acting = {leaf.group for leaf in self.contract.actions}
+        acting = {leaf.group for leaf in self.specs.actions}
         if acting <= flags.keys() and (torch.stack([*whole.values()]).all(0) & ~root.bool()).any():
             message = "every agent is done, but the env is not, so it is never reset"
             yield Problem("done_mismatch", message, ("done",), "set it when all agents are done")

@@ -21,7 +21,7 @@ def holds(condition: Any, sizes: Mapping[str, int]) -> bool:
     )
 
 
-def witness(conditions: Sequence[Any], near: Mapping[str, int]) -> dict[str, int] | None:
+def sizes_where(conditions: Sequence[Any], near: Mapping[str, int]) -> dict[str, int] | None:
     """Sizes of 2 or more that meet every condition, changing as few of `near` as possible."""
     *_, last = conditions
     names = {symbol.name for symbol in last.free_symbols}

@@ -14,12 +14,12 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
 from marlspec._compat.tracing import failed_calls, refused_entry
-from marlspec.checks.locating import blame
-from marlspec.checks.locating.frames import Location, UserCode, describe
-from marlspec.checks.locating.tape import Tape, Value, ancestors
-from marlspec.checks.policies.inputs import IS_INIT, Batch, Inputs, Values
-from marlspec.checks.policies.outputs import output_problems, shape_problem
-from marlspec.checks.probing.draws import seed_globals
+from marlspec.checks.blame import finders
+from marlspec.checks.blame.frames import Location, UserCode, describe
+from marlspec.checks.blame.tape import Tape, Value, ancestors
+from marlspec.checks.policy.inputs import IS_INIT, Batch, Inputs, Values
+from marlspec.checks.policy.outputs import output_problems, shape_problem
+from marlspec.checks.replay.draws import seed_globals
 from marlspec.layout.axes import signature
 from marlspec.problems import Key, Problem, SpecError, did_you_mean, dotted
 from marlspec.validation.batches import flatten
@@ -34,7 +34,7 @@ def _is_copy(value: Tensor, given: Tensor) -> bool:
     return value is given or (value.shape == given.shape and torch.equal(value, given))
 
 
-class Bench:
+class PolicyTester:
     """`memory` maps each key that the policy carries between steps to its shape in one env."""
 
     def __init__(
@@ -89,7 +89,7 @@ class Bench:
         self.mutated = [
             key
             for key, value in given.items()
-            if key not in self.out_keys and blame.unequal(value, values[key]).any()
+            if key not in self.out_keys and finders.unequal(value, values[key]).any()
         ]
         return {
             key: value
@@ -183,7 +183,7 @@ class Bench:
 
 def _blame(code: str, value: Value, batch: Batch) -> Any:
     if code == "non_finite":
-        return blame.first_with(value, lambda data: data.isnan().any())
+        return finders.first_with(value, lambda data: data.isnan().any())
     if code == "batch_collapsed" and (count := batch[0].size) > 1:
         return _pooled(value, count)
     return None

@@ -11,14 +11,11 @@ from typing import Any
 
 import sympy
 
-from marlspec.checks.locating.frames import Location, describe
-from marlspec.checks.outputs import tour
-from marlspec.checks.probing.contract import Contract
-from marlspec.checks.probing.lab import Lab
-from marlspec.checks.probing.subject import Skip, Subject, Target
-from marlspec.checks.probing.witness import Watch
-from marlspec.checks.proving.regions import Undecided, loosened, show, witness
-from marlspec.checks.proving.tracing import (
+from marlspec.checks.blame.frames import Location, describe
+from marlspec.checks.env.outputs import tour
+from marlspec.checks.env.sizes import explained, unused_primes
+from marlspec.checks.proof.regions import Undecided, loosened, show, sizes_where
+from marlspec.checks.proof.tracing import (
     Recipe,
     Untraceable,
     attributes,
@@ -28,8 +25,11 @@ from marlspec.checks.proving.tracing import (
     recipe,
     trace,
 )
+from marlspec.checks.replay.factory import EnvFactory, Skip, Target
+from marlspec.checks.replay.recorder import Watch
+from marlspec.checks.replay.specs import EnvSpecs
+from marlspec.checks.replay.tester import EnvTester
 from marlspec.checks.report import Report
-from marlspec.checks.sizes import explained, unused_primes
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.plan import Plan
 from marlspec.envs.preflight import arguments_with, keeping_random_state, why_no_twin
@@ -51,43 +51,43 @@ def prove(target: Target, *, kwargs: Mapping[str, Any] | None = None) -> Report:
     >>> prove(Swarm).proved
     True
     """
-    subject = Subject(target, None, kwargs)
-    report = Report(subject.name)
+    factory = EnvFactory(target, None, kwargs)
+    report = Report(factory.name)
     with keeping_random_state(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            env = subject.first()
+            env = factory.first()
         except SpecError:
             raise
         except Exception as error:
             found = Problem(
                 "crash", f"building it raised {describe(error)}", None, "see the traceback"
             )
-            trace_back, line = subject.user.traceback(error), subject.user.raised(error)
+            trace_back, line = factory.user.traceback(error), factory.user.raised(error)
             raise SpecError([replace(found, traceback=trace_back, location=line)]) from error
         if not isinstance(env, FunctionalEnv):
             hint = "use ms.check, which tries any env at several sizes"
-            raise refusal(f"{subject.name} is not a FunctionalEnv", hint, code="bad_argument")
-        Proof(env, subject.name).into(report)
+            raise refusal(f"{factory.name} is not a FunctionalEnv", hint, code="bad_argument")
+        Proof(env, factory.name).into(report)
     return report.raise_errors()
 
 
-def add_proof(lab: Lab) -> None:
+def add_proof(tester: EnvTester) -> None:
     """The proof within `check`, which holds a group to its size unless asked to vary it."""
-    if any(problem.severity == "error" for problem in lab.found):
+    if any(problem.severity == "error" for problem in tester.found):
         raise Skip("the errors must be mended first")
-    env = lab.subject.build(lab.subject.sizes)
-    report, unasked = Report(""), env.layout.groups.keys() - lab.subject.sizes.keys()
-    Proof(env, lab.subject.name).into(report)
+    env = tester.factory.build(tester.factory.sizes)
+    report, unasked = Report(""), env.layout.groups.keys() - tester.factory.sizes.keys()
+    Proof(env, tester.factory.name).into(report)
     if report.problems and unasked:
         held = Report("")
-        Proof(env, lab.subject.name, unasked).into(held)
+        Proof(env, tester.factory.name, unasked).into(held)
         hint = "if the size is fixed by design, raise ValueError in the constructor for any other"
         softened = [replace(p, severity="warning", hint=hint) for p in report.problems]
         report.problems = held.problems or softened
     for problem in report.problems:
-        lab.add(problem)
-    lab.report.proved = report.proved
+        tester.add(problem)
+    tester.report.proved = report.proved
     if report.skipped:
         raise Skip(report.skipped["proof"])
 
@@ -98,11 +98,11 @@ class Proof:
     def __init__(self, env: FunctionalEnv, name: str, pinned: Collection[str] = ()) -> None:
         self.env, self.usual = env, counts_of(env.layout)
         self.pinned = dict.fromkeys(pinned, "its size was not varied")  # with the reason
-        subject = Subject(self._build, keywords(env.layout, self.usual), None)
-        subject.name = name
-        self.lab = Lab(subject, Report(name), seed=0, steps=2)
-        self.lab.learn(env, Contract(env))
-        self.user = subject.user
+        factory = EnvFactory(self._build, keywords(env.layout, self.usual), None)
+        factory.name = name
+        self.tester = EnvTester(factory, Report(name), seed=0, steps=2)
+        self.tester.learn(env, EnvSpecs(env))
+        self.user = factory.user
 
     def into(self, report: Report) -> None:
         try:
@@ -162,7 +162,7 @@ class Proof:
                         self.pinned[name] = f"it is used as a Python number{_at(at)}, as in a loop"
                         return False
                 try:
-                    other = witness([*region, sympy.Not(guard)], counts)
+                    other = sizes_where([*region, sympy.Not(guard)], counts)
                 except Undecided as open_case:
                     raise Skip(f"could not settle whether always {open_case}{_at(at)}") from None
                 if other:
@@ -230,19 +230,19 @@ class Proof:
         )
 
     def _confirm(self, counts: Counts, condition: str, line: Location | None) -> None:
-        """Run on real tensors, and raise what fails there."""
+        """Play on real tensors, and raise what fails there."""
         sizes, script = keywords(self.env.layout, counts), tour({}, [])
         where = ", ".join(f"{name}={size}" for name, size in sizes.items())
         if not self._affordable(counts):
             raise Skip(f"it seems that it {condition}{_at(line)}, but {where} is too large to try")
-        run = self.lab.play(script, sizes, Watch())
-        error = run.faults[0].error if run.faults and not run.calls else None
-        if not run.faults or (error and (isinstance(error, SpecError) or self.user.meant(error))):
+        play = self.tester.play(script, sizes, Watch())
+        error = play.faults[0].error if play.faults and not play.calls else None
+        if not play.faults or (error and (isinstance(error, SpecError) or self.user.meant(error))):
             return  # sound, or sizes that the constructor refuses
         if counts == self.usual:
-            self.lab.add_faults(run, script)
-            raise SpecError(self.lab.found)
-        found = explained(self.lab, run, script, run.faults[0])
+            self.tester.add_faults(play, script)
+            raise SpecError(self.tester.found)
+        found = explained(self.tester, play, script, play.faults[0])
         message = f"it {condition or 'depends on the sizes'}: with {where}, {found.message}"
         found = replace(found, code="size_dependent", message=message, severity="error", context="")
         location = line or found.location

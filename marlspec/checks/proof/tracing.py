@@ -13,8 +13,8 @@ from torch import Tensor
 
 from marlspec._compat.env_base import module_tables, stand_in
 from marlspec._compat.symbols import symbolic
-from marlspec.checks.locating.frames import Location, UserCode
-from marlspec.checks.probing.draws import other_states
+from marlspec.checks.blame.frames import Location, UserCode
+from marlspec.checks.replay.draws import other_states
 from marlspec.envs.exchange import nest
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.layout.layout import Layout

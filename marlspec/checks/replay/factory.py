@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from marlspec._compat.env_base import workers_of
-from marlspec.checks.locating.frames import UserCode, describe
+from marlspec.checks.blame.frames import UserCode, describe
 from marlspec.envs.env import Env
 from marlspec.envs.preflight import arguments_with, why_no_twin
 from marlspec.problems import did_you_mean, refusal
@@ -48,7 +48,7 @@ def core(env: EnvBase) -> EnvBase:
     return core(env.base_env) if isinstance(env, TransformedEnv) else env
 
 
-class Subject:
+class EnvFactory:
     """`sizes` are the keywords that may vary. `instance` is the caller's own, and is never run."""
 
     def __init__(self, target: Target, sizes: Sizes | None, kwargs: Sizes | None) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from marlspec.checks.independence import WARM_UP, every_row
-from marlspec.checks.outputs import first_rows
-from marlspec.checks.probing.actions import Actions
-from marlspec.checks.probing.lab import Lab, Script, until_end
-from marlspec.checks.probing.run import Frame, Run
-from marlspec.checks.probing.subject import Skip
+from marlspec.checks.env.independence import WARM_UP, every_row
+from marlspec.checks.env.outputs import first_rows
+from marlspec.checks.replay.actions import Actions
+from marlspec.checks.replay.factory import Skip
+from marlspec.checks.replay.play import Frame, Play
+from marlspec.checks.replay.tester import EnvTester, Script, until_end
 from marlspec.problems import Problem
 
 _LEAK = Problem(
@@ -37,22 +37,22 @@ def _second_episode(
 ) -> Script:
     """The frames after a reset of `rows` that followed some `steps` of another episode."""
 
-    def script(run: Run) -> Iterator[Frame]:
-        run.reseed(salt)
-        run.reset()
-        for _ in until_end(run, past, steps):
+    def script(play: Play) -> Iterator[Frame]:
+        play.reseed(salt)
+        play.reset()
+        for _ in until_end(play, past, steps):
             pass
-        run.reseed(1)
-        yield run.reset(rows)
-        yield from until_end(run, then, length)
+        play.reseed(1)
+        yield play.reset(rows)
+        yield from until_end(play, then, length)
 
     return script
 
 
-def check_resets(lab: Lab) -> None:
-    if lab.carries_state:
+def check_resets(tester: EnvTester) -> None:
+    if tester.carries_state:
         raise Skip("the env defines restart(), which may keep values across episodes")
-    rows, length = every_row(lab), lab.length
+    rows, length = every_row(tester), tester.length
     random, idle = Actions("random", 1), Actions("idle")
 
     def leaks(
@@ -62,7 +62,7 @@ def check_resets(lab: Lab) -> None:
         follow = length if then is idle else min(length, 10)
         clean = _second_episode(past, 0, chosen, then, follow)
         lived = _second_episode(past, steps, chosen, then, follow, salt)
-        return lab.leak(clean, lived, chosen, problem)
+        return tester.leak(clean, lived, chosen, problem)
 
     # Both ways that TorchRL resets everything: with no input, and with a full mask.
     for past, chosen, then in ((random, None, idle), (Actions("highest"), rows, Actions())):
@@ -72,11 +72,11 @@ def check_resets(lab: Lab) -> None:
     salt = 0 if leaks(_STALE, random, 0, None, random, 2) else 2
     if rows.numel() < 2:
         return
-    if any(p.code == "envs_mixed" and p.severity == "error" for p in lab.found):
-        lab.report.skipped["resets of some envs"] = "the envs must be independent first"
+    if any(p.code == "envs_mixed" and p.severity == "error" for p in tester.found):
+        tester.report.skipped["resets of some envs"] = "the envs must be independent first"
         return
     # As long a past as no env ends in, so that the rest can be left running.
-    steps = len(lab.opening(length, salt)) - 2
+    steps = len(tester.opening(length, salt)) - 2
     first = first_rows(rows, 1)
     for chosen, lived, then in ((~first, min(steps, WARM_UP), idle), (first, steps, Actions())):
         if leaks(_INCOMPLETE, Actions(), lived, chosen, then, salt):

@@ -10,10 +10,10 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marlspec.checks.probing.actions import Actions
-from marlspec.checks.probing.contract import Contract
-from marlspec.checks.probing.subject import Skip
-from marlspec.checks.sizes import unused_primes
+from marlspec.checks.env.sizes import unused_primes
+from marlspec.checks.replay.actions import Actions
+from marlspec.checks.replay.factory import Skip
+from marlspec.checks.replay.specs import EnvSpecs
 from marlspec.layout.axes import UNBOUNDED, Axis
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import OBSERVED, Leaf
@@ -33,11 +33,11 @@ class Inputs:
         own = source if isinstance(source, Layout) else vars(source).get("layout")
         leaves: list[Leaf] = []
         if isinstance(source, EnvBase):
-            contract = Contract(source)
-            if contract.splits:
+            specs = EnvSpecs(source)
+            if specs.splits:
                 raise Skip("inputs cannot be made up for stacked specs that differ")
-            leaves = [*contract.leaves.values(), *contract.actions]
-            self.groups = contract.groups
+            leaves = [*specs.leaves.values(), *specs.actions]
+            self.groups = specs.groups
         if isinstance(own, Layout):  # it knows the names of axes, and which masks go with what
             leaves = [*(x for x in leaves if x.key not in own.leaves), *own.leaves.values()]
             self.groups = own.groups

@@ -13,13 +13,13 @@ from torch import Tensor
 from torchrl.envs import EnvBase, TransformedEnv
 
 from marlspec._compat.env_base import complete_flags, may_start_done, tap
-from marlspec.checks.locating.tape import Value
-from marlspec.checks.probing.actions import Actions
-from marlspec.checks.probing.contract import Contract
-from marlspec.checks.probing.draws import Draw, noting_draws, seed_globals
-from marlspec.checks.probing.judge import Judge
-from marlspec.checks.probing.subject import Sizes, Subject, close, core, layers
-from marlspec.checks.probing.witness import Halt, Watch, Witness, own_work
+from marlspec.checks.blame.tape import Value
+from marlspec.checks.replay.actions import Actions
+from marlspec.checks.replay.draws import Draw, noting_draws, seed_globals
+from marlspec.checks.replay.factory import EnvFactory, Sizes, close, core, layers
+from marlspec.checks.replay.recorder import CallRecorder, Halt, Watch, own_work
+from marlspec.checks.replay.specs import EnvSpecs
+from marlspec.checks.replay.validator import OutputValidator
 from marlspec.envs.env import Env
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.problems import Key
@@ -38,36 +38,36 @@ class Frame:
     values: dict[Key, Value] = field(default_factory=dict)
 
 
-class Run(Witness):
-    def __init__(self, subject: Subject, sizes: Sizes, seed: int, watch: Watch) -> None:
-        super().__init__(subject.user, watch)
-        self.subject, self.sizes, self.seed = subject, sizes, seed
+class Play(CallRecorder):
+    def __init__(self, factory: EnvFactory, sizes: Sizes, seed: int, watch: Watch) -> None:
+        super().__init__(factory.user, watch)
+        self.factory, self.sizes, self.seed = factory, sizes, seed
         self.steps = self.clock = 0
         self._env: EnvBase | None = None
 
     def start(self) -> None:
         seed_globals(self.seed)
         with self._taping():
-            self._env = self.env = env = self.subject.build(self.sizes)
+            self._env = self.env = env = self.factory.build(self.sizes)
         self._prepare(env, list(layers(env)))
 
     @own_work()
     def _prepare(self, env: EnvBase, stack: list[EnvBase]) -> None:
-        self.contract = Contract(env)
+        self.specs = EnvSpecs(env)
         self.all = torch.ones(env.batch_size, dtype=torch.bool)
         self._template = env.full_action_spec.zero()
         # Transforms such as VecNorm pool the rows by design, so runs are compared beneath them.
         self._shown = core(env) if _pools_rows(env) else env
-        self.shown = self.contract if self._shown is env else Contract(self._shown)
+        self.shown = self.specs if self._shown is env else EnvSpecs(self._shown)
         overrides = type(core(env)).rand_action not in (EnvBase.rand_action, Env._legal_action)
-        self._own_sampler = overrides and not any(leaf.mask for leaf in self.contract.actions)
+        self._own_sampler = overrides and not any(leaf.mask for leaf in self.specs.actions)
         for layer in stack:
             if self.watch.tape_until is None and not self.watch.outputs and self._shown is env:
                 break  # nothing looks at raw calls
-            contract = self.contract if layer is env else Contract(layer)
-            judge = Judge(contract, layer.device, may_start_done(layer))
+            specs = self.specs if layer is env else EnvSpecs(layer)
+            validator = OutputValidator(specs, layer.device, may_start_done(layer))
             for phase in ("reset", "step"):
-                tap(layer, f"_{phase}", partial(self._tapped, layer, judge, phase))
+                tap(layer, f"_{phase}", partial(self._tapped, layer, validator, phase))
             if isinstance(layer, Env):  # it raises on a bad value, which the tape must see
                 tap(layer, "_refuse", self._refusing)
 
@@ -119,15 +119,15 @@ class Run(Witness):
         # A copy, so that a write to the input can be told from one to an earlier output.
         given = self.data.clone() if self.watch.outputs else self.data
         chosen = self._template.clone()
-        if self._own_sampler or "action" in self.contract.opaque.values():
+        if self._own_sampler or "action" in self.specs.opaque.values():
             with keeping_random_state():
                 seed_globals(hash((self.seed, self.clock, actions.salt)) % 2**32)
                 if self._own_sampler:
                     return self.env.rand_action(given)
                 chosen = self.env.full_action_spec.rand()
         with own_work():
-            slots = self.contract.read(chosen)
-            for i, leaf in enumerate(self.contract.actions):
+            slots = self.specs.read(chosen)
+            for i, leaf in enumerate(self.specs.actions):
                 seed = hash((self.seed, i))
                 slots[leaf.key].copy_(actions.choose(leaf, self._observed, seed, self.clock))
             return given.update(chosen)
@@ -135,7 +135,7 @@ class Run(Witness):
     @property
     def steers(self) -> bool:
         """Whether the run chooses the actions; not so where only the env knows the legal ones."""
-        return bool(self.contract.actions) and not self._own_sampler
+        return bool(self.specs.actions) and not self._own_sampler
 
     @contextmanager
     def _call(self) -> Iterator[Frame]:
@@ -150,8 +150,8 @@ class Run(Witness):
 
     @own_work()
     def _frame(self, frame: Frame, data: TensorDictBase) -> Frame:
-        self._observed = values = self.contract.read(data)
-        flags = [leaf.key for leaf in self.contract.of("flag") if leaf.key[-1] == "done"]
+        self._observed = values = self.specs.read(data)
+        flags = [leaf.key for leaf in self.specs.of("flag") if leaf.key[-1] == "done"]
         for key in [("done",)] if ("done",) in flags else flags:
             frame.ended = (
                 frame.ended | values[key].reshape(*self.all.shape, -1).any(-1).cpu().bool()

@@ -14,11 +14,11 @@ from torch import Tensor
 from torchrl.envs import EnvBase, SerialEnv, TransformedEnv
 
 from marlspec._compat.tracing import refused_entry
-from marlspec.checks.locating.frames import UserCode, describe
-from marlspec.checks.locating.tape import Tape, Value
-from marlspec.checks.probing.contract import Contract
-from marlspec.checks.probing.judge import Judge
-from marlspec.checks.probing.subject import Skip
+from marlspec.checks.blame.frames import UserCode, describe
+from marlspec.checks.blame.tape import Tape, Value
+from marlspec.checks.replay.factory import Skip
+from marlspec.checks.replay.specs import EnvSpecs
+from marlspec.checks.replay.validator import OutputValidator
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem, SpecError
 from marlspec.validation.forms import form_problem
@@ -70,11 +70,11 @@ def own_work() -> Iterator[None]:
         raise Skip(f"the checker cannot handle this env: {describe(error)}") from error
 
 
-class Witness:
-    """The half of a `Run` that watches. `_shown` is the layer whose outputs are compared."""
+class CallRecorder:
+    """The half of a `Play` that watches. `_shown` is the layer whose outputs are compared."""
 
     env: EnvBase
-    contract: Contract
+    specs: EnvSpecs
     _shown: EnvBase
 
     def __init__(self, user: UserCode, watch: Watch) -> None:
@@ -91,15 +91,21 @@ class Witness:
         return self.tape.watching() if taped else nullcontext()
 
     def _tapped(
-        self, layer: EnvBase, judge: Judge, phase: str, call: Any, given: Any = None, **options: Any
+        self,
+        layer: EnvBase,
+        validator: OutputValidator,
+        phase: str,
+        call: Any,
+        given: Any = None,
+        **options: Any,
     ) -> Any:
-        contract, name = judge.contract, f"{type(layer).__name__}._{phase}"
-        inputs = {} if given is None or not self.watch.outputs else contract.read(given)
+        specs, name = validator.specs, f"{type(layer).__name__}._{phase}"
+        inputs = {} if given is None or not self.watch.outputs else specs.read(given)
         is_core = not isinstance(layer, TransformedEnv | SerialEnv)
         held = {("input_mutated", key): value for key, value in inputs.items()}
         watched = [(label, v) for kept in (held, *self._held) for label, v in kept.items()]
         before = [(label, v, v.clone()) for label, v in watched if is_core and _is_dense(v)]
-        self._leaves = contract.leaves
+        self._leaves = specs.leaves
         with self._taping() if layer is self.env else nullcontext():
             output = call(given, **options)
         if not isinstance(output, TensorDictBase):
@@ -107,21 +113,21 @@ class Witness:
             self._found(Problem("not_a_tensor", message, None, "return one"), name)
             raise Halt
         if layer is self._shown and (layer is not self.env or self.watch.tape_until is not None):
-            self._raw = contract.read(output)
+            self._raw = specs.read(output)
         if not self.watch.outputs:
             return output
-        values, count = contract.read(output), len(self.faults)
+        values, count = specs.read(output), len(self.faults)
         if is_core:
             self._check_ownership(
-                before, inputs, contract.read(given) if phase == "step" else {}, name
+                before, inputs, specs.read(given) if phase == "step" else {}, name
             )
             self._held.append(held | {("output_overwritten", k): v for k, v in values.items()})
-        rows = _reset_rows(inputs, contract.batch_size) if phase == "reset" else None
+        rows = _reset_rows(inputs, specs.batch_size) if phase == "reset" else None
         with own_work():
-            problems = list(judge.problems(output, values, phase, rows))
+            problems = list(validator.problems(output, values, phase, rows))
         for problem in problems:
             key = problem.key or ()
-            self._found(problem, f"returned by {name}", contract.leaves.get(key), values.get(key))
+            self._found(problem, f"returned by {name}", specs.leaves.get(key), values.get(key))
         fatal = (f.problem for f in self.faults[count:] if f.problem.severity == "error")
         if any(p.code not in _SURVIVABLE and (p.key or [0])[-1] != "truncated" for p in fatal):
             self.halted = True
@@ -143,7 +149,7 @@ class Witness:
                 message = "a tensor that was already returned was later overwritten"
                 hint = "return a .clone() of state that you update in place"
             self._found(Problem(code, message, key, hint), f"by {name}", None, tensor)
-        for leaf in self.contract.actions:
+        for leaf in self.specs.actions:
             old, new = inputs.get(leaf.key), after.get(leaf.key)
             if _is_dense(old) and _is_dense(new) and not _same(old, new):
                 message = "the caller's entry was replaced, so the rollout records another action"

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marlspec.checks.locating import blame
-from marlspec.checks.locating.frames import Location
-from marlspec.checks.probing.actions import Actions
-from marlspec.checks.probing.contract import Contract, public
-from marlspec.checks.probing.draws import Draw
-from marlspec.checks.probing.run import Frame, Run
-from marlspec.checks.probing.subject import Sizes, Skip, Subject, core
-from marlspec.checks.probing.witness import OWNERSHIP, Fault, Halt, Watch
+from marlspec.checks.blame import finders
+from marlspec.checks.blame.frames import Location
+from marlspec.checks.replay.actions import Actions
+from marlspec.checks.replay.draws import Draw
+from marlspec.checks.replay.factory import EnvFactory, Sizes, Skip, core
+from marlspec.checks.replay.play import Frame, Play
+from marlspec.checks.replay.recorder import OWNERSHIP, Fault, Halt, Watch
+from marlspec.checks.replay.specs import EnvSpecs, public
 from marlspec.checks.report import Report
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.rows import grow
@@ -27,7 +27,7 @@ from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem, dotted
 from marlspec.validation.rules import align
 
-Script = Callable[[Run], Iterator[Frame]]
+Script = Callable[[Play], Iterator[Frame]]
 SEEDS = 5
 SHAPES = (
     *("missing_env_axis", "missing_agent_axis", "swapped_axes", "missing_trailing_one"),
@@ -37,19 +37,19 @@ SHAPES = (
 _ECHOES = ("envs_mixed", "reset_disturbs_others", "reset_incomplete")
 
 
-def until_end(run: Run, actions: Actions, steps: int) -> Iterator[Frame]:
+def until_end(play: Play, actions: Actions, steps: int) -> Iterator[Frame]:
     """Steps up to the first in which any env ends."""
     for _ in range(steps):
-        yield (frame := run.step(actions))
+        yield (frame := play.step(actions))
         if frame.ended.any():
             return
 
 
 def episode(actions: Actions, steps: int, salt: int = 0, noise: int = 0) -> Script:
-    def script(run: Run) -> Iterator[Frame]:
-        run.reseed(salt, noise)
-        yield run.reset()
-        yield from until_end(run, actions, steps)
+    def script(play: Play) -> Iterator[Frame]:
+        play.reseed(salt, noise)
+        yield play.reset()
+        yield from until_end(play, actions, steps)
 
     return script
 
@@ -69,14 +69,14 @@ class Difference:
         return self.frames[1].when + (f"; also in {', '.join(others)}" if others else "")
 
 
-class Lab:
+class EnvTester:
     """`sizes` are those at which the comparing checks run, and `length` is their step limit."""
 
-    contract: Contract  # at the author's sizes
+    specs: EnvSpecs  # at the author's sizes
 
-    def __init__(self, subject: Subject, report: Report, seed: int, steps: int) -> None:
-        self.subject, self.report, self.seed, self.steps = subject, report, seed, steps
-        self.sizes: Sizes = subject.sizes
+    def __init__(self, factory: EnvFactory, report: Report, seed: int, steps: int) -> None:
+        self.factory, self.report, self.seed, self.steps = factory, report, seed, steps
+        self.sizes: Sizes = factory.sizes
         self.length = min(steps, 20)
         self.blocker = ""  # why the env cannot be run any further
         self.found: list[Problem] = []
@@ -86,8 +86,8 @@ class Lab:
         self.steers = self.is_functional = self.carries_state = False
         self.actions: list[Leaf] = []  # of the latest run
 
-    def learn(self, env: EnvBase, contract: Contract) -> None:
-        self.contract, self.sizes, inner = contract, self.subject.sizes, core(env)
+    def learn(self, env: EnvBase, specs: EnvSpecs) -> None:
+        self.specs, self.sizes, inner = specs, self.factory.sizes, core(env)
         self.is_functional = isinstance(env, FunctionalEnv)
         if isinstance(inner, FunctionalEnv):
             self.carries_state = type(inner).restart is not FunctionalEnv.restart
@@ -114,37 +114,37 @@ class Lab:
                 return
         self.found.append(problem)
 
-    def run(self, sizes: Sizes | None = None, watch: Watch = Watch()) -> Run:
-        return Run(self.subject, self.sizes if sizes is None else sizes, self.seed, watch)
+    def run(self, sizes: Sizes | None = None, watch: Watch = Watch()) -> Play:
+        return Play(self.factory, self.sizes if sizes is None else sizes, self.seed, watch)
 
-    def frames(self, run: Run, script: Script) -> Generator[Frame, None, None]:
+    def frames(self, play: Play, script: Script) -> Generator[Frame, None, None]:
         """The script's frames, until it ends or the env fails."""
         try:
             try:
-                run.start()
-                self.steers, self.actions = run.steers, run.contract.actions
-                yield from script(run)
+                play.start()
+                self.steers, self.actions = play.steers, play.specs.actions
+                yield from script(play)
             finally:
-                run.close()
+                play.close()
         except Halt:
             pass
         except Skip:
             raise
         except Exception as error:
-            run.crashed(error)
+            play.crashed(error)
 
-    def play(self, script: Script, sizes: Sizes | None, watch: Watch) -> Run:
-        run = self.run(sizes, watch)
-        for _ in self.frames(run, script):
+    def play(self, script: Script, sizes: Sizes | None, watch: Watch) -> Play:
+        play = self.run(sizes, watch)
+        for _ in self.frames(play, script):
             pass
-        return run
+        return play
 
     def sound(self, script: Script, watch: Watch = Watch()) -> Generator[Frame, None, None]:
         """The frames of a script that should not fail. If it does, so does the check."""
-        run = self.run(None, watch)
-        yield from self.frames(run, script)
-        if run.faults:
-            self.add_faults(run, script)
+        play = self.run(None, watch)
+        yield from self.frames(play, script)
+        if play.faults:
+            self.add_faults(play, script)
             self.blocker = "the env failed in an earlier check"
             raise Skip("the env failed during this check")
 
@@ -156,33 +156,33 @@ class Lab:
 
     # Faults in one run
 
-    def add_faults(self, run: Run, script: Script) -> None:
-        for fault in run.faults:
-            location = self.locate(run, script, fault)
-            self.add(replace(fault.problem, location=location), run.sizes)
+    def add_faults(self, play: Play, script: Script) -> None:
+        for fault in play.faults:
+            location = self.locate(play, script, fault)
+            self.add(replace(fault.problem, location=location), play.sizes)
 
-    def replay(self, run: Run, script: Script, fault: Fault) -> tuple[Run, Fault | None]:
+    def replay(self, play: Play, script: Script, fault: Fault) -> tuple[Play, Fault | None]:
         """The run again on a tape, and the same fault in it if that came back."""
-        again = self.play(script, run.sizes, Watch(outputs=True, tape_until=fault.call))
+        again = self.play(script, play.sizes, Watch(outputs=True, tape_until=fault.call))
         wanted = (fault.problem.code, fault.problem.key, fault.call)
         same = (f for f in again.faults if (f.problem.code, f.problem.key, f.call) == wanted)
         return again, next(same, None)
 
-    def locate(self, run: Run, script: Script, fault: Fault) -> Location | None:
+    def locate(self, play: Play, script: Script, fault: Fault) -> Location | None:
         code, op = fault.problem.code, None
         misshapen = (
             fault.leaf and fault.tensor is not None and fault.tensor.shape != fault.leaf.shape
         )
         if misshapen or code in (*OWNERSHIP, "non_finite", "wrong_dtype"):
-            again, same = self.replay(run, script, fault)
+            again, same = self.replay(play, script, fault)
             if same and same.tensor is not None and code in OWNERSHIP:
-                op = blame.writer(again.tape, same.tensor)
+                op = finders.writer(again.tape, same.tensor)
             elif same and same.value and same.leaf:
-                op = blame.wrong_value(code, same.value, same.leaf)
+                op = finders.wrong_value(code, same.value, same.leaf)
                 if op and op.call < fault.call and code != "non_finite":
                     op = None  # state may rightly be kept in another form than the output's
         return (
-            (op and op.location) or (fault.error and self.subject.user.raised(fault.error)) or None
+            (op and op.location) or (fault.error and self.factory.user.raised(fault.error)) or None
         )
 
     # Differences between two runs
@@ -213,12 +213,12 @@ class Lab:
                 continue
             if rows is not None and old.shape[: rows.ndim] != rows.shape:
                 continue
-            differs = blame.unequal(grow(old, new.shape), grow(new, old.shape))  # as if padded
+            differs = finders.unequal(grow(old, new.shape), grow(new, old.shape))  # as if padded
             differs = differs if rows is None else differs & align(rows, differs)
             if differs.any():
                 row = differs.nonzero()[0, : a.ended.ndim].tolist()
                 places[key] = f"env {', '.join(map(str, row))}" if row else "the env"
-        keys = self.contract.ranked(places)
+        keys = self.specs.ranked(places)
         return Difference(keys, places[keys[0]], (a, b), index) if keys else None
 
     def draws(self, script: Script, until: int) -> list[list[Draw]]:
@@ -238,20 +238,20 @@ class Lab:
         found = self.differ(base or list(self.sound(first)), second, rows, info=not told)
         if found is None:
             return False
-        if (witness := self._beyond_chance(first, second, rows, found)) is None:
+        if (sure := self._beyond_chance(first, second, rows, found)) is None:
             self.inconclusive += 1
             return False
-        lab, found = witness
+        tester, found = sure
         key, message = found.keys[0], problem.message.format(row=found.row)
         problem = replace(problem, key=key, message=message, context=found.when)
         if problem.code == "envs_mixed" and rows is not None:
-            problem = replace(problem, location=lab._mixer(first, second, found, ~rows))
-        lab.add(replace(problem, severity="warning") if "info" in key else problem, self.sizes)
+            problem = replace(problem, location=tester._mixer(first, second, found, ~rows))
+        tester.add(replace(problem, severity="warning") if "info" in key else problem, self.sizes)
         return "info" not in key
 
     def _beyond_chance(
         self, first: Script, second: Script, rows: Tensor | None, found: Difference
-    ) -> tuple[Lab, Difference] | None:
+    ) -> tuple[EnvTester, Difference] | None:
         """A difference that a shifted random stream does not explain, under this or a later seed.
 
         torch's draws are seen one by one, so equal records settle it. Other generators are seen
@@ -259,22 +259,22 @@ class Lab:
         """
         coarse, horizon = None, found.index + 8
         for offset in range(SEEDS):
-            lab = copy.copy(self)
-            lab.seed += offset
+            tester = copy.copy(self)
+            tester.seed += offset
             if offset:
-                base = list(islice(lab.sound(first), horizon))
-                if (again := lab.differ(base, second, rows)) is None:
+                base = list(islice(tester.sound(first), horizon))
+                if (again := tester.differ(base, second, rows)) is None:
                     continue
                 found = again
-            drawn = lab.draws(first, found.index)
+            drawn = tester.draws(first, found.index)
             by_torch = all(source == "torch" for draws in drawn for source, _ in draws)
-            if drawn != lab.draws(second, found.index):
+            if drawn != tester.draws(second, found.index):
                 if not by_torch or self.inconclusive >= 2:
                     return None
             elif by_torch:
-                return lab, found
+                return tester, found
             else:
-                coarse = coarse or (lab, found)
+                coarse = coarse or (tester, found)
         return coarse
 
     def _mixer(
@@ -285,10 +285,10 @@ class Lab:
             self.play(script, None, Watch(tape_until=frame.call))
             for script, frame in zip((first, second), found.frames)
         ]
-        if any(run.faults or run.calls != found.frames[0].call for run in runs):
+        if any(play.faults or play.calls != found.frames[0].call for play in runs):
             return None
-        for run, other in (runs[::-1], runs):
-            value = run.last.values.get(found.keys[0])
-            if op := value and blame.mixer(run.tape, other.tape, value, changed):
+        for play, other in (runs[::-1], runs):
+            value = play.last.values.get(found.keys[0])
+            if op := value and finders.mixer(play.tape, other.tape, value, changed):
                 return op.location
         return None

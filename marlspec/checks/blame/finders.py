@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from marlspec._compat.tracing import storage_id
-from marlspec.checks.locating.tape import Op, Tape, Value, ancestors, origin
+from marlspec.checks.blame.tape import Op, Tape, Value, ancestors, origin
 from marlspec.layout.leaves import Leaf
 
 

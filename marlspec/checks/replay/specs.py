@@ -26,7 +26,7 @@ def public(key: Key) -> Key:
     return tuple(part for part in key if not _MEMBER.fullmatch(part))
 
 
-class Contract:
+class EnvSpecs:
     """The members of a stacked spec, which may differ, are keyed `(group, "#0", ...)`.
 
     `opaque` holds the entries whose values cannot be checked, such as non-tensor ones.

@@ -9,34 +9,34 @@ import torch
 from torchrl.data import Bounded, Composite
 from torchrl.envs import EnvBase
 
-from marlspec.checks.probing.contract import Contract
+from marlspec.checks.replay.specs import EnvSpecs
 from marlspec.layout.groups import POSES_AS_FLAG
 from marlspec.layout.leaves import FLAGS
 from marlspec.layout.reading import group_map_of
 from marlspec.problems import Problem
 
 
-def spec_problems(env: EnvBase, contract: Contract) -> Iterator[Problem]:
+def spec_problems(env: EnvBase, specs: EnvSpecs) -> Iterator[Problem]:
     roots = {
         "observation": env.full_observation_spec,
         "action": env.full_action_spec,
         "reward": env.full_reward_spec,
         "done": env.full_done_spec,
     }
-    yield from _groups(env, roots, contract)
-    yield from _trailing_ones(contract)
-    yield from _flags(contract)
-    yield from _bounds(roots, contract)
-    if ("state",) in contract.inputs and ("state",) not in contract.leaves:
+    yield from _groups(env, roots, specs)
+    yield from _trailing_ones(specs)
+    yield from _flags(specs)
+    yield from _bounds(roots, specs)
+    if ("state",) in specs.inputs and ("state",) not in specs.leaves:
         message = "it is declared in state_spec alone, which describes inputs, not outputs"
         hint = "declare a critic's state in the observation spec"
         yield Problem("state_as_input", message, ("state",), hint, "warning")
 
 
-def _groups(env: EnvBase, roots: dict[str, Composite], contract: Contract) -> Iterator[Problem]:
+def _groups(env: EnvBase, roots: dict[str, Composite], specs: EnvSpecs) -> Iterator[Problem]:
     batch, group_map = tuple(env.batch_size), group_map_of(env)
     rank = len(batch)
-    for name in dict.fromkeys([*group_map, *contract.groups, *roots["action"].keys()]):
+    for name in dict.fromkeys([*group_map, *specs.groups, *roots["action"].keys()]):
         path = name if isinstance(name, tuple) else (name,)
         parts = {kind: root.get(name, None) for kind, root in roots.items()}
         shapes = {k: tuple(p.shape) for k, p in parts.items() if isinstance(p, Composite)}
@@ -49,7 +49,7 @@ def _groups(env: EnvBase, roots: dict[str, Composite], contract: Contract) -> It
             if name in group_map and all(part is None for part in parts.values()):
                 message = "group_map names a group that no spec holds"
                 yield Problem("group_map", message, path, "use the same name in the specs")
-        elif flat and (counts or (listed or 0) > 1 or _hides_agents(name, contract)):
+        elif flat and (counts or (listed or 0) > 1 or _hides_agents(name, specs)):
             message = f"the group has no agent axis in these specs: {', '.join(flat)}"
             sure = bool(counts) or listed is not None
             yield Problem("group_shape", message, path, hint, "error" if sure else "warning")
@@ -67,17 +67,17 @@ def _groups(env: EnvBase, roots: dict[str, Composite], contract: Contract) -> It
             yield Problem("group_map", message, (group,), "give each agent its own name")
 
 
-def _hides_agents(name: str, contract: Contract) -> bool:
+def _hides_agents(name: str, specs: EnvSpecs) -> bool:
     """Whether rewards are `[env, n, 1]` here, with everything else `[env, n, ...]` too."""
-    rank = len(contract.batch_size)
-    held = [x for x in (*contract.leaves.values(), *contract.actions) if x.key[0] == name]
+    rank = len(specs.batch_size)
+    held = [x for x in (*specs.leaves.values(), *specs.actions) if x.key[0] == name]
     rewarded = any(x.kind == "reward" and len(x.shape) == rank + 2 for x in held)
     return rewarded and len({x.shape[rank : rank + 1] for x in held}) == 1
 
 
-def _trailing_ones(contract: Contract) -> Iterator[Problem]:
+def _trailing_ones(specs: EnvSpecs) -> Iterator[Problem]:
     levels = set()
-    for leaf in sorted(contract.leaves.values(), key=lambda leaf: leaf.key[-1] != "done"):
+    for leaf in sorted(specs.leaves.values(), key=lambda leaf: leaf.key[-1] != "done"):
         bare = len(leaf.axes) == leaf.lead
         if leaf.kind == "flag":
             bare = (bare or leaf.shape[-1] != 1) and leaf.key[:-1] not in levels
@@ -88,8 +88,8 @@ def _trailing_ones(contract: Contract) -> Iterator[Problem]:
             yield Problem("missing_trailing_one", message, leaf.key, hint, got=str(leaf))
 
 
-def _flags(contract: Contract) -> Iterator[Problem]:
-    flags = contract.of("flag")
+def _flags(specs: EnvSpecs) -> Iterator[Problem]:
+    flags = specs.of("flag")
     for leaf in flags:
         if leaf.dtype is not torch.bool and leaf.key[-1] in FLAGS:
             message = f"the flag is declared as {leaf.dtype}"
@@ -100,22 +100,22 @@ def _flags(contract: Contract) -> Iterator[Problem]:
             yield Problem("misplaced_flag", message, leaf.key, hint, got=str(leaf))
     for leaf in [leaf for leaf in flags if len(leaf.key) > 1 and leaf.key[-1] == "done"][:1]:
         hint = "keep the flags at the root, observe `alive`, and derive the rest after collection"
-        if ("done",) in contract.leaves:
+        if ("done",) in specs.leaves:
             message = "flags below the root split traj_ids, and break CatFrames and primers"
             yield Problem("nested_flags", message, leaf.key, hint, "warning")
         else:
             message = "there is no done flag at the root, so agents are reset one by one"
             yield Problem("misplaced_flag", message, leaf.key, hint, "warning")
-    for leaf in contract.of("observation"):
+    for leaf in specs.of("observation"):
         if POSES_AS_FLAG.fullmatch(leaf.key[-1]) and "info" not in leaf.key:
             message = "it is named like a flag, but TorchRL ends no episode on an observation"
             hint = "declare done, terminated and truncated in the done spec"
             yield Problem("misplaced_flag", message, leaf.key, hint, "warning")
 
 
-def _bounds(roots: dict[str, Composite], contract: Contract) -> Iterator[Problem]:
+def _bounds(roots: dict[str, Composite], specs: EnvSpecs) -> Iterator[Problem]:
     for kind, root in roots.items():
-        for key, spec in contract.read(root).items():
+        for key, spec in specs.read(root).items():
             if not isinstance(spec, Bounded):
                 continue
             low, high = spec.space.low, spec.space.high

@@ -1,1 +1,0 @@
-"""Feeding a policy made-up batches, and judging what it writes."""

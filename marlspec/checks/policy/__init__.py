@@ -1,0 +1,1 @@
+"""Feeding a policy made-up batches, and checking what it writes."""
