@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 import torch
 from rich.console import Console
 from rich.progress import track
-from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
+from torchrl.record import CSVLogger
 
 import marlspec as ms
 from marlspec._extras import require
+from marlspec.training.rewards import Rewards
 
 T = TypeVar("T")
 
@@ -22,25 +24,35 @@ def rounds(batches: Iterable[T], total: int, name: str) -> Iterator[T]:
     return iter(track(batches, name, total, console=console, disable=not console.is_terminal))
 
 
-def episode_return(env: ms.Env, policy: Any, group: str, seed: int = 12345) -> float:
-    """The mean return of an agent over each env's first episode, acting greedily."""
+def episode_return(
+    env: EnvBase, policy: Any, group: str, seed: int = 12345, steps: int | None = None
+) -> float:
+    """An agent's mean return, with all rewards summed, over each env's first greedy episode."""
+    layout = ms.Layout.from_env(env)
+    steps = steps or getattr(env, "layout", layout).horizon or 100
     env.set_seed(seed)
     with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-        data = env.rollout(env.layout.horizon or 100, policy, break_when_any_done=False)["next"]
+        data = env.rollout(steps, policy, break_when_any_done=False)["next"]
     done = data["done"].squeeze(-1)
     first = done.cumsum(-1) - done.long() == 0
-    reward = data[env.layout.keys(group).reward].reshape(*done.shape, -1).mean(-1)
+    reward = Rewards(layout, group).per_agent(data).mean((-1, -2))
     return float((reward * first).sum(-1).mean())
 
 
 def run_script(train: Callable[..., tuple[Any, list[float]]], description: str | None) -> None:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--iterations", type=int, default=argparse.SUPPRESS)
+    kinds = {"iterations": int, "frames-per-batch": int, "lr": float, "gamma": float, "device": str}
+    for name, kind in kinds.items():
+        parser.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS)
+    parser.add_argument("--checkpoint", metavar="FILE", help="save to this file, or resume from it")
+    parser.add_argument("--log", metavar="FOLDER", help="write rewards and losses as CSV files")
     parser.add_argument("--plot", metavar="FILE", help="save the learning curve as an image")
     options = vars(parser.parse_args())
     path = options.pop("plot")
     figure = path and require("matplotlib.figure", "plot").Figure()  # fail before training
+    if folder := options.pop("log"):
+        options["logger"] = CSVLogger(f"seed_{options['seed']}", folder)
     _, curve = train(**options)
     low, span = min(curve), max(curve) - min(curve) or 1
     bars = "".join("▁▂▃▄▅▆▇█"[round(7 * (reward - low) / span)] for reward in curve)

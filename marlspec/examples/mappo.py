@@ -2,76 +2,152 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictSequential
-from torchrl.collectors import Collector
-from torchrl.modules import MultiAgentMLP
+from torch import nn
+from torchrl.envs import EnvBase
+from torchrl.modules import MLP
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 import marlspec as ms
 from marlspec.examples import Swarm
-from marlspec.examples._progress import rounds, run_script
+from marlspec.examples._progress import run_script
+from marlspec.examples._run import Run, read_env, steps_of, with_memory
+from marlspec.layout.axes import whole
+from marlspec.problems import refusal
+from marlspec.sequences.memory import memories
 from marlspec.training import Wiring
+from marlspec.training.rewards import RewardWeights
+
+Networks = Callable[[Wiring], tuple[nn.Module, nn.Module]]
+
+
+def mlps(wiring: Wiring) -> tuple[nn.Module, nn.Module]:
+    """An actor that a group's agents share, and a critic that reads the state too."""
+    actor = MLP(wiring.input_width, wiring.output_width, num_cells=[64, 64])
+    critic = MLP(wiring.input_width + wiring.state_width, 1, num_cells=[64, 64])
+    return wiring.actor(actor), wiring.critic(critic, central=True)
 
 
 class Learner:
-    """One group's shared actor, its central critic, and their update."""
+    """One group's actor, its critic, and their update."""
 
-    def __init__(self, layout: ms.Layout, group: str) -> None:
-        self.wiring = wiring = Wiring(layout, group)
-        sizes: dict[str, Any] = {
-            "n_agents": wiring.agents,
-            "share_params": True,
-            "num_cells": [64, 64],
-        }
-        self.actor = wiring.actor(
-            MultiAgentMLP(wiring.input_width, wiring.output_width, centralized=False, **sizes)
-        )
-        critic = wiring.critic(MultiAgentMLP(wiring.input_width, 1, centralized=True, **sizes))
+    def __init__(
+        self,
+        layout: ms.Layout,
+        group: str,
+        *,
+        networks: Networks = mlps,
+        reward_weights: RewardWeights | None = None,
+        lr: float = 2e-3,
+        gamma: float = 0.95,
+        epochs: int = 4,
+        minibatches: int = 4,
+        device: Any = None,
+    ) -> None:
+        self.wiring = wiring = Wiring(layout, group, reward_weights)
+        self.actor, self.critic = (network.to(device) for network in networks(wiring))
+        self.epochs, self.minibatches = epochs, minibatches
         self.loss = wiring.configure(
-            ClipPPOLoss(self.actor, critic, entropy_coeff=1e-3, reduction="none")
+            ClipPPOLoss(self.actor, self.critic, entropy_coeff=1e-3, reduction="none")
         )
         self.gae = wiring.configure(
-            GAE(gamma=0.95, lmbda=0.9, value_network=critic, vectorized=False)
+            GAE(gamma=gamma, lmbda=0.9, value_network=self.critic, vectorized=False, device=device)
         )
-        self.optimizer = torch.optim.Adam(self.loss.parameters(), 2e-3)
+        self.networks = nn.ModuleList([self.actor, self.critic])
+        self.optimizer = torch.optim.Adam(self.loss.parameters(), lr)
 
-    def update(self, collected: Any) -> None:
+    def update(self, collected: TensorDictBase) -> float:
+        """Learn from one `[env, time]` batch, and return the last minibatch's loss."""
         with torch.no_grad():
-            frames = self.gae(self.wiring.prepare(collected)).reshape(-1)
-        key = self.wiring.keys.advantage
-        frames[key] = (frames[key] - frames[key].mean()) / (frames[key].std() + 1e-8)
-        for _ in range(4):
-            for rows in torch.randperm(len(frames)).chunk(4):
-                minibatch = frames[rows]
+            batch = self.wiring.normalize_advantage(self.gae(self.wiring.prepare(collected)))
+        # A memory is replayed along time, so each env's steps stay together.
+        rows = batch.reshape(-1, batch.shape[-1]) if memories(self.networks) else batch.reshape(-1)
+        for _ in range(self.epochs):
+            for chosen in torch.randperm(len(rows)).chunk(self.minibatches):
+                minibatch = rows[chosen]
+                loss = self.wiring.total_loss(self.loss(minibatch), minibatch)
                 self.optimizer.zero_grad()
-                self.wiring.total_loss(self.loss(minibatch), minibatch).backward()
-                torch.nn.utils.clip_grad_norm_(self.loss.parameters(), 1.0)
+                loss.backward()
+                nn.utils.clip_grad_norm_(self.loss.parameters(), 1.0)
                 self.optimizer.step()
+        return loss.item()
 
 
 def train(
-    env: ms.Env | None = None, iterations: int = 40, seed: int = 0
+    env: EnvBase | None = None,
+    iterations: int = 40,
+    seed: int = 0,
+    *,
+    frames_per_batch: int | None = None,
+    lr: float = 2e-3,
+    gamma: float = 0.95,
+    epochs: int = 4,
+    minibatches: int = 4,
+    device: Any = None,
+    networks: Networks = mlps,
+    reward_weights: RewardWeights | None = None,
+    logger: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: int = 10,
 ) -> tuple[Any, list[float]]:
-    """Train every group. Returns the joint policy, and the first group's reward per step."""
+    """Train every group that acts.
+
+    Args:
+        env: Any multi-agent TorchRL env; `Swarm` by default.
+        iterations: The number of batches, counting those of a run that is resumed.
+        seed: Seeds the networks, the env and the exploration.
+        frames_per_batch: The steps in a batch, over all envs; 50 for each env by default.
+        lr: Adam's learning rate.
+        gamma: The discount.
+        epochs: The number of passes over each batch.
+        minibatches: The number of updates in each pass.
+        device: Where the env and the networks run; the env's own device by default.
+        networks: Makes a group's actor and critic from its `Wiring`.
+        reward_weights: As for `Wiring`.
+        logger: A TorchRL logger, which gets each reward and the loss at each iteration.
+        checkpoint: A file to save the run to, and to resume it from if it exists.
+        checkpoint_every: The number of iterations between checkpoints.
+
+    Returns:
+        The joint policy, and the first group's training reward per step at each iteration.
+
+    Raises:
+        SpecError: If the env has something that cannot be trained, or the checkpoint does not fit.
+    """
     torch.manual_seed(seed)
-    env = Swarm(envs=64, track="is_init") if env is None else env
-    env.set_seed(seed)
-    learners = [Learner(env.layout, group) for group in env.layout.groups]
-    policy = TensorDictSequential(*(learner.actor for learner in learners))
-    ms.check_policy(policy, env)
-    frames, curve = 50 * env.batch_size.numel(), []
-    collector = Collector(env, policy, frames_per_batch=frames, total_frames=iterations * frames)
-    for batch in rounds(collector, iterations, "MAPPO"):
-        curve.append(batch["next"][learners[0].wiring.keys.reward].mean().item())
-        for learner in learners:
-            learner.update(batch)
-        collector.update_policy_weights_()
-    collector.shutdown()
-    return policy, curve
+    env, layout = read_env(Swarm(envs=64, device=device) if env is None else env, device)
+    for leaf in layout.leaves.values():
+        if leaf.kind == "action" and leaf.group is None:
+            hint = "move it to a group of one agent"
+            raise refusal("no agent takes this shared action", hint, leaf.key, "bad_argument")
+    options: dict[str, Any] = {"networks": networks, "reward_weights": reward_weights}
+    options.update(lr=lr, gamma=gamma, device=env.device)
+    options.update(epochs=whole(epochs, "epochs"), minibatches=whole(minibatches, "minibatches"))
+    acting = [group for group in layout.groups if layout.keys(group).actions]
+    learners = {group: Learner(layout, group, **options) for group in acting}
+    policy = TensorDictSequential(*(learner.actor for learner in learners.values()))
+    ms.check_policy(policy, layout)
+
+    # A critic's memory must be collected too, unless it is the actor's.
+    critics = [x.critic for x in learners.values() if {*memories(x.critic)} - {*memories(x.actor)}]
+    collecting = TensorDictSequential(policy, *critics) if critics else policy
+    env = with_memory(env, collecting)
+    parts: dict[str, Any] = {}
+    for group, learner in learners.items():
+        parts |= {f"{group}.networks": learner.networks, f"{group}.optimizer": learner.optimizer}
+    run = Run(env, parts, seed, logger, checkpoint, checkpoint_every)
+    steps, wirings = steps_of(env, frames_per_batch, 50), [x.wiring for x in learners.values()]
+    for batch in run.batches(collecting, steps, iterations, wirings, "MAPPO"):
+        for group, learner in learners.items():
+            run.log(f"{group}/loss", learner.update(batch))
+    return policy, run.curve
 
 
 if __name__ == "__main__":

@@ -2,77 +2,155 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict.nn import TensorDictModule, TensorDictSequential
-from torchrl.collectors import Collector
+from tensordict import TensorDict, TensorDictBase
+from torch import nn
 from torchrl.data import LazyTensorStorage, ReplayBuffer
-from torchrl.modules import EGreedyModule, MultiAgentMLP, QMixer
+from torchrl.envs import EnvBase, ExplorationType, exploration_type
+from torchrl.modules import MLP, QMixer
 from torchrl.objectives import QMixerLoss, SoftUpdate
 
 import marlspec as ms
 from marlspec.examples import PredatorPrey
-from marlspec.examples._progress import rounds, run_script
+from marlspec.examples._progress import run_script
+from marlspec.examples._run import Run, read_env, steps_of, with_memory
+from marlspec.layout.axes import whole
+from marlspec.sequences.memory import memories
 from marlspec.training import Wiring
+from marlspec.training.rewards import RewardWeights
+from marlspec.validation.rules import align
+
+Networks = Callable[[Wiring], tuple[nn.Module, nn.Module]]
+KEPT_BATCHES, MINIBATCH_FRAMES, LEAST_EXPLORATION = 50, 256, 0.05
+
+
+def mlps(wiring: Wiring) -> tuple[nn.Module, nn.Module]:
+    """A Q-network that a group's agents share, and a mixer that reads the state."""
+    sizes: dict[str, Any] = {"num_cells": [64, 64], "activation_class": nn.ReLU}
+    values = MLP(wiring.input_width, wiring.output_width, **sizes)
+    mixing = QMixer((wiring.state_width,), 32, wiring.agents, "cpu")
+    return wiring.q_network(values), wiring.mixer(mixing)
+
+
+class Policy(nn.Module):
+    """One group is greedy, or epsilon-greedy when exploring. The rest act at random."""
+
+    def __init__(self, wiring: Wiring, q_network: nn.Module) -> None:
+        super().__init__()
+        self.q_network, self.random = q_network, ms.RandomPolicy(wiring.layout)
+        self.group, self.action, self.epsilon = wiring.group, wiring.keys.action, 1.0
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        random = self.random(tensordict)[self.action]
+        tensordict = self.q_network(tensordict)
+        if exploration_type() in (ExplorationType.RANDOM, None):
+            explores = torch.rand(tensordict[self.group].shape, device=random.device) < self.epsilon
+            tensordict[self.action] = random.where(align(explores, random), tensordict[self.action])
+        return tensordict
+
+
+class Replay(ReplayBuffer):
+    """A replay buffer whose checkpoint is plain tensors, so that loading one runs no code."""
+
+    def __init__(self, size: int, batch_size: int, device: Any) -> None:
+        super().__init__(storage=LazyTensorStorage(size, device=device), batch_size=batch_size)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self[:].to_dict(), "shape": self[:].shape, "written": self.write_count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        rows = TensorDict(state["rows"], state["shape"])
+        self.extend(rows)
+        if again := state["written"] % len(rows):  # brings the writer back to where it was
+            self.extend(rows[:again])
 
 
 def train(
-    env: ms.Env | None = None, group: str = "predators", iterations: int = 100, seed: int = 0
+    env: EnvBase | None = None,
+    group: str | None = None,
+    iterations: int = 100,
+    seed: int = 0,
+    *,
+    frames_per_batch: int | None = None,
+    lr: float = 1e-3,
+    gamma: float = 0.9,
+    updates: int = 25,
+    device: Any = None,
+    networks: Networks = mlps,
+    reward_weights: RewardWeights | None = None,
+    logger: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: int = 10,
 ) -> tuple[Any, list[float]]:
-    """Train one group while the others act at random. Returns the policy and reward per step."""
+    """Train one group, whose agents make one choice each, while the others act at random.
+
+    Args:
+        env: Any multi-agent TorchRL env; `PredatorPrey` by default.
+        group: The group to train; "predators" if the env has those, or else its first.
+        iterations: The number of batches, counting those of a run that is resumed. Exploration
+            falls over the first half of them.
+        seed: Seeds the networks, the env and the exploration.
+        frames_per_batch: The steps in a batch, over all envs; 20 for each env by default.
+        lr: Adam's learning rate.
+        gamma: The discount.
+        updates: The number of updates after each batch.
+        device: Where the env and the networks run; the env's own device by default.
+        networks: Makes the Q-network and the mixer from the group's `Wiring`.
+        reward_weights: As for `Wiring`.
+        logger: A TorchRL logger, which gets each reward and the loss at each iteration.
+        checkpoint: A file to save the run to, and to resume it from if it exists.
+        checkpoint_every: The number of iterations between checkpoints.
+
+    Returns:
+        The policy, and the group's training reward per step at each iteration.
+
+    Raises:
+        SpecError: If the group cannot be trained, or the checkpoint does not fit.
+    """
     torch.manual_seed(seed)
-    env = PredatorPrey(envs=32) if env is None else env
-    env.set_seed(seed)
-    wiring = Wiring(env.layout, group)
-    keys, frames = wiring.keys, 20 * env.batch_size.numel()
-    q_network = wiring.q_network(
-        MultiAgentMLP(
-            wiring.input_width,
-            wiring.output_width,
-            wiring.agents,
-            centralized=False,
-            share_params=True,
-            num_cells=[64, 64],
-            activation_class=torch.nn.ReLU,
-        )
-    )
-    ms.check_policy(q_network, env)
-    mixing = QMixer((wiring.state_width,), 32, wiring.agents, env.device)
-    reads = [(group, "chosen_action_value"), "state_inputs"]
-    mixer = TensorDictSequential(
-        wiring.state(), TensorDictModule(mixing, reads, ["chosen_action_value"])
-    )
-    space = "one_hot" if env.layout.leaves[keys.action].one_hot else "categorical"
+    env, layout = read_env(PredatorPrey(envs=32, device=device) if env is None else env, device)
+    if group is None:
+        group = "predators" if "predators" in layout.groups else next(iter(layout.groups))
+    wiring, updates = Wiring(layout, group, reward_weights), whole(updates, "updates")
+    q_network, mixer = (network.to(env.device) for network in networks(wiring))
+    ms.check_policy(q_network, layout)
+    space = "one_hot" if layout.leaves[wiring.keys.action].one_hot else "categorical"
     loss = wiring.configure(QMixerLoss(q_network, mixer, action_space=space, delay_value=True))
-    loss.make_value_estimator(gamma=0.9)
-    optimizer, target = torch.optim.Adam(loss.parameters(), 1e-3), SoftUpdate(loss, tau=0.02)
-    explore = EGreedyModule(
-        env.full_action_spec,
-        eps_end=0.05,
-        annealing_num_steps=iterations * frames // 2,
-        action_key=keys.action,
-        action_mask_key=keys.action_mask,
-    )
-    others = ms.RandomPolicy(env)
+    loss.make_value_estimator(gamma=gamma)
+    optimizer, target = torch.optim.Adam(loss.parameters(), lr), SoftUpdate(loss, tau=0.02)
 
-    def policy(tensordict: Any) -> Any:
-        return explore(q_network(others(tensordict)))
+    env, policy = with_memory(env, q_network), Policy(wiring, q_network)
+    steps = steps_of(env, frames_per_batch, 20)
+    # A memory is replayed along time, so each env's steps are stored together.
+    row = (steps,) if memories(q_network) else ()
+    length = steps if row else 1
+    size = KEPT_BATCHES * env.batch_size.numel() * steps // length
+    buffer = Replay(size, max(MINIBATCH_FRAMES // length, 1), env.device or "cpu")
+    parts = {"loss": loss, "optimizer": optimizer, "buffer": buffer}
+    run = Run(env, parts, seed, logger, checkpoint, checkpoint_every)
 
-    buffer, curve = ReplayBuffer(storage=LazyTensorStorage(50 * frames), batch_size=256), []
-    collector = Collector(env, policy, frames_per_batch=frames, total_frames=iterations * frames)
-    for batch in rounds(collector, iterations, "QMIX"):
-        curve.append(batch["next"][keys.reward].mean().item())
-        buffer.extend(wiring.prepare(batch).reshape(-1))
-        for _ in range(25):
+    def explore(tensordict: TensorDictBase) -> TensorDictBase:
+        policy.epsilon = max(1 - 2 * len(run.curve) / iterations, LEAST_EXPLORATION)
+        return policy(tensordict)
+
+    for batch in run.batches(explore, steps, iterations, [wiring], "QMIX"):
+        read = wiring.prepare(batch).select(*loss.in_keys, strict=False)
+        buffer.extend(read.reshape(-1, *row))
+        for _ in range(updates):
+            minibatch = buffer.sample()
+            error = wiring.total_loss(loss(minibatch), minibatch)
             optimizer.zero_grad()
-            loss(buffer.sample())["loss"].backward()
-            torch.nn.utils.clip_grad_norm_(loss.parameters(), 10.0)
+            error.backward()
+            nn.utils.clip_grad_norm_(loss.parameters(), 10.0)
             optimizer.step()
             target.step()
-        explore.step(frames)
-    collector.shutdown()
-    return policy, curve
+        run.log(f"{group}/loss", error.item())
+    policy.epsilon = LEAST_EXPLORATION
+    return policy, run.curve
 
 
 if __name__ == "__main__":

@@ -8,19 +8,28 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, Transform, TransformedEnv
-from torchrl.modules import MLP, ConvNet, QValueModule, set_recurrent_mode
+from torchrl.modules import MLP, ConvNet, set_recurrent_mode
 
 import marlspec as ms
 from marlspec.sequences import Memory
+from marlspec.training.policies import Greedy
+from marlspec.training.rewards import Rewards, RewardWeights
 
 EPSILON = 1e-3
 
 
 class LastStep(Transform):
-    """Observes each agent's last reward and one-hot last action; zeros when an episode starts."""
+    """Observes each agent's last reward and one-hot last action; zeros at a start or a birth."""
 
-    def __init__(self, layout: ms.Layout, group: str, actions: int) -> None:
+    def __init__(
+        self,
+        layout: ms.Layout,
+        group: str,
+        actions: int,
+        reward_weights: RewardWeights | None = None,
+    ) -> None:
         super().__init__()
+        self.rewards = Rewards(layout, group, reward_weights)
         self.keys, self.key = layout.keys(group), (group, "last_step")
         self.one_hot, self.width = layout.leaves[self.keys.action].one_hot, 1 + actions
 
@@ -38,8 +47,8 @@ class LastStep(Transform):
         action = tensordict[self.keys.action]
         if not self.one_hot:
             action = nn.functional.one_hot(action.long(), self.width - 1)
-        reward = per_agent(after[self.keys.reward], action.shape[:-1])
-        return after.set(self.key, torch.cat([reward.unsqueeze(-1), action], -1).float())
+        last = torch.cat([self.rewards.per_agent(after), action], -1).float()
+        return after.set(self.key, last * tensordict[self.keys.alive] if self.keys.alive else last)
 
 
 def per_agent(value: Tensor, shape: torch.Size) -> Tensor:
@@ -97,7 +106,8 @@ class Agent(TensorDictSequential):
     """Torso, LSTM and dueling heads, shared by a group with one observation and one choice.
 
     Call it on single steps of `agent.attach(env)`, and `unroll` it on `[..., time]` batches.
-    `conv` defaults to True for uint8 images; `recurrent=False` leaves the LSTM out.
+    `conv` defaults to True for uint8 images; `recurrent=False` leaves the LSTM out. It learns
+    from the sum of its own rewards and the shared ones, weighted as in `Wiring`.
 
     >>> layout = ms.Layout(2).group("team", 1, observe=ms.Real(6, history=4), act=ms.Choice(37))
     >>> Agent(layout, "team").memory.input_size
@@ -111,6 +121,7 @@ class Agent(TensorDictSequential):
         width: int = 512,
         conv: bool | None = None,
         recurrent: bool = True,
+        reward_weights: RewardWeights | None = None,
     ) -> None:
         keys = layout.keys(group)
         seen, action = layout.leaves[keys.observation], layout.leaves[keys.action]
@@ -130,13 +141,8 @@ class Agent(TensorDictSequential):
             parts.append(Memory(layout, group, width, in_key=embedded, input_size=inputs))
         heads = Dueling(width if recurrent else inputs, width, action.n)
         parts.append(TensorDictModule(heads, parts[-1].out_keys[:1], [values]))
-        greedy = QValueModule(
-            "one_hot" if action.one_hot else "categorical",
-            action_value_key=values,
-            action_mask_key=keys.action_mask,
-            out_keys=[keys.action, values, (group, "chosen_action_value")],
-        )
-        super().__init__(*parts, greedy)
+        super().__init__(*parts, Greedy(layout, group))
+        self.reward_weights, self.rewards = reward_weights, Rewards(layout, group, reward_weights)
         self.layout, self.group, self.recurrent, self.actions = layout, group, recurrent, action.n
 
     @property
@@ -146,7 +152,8 @@ class Agent(TensorDictSequential):
     def attach(self, env: EnvBase) -> TransformedEnv:
         """The env with the extra inputs that the agent needs."""
         wrapped = TransformedEnv(env) if self.memory is None else self.memory.attach(env)
-        return wrapped.append_transform(LastStep(self.layout, self.group, self.actions))
+        last_step = LastStep(self.layout, self.group, self.actions, self.reward_weights)
+        return wrapped.append_transform(last_step)
 
     def unroll(self, batch: TensorDictBase, burn_in: int = 0) -> Tensor:
         """Q-values, `[..., time, agent, action]`, for the steps after the burn-in."""
@@ -199,7 +206,7 @@ def loss(
         if "mask" in data.keys()
         else torch.ones(shape, dtype=torch.bool, device=q.device)
     )
-    ends, reward = read("next", "terminated"), read("next", *keys.reward)
+    ends, reward = read("next", "terminated"), agent.rewards.per_agent(data["next"]).squeeze(-1)
     if keys.alive:
         real, ends = real & read(*keys.alive), ends | ~read("next", *keys.alive)
     with torch.no_grad():

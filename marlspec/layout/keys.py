@@ -70,6 +70,28 @@ class Keys:
         return (self.group, "action_log_prob")
 
     @property
+    def action_value(self) -> Key:
+        """A Q-network's value for each option."""
+        return (self.group, "action_value")
+
+    @property
+    def chosen_action_value(self) -> Key:
+        """A Q-network's value for the option that it chose."""
+        return (self.group, "chosen_action_value")
+
+    @property
+    def state_action_value(self) -> Key:
+        """A critic's value for a continuous action."""
+        return (self.group, "state_action_value")
+
+    @property
+    def per_agent(self) -> tuple[Key, ...]:
+        """The keys that training adds and that losses need as `[..., agent, 1]`."""
+        values = (self.value, self.chosen_action_value, self.state_action_value)
+        flags = (self.done, self.terminated, self.truncated)
+        return (self.advantage, self.value_target, *values, *flags)
+
+    @property
     def episode_reward(self) -> Key:
         return episode_key(self.reward)
 

@@ -21,8 +21,21 @@ def stack_history(
 ) -> tuple[Tensor, Tensor]:
     """The stacks that `history=size` gives, and the carry for the unroll that follows.
 
-    `starts` marks the first frame of each episode, as `is_init` does. The history axis comes
-    straight after time, or at `history_dim`: 3 for frames of `[env, time, agent, ...]`.
+    Args:
+        frames: Single frames, with a time axis.
+        starts: True at the first frame of each episode, as `is_init` is. Where agents are born,
+            give it the agent axis too, and mark each birth.
+        size: The number of frames in a stack.
+        carry: What the call on the frames just before these returned.
+        time_dim: The time axis of `frames`.
+        history_dim: Where the history axis goes; straight after time by default. For frames of
+            `[env, time, agent, ...]`, 3 gives the env's own order.
+
+    Returns:
+        The stacks, newest frame first, and the carry.
+
+    Raises:
+        SpecError: If the axes, the starts or the carry do not fit the frames.
 
     >>> frames, starts = torch.tensor([1, 2, 3]), torch.tensor([True, False, True])
     >>> stacks, carry = stack_history(frames, starts, 2, time_dim=0)
@@ -35,13 +48,15 @@ def stack_history(
     if not (0 <= time_dim < history_dim <= frames.ndim and frames.shape[time_dim]):
         message = f"frames {list(frames.shape)} have no time on axis {time_dim} before history"
         raise refusal(message, "set time_dim and history_dim, from 0", code="bad_argument")
-    if starts.shape not in (lead, (*lead, 1)):
+    if starts.ndim > after and starts.shape[-1] == 1:
+        starts = starts.squeeze(-1)
+    if starts.shape not in (lead, frames.shape[: after + 1]):
         message = f"starts are {list(starts.shape)}, and the frames begin with {list(lead)}"
         raise refusal(
             message, "give one start flag per frame, and set time_dim", code="bad_argument"
         )
     series = frames.movedim(time_dim, 0)
-    began = starts.reshape(lead).movedim(time_dim, 0).bool()
+    began = starts.movedim(time_dim, 0).bool()
     past = series.new_zeros(size, *series.shape[1:])
     if carry is not None:
         expected = past.movedim(0, history_dim - 1).shape

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+import torch
 from tensordict import TensorDict, TensorDictBase, unravel_key
 from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase, InitTracker, TensorDictPrimer, TransformedEnv
 from torchrl.modules import GRUModule, LSTMModule
@@ -13,6 +15,7 @@ from torchrl.modules import GRUModule, LSTMModule
 from marlspec.layout.axes import signature
 from marlspec.layout.layout import Layout
 from marlspec.problems import Key, did_you_mean, refusal
+from marlspec.validation.rules import align
 
 _CELLS = {"lstm": (LSTMModule, ("hidden", "cell")), "gru": (GRUModule, ("hidden",))}
 
@@ -22,7 +25,21 @@ class Memory(TensorDictModuleBase):
 
     It reads `[..., agent, input_size]` from `in_key`, by default the group's observation, and
     writes `[..., agent, hidden_size]` to `(group, name)`. Under `set_recurrent_mode(True)`,
-    which TorchRL's losses set, the last batch axis is time.
+    which TorchRL's losses set, the last batch axis is time. A dead agent's output and state are
+    zero, so an agent that is born starts with an empty memory.
+
+    Args:
+        layout: The env's layout.
+        group: The group's name.
+        hidden_size: The length of the state and of the output.
+        cell: "lstm" or "gru".
+        in_key: The key of the input.
+        input_size: The input's length, if the layout does not declare `in_key`.
+        num_layers: The number of stacked cells.
+        name: The output's key in the group, which also starts the keys of the state.
+
+    Raises:
+        SpecError: If the cell is unknown, or the input is not one vector per agent.
 
     >>> from marlspec.examples import Swarm
     >>> env = Swarm(envs=2)
@@ -60,7 +77,9 @@ class Memory(TensorDictModuleBase):
         self.layout, self.group, self.input_size = layout, group, input_size
         self.state_shape = (num_layers, hidden_size)
         self.state_keys = [(group, f"{name}_{part}") for part in self.parts]
-        self.in_keys: list[Any] = [in_key, *self.state_keys, "is_init"]
+        self.alive = keys.alive
+        self.in_keys: list[Any] = [in_key, *self.state_keys, "is_init", "done"]
+        self.in_keys += [keys.alive] if keys.alive else []
         self.out_keys = [(group, name), *(("next", *key) for key in self.state_keys)]
         self.core = module(
             input_size=input_size,
@@ -98,7 +117,10 @@ class Memory(TensorDictModuleBase):
         if (starts := tensordict.get("is_init", None)) is None:
             hint = 'use memory.attach(env), or build the env with track="is_init"'
             raise refusal("episode starts are not marked", hint, ("is_init",), "missing_key")
+        alive = tensordict.get(self.alive, None) if self.alive else None
         starts = starts.unsqueeze(-2).expand(*x.shape[:-1], 1)
+        if self.core.recurrent_mode and rank:
+            starts = _with_breaks(starts, tensordict.get("done", None), alive)
         rows = TensorDict({"x": x, "is_init": starts}, x.shape[:-1])
         for part, key in zip(self.parts, self.state_keys):
             state = tensordict.get(key, None)
@@ -111,11 +133,34 @@ class Memory(TensorDictModuleBase):
             out = out.transpose(-1, -2) if rank else out.squeeze(-1)
         else:
             out = self.core(rows)
-        tensordict.set(self.out_keys[0], out["y"])
+        tensordict.set(self.out_keys[0], _living(out["y"], alive))
         if tensordict.get(("next", self.group), None) is None:
             tensordict.set(("next", self.group), tensordict.get(self.group).empty())
         for part, key in zip(self.parts, self.state_keys):
             # On a sequence TorchRL gives zeros for most steps; keep the states that were stored.
             if not self.core.recurrent_mode or ("next", *key) not in tensordict.keys(True):
-                tensordict.set(("next", *key), out["next", part])
+                tensordict.set(("next", *key), _living(out["next", part], alive))
         return tensordict
+
+
+def memories(network: Any) -> list[Memory]:
+    """Every `Memory` inside a module."""
+    modules = network.modules() if isinstance(network, nn.Module) else ()
+    return [module for module in modules if isinstance(module, Memory)]
+
+
+def _with_breaks(starts: Tensor, done: Tensor | None, alive: Tensor | None) -> Tensor:
+    """`starts`, `[..., time, agent, 1]`, with births and each frame that follows an end.
+
+    Losses work out targets from the frames under "next". Those mark no start, only the ends.
+    """
+    later = starts[..., 1:, :, :]
+    if done is not None:
+        later = later | done[..., :-1, None, :]
+    if alive is not None:
+        later = later | (alive[..., 1:, :, :] & ~alive[..., :-1, :, :])
+    return torch.cat([starts[..., :1, :, :], later], -3)
+
+
+def _living(value: Tensor, alive: Tensor | None) -> Tensor:
+    return value if alive is None else value.masked_fill(~align(alive, value), 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from torchrl.data import SliceSampler, SliceSamplerWithoutReplacement
 from marlspec.layout.axes import whole
 from marlspec.problems import Problem, SpecError, refusal
 from marlspec.sequences.padding import pad_rollout
+
+_BATCHES = itertools.count()  # keeps the episodes of one flattened batch from those of the next
 
 
 @dataclass(frozen=True)
@@ -131,13 +134,42 @@ class SequencePlan:
         order = torch.randperm(len(cut)) if shuffle else torch.arange(len(cut))
         return (cut[chosen] for chosen in order.split(self.sequences))
 
+    @staticmethod
+    def flatten(batch: TensorDictBase) -> TensorDictBase:
+        """An `[env, time]` rollout as frames for a replay buffer, with its episodes numbered.
+
+        Args:
+            batch: Steps with time as the last batch axis.
+
+        Returns:
+            The frames, env after env. `("collector", "traj_ids")` changes at each episode's
+            start and from one env to the next, so that `sampler` joins neither.
+        """
+        rows = pad_rollout(batch).reshape(-1, batch.shape[-1])
+        ends = rows["next", "done"].squeeze(-1).clone()
+        ends[:, -1] = True
+        ends = ends.flatten().long()
+        numbers = ends.cumsum(0) - ends + next(_BATCHES) * 2**32
+        return rows.reshape(-1).set(("collector", "traj_ids"), numbers)
+
     def sampler(self, replacement: bool = True, **options: Any) -> SliceSampler:
         """A slice sampler for a replay buffer whose `batch_size` is `minibatch_frames`.
 
-        It draws only from episodes of `length` steps or more. Reshape its samples to
-        `[sequences, length]`. `options` go to TorchRL.
+        It draws only from episodes of `length` steps or more, which it tells apart by a
+        collector's `("collector", "traj_ids")`. A rollout has none, and nothing marks where one
+        env's steps end once it is flattened: pass it through `flatten` before storing it.
+
+        Args:
+            replacement: Whether a sequence may be drawn again before all have been.
+            **options: Further arguments of TorchRL's sampler.
+
+        Returns:
+            The sampler. Reshape its samples to `[sequences, length]`.
         """
-        marks = {} if "traj_key" in options else {"end_key": ("next", "done")}
+        marks: dict[str, Any] = {}
+        if not options.keys() & {"traj_key", "end_key", "end_keys", "ends", "trajectories"}:
+            # TorchRL turns to the end flags where the data has no episode numbers.
+            marks = {"traj_key": ("collector", "traj_ids"), "end_key": ("next", "done")}
         kind = SliceSampler if replacement else SliceSamplerWithoutReplacement
         return kind(slice_len=self.length, **{"strict_length": True, **marks, **options})
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch import distributions as d
-from torchrl.modules import TanhNormal
 
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import refusal
 
 _UNIT_SCALE = 0.5413  # softplus gives 1 here, so an untrained network explores
+_MARGIN = 1e-6  # a sample can round onto a bound, where the density is not defined
 
 
 def width(leaf: Leaf) -> int:
@@ -41,7 +41,8 @@ class _Part:
     def __init__(self, leaf: Leaf, parameters: Tensor, mask: Tensor | None) -> None:
         self.leaf, self.batch, own = leaf, parameters.shape[:-1], leaf.shape[leaf.lead :]
         self.law: Any
-        self.inside: tuple[Tensor | None, Tensor | None] | None = None
+        self.rank = len(leaf.slot_axes) - leaf.lead + isinstance(leaf.n, tuple)
+        self.dtype = parameters.dtype
         if leaf.n:
             slots = leaf.slot_shape[leaf.lead :]
             logits = parameters.reshape(*self.batch, *slots, -1)
@@ -59,18 +60,23 @@ class _Part:
             self._continuous(loc, torch.nn.functional.softplus(scale + _UNIT_SCALE) + 1e-4)
 
     def _continuous(self, loc: Tensor, scale: Tensor) -> None:
+        # Not TorchRL's TanhNormal, which reads its tensors' values and so cannot be traced.
         low, high = (b if b is None else b.to(loc) for b in (self.leaf.low, self.leaf.high))
         self.law, self.centre = d.Normal(loc, scale, validate_args=False), loc
         if low is not None and high is not None:
-            self.law = TanhNormal(loc, scale, low=low, high=high, event_dims=0)
-            self.centre = self.law.deterministic_sample
+            half = torch.where(high > low, (high - low) / 2, 1.0)
+            self.squash: d.Transform = d.TanhTransform()
+            self.shift = d.AffineTransform((high + low) / 2, half)
+            self.inside: tuple[float, float | None] = (_MARGIN - 1, 1 - _MARGIN)
         elif (edge := high if low is None else low) is not None:
-            steps = [d.SoftplusTransform(), d.AffineTransform(edge, -1.0 if low is None else 1.0)]
-            self.law = d.TransformedDistribution(self.law, steps, validate_args=False)
-            self.centre = steps[1](steps[0](loc))
-            # A sample can round onto the bound, where the density is not defined.
-            gap = 1e-6 * edge.abs().clamp(min=1)
-            self.inside = (None, edge - gap) if low is None else (edge + gap, None)
+            self.squash = d.SoftplusTransform()
+            self.shift = d.AffineTransform(edge, -1.0 if low is None else 1.0)
+            self.inside = (_MARGIN, None)
+        else:
+            return
+        steps = [self.squash, self.shift]
+        self.law = d.TransformedDistribution(self.law, steps, validate_args=False)
+        self.centre = self.shift(self.squash(loc))
 
     def encode(self, value: Tensor) -> Tensor:
         leaf = self.leaf
@@ -83,10 +89,16 @@ class _Part:
     def log_prob(self, action: Tensor) -> Tensor:
         leaf = self.leaf
         if leaf.n:
-            action = leaf.slots(action.long()).argmax(-1) if leaf.one_hot else action.long()
-        elif self.inside:
-            action = action.clamp(*self.inside)
-        return self._joint(self.law.log_prob(action if leaf.n else action.float()))
+            index = leaf.slots(action.long()).argmax(-1) if leaf.one_hot else action.long()
+            return self._joint(self.law.log_prob(index))
+        action = action.to(self.dtype)
+        if not isinstance(self.law, d.TransformedDistribution):
+            return self._joint(self.law.log_prob(action))
+        squashed = self.shift.inv(action).clamp(*self.inside)
+        drawn = self.squash.inv(squashed)
+        stretch = self.squash.log_abs_det_jacobian(drawn, squashed)
+        stretch = stretch + self.shift.log_abs_det_jacobian(squashed, action)
+        return self._joint(self.law.base_dist.log_prob(drawn) - stretch)
 
     def entropy(self) -> Tensor:
         if isinstance(self.law, d.TransformedDistribution):  # no closed form: a one-sample estimate
@@ -94,7 +106,7 @@ class _Part:
         return self._joint(self.law.entropy())
 
     def _joint(self, values: Tensor) -> Tensor:
-        return values.reshape(*self.batch, -1).sum(-1)
+        return values.flatten(-self.rank).sum(-1) if self.rank else values
 
 
 class Joint(d.Distribution):
@@ -102,8 +114,9 @@ class Joint(d.Distribution):
 
     arg_constraints: dict[str, Any] = {}  # type: ignore[assignment]
 
-    def __init__(self, parameters: Tensor, actions: Sequence[Leaf], **masks: Tensor) -> None:
-        widths = list(map(width, actions))
+    def __init__(
+        self, parameters: Tensor, actions: Sequence[Leaf], widths: list[int], **masks: Tensor
+    ) -> None:
         if parameters.shape[-1] != sum(widths):
             message = f"the network gives {parameters.shape[-1]} numbers, not {sum(widths)}"
             raise refusal(message, "size it with Wiring.output_width", code="wrong_shape")
@@ -116,7 +129,8 @@ class Joint(d.Distribution):
         actions = [part.encode(value) for part, value in zip(self.parts, values)]
         if len(actions) == 1:
             return actions[0]
-        return torch.cat([x.reshape(*lead, *self.batch_shape, -1).float() for x in actions], -1)
+        dtype = torch.float64 if any(x.dtype is torch.float64 for x in actions) else torch.float32
+        return torch.cat([x.reshape(*lead, *self.batch_shape, -1).to(dtype) for x in actions], -1)
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         return self._pack([part.law.sample(sample_shape) for part in self.parts], sample_shape)
@@ -128,7 +142,21 @@ class Joint(d.Distribution):
     def deterministic_sample(self) -> Tensor:
         return self._pack([part.centre for part in self.parts])
 
-    mode = deterministic_sample
+    # TorchRL asks for these to act without exploring, and a true mean is no legal choice.
+    mode = mean = median = deterministic_sample
+
+    @property
+    def logits(self) -> Tensor:
+        """The log-probability of each option, which discrete SAC reads."""
+        if len(self.parts) > 1 or not self.parts[0].leaf.n or self.parts[0].rank:
+            hint = "use ms.Choice(n), or a loss that samples actions, such as PPO"
+            raise refusal("this loss needs one choice per agent", hint, code="bad_argument")
+        logits: Tensor = self.parts[0].law.logits
+        return logits.clamp(min=-1e4)  # the lowest float would overflow once it is scaled
+
+    @property
+    def probs(self) -> Tensor:
+        return self.logits.exp()
 
     def log_prob(self, value: Tensor) -> Tensor:
         actions = unpack(value, [part.leaf for part in self.parts])

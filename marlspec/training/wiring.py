@@ -1,67 +1,48 @@
-"""One group's keys, widths, actor and per-agent flags, for TorchRL's own losses."""
+"""One group's networks, rewards and per-agent flags, for TorchRL's own losses."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
-from torchrl.modules import ProbabilisticActor, QValueModule, set_recurrent_mode
-from torchrl.objectives import QMixerLoss
-from torchrl.objectives.value import ValueEstimatorBase
+from torchrl.data import Composite, Unbounded
+from torchrl.modules import ProbabilisticActor
 
-from marlspec.layout.axes import UNBOUNDED
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
-from marlspec.problems import Key, refusal
+from marlspec.layout.specs import leaf_spec
+from marlspec.problems import Key, did_you_mean, refusal
 from marlspec.sequences.memory import Memory
-from marlspec.training.distribution import Joint, unpack, width
+from marlspec.training.distribution import Joint, width
+from marlspec.training.inputs import CriticInputs, Pooled, Structured, Vector
+from marlspec.training.losses import PER_TEAM, TEAM_REWARD, configure
+from marlspec.training.policies import Actor, Greedy
+from marlspec.training.rewards import Rewards, RewardWeights
 from marlspec.validation.rules import align
 
 T = TypeVar("T")
-
-
-class _Vector(nn.Module):
-    """Features end to end as floats, with index choices one-hot."""
-
-    def __init__(self, leaves: Sequence[Leaf]) -> None:
-        super().__init__()
-        self.leaves = leaves
-        for leaf in leaves:
-            if UNBOUNDED in leaf.shape:
-                hint = 'write "name<=limit", or encode it with a network of your own'
-                raise refusal("it has no fixed width", hint, leaf.key, "bad_argument")
-        self.width = sum(width(x) if x.n else x.shape[x.lead :].numel() for x in leaves)
-
-    def forward(self, *values: Tensor) -> Tensor:
-        parts = []
-        for leaf, value in zip(self.leaves, values):
-            lead = value.shape[: value.ndim - len(leaf.axes) + leaf.lead]
-            if leaf.n and not leaf.one_hot:
-                value = dataclasses.replace(leaf, one_hot=True).encode(value.long())
-            parts.append(value.reshape(*lead, -1).float())
-        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
-
-
-class Actor(ProbabilisticActor):
-    """Writes each action under its own key, beside the packed sample that losses read."""
-
-    actions: Sequence[Leaf]
-    sample_key: Key
-
-    def forward(self, tensordict: TensorDictBase, *args: Any, **kwargs: Any) -> TensorDictBase:
-        out = super().forward(tensordict, *args, **kwargs)
-        for leaf, value in zip(self.actions, unpack(out.get(self.sample_key), self.actions)):
-            out.set(leaf.key, value)
-        return out
+Inputs = Literal["flat", "structured"]
 
 
 class Wiring:
-    """Connects one group to TorchRL. A network maps `[..., agent, input_width]` to its outputs.
+    """Connects one group to TorchRL's networks, losses and value estimators.
+
+    A network is one or more modules, applied in order. With `inputs="flat"` the first gets
+    `[..., agent, input_width]`. With `inputs="structured"` it gets a dict of the group's
+    observations in their declared shapes and dtypes, with their padding masks and `alive`.
+
+    Args:
+        layout: The env's layout.
+        group: The group's name.
+        reward_weights: Weights by a reward's name or whole key; 1 for any that is not named.
+            An agent's training reward is the weighted sum of its own rewards and the shared ones.
+
+    Raises:
+        SpecError: If the group or a weighted reward is not in the layout.
 
     >>> from marlspec.examples import PredatorPrey
     >>> wiring = Wiring(PredatorPrey.layout, "prey")
@@ -69,63 +50,69 @@ class Wiring:
     (15, 5, 30)
     """
 
-    def __init__(self, layout: Layout, group: str) -> None:
+    def __init__(
+        self, layout: Layout, group: str, reward_weights: RewardWeights | None = None
+    ) -> None:
         self.layout, self.group, self.keys = layout, group, layout.keys(group)
-        self.agents = layout.groups[group]
+        self.agents, self.rewards = layout.groups[group], Rewards(layout, group, reward_weights)
         self._actions = [layout.leaves[key] for key in self.keys.actions]
         self._sample = self.keys.action if len(self._actions) == 1 else (group, "packed_action")
-
-    def _vector(self, keys: Sequence[Key]) -> _Vector:
-        leaves = [self.layout.leaves[key] for key in keys]
-        return _Vector([*leaves, *(self.layout.leaves[x.mask] for x in leaves if x.mask)])
 
     @property
     def input_width(self) -> int:
         """The length of one agent's observations, flattened."""
-        return self._vector(self.keys.observations).width
+        return Vector(self._with_masks(self.keys.observations)).width
 
     @property
     def state_width(self) -> int:
         """The length of the shared observations, or else of all the group's."""
-        return self._vector(self.keys.shared).width or self.agents * self.input_width
+        return Vector(self._with_masks(self.keys.shared)).width or self.agents * self.input_width
 
     @property
     def output_width(self) -> int:
-        """The logits, means and scales of one agent's actions."""
+        """The number of logits, means and scales of one agent's actions."""
         return sum(map(width, self._actions))
 
+    @property
+    def action_width(self) -> int:
+        """The length of one agent's actions, flattened."""
+        return sum(leaf.shape[leaf.lead :].numel() for leaf in self._actions)
+
     def inputs(self) -> TensorDictModule:
-        """Writes `(group, "inputs")`, of `input_width`."""
-        vector = self._vector(self.keys.observations)
-        return TensorDictModule(vector, [x.key for x in vector.leaves], [(self.group, "inputs")])
+        """A module that writes `(group, "inputs")`, of `input_width`."""
+        vector = Vector(self._observed())
+        return TensorDictModule(vector, vector.keys, [(self.group, "inputs")])
 
     def state(self) -> TensorDictModule:
-        """Writes "state_inputs", of `state_width`, for a mixer or a central critic."""
-        vector = self._vector(self.keys.shared or self.keys.observations)
-        module = vector if self.keys.shared else _Pooled(vector)
-        return TensorDictModule(module, [x.key for x in vector.leaves], ["state_inputs"])
+        """A module that writes "state_inputs", of `state_width`."""
+        state = self._state()
+        return TensorDictModule(state, state.keys, ["state_inputs"])
 
-    def _network(self, parts: Sequence[nn.Module], out_key: Key) -> TensorDictSequential:
-        """Plain modules are chained; a TensorDict module, such as a `Memory`, keeps its keys."""
-        chain = [self.inputs()]
-        for i, part in enumerate(parts):
-            written = out_key if i == len(parts) - 1 else (self.group, f"{out_key[-1]}_hidden{i}")
-            keyed = hasattr(part, "out_keys")
-            chain.append(
-                part if keyed else TensorDictModule(part, chain[-1].out_keys[:1], [written])
-            )
-        return TensorDictSequential(*chain)
+    def actor(self, *network: nn.Module, inputs: Inputs = "flat") -> ProbabilisticActor:
+        """A stochastic policy that keeps to the masks and bounds.
 
-    def actor(self, *network: nn.Module) -> ProbabilisticActor:
-        """A stochastic policy within the masks and bounds, from a network of `output_width`."""
+        Args:
+            *network: Modules that end in `[..., agent, output_width]`.
+            inputs: What the first module gets.
+
+        Returns:
+            An actor that writes each action, and one joint log-probability per agent.
+
+        Raises:
+            SpecError: If the group has no action, or one that has no distribution.
+        """
+        if not self._actions:
+            raise refusal("the group has no action", "give it act=", (self.group,), "bad_argument")
         parameters = (self.group, "parameters")
         masks = {f"mask{i}": leaf.mask for i, leaf in enumerate(self._actions) if leaf.mask}
+        widths = list(map(width, self._actions))
         actor = Actor(
-            self._network(network, parameters),
+            self._network(network, parameters, inputs),
             in_keys={"parameters": parameters, **masks},
             out_keys=[self._sample],
+            spec=self._sample_spec(),
             distribution_class=Joint,
-            distribution_kwargs={"actions": self._actions},
+            distribution_kwargs={"actions": self._actions, "widths": widths},
             return_log_prob=True,
             log_prob_key=self.keys.log_prob,
         )
@@ -133,117 +120,260 @@ class Wiring:
         actor.out_keys = list(dict.fromkeys([*actor.out_keys, *self.keys.actions]))
         return actor
 
-    def critic(self, *network: nn.Module) -> TensorDictSequential:
-        """A value for each agent, from a network with one output."""
-        return self._network(network, self.keys.value)
+    def critic(
+        self, *network: nn.Module, inputs: Inputs = "flat", central: bool = False
+    ) -> TensorDictSequential:
+        """A value for each agent.
 
-    def q_network(self, *network: nn.Module) -> TensorDictSequential:
-        """A greedy policy within the mask, from a network with one output per option."""
-        action, values = self.layout.leaves[self.keys.action], (self.group, "action_value")
-        if not isinstance(action.n, int) or width(action) != action.n:
-            message = "Q-learning needs one choice per agent"
-            raise refusal(message, "use ms.Choice(n), or an actor", action.key, "bad_argument")
-        greedy = QValueModule(
-            "one_hot" if action.one_hot else "categorical",
-            action_value_key=values,
-            action_mask_key=action.mask,
-            out_keys=[action.key, values, (self.group, "chosen_action_value")],
+        Args:
+            *network: Modules that end in `[..., agent, 1]`.
+            inputs: What the first module gets.
+            central: Whether it gets the state too. Flat inputs are then `input_width +
+                state_width` long; structured ones hold the shared observations under "shared".
+
+        Returns:
+            A module that writes `keys.value`.
+        """
+        return self._network(network, self.keys.value, inputs, central)
+
+    def q_critic(
+        self, *network: nn.Module, inputs: Inputs = "flat", central: bool = False
+    ) -> TensorDictSequential:
+        """A value for each agent's continuous action, as SAC, DDPG and TD3 need.
+
+        Args:
+            *network: Modules that end in `[..., agent, 1]`.
+            inputs: What the first module gets. Flat inputs are `action_width` longer than a
+                critic's; structured ones are followed by the action as a second argument.
+            central: Whether it gets the state too, as in `critic`.
+
+        Returns:
+            A module that writes `keys.state_action_value`.
+        """
+        return self._network(network, self.keys.state_action_value, inputs, central, self._sample)
+
+    def q_network(self, *network: nn.Module, inputs: Inputs = "flat") -> TensorDictSequential:
+        """A greedy policy that keeps to the mask.
+
+        Args:
+            *network: Modules that end in one value for each option.
+            inputs: What the first module gets.
+
+        Returns:
+            A module that writes the action, `keys.action_value` and `keys.chosen_action_value`.
+
+        Raises:
+            SpecError: Unless each agent makes exactly one choice.
+        """
+        greedy = Greedy(self.layout, self.group)
+        return TensorDictSequential(*self._network(network, self.keys.action_value, inputs), greedy)
+
+    def mixer(self, network: nn.Module) -> TensorDictSequential:
+        """The team's value, as `QMixerLoss` needs.
+
+        Args:
+            network: One of TorchRL's mixers, or a module of the chosen values,
+                `[..., agent, 1]`, and the state, `[..., state_width]`.
+
+        Returns:
+            A module that writes "chosen_action_value" at the root.
+        """
+        values, total = self.keys.chosen_action_value, ["chosen_action_value"]
+        if not getattr(network, "needs_state", True):
+            return TensorDictSequential(TensorDictModule(network, [values], total))
+        state = self.state()
+        return TensorDictSequential(
+            state, TensorDictModule(network, [values, *state.out_keys], total)
         )
-        return TensorDictSequential(*self._network(network, values), greedy)
 
     def configure(self, module: T) -> T:
-        """Set the keys of a loss or a value estimator to those that `prepare` writes."""
-        keys, group = self.keys, self.group
-        names = {"action": self._sample, "action_value": (group, "action_value")}
-        if isinstance(module, QMixerLoss):
-            names |= {"local_value": (group, "chosen_action_value"), "reward": ("team_reward",)}
-        else:
-            is_q = hasattr(getattr(module, "tensor_keys", None), "action_value")
-            names |= {
-                "reward": (group, keys.reward[-1]) if len(keys.reward) == 1 else keys.reward,
-                "done": keys.done,
-                "terminated": keys.terminated,
-                "value": (group, "chosen_action_value") if is_q else keys.value,
-                "state_action_value": (group, "state_action_value"),
-                "advantage": keys.advantage,
-                "value_target": keys.value_target,
-                "sample_log_prob": keys.log_prob,
-                "log_prob": keys.log_prob,
-            }
-        if not hasattr(module, "set_keys"):
-            message = f"expected a TorchRL loss or value estimator, got {type(module).__name__}"
-            raise refusal(message, "pass one of those", code="bad_argument")
-        loss: Any = module
-        critic = getattr(module, "value_network", None)
-        if isinstance(module, ValueEstimatorBase) and _remembers(critic):
-            # In step mode it would clear the memory at each episode's second step too.
-            loss.forward, loss.deactivate_vmap = set_recurrent_mode(True)(loss.forward), True
-        loss.set_keys(
-            **{name: key for name, key in names.items() if hasattr(loss.tensor_keys, name)}
-        )
+        """Set the keys of a loss or a value estimator to those that `prepare` writes.
+
+        Args:
+            module: A TorchRL loss or value estimator.
+
+        Returns:
+            The same module.
+
+        Raises:
+            SpecError: If it cannot take this group's actions or networks.
+        """
+        configure(module, self.layout, self.group, self._sample, self.rewards.key)
         return module
 
     def prepare(self, batch: TensorDictBase) -> TensorDictBase:
-        """A collected batch, with per-agent flags and "team_reward" added under "next".
+        """Add what losses read under "next": per-agent flags and the training rewards.
 
-        A death ends that agent's returns; a truncation lets the living bootstrap. The team
-        reward is the shared one, or else the mean of the agents'.
+        A death ends that agent's return, a birth starts another, and a truncation lets the
+        living bootstrap. Each reward component stays as it was.
+
+        Args:
+            batch: Collected steps, of any batch shape.
+
+        Returns:
+            A shallow copy with `keys.done`, `keys.terminated`, `keys.truncated`, `rewards.key`
+            and "team_reward" under "next".
+
+        Raises:
+            SpecError: If the batch holds no "next", or no reward reaches the group.
         """
+        if not isinstance(batch, TensorDictBase) or "next" not in batch.keys():
+            hint = "pass a rollout or a collector's batch"
+            raise refusal('expected a tensordict with "next"', hint, code="bad_argument")
         keys, batch = self.keys, batch.copy()
-        after = batch["next"]
-        shape = (*batch.shape, self.agents, 1)
-        terminated, done = (
-            after[flag].unsqueeze(-2).expand(shape) for flag in ("terminated", "done")
-        )
-        if keys.alive:
-            terminated = terminated | ~after[keys.alive] | ~batch[keys.alive]
-        after[keys.terminated], after[keys.truncated] = terminated.clone(), done & ~terminated
+        after, alive = batch["next"], batch[keys.alive] if keys.alive else None
+        done, terminated = self._flag(after, keys.done), self._flag(after, keys.terminated)
+        if alive is not None:
+            # An env with per-agent flags, as PettingZoo's are, also drops the agents it truncates.
+            cut = after.get(keys.truncated, torch.zeros_like(alive))
+            terminated = terminated | ~alive | (~after[keys.alive] & ~cut)
+        after[keys.terminated], after[keys.truncated] = terminated, done & ~terminated
         after[keys.done] = done | terminated
-        reward = after[keys.reward]
-        if self.layout.leaves[keys.reward].group is None:
-            after["team_reward"] = reward
-            after[self.group, keys.reward[-1]] = (
-                reward.unsqueeze(-2).expand(*shape[:-1], -1).clone()
-            )
-        else:
-            shared = [
-                x.key for x in self.layout.leaves.values() if x.kind == "reward" and not x.group
-            ]
-            after["team_reward"] = after[shared[0]] if shared else reward.mean(-2)
+        after[TEAM_REWARD] = self.rewards.per_team(after, alive)
+        after[self.rewards.key] = self.rewards.per_agent(after)
         return batch
 
-    def total_loss(self, losses: TensorDictBase, batch: TensorDictBase) -> Tensor:
-        """The sum of a loss's terms, each averaged over living agents and real frames.
+    def mean(self, values: Tensor, batch: TensorDictBase) -> Tensor:
+        """Average over living agents and real frames.
 
-        Build the loss with `reduction="none"`, so that the dead and the padding can be left out.
+        Args:
+            values: A tensor that starts with the batch's axes and the agent axis.
+            batch: The steps that it belongs to.
+
+        Returns:
+            A scalar, which is 0 if nothing counts.
+
+        Raises:
+            SpecError: If there is something to leave out, and `values` lacks those axes.
         """
-        frames = batch.get(("collector", "mask"), None)
+        counts = torch.ones_like(values, dtype=torch.bool)
         alive = batch[self.keys.alive].squeeze(-1) if self.keys.alive else None
-        terms = []
+        for mask in (batch.get(("collector", "mask"), None), alive):
+            if mask is not None:
+                if values.shape[: mask.ndim] != mask.shape:
+                    message = f"values of {list(values.shape)} do not start with {list(mask.shape)}"
+                    hint = "give one value for each frame and agent of this batch"
+                    raise refusal(message, hint, code="wrong_shape")
+                counts = counts & align(mask, values)
+        return values.masked_fill(~counts, 0).sum() / counts.sum().clamp(min=1)
+
+    def normalize_advantage(self, batch: TensorDictBase) -> TensorDictBase:
+        """Give the advantage mean 0 and deviation 1 over living agents and real frames.
+
+        Args:
+            batch: Steps that a value estimator has run on.
+
+        Returns:
+            The same batch, with `keys.advantage` replaced.
+        """
+        advantage = batch[self.keys.advantage]
+        centred = advantage - self.mean(advantage, batch)
+        deviation = self.mean(centred.square(), batch).sqrt()
+        return batch.set(self.keys.advantage, centred / deviation.clamp(min=1e-6))
+
+    def total_loss(self, losses: TensorDictBase, batch: TensorDictBase) -> Tensor:
+        """Sum a loss's terms, each averaged over living agents and real frames.
+
+        Args:
+            losses: What a loss built with `reduction="none"` returned.
+            batch: What that loss was given.
+
+        Returns:
+            The scalar to differentiate.
+
+        Raises:
+            SpecError: If a term has already been averaged over dead agents or padding.
+        """
+        frames, terms = batch.get(("collector", "mask"), None), []
         for name, loss in losses.items():
-            if not name.startswith("loss"):
+            if not name.startswith("loss"):  # how TorchRL tells terms from statistics
                 continue
-            if not loss.ndim and (alive is not None or frames is not None):
+            if PER_TEAM in losses.keys():
+                if frames is not None and not frames.all():
+                    hint = "draw whole sequences with SequencePlan.sampler(), which pads none"
+                    raise refusal("QMixerLoss averages padding in", hint, code="bad_argument")
+                terms.append(loss)
+            elif not loss.ndim and (self.keys.alive or frames is not None):
                 message = f"{name} is already averaged over dead agents or padding"
                 raise refusal(message, 'build the loss with reduction="none"', code="bad_argument")
-            counts = torch.ones_like(loss, dtype=torch.bool)
-            for mask in (frames, alive):
-                if mask is not None and loss.shape[: mask.ndim] == mask.shape:
-                    counts = counts & align(mask, loss)
-            terms.append(loss.masked_fill(~counts, 0).sum() / counts.sum().clamp(min=1))
+            else:
+                terms.append(self.mean(loss, batch))
         return torch.stack(terms).sum()
 
+    def _flag(self, after: TensorDictBase, key: Key) -> Tensor:
+        """A flag for each agent: the env's, or the agent's own where the env writes those."""
+        own, root = after.get(key, None), after.get(key[-1], None)
+        if root is None:
+            return after[key]  # type: ignore[no-any-return]
+        each: Tensor = root.unsqueeze(-2).expand(*after.shape, self.agents, 1)
+        return each.clone() if own is None else each | own
 
-def _remembers(network: Any) -> bool:
-    return isinstance(network, nn.Module) and any(isinstance(m, Memory) for m in network.modules())
+    def _with_masks(self, keys: Sequence[Key]) -> list[Leaf]:
+        leaves = [self.layout.leaves[key] for key in keys]
+        return [*leaves, *(self.layout.leaves[leaf.mask] for leaf in leaves if leaf.mask)]
 
+    def _observed(self) -> list[Leaf]:
+        if not self.keys.observations:
+            hint = "give it observe=; shared observations are a critic's state"
+            raise refusal("the group observes nothing", hint, (self.group,), "bad_argument")
+        return self._with_masks(self.keys.observations)
 
-class _Pooled(nn.Module):
-    """Every agent's vector, end to end."""
+    def _state(self) -> Vector | Pooled:
+        if self.keys.shared:
+            return Vector(self._with_masks(self.keys.shared))
+        return Pooled(Vector(self._observed()), self.keys.alive)
 
-    def __init__(self, vector: _Vector) -> None:
-        super().__init__()
-        self.vector = vector
+    def _sample_spec(self) -> Composite:
+        """One env's spec of the sample, from which SAC works out its target entropy."""
+        if len(self._actions) == 1:
+            spec = leaf_spec(self._actions[0].under(()))
+        else:
+            spec = Unbounded((self.agents, self.action_width))
+        return Composite({self.group: Composite({self._sample[1:]: spec}, shape=(self.agents,))})
 
-    def forward(self, *values: Tensor) -> Tensor:
-        return self.vector(*values).flatten(-2)  # type: ignore[no-any-return]
+    def _structure(self, central: bool) -> dict[Key, Key]:
+        """Each key that a structured network reads, and its place in the network's dict."""
+        paths = {leaf.key: leaf.key[1:] for leaf in self._observed()}
+        if self.keys.alive:
+            paths[self.keys.alive] = self.keys.alive[1:]
+        shared = self._with_masks(self.keys.shared) if central else []
+        if shared and any(path[0] == "shared" for path in paths.values()):
+            message = "a central critic gets the shared observations under this name"
+            raise refusal(message, "rename the feature", (self.group, "shared"), "bad_argument")
+        return paths | {leaf.key: ("shared", *leaf.key) for leaf in shared}
+
+    def _network(
+        self,
+        parts: Sequence[nn.Module],
+        out_key: Key,
+        inputs: Inputs,
+        central: bool = False,
+        action: Key | None = None,
+    ) -> TensorDictSequential:
+        """Plain modules are chained; a TensorDict module, such as a `Memory`, keeps its keys."""
+        if inputs not in ("flat", "structured"):
+            hint = did_you_mean(inputs, ("flat", "structured"))
+            raise refusal(f"inputs cannot be {inputs!r}", hint, code="bad_argument")
+        if not parts or (inputs == "structured" and hasattr(parts[0], "out_keys")):
+            hint = "start the network with an nn.Module that takes the inputs"
+            raise refusal("nothing reads the inputs", hint, code="bad_argument")
+        chain: list[nn.Module] = []
+        if inputs == "structured":
+            paths = self._structure(central)
+            parts = [Structured(parts[0], paths), *parts[1:]]
+            reads = [*paths, action] if action else list(paths)
+        else:
+            reader = self.inputs()
+            if central or action:
+                own, state = Vector(self._observed()), self._state() if central else None
+                reader = CriticInputs(own, state, action, (self.group, "critic_inputs"))
+            chain, reads = [reader], reader.out_keys
+        for i, (part, following) in enumerate(zip(parts, [*parts[1:], None])):
+            written = out_key if following is None else (self.group, f"{out_key[-1]}_hidden{i}")
+            if isinstance(following, Memory):
+                known = {*self.layout.leaves, *(key for done in chain for key in done.out_keys)}  # type: ignore[union-attr]
+                written = written if following.in_keys[0] in known else following.in_keys[0]
+            keyed = part if hasattr(part, "out_keys") else TensorDictModule(part, reads, [written])
+            chain.append(keyed)
+            reads = keyed.out_keys[:1]  # type: ignore[index]
+        return TensorDictSequential(*chain)

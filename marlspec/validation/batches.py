@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
 from marlspec.layout.layout import Layout
-from marlspec.layout.leaves import OBSERVED, Leaf
+from marlspec.layout.leaves import FLAGS, OBSERVED, Leaf
 from marlspec.problems import Key, Problem, SpecError, refusal
-from marlspec.validation.rules import DONE, TRUNCATED, FlagsAgree, mask_rules, value_rules
+from marlspec.validation.forms import form_problem
+from marlspec.validation.rules import DONE, FlagsAgree, mask_rules, value_rules
 from marlspec.validation.validator import Validator
 
 
@@ -58,17 +60,16 @@ def _batch_problems(layout: Layout, data: TensorDictBase) -> list[Problem]:
     batch = batch_axes(layout, data.batch_size)
     leaves = [leaf.stored().under(batch) for leaf in leaves]  # type: ignore[assignment]
     root = flatten(data.exclude("next"))
+    level = partial(_level_problems, layout, batch, leaves)
     if isinstance(after := data.get("next", None), TensorDictBase):
         return [
-            *_level_problems(leaves, root, {*OBSERVED, "action"}, "", True),
-            *_level_problems(
-                leaves, flatten(after), {*OBSERVED, "reward", "flag"}, 'in "next"', True
-            ),
+            *level(root, {*OBSERVED, "action"}, "", True),
+            *level(flatten(after), {*OBSERVED, "reward", "flag"}, 'in "next"', True),
         ]
     kinds: set[str] = {leaf.kind for leaf in leaves if leaf.key in root}
     if not kinds or kinds & set(OBSERVED) or {"flag"} < kinds:
         kinds.update(OBSERVED)
-    return _level_problems(leaves, root, kinds, "", False)
+    return level(root, kinds, "", False)
 
 
 def lazy_dim(data: TensorDictBase) -> int | None:
@@ -80,6 +81,8 @@ def lazy_dim(data: TensorDictBase) -> int | None:
 
 
 def _level_problems(
+    layout: Layout,
+    batch: tuple[Axis, ...],
     leaves: Collection[Leaf],
     values: Mapping[Key, Any],
     required: Collection[str],
@@ -91,5 +94,34 @@ def _level_problems(
     if is_transition:  # elsewhere the action may be the last step's, beside a newer mask
         rules += [*mask_rules(leaves), *(FlagsAgree(x) for x in leaves if x.key == DONE)]
     optional = [leaf.key for leaf in leaves if leaf.kind not in required]
-    optional.append(TRUNCATED)  # many envs that a layout is read from have no such flag
-    return Validator(leaves, rules, device, optional).problems(values, context, strict=False)
+    optional += _implied_flags(layout, values)
+    problems = Validator(leaves, rules, device, optional).problems(values, context, strict=False)
+    added = _training_problems(layout, batch, values)
+    return [*problems, *(replace(problem, context=context) for problem in added)]
+
+
+def _implied_flags(layout: Layout, values: Mapping[Key, Any]) -> list[Key]:
+    """An env that never cuts an episode short, as many of TorchRL's, need not say so."""
+    done, terminated, truncated = ((name,) for name in FLAGS)
+    ends = values.get(done), values.get(terminated)
+    all_terminal = all(isinstance(flag, Tensor) for flag in ends) and torch.equal(*ends)  # type: ignore[arg-type]
+    return [truncated] if layout.horizon is None and all_terminal else []
+
+
+def _training_problems(
+    layout: Layout, batch: tuple[Axis, ...], values: Mapping[Key, Any]
+) -> Iterator[Problem]:
+    """Advantages, values and per-agent flags that would broadcast against the rewards."""
+    for group, agents in layout.groups.items():
+        axes = (*batch, Axis("agent", agents, "agent"))
+        shape = tuple(axis.size for axis in axes)
+        added = layout.keys(group).per_agent
+        # TorchRL's defaults are at the root, where one value for the team is right too.
+        for key in (*added, *(key[1:] for key in added if agents > 1)):
+            value = values.get(key)
+            if not isinstance(value, Tensor) or key in layout.leaves or value.shape != shape:
+                continue
+            leaf = Leaf(key, "info", (*axes, Axis(None, 1)), value.dtype, group)
+            if problem := form_problem(leaf, value):
+                harm = "so it would broadcast against the rewards and mix the agents"
+                yield replace(problem, message=f"{problem.message}, {harm}")

@@ -1,0 +1,195 @@
+"""What the training scripts share: any TorchRL env's layout, its batches, logs and checkpoints."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torchrl.envs import (
+    Compose,
+    EnvBase,
+    ExplorationType,
+    InitTracker,
+    PettingZooWrapper,
+    RewardSum,
+    StepCounter,
+    TensorDictPrimer,
+    TransformedEnv,
+    UnsqueezeTransform,
+    set_exploration_type,
+)
+
+import marlspec as ms
+from marlspec.examples._progress import rounds
+from marlspec.layout.axes import whole
+from marlspec.problems import dotted, refusal
+from marlspec.sequences.memory import memories
+from marlspec.training import Wiring
+
+BOOKKEEPING = (InitTracker, RewardSum, StepCounter, TensorDictPrimer)
+
+
+def read_env(env: EnvBase, device: Any = None) -> tuple[EnvBase, ms.Layout]:
+    """The env on `device`, and its layout less what transforms add for their own records."""
+    if not isinstance(env, EnvBase):
+        message = f"expected a TorchRL env, got {type(env).__name__}"
+        raise refusal(message, "pass an EnvBase instance", code="bad_argument")
+    env = env if device is None else env.to(device)
+    base = _base(env)
+    if isinstance(base, PettingZooWrapper) and base.parallel and base.use_mask:
+        listed, alive = ([(group, name) for group in base.group_map] for name in ("mask", "alive"))
+        env = TransformedEnv(env, UnsqueezeTransform(-1, in_keys=listed, out_keys=alive))
+    transforms = Compose(env.transform.clone()) if env is not base else Compose()
+    kept = [t.clone() for t in _unnested(transforms) if not isinstance(t, BOOKKEEPING)]
+    layout = ms.Layout.from_env(TransformedEnv(base, Compose(*kept)) if kept else base)
+    if not layout.groups:
+        hint = "nest each group's specs in a Composite that has an agent axis"
+        raise refusal("the env has no group of agents", hint, code="bad_argument")
+    return env, layout
+
+
+def with_memory(env: EnvBase, *networks: nn.Module) -> EnvBase:
+    """The env, carrying the state of each `Memory` in the networks."""
+    for memory in memories(nn.ModuleList(networks)):
+        env = memory.attach(env)
+    return env
+
+
+def steps_of(env: EnvBase, frames_per_batch: int | None, default: int) -> int:
+    """How many steps each env takes in one batch."""
+    if frames_per_batch is None:
+        return default
+    envs = env.batch_size.numel()
+    steps, rest = divmod(whole(frames_per_batch, "frames_per_batch"), envs)
+    if rest:
+        message = f"a batch of {frames_per_batch} frames does not divide between {envs} envs"
+        raise refusal(message, f"use frames_per_batch={(steps + 1) * envs}", code="bad_argument")
+    return steps
+
+
+def collect(
+    env: EnvBase, policy: Any, steps: int, start: TensorDictBase
+) -> Iterator[tuple[TensorDictBase, TensorDictBase]]:
+    """Endless `[env, time]` batches that explore, each with the input of the step after it."""
+    while True:
+        frames = []
+        with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
+            for _ in range(steps):
+                frame, start = env.step_and_maybe_reset(policy(start))
+                frames.append(frame)
+        yield torch.stack(frames, env.ndim).refine_names(..., "time"), start
+
+
+class Run:
+    """Collects a script's batches, logs its rewards, and saves and resumes it.
+
+    Args:
+        env: The env to collect from.
+        parts: Whatever else a checkpoint holds, by name. Each has a `state_dict`.
+        seed: Seeds the env.
+        logger: A TorchRL logger, or None.
+        checkpoint: The file to save to, and to resume from if it exists.
+        checkpoint_every: The number of iterations between checkpoints.
+    """
+
+    def __init__(
+        self,
+        env: EnvBase,
+        parts: Mapping[str, Any],
+        seed: int,
+        logger: Any,
+        checkpoint: str | os.PathLike[str] | None,
+        checkpoint_every: int,
+    ) -> None:
+        self.env, self.parts, self.seed, self.logger = env, parts, seed, logger
+        self.path = None if checkpoint is None else Path(checkpoint)
+        self.every = whole(checkpoint_every, "checkpoint_every")
+        # Only a FunctionalEnv's state_dict is sure to hold all of its state.
+        self.stores_env = isinstance(_base(env), ms.FunctionalEnv)
+        self.curve: list[float] = []
+        self.frames = 0
+
+    def batches(
+        self, policy: Any, steps: int, iterations: int, wirings: list[Wiring], name: str
+    ) -> Iterator[TensorDictBase]:
+        """One batch for each iteration that is left. A checkpoint follows the caller's update."""
+        start = self._begin()
+        if self.path and self.path.exists():
+            start = self._load(self.path, start)
+        stream, left = collect(self.env, policy, steps, start), range(len(self.curve), iterations)
+        for iteration in rounds(left, len(left), name):
+            batch, start = next(stream)
+            self.frames += batch.numel()
+            self.curve.append([self._log_rewards(wiring, batch) for wiring in wirings][0])  # noqa: RUF015
+            yield batch
+            if self.path and (iteration + 1 == iterations or (iteration + 1) % self.every == 0):
+                self._save(self.path, start)
+                if not self.stores_env:  # a resumed run can only start anew, so this one does too
+                    stream = collect(self.env, policy, steps, self._begin())
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        if self.logger is not None:
+            self.logger.log_scalar(name, float(value), step=self.frames)
+
+    def _log_rewards(self, wiring: Wiring, batch: TensorDictBase) -> float:
+        """Log each reward's mean per step and that of their weighted sum, which is returned."""
+        for leaf in wiring.rewards.leaves:
+            reward = batch["next"][leaf.key]
+            mean = wiring.mean(reward, batch) if leaf.group else reward.mean()
+            self.log(f"{wiring.group}/rewards/{dotted(leaf.key)}", mean)
+        total = float(wiring.mean(wiring.rewards.per_agent(batch["next"]), batch))
+        self.log(f"{wiring.group}/reward", total)
+        return total
+
+    def _begin(self) -> TensorDictBase:
+        self.env.set_seed(self.seed + self.frames)
+        torch.manual_seed(self.seed + self.frames + 1)
+        return self.env.reset()
+
+    def _save(self, path: Path, start: TensorDictBase) -> None:
+        saved = {
+            "parts": {name: part.state_dict() for name, part in self.parts.items()},
+            "curve": self.curve,
+            "frames": self.frames,
+        }
+        if self.stores_env:
+            saved["env"], saved["start"] = self.env.state_dict(), start.to_dict()
+            saved["random"] = torch.get_rng_state(), torch.cuda.get_rng_state_all()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_name(f"{path.name}.part")  # a crash must not cost the last one
+        torch.save(saved, unfinished)
+        unfinished.replace(path)
+
+    def _load(self, path: Path, start: TensorDictBase) -> TensorDictBase:
+        try:
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+            for name, part in self.parts.items():
+                part.load_state_dict(saved["parts"][name])
+            self.curve, self.frames = saved["curve"], saved["frames"]
+            if not self.stores_env:
+                return self._begin()
+            self.env.load_state_dict(saved["env"])
+            torch.set_rng_state(saved["random"][0])
+            torch.cuda.set_rng_state_all(saved["random"][1])
+            return start.update(TensorDict(saved["start"], start.batch_size, self.env.device))
+        except Exception as error:
+            message = f"{path} is not a checkpoint of this env and these networks: {error!r}"
+            hint = "resume with the arguments that wrote it, or name another file"
+            raise refusal(message, hint, code="bad_state") from error
+
+
+def _base(env: EnvBase) -> EnvBase:
+    while isinstance(env, TransformedEnv):
+        env = env.base_env
+    return env
+
+
+def _unnested(transform: Any) -> list[Any]:
+    if not isinstance(transform, Compose):
+        return [transform]
+    return [inner for part in transform for inner in _unnested(part)]

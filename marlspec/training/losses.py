@@ -1,0 +1,103 @@
+"""Fitting TorchRL's losses and value estimators to one group's keys."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torchrl.modules import set_recurrent_mode
+from torchrl.objectives import DDPGLoss, DQNLoss, QMixerLoss, SACLoss, TD3Loss
+from torchrl.objectives.value import ValueEstimatorBase
+
+from marlspec.layout.layout import Layout
+from marlspec.problems import Key, dotted, refusal
+from marlspec.sequences.memory import memories
+
+TEAM_REWARD = ("team_reward",)
+PER_TEAM = "per_team"  # marks the output of a loss that has one term for the whole team
+
+
+def configure(module: Any, layout: Layout, group: str, action: Key, reward: Key) -> None:
+    """Set the keys of a loss or a value estimator, and refuse one that would learn wrongly."""
+    if not hasattr(module, "set_keys"):
+        message = f"expected a TorchRL loss or value estimator, got {type(module).__name__}"
+        raise refusal(message, "pass one of those", code="bad_argument")
+    _refuse_misfits(module, layout, group)
+    keys = layout.keys(group)
+    names = {"action": action, "action_value": keys.action_value}
+    if isinstance(module, QMixerLoss):
+        names |= {"local_value": keys.chosen_action_value, "reward": TEAM_REWARD}
+        module.register_forward_hook(_mark_per_team)
+    else:
+        is_q = hasattr(module.tensor_keys, "action_value")
+        names |= {
+            "reward": reward,
+            "done": keys.done,
+            "terminated": keys.terminated,
+            "value": keys.chosen_action_value if is_q else keys.value,
+            "state_action_value": keys.state_action_value,
+            "advantage": keys.advantage,
+            "value_target": keys.value_target,
+            "sample_log_prob": keys.log_prob,
+            "log_prob": keys.log_prob,
+        }
+    module.set_keys(**{name: k for name, k in names.items() if hasattr(module.tensor_keys, name)})
+    if isinstance(module, ValueEstimatorBase) and module.value_network is not None:
+        module.register_forward_pre_hook(_before_estimating)
+        if memories(module.value_network):
+            # In step mode it would clear the memory at each episode's second step too.
+            module.forward, module.deactivate_vmap = set_recurrent_mode(True)(module.forward), True
+    for option in ("normalize_advantage", "average_gae"):
+        if keys.alive and getattr(module, option, False):
+            message = f"{option}=True counts the dead of {group!r}: use Wiring.normalize_advantage"
+            warnings.warn(message, stacklevel=3)
+
+
+def _refuse_misfits(loss: Any, layout: Layout, group: str) -> None:
+    name, actions = type(loss).__name__, [layout.leaves[k] for k in layout.keys(group).actions]
+    for leaf in actions:
+        is_discrete = leaf.n or not leaf.dtype.is_floating_point
+        if is_discrete and isinstance(loss, SACLoss | DDPGLoss | TD3Loss):
+            hint = "use DiscreteSACLoss, DQNLoss or a PPO loss"
+            raise refusal(f"{name} needs continuous actions", hint, leaf.key, "bad_argument")
+        space = "one_hot" if leaf.one_hot else "categorical"
+        if isinstance(loss, DQNLoss | QMixerLoss) and loss.action_space != space:
+            message = f"{name} would read this action as {loss.action_space}"
+            raise refusal(
+                message, f'build it with action_space="{space}"', leaf.key, "bad_argument"
+            )
+    critic = getattr(loss, "qvalue_network", None)
+    if memories(critic) and not getattr(loss, "deactivate_vmap", True):
+        message = f"{name} runs its critics under vmap, where a Memory cannot run"
+        raise refusal(message, "build it with deactivate_vmap=True", code="bad_argument")
+    if isinstance(loss, TD3Loss):
+        given = {*loss.actor_network.in_keys, *loss.actor_network.out_keys}
+        for key in loss.qvalue_network.in_keys:
+            if key not in given:
+                message = f"{name} gives its critic only the actor's keys, which lack {key!r}"
+                hint = "add that key to actor.in_keys before building the loss, or use SACLoss"
+                raise refusal(message, hint, code="bad_argument")
+
+
+def _mark_per_team(loss: Any, arguments: Any, losses: Any) -> None:
+    if isinstance(losses, TensorDictBase):
+        losses[PER_TEAM] = torch.tensor(True)
+
+
+def _before_estimating(estimator: Any, arguments: tuple[Any, ...]) -> None:
+    if not arguments:
+        return
+    batch, value = arguments[0], estimator.tensor_keys.value
+    if batch["next"].get(value, None) is None:
+        # A critic that ran during collection left values at the root only, and the estimator,
+        # which is about to write them anew, cannot stack the two levels unless they match.
+        batch.exclude(value, inplace=True)
+    for memory in memories(estimator.value_network):
+        state = batch["next"].get(memory.state_keys[0], None)
+        someone_acted = memory.alive is None or batch[memory.alive].any()
+        if someone_acted and (state is None or not state.any()):
+            message = f"the critic's memory, {dotted(memory.out_keys[0])}, was not collected"
+            hint = "collect from memory.attach(env), and run the critic beside the actor"
+            raise refusal(message, hint, memory.state_keys[0], "memory_not_carried")

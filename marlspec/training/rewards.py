@@ -1,0 +1,113 @@
+"""An agent's training reward: the weighted sum of its own rewards and the shared ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marlspec.layout.layout import Layout
+from marlspec.layout.leaves import Leaf
+from marlspec.problems import Key, did_you_mean, dotted, refusal
+
+RewardWeights = Mapping[Any, float | Sequence[float]]
+
+
+class Rewards:
+    """The rewards that reach one group, and their weights.
+
+    Args:
+        layout: The env's layout.
+        group: The group's name.
+        weights: Weights by the reward's name or whole key. It may name other groups' rewards.
+
+    Raises:
+        SpecError: If a name is no reward's or is ambiguous, or a weight does not fit.
+    """
+
+    def __init__(self, layout: Layout, group: str, weights: RewardWeights | None = None) -> None:
+        self.layout, self.group = layout, group
+        declared = [leaf for leaf in layout.leaves.values() if leaf.kind == "reward"]
+        self.leaves = [leaf for leaf in declared if leaf.group in (group, None)]
+        self.weights: dict[Key, Tensor] = {}
+        if not isinstance(weights, Mapping | None):
+            hint = 'pass a dict such as {"energy": 0.1}'
+            raise refusal("reward_weights is not a dict", hint, code="bad_argument")
+        for name, weight in (weights or {}).items():
+            if not any(name in _names(leaf) for leaf in declared):
+                hint = did_you_mean(name, [dotted(_inner(leaf)) for leaf in declared])
+                raise refusal(f"there is no reward called {name!r}", hint, code="bad_argument")
+            named = [leaf for leaf in self.leaves if name in _names(leaf)]
+            if len(named) > 1:
+                hint = f"write its whole key: {' or '.join(repr(leaf.key) for leaf in named)}"
+                raise refusal(f"two rewards are called {name!r}", hint, code="bad_argument")
+            for leaf in named:
+                if leaf.key in self.weights:
+                    raise refusal("it has two weights", "keep one", leaf.key, "bad_argument")
+                self.weights[leaf.key] = _read_weight(weight, leaf)
+
+    @property
+    def key(self) -> Key:
+        """Where a prepared batch holds the sum: a lone, unweighted number keeps its own name."""
+        leaf, *others = self._required()
+        key = leaf.key if leaf.group else (self.group, leaf.key[-1])
+        is_taken = key != leaf.key and key in self.layout.leaves
+        if others or is_taken or self.weights or leaf.shape[leaf.lead :] != (1,):
+            return (self.group, "training_reward")
+        return key
+
+    def per_agent(self, after: TensorDictBase) -> Tensor:
+        """The sum as `[..., agent, 1]`, from what a step holds under "next"."""
+        terms = [
+            self._weighted(leaf, after) if leaf.group else self._weighted(leaf, after).unsqueeze(-2)
+            for leaf in self._required()
+        ]
+        return sum(terms[1:], terms[0]).expand(*after[self.group].shape, 1).contiguous()
+
+    def per_team(self, after: TensorDictBase, alive: Tensor | None = None) -> Tensor:
+        """The shared rewards plus the mean of the living agents' own, as `[..., 1]`."""
+        terms = []
+        for leaf in self._required():
+            term = self._weighted(leaf, after)
+            if leaf.group and alive is not None:
+                term = term.masked_fill(~alive, 0).sum(-2) / alive.sum(-2).clamp(min=1)
+            elif leaf.group:
+                term = term.mean(-2)
+            terms.append(term)
+        return sum(terms[1:], terms[0])
+
+    def _weighted(self, leaf: Leaf, after: TensorDictBase) -> Tensor:
+        reward: Tensor = after[leaf.key]
+        if leaf.key in self.weights:
+            reward = reward * self.weights[leaf.key].to(reward)
+        return reward.flatten(leaf.lead - len(leaf.axes)).sum(-1, keepdim=True)
+
+    def _required(self) -> list[Leaf]:
+        if not self.leaves:
+            hint = "give the group a reward=, or declare a shared one"
+            raise refusal("the group has no reward", hint, (self.group,), "bad_argument")
+        return self.leaves
+
+
+def _inner(leaf: Leaf) -> Key:
+    return leaf.key[1:] if leaf.group else leaf.key
+
+
+def _names(leaf: Leaf) -> tuple[Any, ...]:
+    return leaf.key, dotted(leaf.key), dotted(_inner(leaf))
+
+
+def _read_weight(weight: Any, leaf: Leaf) -> Tensor:
+    own = leaf.shape[leaf.lead :]
+    hint = f"give one finite number, or one for each element of {list(own)}"
+    error = refusal(f"{weight!r} cannot be its weight", hint, leaf.key, "bad_argument")
+    try:
+        values = torch.as_tensor(weight, dtype=torch.float64)
+    except (TypeError, ValueError, RuntimeError):
+        raise error from None
+    if values.shape not in ((), own) or not values.isfinite().all():
+        raise error
+    return values
