@@ -148,7 +148,7 @@ def _check(target: Any, options: argparse.Namespace, ignore: set[str]) -> Report
             seed=options.seed,
             steps=options.steps,
             ignore=ignore,
-            progress=lambda name: bar.update(task, description=name, completed=CHECKS.index(name)),
+            progress=lambda name: bar.update(task, description=name, advance=1),
         )
 
 

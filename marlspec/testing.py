@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from marlspec._extras import require
-from marlspec.checks.diagnose import diagnose
+from marlspec.checks.diagnose import CHECKS, runner_for
 from marlspec.checks.report import Report
+from marlspec.checks.runner import Runner
 from marlspec.checks.snapshot import compare
 from marlspec.checks.targets import layout_of, policy_of
 from marlspec.layout.layout import Layout
@@ -39,57 +40,27 @@ class EnvTests:
 
     @classmethod
     @functools.cache
-    def _report(cls) -> Report:
+    def _check_runner(cls) -> Runner:
         if cls.env is None:
             pytest.fail(f"set {cls.__name__}.env to an env, a class or a factory", pytrace=False)
         options = {
             name: getattr(cls, name) for name in ("sizes", "kwargs", "ignore", "seed", "steps")
         }
-        return diagnose(cls.env, policy=policy_of(cls.policy), **options)
+        return runner_for(cls.env, policy=policy_of(cls.policy), **options)
 
-    def _verdict(self, check: str, absent: str = "", report: Report | None = None) -> None:
+    def _assert_passes(self, check: str, report: Report | None = None) -> None:
         own = report is not None
-        report = report or self._report()
+        report = report or self._check_runner().run(until=check)
         problems = [p for p in report.problems if own or p.check == check]
         if failures := [p for p in problems if self.strict or p.severity == "error"]:
             pytest.fail("\n".join(f"[{p.code}] {p}" for p in failures), pytrace=False)
         for problem in problems:
             warnings.warn(f"[{problem.code}] {problem}", stacklevel=2)
         if check not in report.ran:
-            pytest.skip(report.skipped.get(check, absent))
+            pytest.skip(report.skipped.get(check, "it does not apply to what is set"))
         for name, reason in report.skipped.items():
             if name.startswith((f"{check} ", f"{check}:")):
                 warnings.warn(f"not run: {name}: {reason}", stacklevel=2)
-
-    def test_specs(self) -> None:
-        self._verdict("specs")
-
-    def test_outputs(self) -> None:
-        self._verdict("outputs")
-
-    def test_ownership(self) -> None:
-        self._verdict("ownership")
-
-    def test_sizes(self) -> None:
-        self._verdict("sizes")
-
-    def test_independence(self) -> None:
-        self._verdict("independence")
-
-    def test_resets(self) -> None:
-        self._verdict("resets")
-
-    def test_seeding(self) -> None:
-        self._verdict("seeding")
-
-    def test_actions(self) -> None:
-        self._verdict("actions")
-
-    def test_proof(self) -> None:
-        self._verdict("proof", "only a FunctionalEnv can be proved")
-
-    def test_policy(self) -> None:
-        self._verdict("policy", "no policy is set")
 
     def test_snapshot(self) -> None:
         cls = type(self)
@@ -107,4 +78,16 @@ class EnvTests:
             str(path),
         )
         report.problems = [problem for problem in report.problems if problem.code not in cls.ignore]
-        self._verdict("snapshot", report=report)
+        self._assert_passes("snapshot", report=report)
+
+
+def _test_of(check: str) -> Callable[[EnvTests], None]:
+    def test(self: EnvTests) -> None:
+        self._assert_passes(check)
+
+    return test
+
+
+# In the checks' own order, so that each test runs one more check and is charged its time.
+for _check in CHECKS:
+    setattr(EnvTests, f"test_{_check.name}", _test_of(_check.name))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from cases import depot, plane
+from cases.expected import expected
 from tensordict import TensorDict
 from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import (
@@ -53,6 +54,7 @@ def test_each_case_is_caught_named_and_located_or_else_quiet(case):
         assert not found
         return
     assert len(found) == 1, report
+    assert (found[0].code, found[0].severity) == expected(case)
     assert case.key in (None, found[0].key)
     if case.kind in LOCATED:
         lines, first = inspect.getsourcelines(case.make)

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 
 import marlspec as ms
@@ -35,6 +33,6 @@ def test_a_plot_draws_each_agent_against_the_bounds():
 
 
 def test_a_missing_extra_gives_its_install_command():
-    assert "absent_library" not in sys.modules
+    assert require("json", "plot").loads("1") == 1
     with pytest.raises(ImportError, match=r'pip install "marlspec\[plot\]"'):
         require("absent_library", "plot")

@@ -8,19 +8,33 @@ from contextlib import contextmanager
 from typing import Any
 
 import sympy
-from torch._guards import Source
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch import Tensor
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.overrides import TorchFunctionMode
+
+# What fake tensors raise where code needs their values.
+NEEDS_VALUES = (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+)
 
 
-class _Named(Source):
-    """Where a symbol came from, which only torch's logs read."""
+class NeedsNumpy(Exception):
+    """A fake tensor was turned into an array."""
 
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return "size"
 
-    _name_template = name  # type: ignore[assignment]
+class _RefusingNumpy(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.__array__):
+            raise NeedsNumpy
+        return func(*args, **(kwargs or {}))
 
 
 class _Guards(list[Any]):
@@ -41,17 +55,19 @@ def symbolic(hints: Mapping[str, int], on_guard: Callable[[Any], None]) -> Itera
     """
     shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
     sizes: dict[str, Any] = dict(hints)
-    names = {}
+    names: dict[Any, Any] = {}
     for name, hint in hints.items():
         if hint > 1:
-            symbol = shapes.create_symbol(hint, _Named(), DimDynamic.DYNAMIC)
+            symbol = shapes.create_symbol(
+                hint, ConstantSource(f"size{len(names)}"), DimDynamic.DYNAMIC
+            )
             sizes[name] = shapes.create_symintnode(symbol, hint=hint)
             names[symbol] = sympy.Symbol(name, integer=True, positive=True)
     shapes.guards = _Guards(lambda condition: on_guard(condition.xreplace(names)))
     log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints each failure it raises
     was_disabled, log.disabled = log.disabled, True
     try:
-        with FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True):
+        with FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), _RefusingNumpy():
             yield sizes
     finally:
         log.disabled = was_disabled

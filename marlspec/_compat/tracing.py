@@ -87,10 +87,10 @@ def failed_calls(error: BaseException) -> list[tuple[torch.nn.Module, list[Tenso
 
 def refused_entry(error: BaseException) -> tuple[str, Tensor, torch.Size] | None:
     """The name and value that a tensordict refused, and its batch size, if that is the error."""
-    if "batch dimension mismatch" not in str(error):
-        return None
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         holder, key, value = map(frame.f_locals.get, ("self", "key", "value"))
         if isinstance(holder, TensorDictBase) and isinstance(value, Tensor) and key:
+            if value.shape[: holder.ndim] == holder.batch_size:
+                return None
             return key if isinstance(key, str) else key[-1], value, holder.batch_size
     return None

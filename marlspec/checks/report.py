@@ -18,6 +18,7 @@ class Report:
     ran: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     proved: bool = False
+    seconds: dict[str, float] = field(default_factory=dict, compare=False)
 
     @property
     def errors(self) -> list[Problem]:

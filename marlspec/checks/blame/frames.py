@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import dis
+import ast
 import functools
 import inspect
+import linecache
 import sysconfig
 import traceback
 from collections.abc import Collection, Iterable
@@ -69,12 +70,17 @@ class UserCode:
 
     def meant(self, error: BaseException) -> bool:
         """Whether the user's own `raise` or `assert` threw it."""
-        last = error.__traceback__
-        while last and last.tb_next:
-            last = last.tb_next
-        if last is None or not self.holds(last.tb_frame):
+        *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+        if not self.holds(frame):
             return False
-        return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+        try:
+            module = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+        except SyntaxError:  # a notebook's cell may hold more than Python
+            module = ast.parse("")
+        if not module.body:
+            return isinstance(error, ValueError | AssertionError)
+        throws = (node for node in ast.walk(module) if isinstance(node, ast.Raise | ast.Assert))
+        return any(node.lineno <= line <= (node.end_lineno or 0) for node in throws)
 
     def _frames(self, error: BaseException) -> list[tuple[FrameType, int]]:
         walked: Iterable[tuple[FrameType, int]] = traceback.walk_tb(error.__traceback__)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from marlspec.checks.env.independence import every_row
 from marlspec.checks.replay.actions import Actions
-from marlspec.checks.replay.factory import Skip
 from marlspec.checks.replay.tester import EnvTester, episode
+from marlspec.checks.runner import Check, Skip
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Problem
 
@@ -21,9 +21,8 @@ def check_effects(tester: EnvTester) -> None:
     def matters(leaf: Leaf, where: Tensor | None) -> bool:
         for salt, other in enumerate((Actions(salt=1), Actions("highest"), Actions("idle"))):
             varied = Actions(other=other, where=where, key=leaf.key)
-            if tester.differ(
-                tester.opening(tester.length, salt), episode(varied, tester.length, salt)
-            ):
+            base = tester.opening(tester.length, salt)
+            if tester.differ(base, episode(varied, tester.length, salt), reuse=True):
                 return True
         return False
 
@@ -39,3 +38,6 @@ def check_effects(tester: EnvTester) -> None:
             message = f"changing {whose} changed no output within {tester.length} steps"
             hint = "see that _step reads this key, for every agent"
             tester.add(Problem("action_ignored", message, leaf.key, hint, "warning"), tester.sizes)
+
+
+CHECK = Check("actions", check_effects, needs=("seeding",))

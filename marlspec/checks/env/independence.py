@@ -8,9 +8,9 @@ from torch import Tensor
 
 from marlspec.checks.env.outputs import first_rows
 from marlspec.checks.replay.actions import Actions
-from marlspec.checks.replay.factory import Skip
 from marlspec.checks.replay.play import Frame, Play
 from marlspec.checks.replay.tester import EnvTester, Script, episode, until_end
+from marlspec.checks.runner import Check, Skip
 from marlspec.problems import Problem
 
 WARM_UP = 3
@@ -32,6 +32,7 @@ def every_row(tester: EnvTester) -> Tensor:
         frames = tester.opening(8)
         if tester.differ(frames, episode(Actions(), 8)):
             raise Skip("the env does not repeat under one seed, so two runs cannot be compared")
+        tester.try_reuse()
         tester.rows = frames[0].ended.new_ones(frames[0].ended.shape)
     return tester.rows
 
@@ -59,7 +60,7 @@ def _actions_leak(tester: EnvTester, first: Tensor) -> bool:
     }
     for usual, others in pairs.items():
         plain = episode(usual, tester.length)
-        base = tester.opening(tester.length) if usual == Actions() else list(tester.sound(plain))
+        base = tester.opening(tester.length, actions=usual)
         for other, changed in [(others[0], first), (others[0], ~first), (others[1], ~first)]:
             varied = episode(Actions(usual.style, other=other, where=changed), tester.length)
             if tester.leak(plain, varied, ~changed, _MIXED, base):
@@ -84,3 +85,6 @@ def _resets_leak(tester: EnvTester, first: Tensor) -> None:
     for chosen, actions in ((first, Actions("idle")), (~first, Actions())):
         if tester.leak(script(None, actions), script(chosen, actions), ~chosen, _DISTURBED):
             return
+
+
+CHECK = Check("independence", check_independence, needs=("sizes",))

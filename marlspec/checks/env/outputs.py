@@ -11,6 +11,7 @@ from marlspec.checks.replay.actions import Actions, Style
 from marlspec.checks.replay.play import Frame, Play
 from marlspec.checks.replay.recorder import Watch
 from marlspec.checks.replay.tester import EnvTester, Script
+from marlspec.checks.runner import Check, Skip
 
 
 def first_rows(like: Tensor, count: int) -> Tensor:
@@ -48,7 +49,11 @@ def check_outputs(tester: EnvTester) -> None:
     limits: dict[Style, int] = {"random": tester.steps, "idle": tester.steps}
     limits |= {"highest": short, "lowest": short, "held": short, "zigzag": short}
     script = tour(limits, lengths)
-    play = tester.play(script, tester.factory.sizes, Watch(outputs=True))
+    try:
+        play = tester.play(script, tester.factory.sizes, Watch(outputs=True))
+    except Skip as skip:
+        tester.blocker = str(skip)  # the rest rely on outputs being well formed
+        raise
     tester.length = min(max(lengths) + 2, tester.steps) if lengths else tester.length
     tester.add_faults(play, script)
     if play.halted:
@@ -56,3 +61,6 @@ def check_outputs(tester: EnvTester) -> None:
     elif not lengths:
         reason = f"no episode ended within {tester.steps} steps; if they do end, raise steps="
         tester.report.skipped["outputs at an episode's end"] = reason
+
+
+CHECK = Check("outputs", check_outputs, needs=("specs",))

@@ -9,9 +9,9 @@ from torch import Tensor
 from marlspec.checks.env.independence import WARM_UP, every_row
 from marlspec.checks.env.outputs import first_rows
 from marlspec.checks.replay.actions import Actions
-from marlspec.checks.replay.factory import Skip
 from marlspec.checks.replay.play import Frame, Play
 from marlspec.checks.replay.tester import EnvTester, Script, until_end
+from marlspec.checks.runner import Check, Skip
 from marlspec.problems import Problem
 
 _LEAK = Problem(
@@ -62,7 +62,7 @@ def check_resets(tester: EnvTester) -> None:
         follow = length if then is idle else min(length, 10)
         clean = _second_episode(past, 0, chosen, then, follow)
         lived = _second_episode(past, steps, chosen, then, follow, salt)
-        return tester.leak(clean, lived, chosen, problem)
+        return tester.leak(clean, lived, chosen, problem, list(tester.sound(clean)))
 
     # Both ways that TorchRL resets everything: with no input, and with a full mask.
     for past, chosen, then in ((random, None, idle), (Actions("highest"), rows, Actions())):
@@ -81,3 +81,6 @@ def check_resets(tester: EnvTester) -> None:
     for chosen, lived, then in ((~first, min(steps, WARM_UP), idle), (first, steps, Actions())):
         if leaks(_INCOMPLETE, Actions(), lived, chosen, then, salt):
             return
+
+
+CHECK = Check("resets", check_resets, needs=("independence",))

@@ -8,6 +8,7 @@ from typing import Literal
 from marlspec.checks.replay.actions import Actions
 from marlspec.checks.replay.play import Frame, Play
 from marlspec.checks.replay.tester import Difference, EnvTester, Script, episode, until_end
+from marlspec.checks.runner import Check
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.problems import Problem
 
@@ -47,7 +48,7 @@ def _repeats(tester: EnvTester, usual: Script, base: list[Frame], steps: int) ->
         yield from episode(Actions(), steps, noise=1)(play)
 
     frames = list(tester.sound(twice))
-    split = next(i for i, frame in enumerate(frames) if i and frame.when.startswith("reset"))
+    split = next(i for i, frame in enumerate(frames) if i and frame.is_reset)
     pairs = enumerate(zip(frames[:split], frames[split:]))
     again = next(filter(None, (tester.compare(*pair, index=i) for i, pair in pairs)), None)
     if again and (found := tester.differ(base, episode(Actions(), steps, noise=1))):
@@ -66,7 +67,8 @@ def _varies(tester: EnvTester, steps: int) -> bool:
     short = min(steps, 3)
     opening = episode(Actions(), short)
     base = tester.opening(short)
-    seeds = (tester.differ(base, episode(Actions(), short, salt)) for salt in range(1, TRIES))
+    others = (episode(Actions(), short, salt) for salt in range(1, TRIES))
+    seeds = (tester.differ(base, other, reuse=True) for other in others)
     if not (by_seed := next(filter(None, seeds), None)):
         drawn = tester.draws(opening, short)
         if any(drawn) and drawn == tester.draws(episode(Actions(), short, 1), short):
@@ -82,8 +84,8 @@ def _varies(tester: EnvTester, steps: int) -> bool:
             yield from until_end(play, Actions(), short)
 
     starts = []
-    for i, frame in enumerate(tester.sound(successive)):
-        starts += [frame] * frame.when.startswith("reset")
+    for i, frame in enumerate(tester.sound(successive, reuse=True)):
+        starts += [frame] * frame.is_reset
         differs = i >= len(base) and tester.compare(base[i % len(base)], frame)
         if differs and (by_seed.index or _rows_differ(starts)):
             return True
@@ -128,3 +130,6 @@ def _keeps_apart(tester: EnvTester, usual: Script, base: list[Frame], steps: int
         else:
             message = "instances draw from one generator, so each shifts the other's run"
             _add(tester, "shared_state", message, hint, found, "warning")
+
+
+CHECK = Check("seeding", check_seeding, needs=("resets",))

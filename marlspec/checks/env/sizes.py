@@ -12,10 +12,11 @@ from marlspec.checks.blame.frames import describe
 from marlspec.checks.blame.tape import ancestors
 from marlspec.checks.env.outputs import tour
 from marlspec.checks.env.specs import spec_problems
-from marlspec.checks.replay.factory import Sizes, Skip
+from marlspec.checks.replay.factory import Sizes
 from marlspec.checks.replay.play import Play
 from marlspec.checks.replay.recorder import Fault, Watch
 from marlspec.checks.replay.tester import SHAPES, EnvTester, Script
+from marlspec.checks.runner import Check, Skip
 from marlspec.problems import Problem, SpecError
 
 _HINT = "look for a missing keepdim or unsqueeze, a bare squeeze(), or a hard-coded size"
@@ -136,3 +137,6 @@ def _moved(tester: EnvTester, play: Play) -> list[tuple[int, int, int]]:
     axes = [(at, *sizes) for at, sizes in enumerate(zip(old.batch_size, new.batch_size))]
     axes += [(len(old.batch_size), n, new.groups.get(g, n)) for g, n in old.groups.items()]
     return [axis for axis in axes if axis[1] != axis[2] and axis[1] > 1]
+
+
+CHECK = Check("sizes", check_sizes, needs=("ownership",))

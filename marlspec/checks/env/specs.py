@@ -4,16 +4,51 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sized
+from dataclasses import replace
 
 import torch
 from torchrl.data import Bounded, Composite
 from torchrl.envs import EnvBase
 
+from marlspec.checks.replay.draws import seed_globals
+from marlspec.checks.replay.factory import NotAnEnv, close
+from marlspec.checks.replay.recorder import own_work
 from marlspec.checks.replay.specs import EnvSpecs
+from marlspec.checks.replay.tester import EnvTester
+from marlspec.checks.runner import Check, Skip
 from marlspec.layout.groups import POSES_AS_FLAG
 from marlspec.layout.leaves import FLAGS
 from marlspec.layout.reading import group_map_of
-from marlspec.problems import Problem
+from marlspec.problems import Problem, SpecError, refusal
+
+
+def check_specs(tester: EnvTester) -> None:
+    factory = tester.factory
+    seed_globals(tester.seed)
+    try:
+        env = factory.first()
+    except NotAnEnv as error:
+        raise refusal(str(error), "return an EnvBase", code="bad_argument") from None
+    except Exception as error:
+        is_refusal = isinstance(error, SpecError) and error.problems[0].code == "bad_argument"
+        if is_refusal and (factory.sizes or factory.kwargs):
+            raise
+        play = tester.run(factory.sizes)
+        play.crashed(error)
+        for fault in play.faults:
+            tester.add(replace(fault.problem, location=factory.user.raised(error)), factory.sizes)
+        tester.blocker = "the env could not be built"
+        raise Skip(tester.blocker) from None
+    tester.blocker = "the env's specs could not be read"
+    with own_work():
+        tester.learn(env, EnvSpecs(env))
+        found = list(spec_problems(env, tester.specs))
+    if factory.instance is None:
+        close(env)
+    for problem in found:
+        tester.add(problem)
+    fatal = any(p.severity == "error" and p.code not in ("group_map", "group_shape") for p in found)
+    tester.blocker = "the env's specs must be mended first" if fatal else ""
 
 
 def spec_problems(env: EnvBase, specs: EnvSpecs) -> Iterator[Problem]:
@@ -107,7 +142,7 @@ def _flags(specs: EnvSpecs) -> Iterator[Problem]:
             message = "there is no done flag at the root, so agents are reset one by one"
             yield Problem("misplaced_flag", message, leaf.key, hint, "warning")
     for leaf in specs.of("observation"):
-        if POSES_AS_FLAG.fullmatch(leaf.key[-1]) and "info" not in leaf.key:
+        if POSES_AS_FLAG.fullmatch(leaf.key[-1]):
             message = "it is named like a flag, but TorchRL ends no episode on an observation"
             hint = "declare done, terminated and truncated in the done spec"
             yield Problem("misplaced_flag", message, leaf.key, hint, "warning")
@@ -126,3 +161,6 @@ def _bounds(roots: dict[str, Composite], specs: EnvSpecs) -> Iterator[Problem]:
                 message = "the bounds are infinite, so the spec samples NaN or infinity"
                 hint = "use finite bounds, or Unbounded"
                 yield Problem("bad_bounds", message, key, hint, "warning")
+
+
+CHECK = Check("specs", check_specs)

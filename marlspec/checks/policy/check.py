@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import math
-import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,9 +23,9 @@ from marlspec.checks.policy.outputs import missing_actions, output_problems
 from marlspec.checks.policy.recurrence import changed, check_memory, check_replay, learn_memory
 from marlspec.checks.policy.tester import PolicyTester
 from marlspec.checks.replay.draws import noting_draws
-from marlspec.checks.replay.factory import Skip, name_of
+from marlspec.checks.replay.factory import name_of
 from marlspec.checks.report import Report
-from marlspec.envs.preflight import keeping_random_state
+from marlspec.checks.runner import Check, Runner, Skip
 from marlspec.layout.axes import Axis, env_axes
 from marlspec.layout.layout import Layout
 from marlspec.problems import Problem, refusal
@@ -68,53 +68,46 @@ def policy_report(policy: Any, source: Layout | EnvBase, seed: int) -> Report:
     if not callable(policy) or not isinstance(source, Layout | EnvBase):
         message = f"cannot check a {type(policy).__name__} against a {type(source).__name__}"
         raise refusal(message, "pass a policy, then a Layout or an env", code="bad_argument")
-    report, modules = Report(name_of(policy)), modules_of(policy)
+    modules = modules_of(policy)
     weights = [p for module in modules for p in module.parameters(False)]
     if isinstance(policy, nn.Module) and any(map(nn.parameter.is_lazy, weights)):
         modules = modules_of(policy := copy.deepcopy(policy))  # running it would fix its sizes
     device = (
         weights[0].device if weights else getattr(source, "device", None) or torch.device("cpu")
     )
-    with keeping_random_state(), torch.no_grad(), guarded(modules), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            tester = PolicyTester(policy, modules, Inputs(source, device), seed)
-        except Skip as reason:
-            report.skipped["acting"] = str(reason)
-            return report
-        _run_all(tester, report)
-    return report
+    try:
+        tester = PolicyTester(policy, modules, Inputs(source, device), seed)
+    except Skip as reason:
+        return Report(name_of(policy), skipped={"acting": str(reason)})
+    with guarded(modules):
+        return Runner(tester, _checks(tester), ()).run()
 
 
-def _run_all(tester: PolicyTester, report: Report) -> None:
+def _checks(tester: PolicyTester) -> list[Check]:
     few, more, steps = (next(tester.inputs.spare) for _ in range(3))
-    minibatch = (Axis("batch", more, "env"),)
+    minibatch, usual, single = ((Axis("batch", size, "env"),) for size in (more, 32, 1))
     checks = {
         "acting": lambda: _acting(tester),
-        "minibatches": lambda: _batches(
-            tester, (Axis("batch", 32, "env"),), minibatch, (Axis("batch", 1, "env"),)
-        ),
+        "minibatches": lambda: _batches(tester, usual, minibatch, single),
         "actions": lambda: _actions(tester, minibatch),
         "memory": lambda: check_memory(tester, minibatch),
         "independence": lambda: _independence(tester, minibatch),
         "sequences": lambda: _sequences(tester, few, steps),
     }
-    blocker = ""
-    for name, run in checks.items():
-        count = len(tester.found)
+
+    @torch.no_grad()
+    def attempt(run: Callable[[], object], tester: PolicyTester) -> None:
         try:
-            if blocker:
-                raise Skip(blocker)
             run()
-            report.ran.append(name)
-        except Skip as reason:
-            report.skipped[name] = str(reason)
+        except Skip:
+            raise
         except Exception as error:  # on inputs of a kind that it had taken before
             tester.crashed(error, {}, minibatch)
-        report.problems += [replace(problem, check=name) for problem in tester.found[count:]]
         mild = ("out_of_range", "mask_ignored", "input_mutated")
         if any(p.severity == "error" and p.code not in mild for p in tester.found):
-            blocker = "the errors must be mended first"
+            tester.blocker = "the errors must be mended first"
+
+    return [Check(name, partial(attempt, run)) for name, run in checks.items()]
 
 
 def _acting(tester: PolicyTester) -> None:

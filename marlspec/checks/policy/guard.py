@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from marlspec.checks.replay.play import BATCH_NORMS
+
 
 def modules_of(policy: Any, name: str = "", depth: int = 0) -> dict[nn.Module, str]:
     """Every module in a policy, or that a callable refers to, with its name."""
@@ -50,7 +52,7 @@ def guarded(modules: dict[nn.Module, str]) -> Iterator[None]:
     copies = [(t, t.detach().clone()) for t in tensors if not nn.parameter.is_lazy(t)]
     for module in modules:
         module.training = False
-        if getattr(module, "running_mean", 0) is None and "BatchNorm" in type(module).__name__:
+        if isinstance(module, BATCH_NORMS) and module.running_mean is None:
             # Without running statistics it pools the batch even in eval mode, by design.
             norm: Any = module
             device = next((weight.device for weight in module.parameters()), None)

@@ -12,8 +12,8 @@ from torchrl.envs import EnvBase
 
 from marlspec.checks.env.sizes import unused_primes
 from marlspec.checks.replay.actions import Actions
-from marlspec.checks.replay.factory import Skip
 from marlspec.checks.replay.specs import EnvSpecs
+from marlspec.checks.runner import Skip
 from marlspec.layout.axes import UNBOUNDED, Axis
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import OBSERVED, Leaf
@@ -36,7 +36,9 @@ class Inputs:
             specs = EnvSpecs(source)
             if specs.splits:
                 raise Skip("inputs cannot be made up for stacked specs that differ")
-            leaves = [*specs.leaves.values(), *specs.actions]
+            masks = {leaf.key for leaf in specs.of("action_mask")}
+            actions = [x if x.mask in masks else replace(x, mask=None) for x in specs.actions]
+            leaves = [*specs.leaves.values(), *actions]
             self.groups = specs.groups
         if isinstance(own, Layout):  # it knows the names of axes, and which masks go with what
             leaves = [*(x for x in leaves if x.key not in own.leaves), *own.leaves.values()]

@@ -20,6 +20,9 @@ from marlspec.checks.blame.tape import Tape, Value, ancestors
 from marlspec.checks.policy.inputs import IS_INIT, Batch, Inputs, Values
 from marlspec.checks.policy.outputs import output_problems, shape_problem
 from marlspec.checks.replay.draws import seed_globals
+from marlspec.checks.replay.factory import name_of
+from marlspec.checks.report import Report
+from marlspec.checks.runner import Tester
 from marlspec.layout.axes import signature
 from marlspec.problems import Key, Problem, SpecError, did_you_mean, dotted
 from marlspec.validation.batches import flatten
@@ -34,17 +37,17 @@ def _is_copy(value: Tensor, given: Tensor) -> bool:
     return value is given or (value.shape == given.shape and torch.equal(value, given))
 
 
-class PolicyTester:
+class PolicyTester(Tester):
     """`memory` maps each key that the policy carries between steps to its shape in one env."""
 
     def __init__(
         self, policy: Callable[..., Any], modules: dict[nn.Module, str], inputs: Inputs, seed: int
     ) -> None:
+        super().__init__(Report(name_of(policy)))
         self.policy, self.modules, self.inputs, self.seed = policy, modules, inputs, seed
         self.in_keys, self.user = _keys(policy, "in_keys"), UserCode()
         self.out_keys = _keys(policy, "out_keys")
         self.memory: dict[Key, tuple[torch.Size, torch.dtype]] = {}
-        self.found: list[Problem] = []
 
     def add(self, problem: Problem, batch: Batch) -> None:
         if not any(known.key == problem.key and known.severity == "error" for known in self.found):
@@ -140,7 +143,7 @@ class PolicyTester:
                 yield problem
                 return
         absent = [k for k in self.in_keys if k not in values and ("next", *k) not in self.out_keys]
-        if absent and (isinstance(error, KeyError) or "None" in str(error)):
+        if absent and isinstance(error, KeyError | TypeError | AttributeError):
             hint = did_you_mean(dotted(absent[0]), map(dotted, values))
             hint += "\nif a transform or a primer adds it, pass the env in the layout's place"
             yield Problem(

@@ -11,6 +11,7 @@ from typing import Any
 
 import sympy
 
+from marlspec._compat.symbols import NEEDS_VALUES, NeedsNumpy
 from marlspec.checks.blame.frames import Location, describe
 from marlspec.checks.env.outputs import tour
 from marlspec.checks.env.sizes import explained, unused_primes
@@ -25,11 +26,12 @@ from marlspec.checks.proof.tracing import (
     recipe,
     trace,
 )
-from marlspec.checks.replay.factory import EnvFactory, Skip, Target
+from marlspec.checks.replay.factory import EnvFactory, Target
 from marlspec.checks.replay.recorder import Watch
 from marlspec.checks.replay.specs import EnvSpecs
 from marlspec.checks.replay.tester import EnvTester
 from marlspec.checks.report import Report
+from marlspec.checks.runner import Skip
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.plan import Plan
 from marlspec.envs.preflight import arguments_with, keeping_random_state, why_no_twin
@@ -251,10 +253,10 @@ class Proof:
     def _untraceable(self, error: Exception) -> str:
         if isinstance(error, Untraceable):
             return str(error)
-        cause, kind = describe(error), type(error).__name__
-        if "DataDependent" in kind or "DynamicOutputShape" in kind:
+        cause = describe(error)
+        if isinstance(error, NEEDS_VALUES):
             cause = "it branches on a tensor's values, or takes a size from them"
-        elif "numpy" in str(error).lower():
+        elif isinstance(error, NeedsNumpy):
             cause = "it goes through NumPy"
         return f"{cause}{_at(self.user.raised(error))}"
 

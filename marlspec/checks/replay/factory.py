@@ -12,16 +12,13 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from marlspec._compat.env_base import workers_of
 from marlspec.checks.blame.frames import UserCode, describe
+from marlspec.checks.runner import Skip
 from marlspec.envs.env import Env
 from marlspec.envs.preflight import arguments_with, why_no_twin
 from marlspec.problems import did_you_mean, refusal
 
 Sizes = Mapping[str, Any]
 Target: TypeAlias = EnvBase | Callable[..., EnvBase]
-
-
-class Skip(Exception):
-    """A check cannot run, for the reason given."""
 
 
 def name_of(target: Any) -> str:
@@ -111,8 +108,10 @@ class EnvFactory:
     def build(self, sizes: Sizes) -> EnvBase:
         """A fresh env that runs in this process. The checks take the place of its preflight."""
         own = {name: size for name, size in sizes.items() if not self._twin or name != "envs"}
+        if self._twin and inspect.isclass(self._make) and self.instance is None:
+            own = dict(sizes)
         env = self._call(own) if self.instance is None else _replica(self.instance)
-        if self._twin:
+        if self._twin and "envs" not in own:
             env = self._twin(env, sizes["envs"])
         if self.instance is None and isinstance(core(env), ParallelEnv):
             built, env = env, _replica(env)

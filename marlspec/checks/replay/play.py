@@ -1,4 +1,4 @@
-"""One fresh env, driven as a collector would."""
+"""One env, driven as a collector would."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from functools import partial
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
-from torchrl.envs import EnvBase, TransformedEnv
+from torch import Tensor, nn
+from torchrl.envs import EnvBase, TransformedEnv, transforms
 
 from marlspec._compat.env_base import complete_flags, may_start_done, tap
 from marlspec.checks.blame.tape import Value
@@ -25,6 +25,18 @@ from marlspec.envs.preflight import keeping_random_state
 from marlspec.problems import Key
 from marlspec.validation.rules import align
 
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+# TorchRL's transforms that pool rows, or use time or chance, by design. Older releases lack some.
+_NAMES = (
+    "VecNorm",
+    "VecNormV2",
+    "TrajCounter",
+    "Timer",
+    "NoopResetEnv",
+    "RandomTruncationTransform",
+)
+_POOLING = [getattr(transforms, name) for name in _NAMES if hasattr(transforms, name)]
+
 
 @dataclass
 class Frame:
@@ -34,6 +46,7 @@ class Frame:
     when: str
     call: int
     ended: Tensor
+    is_reset: bool = False
     draws: list[Draw] = field(default_factory=list)
     values: dict[Key, Value] = field(default_factory=dict)
 
@@ -46,10 +59,13 @@ class Play(CallRecorder):
         self._env: EnvBase | None = None
 
     def start(self) -> None:
+        """Build the env, unless this play has one from an earlier script."""
         seed_globals(self.seed)
-        with self._taping():
-            self._env = self.env = env = self.factory.build(self.sizes)
-        self._prepare(env, list(layers(env)))
+        self.steps = self.calls = 0
+        if self._env is None:
+            with self._taping():
+                self._env = self.env = env = self.factory.build(self.sizes)
+            self._prepare(env, list(layers(env)))
 
     @own_work()
     def _prepare(self, env: EnvBase, stack: list[EnvBase]) -> None:
@@ -94,6 +110,7 @@ class Play(CallRecorder):
                     like = self.data.get(flag)
                     self.data.set(key, align(rows.to(like.device), like).expand(like.shape).clone())
                 self.data = self.env.reset(self.data, select_reset_only=True)
+        frame.is_reset = True
         return self._frame(frame, self.data)
 
     def step(self, actions: Actions) -> Frame:
@@ -167,6 +184,5 @@ class Play(CallRecorder):
 
 
 def _pools_rows(env: EnvBase) -> bool:
-    pooling = ("VecNorm", "TrajCounter", "Timer", "RandomTruncation", "NoopReset", "BatchNorm")
     parts = env.transform.modules() if isinstance(env, TransformedEnv) else ()
-    return any(type(part).__name__.startswith(pooling) for part in parts)
+    return any(isinstance(part, (*_POOLING, *BATCH_NORMS)) for part in parts)

@@ -16,9 +16,9 @@ from torchrl.envs import EnvBase, SerialEnv, TransformedEnv
 from marlspec._compat.tracing import refused_entry
 from marlspec.checks.blame.frames import UserCode, describe
 from marlspec.checks.blame.tape import Tape, Value
-from marlspec.checks.replay.factory import Skip
 from marlspec.checks.replay.specs import EnvSpecs
 from marlspec.checks.replay.validator import OutputValidator
+from marlspec.checks.runner import Skip
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem, SpecError
 from marlspec.validation.forms import form_problem
@@ -128,8 +128,7 @@ class CallRecorder:
         for problem in problems:
             key = problem.key or ()
             self._found(problem, f"returned by {name}", specs.leaves.get(key), values.get(key))
-        fatal = (f.problem for f in self.faults[count:] if f.problem.severity == "error")
-        if any(p.code not in _SURVIVABLE and (p.key or [0])[-1] != "truncated" for p in fatal):
+        if any(map(_is_fatal, self.faults[count:])):
             self.halted = True
             raise Halt
         return output
@@ -193,6 +192,17 @@ class CallRecorder:
             self._found(problem, "" if self.calls else "while building the env")
         for fault in self.faults[count:]:
             fault.error = error
+
+
+def _is_fatal(fault: Fault) -> bool:
+    problem, leaf, tensor = fault.problem, fault.leaf, fault.tensor
+    if leaf and leaf.kind == "flag":  # TorchRL fills in a missing one, and reshapes the rest
+        shape = leaf.shape if tensor is None else tensor.shape
+        if problem.code == "missing_key" or (
+            shape != leaf.shape and shape.numel() == leaf.shape.numel()
+        ):
+            return False
+    return problem.severity == "error" and problem.code not in _SURVIVABLE
 
 
 def _named(

@@ -12,13 +12,17 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 from torchrl.data import Composite, NonTensor, Stacked, StackedComposite, TensorSpec
 from torchrl.envs import EnvBase
 
+from marlspec.checks.replay.factory import core
+from marlspec.envs.env import Env
 from marlspec.layout.leaves import Kind, Leaf
 from marlspec.layout.reading import group_sizes, read_leaf
 from marlspec.problems import Key
 
 _MEMBER = re.compile(r"#\d+")
-_SURELY_A_MASK = re.compile(r"action|legal|avail|valid|allowed|^mask$")
-_INVERTED = re.compile(r"illegal|invalid|unavail|disallowed|forbid|blocked")
+# For envs with no layout: TorchRL fixes no name for a mask, but these words are customary.
+_MASK_WORDS = {"action", "actions", "legal", "avail", "available", "move", "moves"}
+_OTHER_WORDS = {"illegal", "invalid", "unavailable", "disallowed", "forbidden", "blocked"}
+_OTHER_WORDS |= {"last", "prev", "previous"}
 
 
 def public(key: Key) -> Key:
@@ -34,6 +38,8 @@ class EnvSpecs:
 
     def __init__(self, env: EnvBase) -> None:
         self.batch_size, self.groups = env.batch_size, group_sizes(env)
+        inner = core(env)
+        self.declared = inner.layout.leaves if isinstance(inner, Env) else {}
         self.leaves: dict[Key, Leaf] = {}
         self.opaque: dict[Key, Kind] = {}
         self.splits: dict[Key, int] = {}
@@ -53,16 +59,27 @@ class EnvSpecs:
                     continue
                 groups = {} if key[:1] in self.splits else self.groups
                 leaf = read_leaf(key, kind, spec, env.batch_size, groups)
+                if kind == "observation":
+                    leaf = replace(leaf, kind=self._observed_kind(leaf))
                 if kind == "action":  # apart, since an env may observe its last action
                     self.actions.append(leaf)
                 else:
                     self.leaves[key] = leaf
         self.inputs = {*self.read(env.full_state_spec), *self.read(env.full_action_spec)}
-        self.doubtful: set[Key] = set()  # masks known only by their shape
         self.actions = [self._with_mask(action) for action in self.actions]
 
     def of(self, kind: Kind) -> list[Leaf]:
         return [leaf for leaf in self.leaves.values() if leaf.kind == kind]
+
+    def is_info(self, key: Key | None) -> bool:
+        return key in self.leaves and self.leaves[key].kind == "info"
+
+    def _observed_kind(self, leaf: Leaf) -> Kind:
+        """A layout says what is info. Other envs keep it in their own or a group's "info"."""
+        if leaf.key in self.declared:
+            return "info" if self.declared[leaf.key].kind == "info" else "observation"
+        *parents, _ = path = public(leaf.key)
+        return "info" if "info" in (*parents[:2], path[0]) else "observation"
 
     def read(self, data: Any, prefix: Key = ()) -> dict[Key, Any]:
         """The entries of a tensordict, or of a spec, under tuple keys."""
@@ -87,39 +104,41 @@ class EnvSpecs:
         def rank(key: Key) -> tuple[int, bool, bool]:
             kind = self.leaves[key].kind if key in self.leaves else "info"
             order = ("observation", "action_mask", "reward", "flag", "info")
-            kind = "info" if "info" in key else kind
             return order.index(kind), key[-1] == "done", (len(key) == 1) != (kind == "flag")
 
         return sorted(keys, key=rank)
 
     def _with_mask(self, action: Leaf) -> Leaf:
-        """Masks have no fixed name in TorchRL, so find one by its shape and its words."""
-        if not action.n:
+        declared = self.declared.get(action.key)
+        mask, sure = (declared.mask, True) if declared else self._find_mask(action)
+        if not action.n or mask not in self.leaves:
             return action
+        if sure:  # else plays heed it, in case the env insists, but nothing is asked of it
+            self.leaves[mask] = replace(self.leaves[mask], kind="action_mask", n=action.n)
+        return replace(action, mask=mask)
+
+    def _find_mask(self, action: Leaf) -> tuple[Key | None, bool]:
+        """The observation that has a mask's shape, and whether it is also called one."""
+        if not action.n:
+            return None, False
         options = sum(action.n) if isinstance(action.n, tuple) else action.n
         slots = action.slot_shape
         shapes = {(*slots, options), (*slots[:-1], options) if slots[-1:] == (1,) else None}
         best, found = 0, None
-        for leaf in self.of("observation"):
-            words = "_".join(
-                public(leaf.key)[len(action.key) > 1 and leaf.key[0] == action.key[0] :]
-            )
+        for leaf in (*self.of("observation"), *self.of("info"), *self.of("action_mask")):
+            path = public(leaf.key)[len(action.key) > 1 and leaf.key[0] == action.key[0] :]
+            words = set("_".join(path).lower().split("_"))
             same_owner = len(action.key) == 1 or leaf.key[0] == action.key[0] or len(leaf.key) == 1
             members = [[p for p in key if _MEMBER.fullmatch(p)] for key in (leaf.key, action.key)]
             if tuple(leaf.shape) not in shapes or not same_owner or members[0] != members[1]:
                 continue
-            is_flag, is_masky = leaf.dtype is torch.bool, "mask" in words or "avail" in words
-            named = bool(_SURELY_A_MASK.search(words)) and not re.search("last|prev", words)
-            score = 2 * (named and (is_flag or is_masky)) or int(is_flag and options > 2)
-            score += 2 * (is_flag and is_masky and action.key[-1] in words)
-            if score > best and not _INVERTED.search(words):
-                best, found = score, leaf
-        if found is None:
-            return action
-        if best < 2:
-            self.doubtful.add(found.key)
-        self.leaves[found.key] = replace(found, kind="action_mask", n=action.n)
-        return replace(action, mask=found.key)
+            is_flag = leaf.dtype is torch.bool or bool(words & {"mask", "masks", "avail"})
+            named = words & _MASK_WORDS or words <= {"mask", "valid", "allowed"}
+            score = 2 if named else int(options > 2)
+            score += 2 * ("mask" in words and action.key[-1] in "_".join(path))
+            if is_flag and score > best and not words & _OTHER_WORDS:
+                best, found = score, leaf.key
+        return found, best > 1
 
 
 def _stacks(spec: TensorSpec, prefix: Key) -> Iterator[tuple[Key, int]]:

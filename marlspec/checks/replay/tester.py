@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +17,12 @@ from marlspec.checks.blame import finders
 from marlspec.checks.blame.frames import Location
 from marlspec.checks.replay.actions import Actions
 from marlspec.checks.replay.draws import Draw
-from marlspec.checks.replay.factory import EnvFactory, Sizes, Skip, core
+from marlspec.checks.replay.factory import EnvFactory, Sizes, core
 from marlspec.checks.replay.play import Frame, Play
 from marlspec.checks.replay.recorder import OWNERSHIP, Fault, Halt, Watch
 from marlspec.checks.replay.specs import EnvSpecs, public
 from marlspec.checks.report import Report
+from marlspec.checks.runner import Skip, Tester
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.rows import grow
 from marlspec.layout.leaves import Leaf
@@ -69,19 +71,20 @@ class Difference:
         return self.frames[1].when + (f"; also in {', '.join(others)}" if others else "")
 
 
-class EnvTester:
+class EnvTester(Tester):
     """`sizes` are those at which the comparing checks run, and `length` is their step limit."""
 
     specs: EnvSpecs  # at the author's sizes
 
     def __init__(self, factory: EnvFactory, report: Report, seed: int, steps: int) -> None:
-        self.factory, self.report, self.seed, self.steps = factory, report, seed, steps
+        super().__init__(report)
+        self.factory, self.seed, self.steps = factory, seed, steps
+        self.policy: Any = None
         self.sizes: Sizes = factory.sizes
         self.length = min(steps, 20)
-        self.blocker = ""  # why the env cannot be run any further
-        self.found: list[Problem] = []
         self.rows: Tensor | None = None  # every env, once runs are known to repeat
-        self._openings: dict[int, list[Frame]] = {}
+        self._openings: dict[tuple[int, Actions], list[Frame]] = {}
+        self._spare: Play | None = None  # its env serves again, since a reset makes it as new
         self.inconclusive = 0  # comparisons that a shifted random stream cut short
         self.steers = self.is_functional = self.carries_state = False
         self.actions: list[Leaf] = []  # of the latest run
@@ -99,13 +102,12 @@ class EnvTester:
         if sizes is not None:
             given = [*(f"{name}={size}" for name, size in sizes.items()), f"seed={self.seed}"]
             problem = replace(problem, reproduce=", ".join(given))
-        problem = replace(problem, key=problem.key and public(problem.key))
+        check = "ownership" if problem.code in OWNERSHIP else problem.check
+        problem = replace(problem, key=problem.key and public(problem.key), check=check)
         for i, known in enumerate(self.found):
             if known.key == problem.key and known.code in SHAPES and problem.key:
                 if problem.code in SHAPES and known.check == "outputs":
-                    self.found[i] = replace(
-                        problem, check=known.check
-                    )  # distinct sizes name it better
+                    self.found[i] = replace(problem, check="outputs")  # other sizes name it better
                 if problem.code in (*SHAPES, *_ECHOES):
                     return
             if (known.code, known.key) == (problem.code, problem.key):
@@ -125,7 +127,8 @@ class EnvTester:
                 self.steers, self.actions = play.steers, play.specs.actions
                 yield from script(play)
             finally:
-                play.close()
+                if play is not self._spare:
+                    play.close()
         except Halt:
             pass
         except Skip:
@@ -139,20 +142,35 @@ class EnvTester:
             pass
         return play
 
-    def sound(self, script: Script, watch: Watch = Watch()) -> Generator[Frame, None, None]:
+    def sound(
+        self, script: Script, watch: Watch = Watch(), reuse: bool = False
+    ) -> Generator[Frame, None, None]:
         """The frames of a script that should not fail. If it does, so does the check."""
-        play = self.run(None, watch)
+        play = (reuse and self._spare) or self.run(None, watch)
         yield from self.frames(play, script)
         if play.faults:
-            self.add_faults(play, script)
+            watched = self.play(script, None, Watch(outputs=True))  # it names the fault better
+            self.add_faults(watched if watched.halted else play, script)
             self.blocker = "the env failed in an earlier check"
             raise Skip("the env failed during this check")
 
-    def opening(self, steps: int, salt: int = 0) -> list[Frame]:
-        """The first frames of an episode of random actions, which several checks start from."""
-        if salt not in self._openings:
-            self._openings[salt] = list(self.sound(episode(Actions(), self.length, salt)))
-        return self._openings[salt][: steps + 1]
+    def opening(self, steps: int, salt: int = 0, actions: Actions = Actions()) -> list[Frame]:
+        """The first frames of an episode on a fresh env, which several checks start from."""
+        if (salt, actions) not in self._openings:
+            self._openings[salt, actions] = list(self.sound(episode(actions, self.length, salt)))
+        return self._openings[salt, actions][: steps + 1]
+
+    def try_reuse(self) -> None:
+        """Keep one env for later plays, if it repeats the opening after another episode."""
+        self._spare = self.run()
+        list(self.sound(episode(Actions("held"), min(self.length, 10), 1), reuse=True))
+        if self.differ(self.opening(10), episode(Actions(), 10), info=True, reuse=True):
+            self.close()
+
+    def close(self) -> None:
+        if self._spare:
+            self._spare.close()
+        self._spare = None
 
     # Faults in one run
 
@@ -188,14 +206,19 @@ class EnvTester:
     # Differences between two runs
 
     def differ(
-        self, base: Sequence[Frame], script: Script, rows: Tensor | None = None, info: bool = False
+        self,
+        base: Sequence[Frame],
+        script: Script,
+        rows: Tensor | None = None,
+        info: bool = False,
+        reuse: bool = False,
     ) -> Difference | None:
         """Where `script` first departs from the `base` frames, in the given rows.
 
         Nothing trains on "info" entries, so they count only with `info`, and failing all else.
         """
         minor = None
-        with closing(self.sound(script)) as frames:
+        with closing(self.sound(script, reuse=reuse)) as frames:
             for index, pair in enumerate(zip(base, frames)):
                 if found := self.compare(*pair, rows, index):
                     return found
@@ -209,7 +232,7 @@ class EnvTester:
         places: dict[Key, str] = {}
         for key, old in a.tensors.items():
             new = b.tensors.get(key, old)
-            if ("info" in key) != info or old.ndim != new.ndim or torch.equal(old, new):
+            if self.specs.is_info(key) != info or old.ndim != new.ndim or torch.equal(old, new):
                 continue
             if rows is not None and old.shape[: rows.ndim] != rows.shape:
                 continue
@@ -234,8 +257,11 @@ class EnvTester:
         base: Sequence[Frame] = (),
     ) -> bool:
         """Report `problem` if the plays differ in `rows` though they drew the same numbers."""
-        told = any("info" in (known.key or ()) for known in self.found)
-        found = self.differ(base or list(self.sound(first)), second, rows, info=not told)
+        info = not any(self.specs.is_info(known.key) for known in self.found)
+        usual = base or list(self.sound(first, reuse=True))
+        found = self.differ(usual, second, rows, info, reuse=True)
+        if found and self._spare:  # only fresh envs are evidence
+            found = self.differ(base or list(self.sound(first)), second, rows, info)
         if found is None:
             return False
         if (sure := self._beyond_chance(first, second, rows, found)) is None:
@@ -246,8 +272,9 @@ class EnvTester:
         problem = replace(problem, key=key, message=message, context=found.when)
         if problem.code == "envs_mixed" and rows is not None:
             problem = replace(problem, location=tester._mixer(first, second, found, ~rows))
-        tester.add(replace(problem, severity="warning") if "info" in key else problem, self.sizes)
-        return "info" not in key
+        minor = self.specs.is_info(key)
+        tester.add(replace(problem, severity="warning") if minor else problem, self.sizes)
+        return not minor
 
     def _beyond_chance(
         self, first: Script, second: Script, rows: Tensor | None, found: Difference

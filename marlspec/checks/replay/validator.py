@@ -99,8 +99,8 @@ class OutputValidator:
         if rows is not None and not fits and not rows.all():
             return None
         problem = rule.problem(values, rows.to(value.device) if fits and rows is not None else None)
-        if problem and ("info" in key or (key in self.specs.doubtful)):
-            return replace(problem, severity="warning")  # nothing trains on it, or it is no mask
+        if problem and self.specs.is_info(key):
+            return replace(problem, severity="warning")  # nothing trains on it
         return problem
 
     def _finished(self, mask: Key, values: dict[Key, Any]) -> dict[Key, Tensor]:

@@ -1,0 +1,49 @@
+"""The one problem that each faulty case must draw."""
+
+# A kind of fault, or a case's name where it departs from its kind.
+CODES = {
+    "trailing_dim": "missing_trailing_one",
+    "missing_agent_dim": "missing_agent_axis",
+    "fully_flattened_state": "wrong_shape",
+    "scalar_time_limit": "missing_env_axis",
+    "swapped_axes": "swapped_axes",
+    "hidden_broadcast": "size_dependent",
+    "hard_coded_size": "size_dependent",
+    "squeeze": "size_dependent",
+    "squeezed_distance": "missing_env_axis",
+    "scrambled_reshape": "envs_mixed",
+    "env_axis_reduction": "envs_mixed",
+    "reset_disturbs_others": "reset_disturbs_others",
+    "reset_misses_chosen": "reset_incomplete",
+    "dtype": "wrong_dtype",
+    "undeclared_key": "unknown_key",
+    "missing_key": "missing_key",
+    "state_only_at_reset": "missing_key",
+    "score_only_at_end": "unknown_key",
+    "late_double_penalty": "wrong_dtype",
+    "unflattened_terminal_state": "wrong_shape",
+    "out_of_bounds": "out_of_range",
+    "non_finite": "non_finite",
+    "done_mismatch": "done_mismatch",
+    "aliasing": "output_overwritten",
+    "input_mutation": "input_mutated",
+    "seed_ignored": "seed_ignored",
+    "episode_leak": "episode_leak",
+    "empty_mask": "empty_mask",
+    "group_shape": "group_shape",
+    "group_map": "group_map",
+    "episodes_repeat": "episodes_repeat",
+    "shared_state": "shared_state",
+    "action_ignored": "action_ignored",
+    "gradient": "carries_gradient",
+    "done_after_reset": "done_after_reset",
+    "crash": "crash",
+    "bounds": "bad_bounds",
+    "identical_envs": "envs_identical",
+}
+WARNINGS = {"action_ignored", "carries_gradient", "envs_identical"}
+
+
+def expected(case):
+    code = CODES.get(case.name) or CODES[case.kind]
+    return code, "warning" if code in WARNINGS else "error"
