@@ -16,7 +16,7 @@ from pathlib import Path
 import tasks
 import torch
 
-from marlspec.envs.plan import Plan
+from marlspec.envs.plan import StepPlan
 
 
 def high_water():
@@ -58,7 +58,7 @@ def main():
     for envs in (1, 1024, 1_048_576):
         before = tensor_bytes()
         layout = tasks.layout(envs, 8, groups=3, features=4)
-        plan = Plan(layout, torch.device("cpu"), "full", ())
+        plan = StepPlan(layout, torch.device("cpu"), "full", ())
         validators = (plan.actions, plan.step, plan.reset)
         del plan
         print(f"layout and validators, {envs:,} envs: {tensor_bytes() - before} bytes of tensors")

@@ -5,7 +5,8 @@ from marlspec.checks.policy.check import check_policy
 from marlspec.checks.proof.prove import prove
 from marlspec.checks.report import Report
 from marlspec.envs.env import Env
-from marlspec.envs.functional import FunctionalEnv, Step
+from marlspec.envs.functional import FunctionalEnv
+from marlspec.envs.hooks import Step
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.layout.features import Choice, Flag, Integer, Real
 from marlspec.layout.layout import Layout

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import linecache
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -75,10 +75,11 @@ class SpecError(ValueError):
 
     def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = list(problems)
+        self.values: Mapping[Key, Any] = {}  # what an env refused, for the checker to trace back
         super().__init__("\n".join(map(str, self.problems)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.problems,), vars(self)
+        return type(self), (self.problems,), vars(self) | {"values": {}}
 
     def _repr_html_(self) -> str:
         return "".join(problem._repr_html_() for problem in self.problems)

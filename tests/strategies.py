@@ -6,7 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 import marlspec as ms
-from marlspec.envs.exchange import nest
+from marlspec.envs.packing.dicts import nest
 from marlspec.layout.leaves import OBSERVED
 
 SIZES = st.integers(1, 3)
@@ -133,6 +133,38 @@ class StatefulNoise(ms.Env):
     def _step(self, tensordict):
         values = nest(draw_values(of_kind(self.layout, *OBSERVED, "reward")))
         return self.pack(values, terminated=torch.rand(*self.batch_size, 1) < 0.3)
+
+
+def scripted(layout):
+    """A maker of envs that draw nothing: they show fixed frames in turn, and end at odd times."""
+    frames = [draw_values(of_kind(layout, *OBSERVED, "reward")) for _ in range(3)]
+    earned = {leaf.key for leaf in of_kind(layout, "reward")}
+    ends = 2 + torch.arange(layout.batch_size.numel()).view(*layout.batch_size, 1) % 3
+
+    def frame(at, rewards):
+        shown = {}
+        for key, value in frames[0].items():
+            if (key in earned) == rewards:
+                turn = (at % 3).view(*layout.batch_size, *[1] * (value.ndim - at.ndim + 1))
+                later = torch.where(turn == 1, frames[1][key], frames[2][key])
+                shown[key] = torch.where(turn == 0, value, later)
+        return nest(shown)
+
+    class Scripted(ms.FunctionalEnv):
+        def initial(self):
+            return {"t": torch.zeros_like(ends), "level": torch.zeros_like(ends)}
+
+        def restart(self, state):
+            return {"t": torch.zeros_like(ends), "level": state["level"] + 1}
+
+        def transition(self, state, action):
+            t = state["t"] + 1
+            return ms.Step(state | {"t": t}, frame(t, True), t >= ends)
+
+        def observe(self, state):
+            return frame(state["t"] + state["level"], False)
+
+    return lambda: Scripted(layout, preflight=False, track=True)
 
 
 def assert_same(first, second):

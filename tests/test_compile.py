@@ -4,12 +4,13 @@ import pickle
 
 import pytest
 import torch
+from games import SEEN, Drift
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from strategies import assert_same, layouts, of_kind
+from strategies import assert_same, layouts, scripted
 
 import marlspec as ms
-from marlspec.envs.exchange import nest
+from marlspec.envs.drivers.eager import driver_of
 from marlspec.examples import FuelMarket, PredatorPrey, Swarm, TicTacToe
 
 TRACED = {"backend": "aot_eager", "fullgraph": True}  # fullgraph refuses any graph break
@@ -34,33 +35,44 @@ def test_a_stateful_env_compiles_its_step():
     assert_same(rollout(TicTacToe().compile(**TRACED)), rollout(TicTacToe()))
 
 
+def play(env):
+    """Steps with partial resets, a new seed in mid-episode, and TorchRL's own loop."""
+    torch.manual_seed(0)
+    data, seen = env.reset(), []
+    for t in range(9):
+        if t == 3:
+            env.set_seed(0)
+        stepped, data = env.step_and_maybe_reset(env.rand_action(data))
+        seen += [stepped, data.copy()]
+    return [*seen, env.rollout(3)]
+
+
 @pytest.mark.slow
 @settings(max_examples=8)
 @given(layouts(variable=False), st.sampled_from([1, 4]))
-def test_any_layout_compiles_whole(layout, check_every):
-    from strategies import Noise
+def test_any_layout_plays_the_same_when_compiled(layout, check_every):
+    make = scripted(layout)
+    compiled = make().compile(check_every=check_every, backend="eager", fullgraph=True)
+    for got, expected in zip(play(compiled), play(make()), strict=True):
+        assert_same(got, expected)
 
-    source = Noise(layout)
-    source.reset()
-    state = source.state
-    reward = {leaf.key: torch.zeros(leaf.shape) for leaf in of_kind(layout, "reward")}
-    first = (torch.arange(layout.batch_size.numel()) == 0).view(*layout.batch_size, 1)
 
-    class Still(Noise):
-        def initial(self):
-            return state
+def test_step_is_compiled_and_follows_an_attribute_of_any_name():
+    class Falling(Drift):
+        def move(self, x, push):
+            return torch.full_like(x, self._planet_gravity)
 
-        def transition(self, state, action):
-            return ms.Step(state, nest(reward), first)
-
-    compiled = Still(layout, preflight=False).compile(check_every=check_every, **TRACED)
-    assert_same(rollout(compiled, 6), rollout(Still(layout, preflight=False), 6))
+    env, graphs = Falling(), []
+    env.compile(backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    for env._planet_gravity in (1.0, 5.0):
+        assert (env.rollout(2)["next"][SEEN] == env._planet_gravity).all()
+    assert graphs
 
 
 class Decaying(Swarm):
     """Env 2 earns NaN from its fifth step, and later episodes start out of range if asked."""
 
-    offset = 0.0
+    offset, ends = 0.0, None
 
     def initial(self):
         return {**super().initial(), "fuel": torch.tensor([99.0, 99.0, 4.5])}
@@ -72,35 +84,29 @@ class Decaying(Swarm):
     def transition(self, state, action):
         step, fuel = super().transition(state, action), state["fuel"] - 1
         reward = fuel.log()[:, None, None].expand(3, 5, 1)
-        return ms.Step({**step.state, "fuel": fuel}, reward)
+        first_ends = self.ends and (fuel == 99 - self.ends) & (torch.arange(3) == 0)
+        return ms.Step({**step.state, "fuel": fuel}, reward, self.ends and first_ends[:, None])
 
 
-def test_a_fault_is_diagnosed_as_in_eager_mode():
-    for horizon, offset in ((None, 0.0), (2, 3.0)):
-        errors = []
-        for env in (
-            Decaying(envs=3, horizon=horizon),
-            Decaying(envs=3, horizon=horizon).compile(**TRACED),
-        ):
-            env.offset = offset
-            with pytest.raises(ms.SpecError) as error:
-                rollout(env)
-            errors.append(error.value.problems)
-        assert errors[0] == errors[1]
-
-
-@pytest.mark.parametrize(
-    "options", [{"check_every": 100}, {"cuda_graph": True}, {"check_every": 8}]
-)
-def test_a_deferred_fault_keeps_its_key_and_step(options):
-    env = Decaying(envs=3).compile(**options, **TRACED)
-    data = env.reset()
-    with pytest.raises(ms.SpecError, match=r"agents\.reward: .*NaN.*step 5\)"):
-        if options.get("check_every") == 8:
-            for _ in range(8):
-                _, data = env.step_and_maybe_reset(env.rand_action(data))
-        else:
+@pytest.mark.parametrize(("horizon", "offset"), [(None, 0.0), (2, 3.0)])
+@pytest.mark.parametrize("options", [{}, {"check_every": 100}, {"cuda_graph": True}])
+def test_a_fault_is_diagnosed_as_in_eager_mode(options, horizon, offset):
+    errors = []
+    for env in (Decaying(envs=3), Decaying(envs=3).compile(backend="eager", **options)):
+        env.offset, env.ends = offset, horizon
+        with pytest.raises(ms.SpecError, match=r"at env \d, agent 0") as error:
             rollout(env)
+        errors.append(error.value.problems)
+    assert errors[0] == errors[1]
+
+
+def test_a_deferred_fault_is_raised_within_its_steps():
+    env = Decaying(envs=3).compile(check_every=8, backend="eager")
+    data = env.reset()
+    for _ in range(7):
+        _, data = env.step_and_maybe_reset(env.rand_action(data))
+    with pytest.raises(ms.SpecError, match=r"agents\.reward: .*NaN at env 2.*step 5\)"):
+        env.step_and_maybe_reset(env.rand_action(data))
 
 
 def test_a_refused_action_leaves_a_compiled_env_as_it_was():
@@ -125,7 +131,7 @@ def test_inductor_sees_changed_attributes_and_shares_no_output(cuda_graph):
     stepped, _ = env.step_and_maybe_reset(env.rand_action(env.reset()))
     held = [
         *stepped["next"].values(True, True),
-        *env._run.state.values(),
-        *env._run.memory.values(),
+        *driver_of(env).carry.state.values(),
+        *driver_of(env).carry.episode.values(),
     ]
     assert len({value.untyped_storage().data_ptr() for value in held}) == len(held)

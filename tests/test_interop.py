@@ -7,6 +7,7 @@ import torch
 from strategies import Noise
 
 import marlspec as ms
+from marlspec.envs.drivers.eager import driver_of
 from marlspec.examples import FuelMarket, PredatorPrey, Swarm, TicTacToe, ray_collect
 
 EXAMPLES = [FuelMarket, partial(FuelMarket, continuous=True), PredatorPrey, Swarm, TicTacToe]
@@ -75,7 +76,7 @@ def test_two_ray_workers_deliver_valid_batches_and_whole_errors():
     class Late(Swarm):
         def transition(self, state, action):
             step = super().transition(state, action)
-            return step._replace(reward=step.reward["agents"] / (self._run.steps < 7))
+            return step._replace(reward=step.reward["agents"] / (driver_of(self).carry.steps < 7))
 
     environment = dict(os.environ)
     for batch in ray_collect.collect(partial(Swarm, envs=3), steps=4, batches=2):

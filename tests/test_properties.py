@@ -12,7 +12,7 @@ from strategies import Noise, StatefulNoise, assert_same, layouts
 from torchrl.envs import EnvBase, TransformedEnv, check_env_specs
 
 import marlspec as ms
-from marlspec.envs import rollouts
+from marlspec.envs.drivers import rollouts
 
 
 @given(layouts())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -16,8 +17,11 @@ def compile_apart(
 
     Dynamo keeps a few graphs for each code object, then falls back to eager. Envs that shared
     one code object would use up that allowance between them.
+
+    What the function's first argument holds must never change, and is not guarded.
     """
-    settings: dict[str, Any] = {"guard_filter_fn": _guards_to_keep}
+    first = function.__code__.co_varnames[0]
+    settings: dict[str, Any] = {"guard_filter_fn": partial(_guards_to_keep, first)}
     if options.get("backend", "inductor") == "inductor":
         settings |= {
             "fallback_random": True,  # faster on the CPU, and seeded runs draw as in eager mode
@@ -31,6 +35,9 @@ def compile_apart(
     return torch.compile(apart, **{"dynamic": False, **options})
 
 
-def _guards_to_keep(guards: Sequence[Any]) -> list[bool]:
-    """A plan never changes, nor does marlspec's code. Guards on the user's values all stay."""
-    return [not ("._plan" in guard.name or "__import_marlspec" in guard.name) for guard in guards]
+def _guards_to_keep(first: str, guards: Sequence[Any]) -> list[bool]:
+    """Every guard stays but those on what is reached through the first argument."""
+    from torch._dynamo.source import get_local_source_name
+
+    sources = (guard.orig_guard.originating_source for guard in guards)
+    return [get_local_source_name(source) != first for source in sources]

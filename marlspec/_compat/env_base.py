@@ -5,7 +5,7 @@ from __future__ import annotations
 import copyreg
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import cloudpickle
@@ -19,6 +19,8 @@ class _Portable(type(EnvBase)):  # type: ignore[misc]
 
 
 def _reduce_class(cls: type) -> Any:
+    if "__marlspec_variant_of__" in vars(cls):
+        return _with_sampler, vars(cls)["__marlspec_variant_of__"]
     in_notebook = cls.__module__ == "__main__" and not hasattr(sys.modules["__main__"], "__file__")
     if in_notebook or "<locals>" in cls.__qualname__:
         return cloudpickle.loads, (cloudpickle.dumps(cls),)
@@ -29,15 +31,56 @@ copyreg.pickle(_Portable, _reduce_class)
 
 
 class HookedEnv(EnvBase, metaclass=_Portable):
-    """An `EnvBase` that sees both sides of a reset before TorchRL merges them."""
+    """An `EnvBase` that turns private methods of TorchRL and torch into hooks for `Env`."""
 
-    def _before_merge(self, old: TensorDictBase, fresh: TensorDictBase) -> None:
+    def __marlspec_before_merge__(self, old: TensorDictBase, fresh: TensorDictBase) -> None:
+        """Sees both sides of a partial reset before TorchRL merges them."""
+        raise NotImplementedError
+
+    def __marlspec_all_done_loop__(self) -> Callable[..., list[TensorDictBase]] | None:
+        """The loop to use for `rollout(break_when_all_done=True)`, if not TorchRL's."""
         raise NotImplementedError
 
     def _reset_proc_data(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
         if tensordict is not None and "_reset" in tensordict.keys():
-            self._before_merge(tensordict, tensordict_reset)
+            self.__marlspec_before_merge__(tensordict, tensordict_reset)
         return super()._reset_proc_data(tensordict, tensordict_reset)
+
+    def _rollout_stop_early(self, **given: Any) -> Any:
+        if given["break_when_all_done"] and (loop := self.__marlspec_all_done_loop__()):
+            return loop(
+                self, *(given[n] for n in ("max_steps", "policy", "tensordict", "callback"))
+            )
+        return super()._rollout_stop_early(**given)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        """An env that holds its own state once saved no extra state, and that must still load."""
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        missing, key = args[2], prefix + "_extra_state"
+        if key in missing and not self.__marlspec_dynamics__.holds_state:
+            missing.remove(key)
+
+
+def sample_actions_with(env: EnvBase, sampler: Callable[..., Any]) -> None:
+    """Make `sampler` the `rand_action` of this env alone.
+
+    `TransformedEnv` looks `rand_action` up on the env's class: it samples past masks if the class
+    has none of its own, and refuses action transforms if it has. So an env whose layout needs
+    another sampler than its class's layout becomes an instance of a subclass of the same name.
+    """
+    cls = type(env)
+    if cls.rand_action is not sampler:
+        declared = vars(cls).get("__marlspec_variant_of__", (cls,))[0]
+        env.__class__ = _with_sampler(declared, sampler)
+
+
+@cache
+def _with_sampler(cls: Any, sampler: Callable[..., Any]) -> type:
+    if cls.rand_action is sampler:
+        return cls  # type: ignore[no-any-return]
+    body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
+    body |= {"rand_action": sampler, "__marlspec_variant_of__": (cls, sampler)}
+    return type(cls)(cls.__name__, (cls,), body)  # type: ignore[no-any-return]
 
 
 def rollout_policy(env: EnvBase, policy: Any, trusted: bool) -> Any:

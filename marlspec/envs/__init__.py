@@ -1,1 +1,1 @@
-"""The two base classes, and the step plan that they share."""
+"""The env classes, the one core that steps them, and its drivers."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from marlspec.envs.exchange import Shorthand, own
-from marlspec.envs.ledger import Ledger, tracked_leaves
-from marlspec.envs.ragged import pad_into
-from marlspec.envs.trees import Tree
+from marlspec.envs.episodes import Episodes, tracked_leaves
+from marlspec.envs.packing.dicts import Shorthand, own
+from marlspec.envs.packing.ragged import pad_into
+from marlspec.envs.packing.trees import Tree
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import OBSERVED, Leaf
 from marlspec.layout.specs import closed_bounds
@@ -43,7 +43,7 @@ class Trusting(Validator):
         return []
 
 
-class Plan:
+class StepPlan:
     """Immutable, and free of anything that grows with the env count but one flag per env."""
 
     def __init__(
@@ -52,8 +52,8 @@ class Plan:
         if level not in LEVELS:
             message = f"there is no validation level {level!r}"
             raise refusal(message, did_you_mean(level, LEVELS), code="bad_argument")
-        self.device, self.level, self.track = device, level, track
-        self.ledger = Ledger(layout, track, device)
+        self.layout, self.device, self.level, self.track = layout, device, level, track
+        self.episodes = Episodes(layout, track, device)
         declared = layout.leaves
         self.leaves = [*declared.values(), *tracked_leaves(layout, track)]
         frames = {key: leaf.frame() for key, leaf in declared.items()}
@@ -94,14 +94,12 @@ class Plan:
         self.reset_tree = Tree(carried, size, dropped)
         self.merged = [leaf.key for leaf in carried if leaf.kind != "flag"]
 
-    def __deepcopy__(self, memo: Any) -> Plan:
+    def __deepcopy__(self, memo: Any) -> StepPlan:
         return self
 
-    def collect(
-        self, observations: Any, reward: Any, terminated: Any, truncated: Any, info: Any
-    ) -> dict[Key, Any]:
-        """A hook's results as flat values, not yet checked."""
-        values = self.observed.read(observations, {})
+    def results(self, reward: Any, terminated: Any, truncated: Any, info: Any) -> dict[Key, Any]:
+        """What a step returns beside its observations, as flat values not yet checked."""
+        values: dict[Key, Any] = {}
         if reward is not None:
             self.earned.read(reward, values)
         if info is not None:
@@ -110,10 +108,10 @@ class Plan:
             values[TERMINATED] = self._flag(terminated) if type(terminated) is bool else terminated
         if truncated is not None:
             values[TRUNCATED] = self._flag(truncated) if type(truncated) is bool else truncated
-        return self.pad(values) if self.ragged else values
+        return values
 
     def _flag(self, value: bool) -> torch.Tensor:
-        return torch.full_like(self.ledger.false, value)
+        return torch.full_like(self.episodes.false, value)
 
     def pad(self, values: dict[Key, Any]) -> dict[Key, Any]:
         for leaf, mask in self.ragged:
@@ -138,7 +136,7 @@ class Plan:
 
     def split_done(self, values: dict[Key, Any]) -> None:
         """Fill in the flags that a step's own `done` implies, as TorchRL reads them."""
-        done, false = values[DONE], self.ledger.false
+        done, false = values[DONE], self.episodes.false
         if TERMINATED not in values:
             values[TERMINATED] = done & ~values.get(TRUNCATED, false)
         values.setdefault(TRUNCATED, false.clone())

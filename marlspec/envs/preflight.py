@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from marlspec.envs.drivers.eager import driver_of
 from marlspec.problems import Problem, SpecError
 
 
@@ -32,22 +33,32 @@ def keeping_random_state() -> Iterator[None]:
 
 
 def preflight(env: Any, reset_options: dict[str, Any]) -> None:
+    """Raise what a first step would. The preflight runs again until it has passed."""
+    driver = driver_of(env)
+    try:
+        _try_copy_and_twin(env, reset_options)
+    except BaseException:
+        driver.untried = True
+        raise
+    driver.untried = False
+
+
+def _try_copy_and_twin(env: Any, reset_options: dict[str, Any]) -> None:
     with keeping_random_state():
         try:
             # The specs are large, and a trial only reads them.
             trial = copy.deepcopy(env, {id(s): s for s in (env.input_spec, env.output_spec)})
         except Exception:  # a simulator's handle: try the env itself, then rewind it
-            with env._rewinding():
+            with driver_of(env).rewinding(env):
                 _try(env, reset_options)
         else:
             trial.is_closed = True  # or its __del__ closes what it shares with the env
             _try(trial, reset_options)
-            vars(trial).clear()  # it refers to itself, and would hold its tensors for a while
         _try_twin(env)
 
 
 def _try(env: Any, reset_options: dict[str, Any]) -> None:
-    env._run.untried = False
+    driver_of(env).untried = False
     with torch.no_grad():
         env._step(env.rand_action(env._reset(None, **reset_options)))
 
@@ -77,7 +88,7 @@ def _try_twin(env: Any) -> None:
 
 def arguments_with(env: Any, **sizes: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The env's constructor arguments with `sizes` put in, or a TypeError if it takes none."""
-    args, kwargs = env._arguments
+    args, kwargs = env.__marlspec_arguments__
     signature = inspect.signature(type(env).__init__)
     positions = list(signature.parameters)[1 : len(args) + 1]
     args = tuple(sizes.pop(name, value) for name, value in itertools.zip_longest(positions, args))

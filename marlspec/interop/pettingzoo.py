@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 
 from marlspec._extras import require
 from marlspec.envs.env import Env
-from marlspec.envs.exchange import nest
+from marlspec.envs.packing.dicts import nest
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.interop.spaces import features_of, space_of, spaces
 from marlspec.layout.layout import Envs, Layout

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from marlspec.envs.rows import grow
+from marlspec.envs.env_mask import grow
 from marlspec.validation.batches import lazy_dim
 
 

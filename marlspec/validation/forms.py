@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Collection, Sequence
-from itertools import combinations
+from itertools import combinations, permutations
 from typing import Any
 
 import torch
@@ -74,12 +74,8 @@ def name_shape(leaf: Leaf, shape: tuple[int, ...]) -> tuple[str, str, str]:
     if without("env", "time", "agent"):
         hint = f"if all of them share this value, use .expand({sizes})"
         return "missing_env_axis", "the env and agent axes are missing", hint
-    for i, j in combinations(range(len(axes)), 2):
-        swapped = list(axes)
-        swapped[i], swapped[j] = axes[j], axes[i]
-        if fits(swapped, shape):
-            message = f"the {_called(axes, i)} and {_called(axes, j)} axes are swapped"
-            return "swapped_axes", message, f"use .transpose({i}, {j}); .reshape would mix the rows"
+    if reordering := _name_reordering(axes, shape):
+        return ("swapped_axes", *reordering)
     if (extra := len(shape) - len(axes)) > 0:
         if leaf.kind == "flag" and not leaf.group and fits(axes, shape[:-2] + shape[-1:]):
             hint = "an episode ends for a whole env: reduce over agents with .any(-2) or .all(-2)"
@@ -92,6 +88,35 @@ def name_shape(leaf: Leaf, shape: tuple[int, ...]) -> tuple[str, str, str]:
                 hint = f"use .squeeze({i})" if shape[i] == 1 else "look for an unmeant broadcast"
                 return "extra_axis", f"there is an extra axis at position {i}", hint
     return ("wrong_shape", *_name_sizes(axes, shape))
+
+
+def _name_reordering(axes: Sequence[Axis], shape: tuple[int, ...]) -> tuple[str, str] | None:
+    """One axis moved, or two swapped. Equal sizes allow several readings, and each is given."""
+    if len(axes) != len(shape):
+        return None
+    readings: dict[tuple[int, ...], tuple[str, str]] = {}
+    for i, j in permutations(range(len(axes)), 2):
+        order = list(range(len(axes)))
+        order.insert(j, order.pop(i))
+        if abs(i - j) > 1:
+            message = f"the {_called(axes, i)} axis is at position {j}, not {i}"
+            readings[tuple(order)] = message, f".movedim({j}, {i})"
+    for i, j in combinations(range(len(axes)), 2):
+        order = list(range(len(axes)))
+        order[i], order[j] = j, i
+        message = f"the {_called(axes, i)} and {_called(axes, j)} axes are swapped"
+        readings[tuple(order)] = message, f".transpose({i}, {j})"
+
+    def disturbed(order: tuple[int, ...]) -> int:
+        """How many pairs of axes changed sides: the simplest mistake is the likeliest."""
+        return sum(a > b for a, b in combinations(order, 2))
+
+    fitting = [order for order in readings if fits([axes[k] for k in order], shape)]
+    if not fitting:
+        return None
+    (message, fix), *others = (readings[order] for order in sorted(fitting, key=disturbed))
+    hint = f"use {fix}; .reshape would mix the rows"
+    return message, hint + "".join(f"\nor, if {other}, use {call}" for other, call in others)
 
 
 def _called(axes: Sequence[Axis], i: int) -> str:
@@ -108,8 +133,14 @@ def _name_encoding(leaf: Leaf, shape: tuple[int, ...]) -> tuple[str, str] | None
     if not fits(other, shape):
         return None
     if leaf.one_hot:
-        return "it holds indices where one-hot is declared", "use torch.nn.functional.one_hot"
-    return "it looks one-hot where an index is declared", "use .argmax(-1), or one_hot=True"
+        fix = f"use torch.nn.functional.one_hot(x, {leaf.n})"
+        if isinstance(leaf.n, tuple):
+            fix = f"use torch.cat([*map(torch.nn.functional.one_hot, x.unbind(-1), {leaf.n})], -1)"
+        return "it holds indices where one-hot is declared", fix
+    fix = ".argmax(-1)"
+    if isinstance(leaf.n, tuple):
+        fix = f"torch.stack([slot.argmax(-1) for slot in x.split({leaf.n}, -1)], -1)"
+    return "it looks one-hot where an index is declared", f"use {fix}; or declare one_hot=True"
 
 
 def _name_sizes(axes: Sequence[Axis], shape: tuple[int, ...]) -> tuple[str, str]:

@@ -67,10 +67,12 @@ class InRange(Rule):
         self.least, self.most = low.max().item(), high.min().item()
         self.uniform = self.least == low.min().item() and self.most == high.max().item()
         self.low, self.high = low.to(device), high.to(device)
+        # Numbers where they will do: a compiler builds those into its kernel.
+        self.bounds = (self.least, self.most) if self.uniform else (self.low, self.high)
 
     def faults(self, values: Values) -> Tensor:
-        value = values[self.key]
-        inside = (value >= self.low) & (value <= self.high)
+        value, (low, high) = values[self.key], self.bounds
+        inside = (value >= low) & (value <= high)
         return _except_padding(self.leaf, values, ~inside, value)
 
     def holds(self, values: Values) -> bool:
@@ -78,7 +80,7 @@ class InRange(Rule):
         if self.uniform and value.numel():
             least, most = torch.aminmax(value)
             return self.least <= least.item() and most.item() <= self.most  # NaN fails both
-        return torch.equal(value.clamp(self.low, self.high), value)
+        return torch.equal(value.clamp(*self.bounds), value)
 
     def explain(self, values: Values, index: tuple[int, ...]) -> tuple[str, str, str]:
         value = values[self.key]

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marlspec._compat.ownership import held_only_by
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem
 from marlspec.validation.forms import form_problem, key_problems
@@ -33,22 +32,17 @@ class Validator:
         self.required = [key for key in self.leaves if key not in optional]
         self._forms = {key: (leaf.shape, leaf.dtype, device) for key, leaf in self.leaves.items()}
         clamps = {
-            rule.key: (rule.least, rule.most) if rule.uniform else (rule.low, rule.high)
+            rule.key: rule.bounds
             for rule in self.rules
             if isinstance(rule, InRange) and 0 < rule.leaf.shape.numel() <= CLAMP_UP_TO
         }
         self._gates = {key: (*form, clamps.get(key)) for key, form in self._forms.items()}
         self._others = [r for r in self.rules if not (isinstance(r, InRange) and r.key in clamps)]
-        self._large = [k for k, x in self.leaves.items() if x.shape.numel() > CLAMP_UP_TO]
         self._required = set(self.required)
 
     def admit(self, values: Mapping[Key, Any]) -> dict[Key, Tensor] | None:
-        """Private copies of values that are surely right, or None if they need a closer look.
-
-        `values` is given up: a large tensor that only it refers to is taken over, not copied.
-        """
+        """Private copies of values that are surely right, or None if they need a closer look."""
         gates, copies = self._gates, {}
-        lone = self._large and [key for key in self._large if held_only_by(values, key)]
         for key, value in values.items():
             if key not in gates or type(value) is not Tensor or value.requires_grad:
                 return None
@@ -56,7 +50,7 @@ class Validator:
             if value.shape != shape or value.dtype is not dtype or value.device != device:
                 return None
             if bounds is None:
-                copies[key] = value if key in lone else value.clone()
+                copies[key] = value.clone()
             else:  # one call both copies and checks: only values in range survive, and no NaN
                 copies[key] = copy = value.clamp(*bounds)
                 if not copy.equal(value):

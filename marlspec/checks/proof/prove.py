@@ -32,8 +32,9 @@ from marlspec.checks.replay.specs import EnvSpecs
 from marlspec.checks.replay.tester import EnvTester
 from marlspec.checks.report import Report
 from marlspec.checks.runner import Skip
+from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.functional import FunctionalEnv
-from marlspec.envs.plan import Plan
+from marlspec.envs.plan import StepPlan
 from marlspec.envs.preflight import arguments_with, keeping_random_state, why_no_twin
 from marlspec.problems import Problem, SpecError, refusal
 
@@ -218,9 +219,8 @@ class Proof:
         usual = keywords(layout, self.usual)
         args, kwargs = arguments_with(self.env, **{k: n for k, n in sizes.items() if n != usual[k]})
         env = type(self.env)(*args, **kwargs)
-        env._plan = Plan(
-            env.layout, env.device, "shapes", env._plan.track
-        )  # values are check's job
+        driver = driver_of(env)  # values are the checker's job
+        driver.plan = StepPlan(env.layout, env.device, "shapes", driver.plan.track)
         return env
 
     def _affordable(self, counts: Counts) -> bool:

@@ -15,11 +15,19 @@ from marlspec._compat.env_base import module_tables, stand_in
 from marlspec._compat.symbols import symbolic
 from marlspec.checks.blame.frames import Location, UserCode
 from marlspec.checks.replay.draws import other_states
-from marlspec.envs.exchange import nest
+from marlspec.envs import core
+from marlspec.envs.core import Carry
+from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.dynamics import Raw
+from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.functional import FunctionalEnv
+from marlspec.envs.gate import Gate
+from marlspec.envs.plan import StepPlan
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
-from marlspec.problems import Key, dotted
+from marlspec.problems import dotted
+from marlspec.validation.rules import DONE
+from marlspec.validation.validator import Validator
 
 Counts = Mapping[str, Any]
 Recipe = Callable[[Counts], Any]
@@ -144,33 +152,37 @@ def _symbolic_layout(layout: Layout, counts: Counts) -> Any:
     )
 
 
-def _run_hooks(env: FunctionalEnv, layout: Any) -> None:
-    plan, leaves = env._plan, layout.leaves
+class _SymbolicGate(Gate):
+    """Compares sizes one by one, so that each comparison of symbols is recorded as a guard."""
 
-    def expect(got: Mapping[Key, Any], wanted: Mapping[Key, Any]) -> None:
-        for key, value in got.items():
-            like = wanted[key].frame() if isinstance(wanted[key], Leaf) else wanted[key]
-            pairs = zip(value.shape, like.shape, strict=True)
-            if value.dtype != like.dtype or not all(a == b for a, b in pairs):
+    def admit(self, validator: Validator, values: Raw) -> None:
+        return None
+
+    def check_forms(self, validator: Validator, values: Raw, *_: Any) -> None:
+        for key, value in values.items():
+            leaf = validator.leaves[key]
+            pairs = zip(value.shape, leaf.shape, strict=True)
+            if value.dtype != leaf.dtype or not all(a == b for a, b in pairs):
                 raise ValueError(f"{dotted(key)} has the wrong form")
 
-    def observed(nested: Any) -> dict[Key, Any]:
-        state = plan.plain.read(nested, {})
-        expect(plan.collect(env.observe(nest(state)), None, None, None, None), leaves)
-        return state
+    def check_state(self, form: Validator, state: Raw, *_: Any) -> None:
+        if state.keys() != form.leaves.keys():
+            raise ValueError("the state's keys change")
+        self.check_forms(form, state)
 
-    state = observed(env.initial())
-    for value in state.values():
-        if not all(value.shape[i] == n for i, n in enumerate(layout.batch_size)):
-            raise ValueError("the state does not start with the env axes")
-    action = {
-        path: torch.empty(leaves[key].shape, dtype=leaves[key].dtype, device=env.device)
-        for key, path in plan.action_paths
+
+def _run_hooks(env: FunctionalEnv, layout: Any) -> None:
+    """A reset, a step and a reset of some envs, as the drivers run them."""
+    plan = StepPlan(layout, env.device, "shapes", ())
+    dynamics = driver_of(env).dynamics(env, plan)
+    gate = _SymbolicGate(dynamics, 0)
+    carry, _ = core.reset(dynamics, gate, Carry({}, {}))
+    # Fresh tensors, so that the proof holds for any state of this form.
+    carry = carry._replace(state={key: torch.empty_like(v) for key, v in carry.state.items()})
+    given = {
+        leaf.key: torch.empty(leaf.shape, dtype=leaf.dtype, device=env.device)
+        for leaf in plan.leaves
+        if leaf.kind == "action"
     }
-    # Given fresh tensors, so that the proof holds for any state of this form.
-    step = env.transition(nest({k: torch.empty_like(v) for k, v in state.items()}), nest(action))
-    flags = [flag if isinstance(flag, Tensor) else None for flag in step[2:4]]
-    expect(plan.collect(None, step.reward, flags[0], flags[1], step.info), leaves)
-    for later in (observed(step.state), observed(env.restart(nest(state)))):
-        expect(later, state)
-        expect(state, later)
+    carry, out = core.step(dynamics, gate, carry, given)
+    core.auto_reset(dynamics, gate, carry, out, EnvMask(out[DONE], eager=False))

@@ -13,6 +13,7 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 from marlspec._compat.env_base import workers_of
 from marlspec.checks.blame.frames import UserCode, describe
 from marlspec.checks.runner import Skip
+from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
 from marlspec.envs.preflight import arguments_with, why_no_twin
 from marlspec.problems import did_you_mean, refusal
@@ -118,7 +119,7 @@ class EnvFactory:
             close(built)
         for layer in layers(env):
             if isinstance(layer, Env):
-                layer.eager()._run.untried = False
+                driver_of(layer.eager()).untried = False
         return env
 
     def _call(self, sizes: Sizes) -> EnvBase:

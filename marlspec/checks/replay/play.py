@@ -20,7 +20,7 @@ from marlspec.checks.replay.factory import EnvFactory, Sizes, close, core, layer
 from marlspec.checks.replay.recorder import CallRecorder, Halt, Watch, own_work
 from marlspec.checks.replay.specs import EnvSpecs
 from marlspec.checks.replay.validator import OutputValidator
-from marlspec.envs.env import Env
+from marlspec.envs.env import legal_action
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.problems import Key
 from marlspec.validation.rules import align
@@ -75,7 +75,7 @@ class Play(CallRecorder):
         # Transforms such as VecNorm pool the rows by design, so runs are compared beneath them.
         self._shown = core(env) if _pools_rows(env) else env
         self.shown = self.specs if self._shown is env else EnvSpecs(self._shown)
-        overrides = type(core(env)).rand_action not in (EnvBase.rand_action, Env._legal_action)
+        overrides = type(core(env)).rand_action not in (EnvBase.rand_action, legal_action)
         self._own_sampler = overrides and not any(leaf.mask for leaf in self.specs.actions)
         for layer in stack:
             if self.watch.tape_until is None and not self.watch.outputs and self._shown is env:
@@ -84,8 +84,6 @@ class Play(CallRecorder):
             validator = OutputValidator(specs, layer.device, may_start_done(layer))
             for phase in ("reset", "step"):
                 tap(layer, f"_{phase}", partial(self._tapped, layer, validator, phase))
-            if isinstance(layer, Env):  # it raises on a bad value, which the tape must see
-                tap(layer, "_refuse", self._refusing)
 
     def close(self) -> None:
         if self._env is not None:

@@ -155,10 +155,6 @@ class CallRecorder:
                 hint = "keep the changed action in a variable of your own"
                 self._found(Problem("input_mutated", message, leaf.key, hint), f"by {name}")
 
-    def _refusing(self, refuse: Any, validator: Any, values: Any, *more: Any) -> None:
-        self._raw = dict(values)
-        refuse(validator, values, *more)
-
     def _found(
         self, problem: Problem, who: str, leaf: Leaf | None = None, tensor: Any = None
     ) -> None:
@@ -183,7 +179,7 @@ class CallRecorder:
             for problem in error.problems:
                 key = problem.key or ()
                 leaf = leaves.get(key)
-                self._found(problem, "", leaf and leaf.frame(), self._raw.get(key))
+                self._found(problem, "", leaf and leaf.frame(), error.values.get(key))
         elif (refused := refused_entry(error)) and (named := _named(leaves, *refused)):
             self._found(named[0], "put in a TensorDict", named[1], refused[1])
         elif not any(f.call == self.calls and f.problem.severity == "error" for f in self.faults):

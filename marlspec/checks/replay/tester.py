@@ -23,8 +23,8 @@ from marlspec.checks.replay.recorder import OWNERSHIP, Fault, Halt, Watch
 from marlspec.checks.replay.specs import EnvSpecs, public
 from marlspec.checks.report import Report
 from marlspec.checks.runner import Skip, Tester
+from marlspec.envs.env_mask import grow
 from marlspec.envs.functional import FunctionalEnv
-from marlspec.envs.rows import grow
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem, dotted
 from marlspec.validation.rules import align

@@ -10,7 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marlspec._compat.tensordicts import entries, unchecked
-from marlspec.envs.rows import Rows
+from marlspec.envs.env_mask import EnvMask
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key
 
@@ -64,7 +64,7 @@ class Tree:
         self,
         source: Any,
         values: Mapping[Key, Tensor],
-        cleared: Rows | None,
+        cleared: EnvMask | None,
         device: torch.device | None,
     ) -> TensorDict:
         """The next step's input: `values`, and the other entries of `source`.

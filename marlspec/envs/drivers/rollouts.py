@@ -1,4 +1,4 @@
-"""`rollout(break_when_any_done=False)`, stacked as it goes."""
+"""The loops behind `rollout` and `collect`, one Python call a step."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl.envs import EnvBase
 
 from marlspec._compat.tensordicts import entries, is_plain, unchecked
+from marlspec.envs.env_mask import EnvMask
 
 CHUNK_ELEMENTS = 2**16  # envs times steps: few enough to be freed and reused, not paged in anew
 CHUNK_STEPS = 16
@@ -22,7 +23,8 @@ class _Irregular(Exception):
 
 def run_nonstop(
     env: EnvBase, max_steps: int, policy: Callable[[Any], Any], data: TensorDictBase
-) -> TensorDictBase:
+) -> tuple[TensorDictBase, TensorDictBase]:
+    """The steps, stacked as they come, and the last of them."""
     dim = len(env.batch_size)
     chunk = max(CHUNK_ELEMENTS // env.batch_size.numel(), CHUNK_STEPS)
     out, written, steps, regular = None, 0, [], True
@@ -43,7 +45,27 @@ def run_nonstop(
     if not regular:
         earlier = out.unbind(dim)[:written] if out is not None else ()
         out = LazyStackedTensorDict.maybe_dense_stack([*earlier, *steps], dim)
-    return out.refine_names(..., "time")  # type: ignore[union-attr]
+    return out.refine_names(..., "time"), stepped  # type: ignore[union-attr]
+
+
+def run_until_all_done(
+    env: EnvBase, max_steps: int, policy: Callable[[Any], Any], data: TensorDictBase, callback: Any
+) -> list[TensorDictBase]:
+    """TorchRL's loop, in which a finished env repeats its last step, for axes that grow."""
+    steps: list[TensorDictBase] = []
+    for t in range(1, max_steps + 1):
+        running = data.get("_step", None)
+        stepped = env.step(data.update(policy(data))).exclude("_step")
+        data = env.step_mdp(stepped)
+        steps.append(
+            stepped if running is None else stepped.apply(EnvMask(running).pick, steps[-1])
+        )
+        if t == max_steps or (done := steps[-1]["next", "done"]).all():
+            break
+        data.set("_step", ~done)
+        if callback is not None:
+            callback(env, data)
+    return steps
 
 
 def _write(steps: Sequence[Any], out: Any, dim: int, start: int, length: int) -> Any:

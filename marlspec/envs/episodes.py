@@ -8,13 +8,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from marlspec.envs.rows import Rows, grow
+from marlspec.envs.env_mask import EnvMask, grow
 from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
 from marlspec.layout.keys import episode_key
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, did_you_mean, refusal
-from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
+from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED, align
 
 Values = dict[Key, Tensor]
 TRACKED = ("step_count", "episode_reward", "is_init")
@@ -43,10 +43,10 @@ def tracked_leaves(layout: Layout, track: Collection[str]) -> list[Leaf]:
     return leaves
 
 
-class Ledger:
-    """Pure functions of a `memory` dict, so that they compile and a refused step changes nothing.
+class Episodes:
+    """Pure functions of an `episode` dict, so that they compile and a refused step changes nothing.
 
-    Memory never shares a tensor with the outputs, which their holder may change in place.
+    It never shares a tensor with the outputs, which their holder may change in place.
     """
 
     def __init__(self, layout: Layout, track: Collection[str], device: torch.device) -> None:
@@ -67,20 +67,27 @@ class Ledger:
         kept = [*self.masks, *self.unbounded, *(key for key, _, _ in self.stacks)]
         self.shapes = {key: tuple(layout.leaves[key].shape) for key in kept}
         self.shapes.update((key, tuple(leaf.shape)) for leaf, key in self.totals)
+        # A birth starts an agent's history and return anew, so these need the last `alive` flags.
+        flags = {leaf.group: leaf.key for leaf in leaves if leaf.kind == "alive"}
+        restarted = [(key, layout.leaves[key].group) for key, _, _ in self.stacks]
+        restarted += [(key, leaf.group) for leaf, key in self.totals]
+        self.alive = {key: flags[group] for key, group in restarted if group in flags}
+        self.shapes.update((key, tuple(layout.leaves[key].shape)) for key in self.alive.values())
+        self.copied = [*self.masks, *dict.fromkeys(self.alive.values())]
         self.shapes[CLOCK] = tuple(self.false.shape)
         self.only_clock = len(self.shapes) == 1 and not track
 
-    def check(self, memory: Values) -> None:
-        """Refuse memory that an env of another layout or size saved."""
-        saved = {key: tuple(value.shape) for key, value in memory.items()}
+    def check(self, episode: Values) -> None:
+        """Refuse what an env of another layout or size saved."""
+        saved = {key: tuple(value.shape) for key, value in episode.items()}
         saved.update((key, self.shapes[key]) for key in self.unbounded if key in saved)
         if saved != self.shapes:
             message = f"the saved env kept {saved}, and this one keeps {self.shapes}"
             raise refusal(message, "build it with the same layout and track=", code="bad_state")
 
-    def end_step(self, out: Values, memory: Values) -> Tensor:
+    def end_step(self, out: Values, episode: Values) -> Tensor:
         """Complete the flags in `out`, and return the new clock."""
-        clock = memory[CLOCK] + self.one
+        clock = episode[CLOCK] + self.one
         terminated, truncated = out.get(TERMINATED), out.get(TRUNCATED)
         if terminated is None:
             terminated = out[TERMINATED] = self.false.clone()
@@ -92,42 +99,52 @@ class Ledger:
         out[TRUNCATED], out[DONE] = truncated, terminated | truncated
         return clock
 
-    def record_step(self, out: Values, memory: Values) -> Values:
-        """Complete the flags, stack frames and add tracked entries in `out`; return new memory."""
-        kept: Values = {CLOCK: self.end_step(out, memory)}
+    def record_step(self, out: Values, episode: Values) -> Values:
+        """Add flags, history and tracked entries to `out`, and return what to keep."""
+        kept: Values = {CLOCK: self.end_step(out, episode)}
         if self.only_clock:
             return kept
         for key, axis, length in self.stacks:
-            older = memory[key].narrow(axis, 0, length - 1)
+            older = self._since_birth(key, out, episode).narrow(axis, 0, length - 1)
             kept[key] = torch.cat([out[key].unsqueeze(axis), older], axis)
         for leaf, key in self.totals:
-            kept[key] = memory[key] + out[leaf.key]
+            kept[key] = self._since_birth(key, out, episode) + out[leaf.key]
         if self.marks:
             out[IS_INIT] = self.false.clone()
         return self._publish(out, kept)
 
-    def record_reset(self, out: Values, memory: Values, rows: Rows | None) -> Values:
-        """The same for the start of an episode in `rows`, or in every env."""
+    def record_reset(self, out: Values, episode: Values, chosen: EnvMask | None) -> Values:
+        """The same for the start of an episode in `chosen`, or in every env."""
         kept = {}
         for key, axis, length in self.stacks:
             frame = out[key].unsqueeze(axis)
             kept[key] = grow(frame, (*frame.shape[:axis], length, *frame.shape[axis + 1 :]))
         for leaf, key in self.totals:
             kept[key] = self.one.new_zeros(leaf.shape, dtype=leaf.dtype)
-        if rows is None:
+        if chosen is None:
             kept[CLOCK] = torch.zeros_like(self.false, dtype=torch.int64)
         else:
-            kept = rows.merge(kept, memory)
-            kept[CLOCK] = rows.clear(memory[CLOCK])
-            for key in self.masks:
-                out[key] = rows.pick(out[key], memory[key])
+            kept = chosen.merge(kept, episode)
+            kept[CLOCK] = chosen.clear(episode[CLOCK])
+            for key in self.copied:
+                out[key] = chosen.pick(out[key], episode[key])
             for key in self.unbounded:  # TorchRL merges the rows only of equal shapes
-                out[key] = grow(out[key], memory[key].shape)
+                out[key] = grow(out[key], episode[key].shape)
         if self.marks:
-            out[IS_INIT] = ~self.false if rows is None else rows.mask.clone()
+            out[IS_INIT] = ~self.false if chosen is None else chosen.mask.clone()
         false = self.false
         out[DONE], out[TERMINATED], out[TRUNCATED] = false.clone(), false.clone(), false.clone()
         return kept if self.only_clock else self._publish(out, kept)
+
+    def newest(self, out: Values) -> Values:
+        """`out` as the hooks returned it: the latest frame in place of each history."""
+        return out | {key: out[key].select(axis, 0) for key, axis, _ in self.stacks}
+
+    def _since_birth(self, key: Key, out: Values, episode: Values) -> Tensor:
+        if key not in self.alive:
+            return episode[key]
+        born = out[self.alive[key]] & ~episode[self.alive[key]]
+        return episode[key].masked_fill(align(born.squeeze(-1), episode[key]), 0)
 
     def _publish(self, out: Values, kept: Values) -> Values:
         for key, value in kept.items():
@@ -135,7 +152,7 @@ class Ledger:
                 out[key] = value.clone()
         if self.counts:
             out[STEP_COUNT] = kept[CLOCK].clone()
-        for key in self.masks:
+        for key in self.copied:
             kept[key] = out[key].clone()
         for key in self.unbounded:
             kept[key] = out[key]  # only its shape is read

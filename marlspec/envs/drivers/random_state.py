@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 
-class Stream:
-    """Holds generator states, not a `Generator`, which neither pickles for workers nor compiles."""
+class RandomState:
+    """Holds generator states, not a `Generator`, which neither pickles for workers nor compiles.
+
+    A `with` block draws from them. If it raises, its draws are taken back.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -28,30 +31,35 @@ class Stream:
         """Go on from saved states, which may come from another device."""
         if states:
             self.seed(hash(tuple(states[0].tolist())))
-        self.states[: len(states)] = [s.cpu().clone() for s in states[: len(self.states)]]
+        saved = [state.cpu().clone() for state in states[: len(self.states)]]
+        self.states = saved + self.states[len(saved) :]
 
-    def rewind(self) -> None:
-        """Take back what has been drawn since entering."""
-        self._swap(self.states)
+    def keep(self) -> None:
+        """Count what has been drawn since entering, even if an error follows."""
+        self.states = self._read()
 
-    def _swap(self, states: list[Tensor]) -> list[Tensor]:
-        generator = torch.default_generator
-        previous = [generator.get_state()]
-        generator.set_state(states[0])
+    def _read(self) -> list[Tensor]:
+        states = [torch.default_generator.get_state()]
         if self.accelerated:
-            module = torch.get_device_module(self.device)
-            previous.append(module.get_rng_state(self.device))
-            module.set_rng_state(states[1], self.device)
-        return previous
+            states.append(torch.get_device_module(self.device).get_rng_state(self.device))
+        return states
+
+    def _write(self, states: list[Tensor]) -> None:
+        torch.default_generator.set_state(states[0])
+        if self.accelerated:
+            torch.get_device_module(self.device).set_rng_state(states[1], self.device)
 
     def __enter__(self) -> None:
         if not self._depth:
             if not self.states:
                 self.seed(None)
-            self._outer = self._swap(self.states)
+            self._outer = self._read()
+            self._write(self.states)
         self._depth += 1
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         self._depth -= 1
         if not self._depth:
-            self.states = self._swap(self._outer)
+            if error is None:
+                self.keep()
+            self._write(self._outer)

@@ -18,8 +18,11 @@ def grow(value: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.constant_pad_nd(value, padding[::-1]) if any(padding) else value
 
 
-class Rows:
-    """The envs that a `[env, 1]` mask chooses. Results are always new tensors."""
+class EnvMask:
+    """The envs that a `[env, 1]` mask chooses. Results are always new tensors.
+
+    Without `eager`, no method takes a size from the mask's values, so they can be traced.
+    """
 
     def __init__(self, mask: Tensor, eager: bool = True) -> None:
         self.mask = mask
@@ -57,8 +60,9 @@ class Rows:
             return old.index_fill(0, self._indices(), 0)
         return old.masked_fill(self._view(old.ndim), 0)
 
-    def clear_others(self, marks: Tensor) -> Tensor:
-        return marks & self._view(marks.ndim)
+    def clear_others(self, value: Tensor) -> Tensor:
+        """Zeros in the envs that were not chosen."""
+        return value.masked_fill(~self._view(value.ndim), 0)
 
     def merge(self, new: Mapping[Key, Tensor], old: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
         return {key: self.pick(value, old[key]) for key, value in new.items()}

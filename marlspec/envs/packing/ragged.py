@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marlspec.envs.rows import grow
+from marlspec.envs.env_mask import grow
 from marlspec.layout.axes import UNBOUNDED, signature
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem

@@ -1,0 +1,1 @@
+"""Drivers hold the carry and the random state, and call the core."""

@@ -1,0 +1,165 @@
+"""The driver that calls the core directly, and speaks in tensordicts."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from tensordict import TensorDictBase
+
+from marlspec._compat.tensordicts import entries, is_plain
+from marlspec.envs import core
+from marlspec.envs.core import Carry
+from marlspec.envs.drivers.random_state import RandomState
+from marlspec.envs.drivers.rollouts import run_nonstop
+from marlspec.envs.dynamics import Dynamics
+from marlspec.envs.env_mask import EnvMask
+from marlspec.envs.episodes import Values
+from marlspec.envs.gate import Gate
+from marlspec.envs.plan import StepPlan
+from marlspec.envs.random_policy import RandomPolicy
+from marlspec.envs.state_form import state_form
+from marlspec.problems import SpecError, refusal
+from marlspec.validation.forms import form_problem
+from marlspec.validation.rules import DONE
+
+D = TypeVar("D", bound="Driver")
+
+
+class Driver:
+    """Holds what changes as an env runs, and replaces the carry only when a call has succeeded.
+
+    It is handed its env at each call, so a copy of the env needs only a copy of the driver.
+    """
+
+    def __init__(
+        self, plan: StepPlan, dynamics: Callable[[Any, StepPlan], Dynamics], untried: bool
+    ) -> None:
+        self.plan, self.dynamics = plan, dynamics
+        self.sampler = RandomPolicy(plan.layout)
+        self.carry, self.random = Carry({}, {}), RandomState(plan.device)
+        self.untried = untried  # whether the preflight is still to run
+        self.seed: int | None = None
+
+    @classmethod
+    def taking_over(cls: type[D], other: Driver) -> D:
+        """A driver of this class that goes on from where `other` is."""
+        driver = object.__new__(cls)
+        driver.plan, driver.dynamics, driver.sampler = other.plan, other.dynamics, other.sampler
+        driver.carry, driver.random = other.carry, copy.copy(other.random)
+        driver.untried, driver.seed = other.untried, other.seed
+        return driver
+
+    def set_seed(self, seed: int | None) -> None:
+        self.seed, self.carry = seed, self.carry._replace(reseeded=True)
+        self.random.seed(seed)
+
+    def move(self, device: torch.device) -> None:
+        plan, carry, states = self.plan, self.carry, self.random.states
+        self.plan = StepPlan(plan.layout, device, plan.level, plan.track)
+        state, episode = ({k: v.to(device) for k, v in part.items()} for part in carry[:2])
+        form = carry.form and state_form(state, plan.layout, device)
+        self.carry = carry._replace(state=state, episode=episode, form=form)
+        self.random = RandomState(device)
+        self.random.resume(states)
+
+    def reset(self, env: Any, source: Any, options: dict[str, Any]) -> TensorDictBase:
+        self.settle(env)
+        carry, chosen = self.carry, self.chosen(source, "_reset")
+        if chosen is not None and (not carry.episode or chosen.mask.all()):
+            chosen, source = None, source.exclude("_reset")
+        dynamics = self.dynamics(env, self.plan)
+        with self.random:
+            gate = Gate(dynamics, carry.steps)
+            self.carry, out = core.reset(dynamics, gate, carry, chosen, source, options)
+        return self.plan.reset_tree.build(out, self.plan.device)
+
+    def step(self, env: Any, source: TensorDictBase) -> TensorDictBase:
+        self.settle(env)
+        with self.random:
+            out = self.advance(env, source, self.chosen(source, "_step"))
+        return self.plan.step_tree.build(out, self.plan.device)
+
+    def takes(self, source: Any) -> bool:
+        """Whether `step_and_reset` does all that TorchRL's would with this input."""
+        if not is_plain(source):
+            return False
+        held, plan = entries(source), self.plan
+        return (
+            "next" not in held
+            and "_step" not in held
+            and source.device in (None, plan.device)
+            and source.batch_size == plan.step_tree.batch_size
+        )
+
+    def step_and_reset(self, env: Any, source: TensorDictBase) -> TensorDictBase:
+        """Write a step into `source`, and return the next input. A failed reset loses no step."""
+        plan, device = self.plan, source.device
+        with self.random:
+            out = self.advance(env, source, None)
+            entries(source)["next"] = plan.step_tree.build(out, device)
+            following, cleared = self.auto_reset(env, out)
+        return plan.reset_tree.carry(source, following, cleared, device)
+
+    def run(self, env: Any, steps: int, policy: Any, start: Any) -> tuple[Any, TensorDictBase]:
+        """A batch of steps, and the last of them, whose finished envs are not yet reset."""
+        return run_nonstop(env, steps, policy, start)
+
+    def settle(self, env: Any) -> None:
+        """Raise any fault that has been recorded and not yet read. This driver keeps none."""
+
+    def advance(self, env: Any, source: TensorDictBase, chosen: EnvMask | None) -> Values:
+        """One step's outputs."""
+        carry, dynamics = self.carry, self.dynamics(env, self.plan)
+        if not carry.episode:
+            raise refusal("the env has not been reset", "call reset() first", code="bad_argument")
+        gate, given = Gate(dynamics, carry.steps), self.plan.action_tree.read(source, {})
+        self.carry, out = core.step(dynamics, gate, carry, given, chosen, source)
+        return out
+
+    def auto_reset(self, env: Any, out: Values) -> tuple[Values, EnvMask | None]:
+        """The next step's inputs, and the envs that were reset if only some were."""
+        done = out[DONE]
+        if not (count := int(torch.count_nonzero(done))):
+            return out, None
+        self.random.keep()  # the step stands, whatever comes of the reset
+        finished = EnvMask(done) if count < done.numel() else None
+        return self.restart(env, out, finished), finished
+
+    def restart(self, env: Any, out: Values, finished: EnvMask | None) -> Values:
+        dynamics = self.dynamics(env, self.plan)
+        gate = Gate(dynamics, self.carry.steps)
+        self.carry, following = core.auto_reset(dynamics, gate, self.carry, out, finished)
+        return following
+
+    def chosen(self, source: TensorDictBase | None, name: str) -> EnvMask | None:
+        """The envs that one of TorchRL's masks, "_reset" or "_step", chooses."""
+        mask = None if source is None else source.get(name, None)
+        if mask is None:
+            return None
+        layout = self.plan.layout
+        if mask.shape == layout.batch_size:
+            mask = mask.unsqueeze(-1)
+        if problem := form_problem(replace(layout.leaves[DONE], key=(name,)), mask):
+            raise SpecError([problem])
+        return EnvMask(mask.to(self.plan.device))
+
+    @contextmanager
+    def rewinding(self, env: Any) -> Iterator[None]:
+        """Undo what the block does to the carry, and to the generators of a seeded env."""
+        carry, random = self.carry, copy.copy(self.random)
+        try:
+            yield
+        finally:
+            if self.seed is not None:
+                env.set_seed(self.seed)
+            self.carry, self.random = carry, random
+
+
+def driver_of(env: Any) -> Driver:
+    """The driver of a marlspec env, kept under a name that no subclass would choose."""
+    return env.__marlspec__  # type: ignore[no-any-return]

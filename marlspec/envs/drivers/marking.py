@@ -1,0 +1,54 @@
+"""Validation inside a graph: faults are marked in a tensor, and explained afterwards."""
+
+from __future__ import annotations
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marlspec.envs.dynamics import Dynamics, Raw
+from marlspec.envs.env_mask import EnvMask
+from marlspec.envs.episodes import Values
+from marlspec.envs.gate import Gate
+from marlspec.validation.rules import InRange
+from marlspec.validation.validator import Validator
+
+
+class MarkingGate(Gate):
+    """Never branches on a value. Forms are known while tracing, and are still refused at once."""
+
+    def __init__(self, dynamics: Dynamics) -> None:
+        super().__init__(dynamics, 0)
+        self.faulty = self.plan.episodes.false  # [env, 1]: where any rule has been broken
+
+    def admit(self, validator: Validator, values: Raw) -> None:
+        return None
+
+    def actions(self, given: Raw, chosen: EnvMask | None, source: TensorDictBase | None) -> Values:
+        actions = super().actions(given, chosen, source)
+        for rule in self.plan.actions.rules:
+            if isinstance(rule, InRange) and not rule.leaf.dtype.is_floating_point:
+                # A wild index would abort the kernel before its mark could be read.
+                actions[rule.key] = actions[rule.key].clamp(*rule.bounds)
+        return actions
+
+    def check_values(
+        self, validator: Validator, values: Values, phase: str, chosen: EnvMask | None
+    ) -> None:
+        envs = self.faulty.shape[:-1]
+        for rule in validator.rules:
+            if all(key in values for key in rule.needs):
+                marks = rule.faults(values).reshape(*envs, -1).any(-1, keepdim=True)
+                self.faulty = self.faulty | (marks if chosen is None else marks & chosen.mask)
+
+
+def explain_step(dynamics: Dynamics, steps: int, given: Values, out: Values) -> None:
+    """Raise what the eager step after `steps` steps would, given actions with their masks."""
+    gate, plan = Gate(dynamics, steps), dynamics.plan
+    gate.check_values(plan.actions, given, "actions", None)
+    gate.check_values(plan.step, plan.episodes.newest(out), "step", None)
+
+
+def explain_reset(dynamics: Dynamics, steps: int, following: Values, finished: Tensor) -> None:
+    """Raise what an eager reset of the `finished` envs would."""
+    gate, plan = Gate(dynamics, steps), dynamics.plan
+    gate.check_values(plan.reset, plan.episodes.newest(following), "reset", EnvMask(finished))

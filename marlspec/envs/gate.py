@@ -1,0 +1,108 @@
+"""Where values enter and leave the hooks: they are validated, and copied."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tensordict import TensorDictBase
+
+from marlspec.envs.dynamics import Dynamics, Raw
+from marlspec.envs.env_mask import EnvMask
+from marlspec.envs.episodes import Values
+from marlspec.envs.packing.dicts import own
+from marlspec.problems import Key, SpecError
+from marlspec.validation.batches import flatten
+from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
+from marlspec.validation.validator import Validator
+
+
+class Gate:
+    """Raises at the first fault. Subclasses change `admit`, `check_forms` and `check_values`."""
+
+    def __init__(self, dynamics: Dynamics, steps: int) -> None:
+        self.dynamics, self.plan, self.steps = dynamics, dynamics.plan, steps
+
+    def actions(self, given: Raw, chosen: EnvMask | None, source: TensorDictBase | None) -> Values:
+        validator = self.plan.actions
+        if (actions := self.admit(validator, given)) is not None:
+            return actions
+        if not validator.well_formed(given) and source is not None:
+            known = {leaf.key for leaf in self.plan.leaves}  # any other key may be a misspelling
+            given = given | {k: v for k, v in flatten(source).items() if k not in known}
+        self.check_forms(validator, given, "actions", chosen)
+        self.check_values(validator, given, "actions", chosen)
+        return own(given)
+
+    def step_output(self, raw: Raw, episode: Values, chosen: EnvMask | None) -> Values:
+        plan = self.plan
+        if (out := self.admit(plan.step, raw)) is not None and DONE not in out:
+            return out
+        self.check_forms(plan.step, raw, "step", chosen)
+        out = own(raw)
+        if DONE in out:
+            plan.split_done(out)
+            self.check_values(plan.agreeing, out, "step", chosen)
+        flagged = dict(out)  # a finished env may have an empty mask, so the rules need the flags
+        plan.episodes.end_step(flagged, episode)
+        self.check_values(plan.step, flagged, "step", chosen)
+        return out
+
+    def reset_output(self, raw: Raw, chosen: EnvMask | None) -> Values:
+        plan, flagged = self.plan, DONE in raw or TERMINATED in raw or TRUNCATED in raw
+        if not flagged and (out := self.admit(plan.reset, raw)) is not None:
+            return out
+        self.check_forms(plan.reset, raw, "reset", chosen)
+        self.check_values(plan.cleared, raw, "reset", chosen)
+        self.check_values(plan.reset, raw, "reset", chosen)
+        return own(raw)
+
+    def admit(self, validator: Validator, values: Raw) -> Values | None:
+        """Copies of values that are surely right, or None if they need the checks below."""
+        return validator.admit(values)
+
+    def check_forms(
+        self, validator: Validator, values: Raw, phase: str, chosen: EnvMask | None
+    ) -> None:
+        if not validator.well_formed(values):
+            self.refuse(validator, values, phase, chosen, strict=phase != "actions")
+
+    def check_values(
+        self, validator: Validator, values: Values, phase: str, chosen: EnvMask | None
+    ) -> None:
+        self.refuse(validator, values, phase, chosen, strict=False)
+
+    def check_state(self, form: Validator, state: Raw, phase: str, hook: str) -> None:
+        """`hook` is the method that returned the state; empty if it was given to `reset`."""
+        if not form.well_formed(state):
+            context = f"the state {self.context(phase, None, hook)}" if hook else "given to reset"
+            hint = "the state is a dict of tensors that start with the env axes and keep their form"
+            problems = form.problems(state)
+            raise SpecError(replace(p, context=context, hint=f"{p.hint}\n{hint}") for p in problems)
+
+    def refuse(
+        self,
+        validator: Validator,
+        values: Mapping[Key, Any],
+        phase: str,
+        chosen: EnvMask | None,
+        strict: bool,
+    ) -> None:
+        """Raise what a close look finds. It may find nothing, say in envs that do not count."""
+        envs = None if chosen is None else chosen.envs
+        if found := validator.problems(values, rows=envs, strict=strict):
+            error = SpecError(replace(p, context=self.context(phase, p.key)) for p in found)
+            error.values = values
+            raise error
+
+    def context(self, phase: str, key: Key | None, hook: str = "") -> str:
+        """Who produced a value, and when."""
+        name = type(self.dynamics.env).__name__
+        if phase == "reset":
+            when = f"reset after step {self.steps}" if self.steps else "reset"
+        else:
+            when = f"step {self.steps + 1}"
+        if phase == "actions":
+            return f"given to {name}, {when}"
+        return f"returned by {name}.{hook or self.dynamics.hook(phase, key)}, {when}"

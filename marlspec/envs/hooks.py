@@ -1,0 +1,152 @@
+"""The dynamics of a `FunctionalEnv`: `initial`, `transition`, `observe` and `restart`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marlspec.envs.core import Carry
+from marlspec.envs.dynamics import Dynamics, Raw
+from marlspec.envs.env_mask import EnvMask
+from marlspec.envs.episodes import Values
+from marlspec.envs.gate import Gate
+from marlspec.envs.packing.dicts import nest, own
+from marlspec.envs.preflight import keeping_random_state
+from marlspec.envs.state_form import state_form
+from marlspec.problems import Key, Problem, SpecError, refusal
+from marlspec.validation.validator import Validator
+
+
+class Step(NamedTuple):
+    """What `transition` returns.
+
+    Attributes:
+        state: The new state, with the keys, shapes and dtypes of the old one.
+        reward: A dict that mirrors the layout's rewards, or one tensor if it has only one.
+        terminated: `[env, 1]` booleans; False when left out.
+        truncated: The same. The layout's horizon is applied for you.
+        info: A dict that mirrors the layout's info.
+    """
+
+    state: Mapping[str, Any]
+    reward: Any = None
+    terminated: Tensor | bool | None = None
+    truncated: Tensor | bool | None = None
+    info: Any = None
+
+
+def start_anew(env: Any, state: dict[str, Any]) -> Mapping[str, Any]:
+    """The state that follows an episode which ended in `state`.
+
+    Override it to keep values across episodes. After `set_seed`, the next reset of every env
+    goes back to `initial`.
+    """
+    return env.initial()  # type: ignore[no-any-return]
+
+
+class HookDynamics(Dynamics):
+    """Hooks are handed copies of the carry's state, so they may write to what they are given."""
+
+    holds_state = True
+
+    def reset(
+        self,
+        gate: Gate,
+        carry: Carry,
+        chosen: EnvMask | None,
+        source: TensorDictBase | None,
+        options: dict[str, Any],
+    ) -> tuple[Values, Validator | None, Raw]:
+        for name in options:
+            if name != "state":
+                raise refusal(f"reset() has no option {name!r}", "use state=", code="bad_argument")
+        plan, form = self.plan, carry.form
+        anew = not carry.episode or (chosen is None and carry.reseeded)
+        if anew or type(self.env).restart is start_anew:
+            hook, state = "initial", self.initial(gate)
+        else:
+            hook, state = "restart", self.restart(gate, own(carry.state))
+        # A reset of every env may give the state a new form; all else must keep it.
+        if plan.checks_forms and chosen is None and not (form and form.well_formed(state)):
+            form = state_form(state, plan.layout, plan.device)
+        self._check(gate, form, state, "reset", hook)
+        if options.get("state") is not None:  # it may name only some entries
+            state = state | plan.plain.read(options["state"], {})
+            self._check(gate, form, state, "reset", "")
+        state = own(state) if chosen is None else self._merged(chosen, state, carry.state)
+        return state, form, plan.pad(self.observe(gate, state, "reset"))
+
+    def step(
+        self,
+        gate: Gate,
+        carry: Carry,
+        actions: Values,
+        chosen: EnvMask | None,
+        source: TensorDictBase | None,
+    ) -> tuple[Values, Raw]:
+        state, results = self.transition(gate, own(carry.state), actions)
+        self._check(gate, carry.form, state, "step", "transition")
+        raw = self.plan.pad(self.observe(gate, state, "step") | results)
+        return state if chosen is None else self._merged(chosen, state, carry.state), raw
+
+    # Each hook, from flat values to flat values
+
+    def initial(self, gate: Gate) -> Raw:
+        return self.plan.plain.read(self.env.initial(), {})
+
+    def restart(self, gate: Gate, state: Values) -> Raw:
+        return self.plan.plain.read(self.env.restart(nest(state)), {})
+
+    def observe(self, gate: Gate, state: Values, phase: str) -> Raw:
+        return self.plan.observed.read(self.env.observe(nest(state)), {})
+
+    def transition(self, gate: Gate, state: Values, actions: Values) -> tuple[Raw, Raw]:
+        """The new state, and the rewards, flags and info."""
+        action = {path: actions[key] for key, path in self.plan.action_paths}
+        step = self.env.transition(nest(state), nest(action))
+        if not isinstance(step, Step):
+            message, hint = f"expected an ms.Step, got {type(step).__name__}", "return ms.Step(...)"
+            context = gate.context("step", None, "transition")
+            raise SpecError([Problem("bad_state", message, None, hint, context=context)])
+        return self.plan.plain.read(step.state, {}), self.plan.results(*step[1:])
+
+    def hook(self, phase: str, key: Key | None) -> str:
+        leaf = self.plan.layout.leaves.get(key or ())
+        if phase == "reset" or (leaf and leaf.kind not in ("reward", "flag", "info")):
+            return "observe"
+        return "transition" if leaf else "transition or observe"
+
+    def check_loaded(self, carry: Carry) -> Carry:
+        """Only the hooks know the state's sizes, so see what `observe` makes of it."""
+        plan, gate = self.plan, Gate(self, carry.steps)
+        form = state_form(carry.state, plan.layout, plan.device) if plan.checks_forms else None
+        try:
+            self._check(gate, form, carry.state, "reset", "")
+            with keeping_random_state():
+                raw = plan.pad(self.observe(gate, own(carry.state), "reset"))
+            plan.fill_info(raw)
+            gate.check_forms(plan.reset, raw, "reset", None)
+        except Exception as error:
+            cause = error.problems[0].headline if isinstance(error, SpecError) else repr(error)
+            message = f"the state does not fit this env: {cause}"
+            hint = "build the env with the same layout and sizes"
+            raise refusal(message, hint, code="bad_state") from error
+        return carry._replace(form=form)
+
+    def _check(self, gate: Gate, form: Validator | None, state: Raw, phase: str, hook: str) -> None:
+        if form is not None:
+            gate.check_state(form, state, phase, hook)
+        for key, value in state.items():
+            if getattr(value, "requires_grad", False):  # or each step's graph would hold the last
+                state[key] = value.detach()
+
+    def _merged(self, chosen: EnvMask, new: Values, old: Values) -> Values:
+        for key in new if self.plan.episodes.unbounded else ():
+            if new[key].shape != old[key].shape:
+                message = "a state that changes shape cannot be kept for only some envs"
+                hint = "keep a buffer of fixed size and a length, or use envs=None"
+                raise refusal(message, hint, key, "bad_state")
+        return chosen.merge(new, old)

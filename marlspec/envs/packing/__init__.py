@@ -1,0 +1,1 @@
+"""Between the three forms of a step: hooks' dicts, flat values and tensordicts."""

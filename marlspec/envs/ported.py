@@ -1,0 +1,84 @@
+"""The dynamics of an `Env`, whose subclass holds the state and writes `_reset` and `_step`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from marlspec.envs.core import Carry
+from marlspec.envs.dynamics import Dynamics, Raw
+from marlspec.envs.env_mask import EnvMask
+from marlspec.envs.episodes import Values
+from marlspec.envs.gate import Gate
+from marlspec.envs.plan import StepPlan
+from marlspec.problems import Key, Problem, SpecError
+
+Method = Callable[..., Any]
+
+
+def validate_calls(cls: type, name: str, checked: Method) -> None:
+    """Send calls of a class's `_step` or `_reset` to `checked`, since transforms call them too.
+
+    A call through `super()` still reaches the method as it was written.
+    """
+    method = getattr(cls, name)
+    if getattr(method, "__isabstractmethod__", False):
+        return
+    if name not in vars(cls) and written(method) is not method:
+        return
+
+    @functools.wraps(method)
+    def outermost(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = checked if getattr(type(self), name) is outermost else method
+        return call(self, *args, **kwargs)
+
+    vars(outermost)["written"] = method
+    setattr(cls, name, outermost)
+
+
+def written(method: Method) -> Method:
+    """A class's `_step` or `_reset` without the validation."""
+    return getattr(method, "written", method)
+
+
+class PortedDynamics(Dynamics):
+    def __init__(self, env: Any, plan: StepPlan, step: Method | None = None) -> None:
+        self.env, self.plan, self.compiled_step = env, plan, step
+
+    def reset(
+        self,
+        gate: Gate,
+        carry: Carry,
+        chosen: EnvMask | None,
+        source: TensorDictBase | None,
+        options: dict[str, Any],
+    ) -> tuple[Values, None, Raw]:
+        output = written(type(self.env)._reset)(self.env, source, **options)
+        return {}, None, self._flat(gate, output, "reset")
+
+    def step(
+        self, gate: Gate, carry: Carry, actions: Values, chosen: EnvMask | None, source: Any
+    ) -> tuple[Values, Raw]:
+        if type(source) is TensorDict:
+            given = self.plan.action_tree.carry(source, actions, None, source.device)
+        else:
+            given = source.clone()
+        step = self.compiled_step or written(type(self.env)._step)
+        return {}, self._flat(gate, step(self.env, given), "step")
+
+    def hook(self, phase: str, key: Key | None) -> str:
+        return f"_{phase}"
+
+    def reset_request(self, done: Tensor) -> TensorDictBase:
+        return TensorDict({"_reset": done.clone()}, done.shape[:-1], device=self.plan.device)
+
+    def _flat(self, gate: Gate, output: Any, phase: str) -> Raw:
+        if not isinstance(output, TensorDictBase | dict):
+            message = f"expected a TensorDict, got {type(output).__name__}"
+            hint, context = "return self.pack(...)", gate.context(phase, None)
+            raise SpecError([Problem("not_a_tensor", message, None, hint, context=context)])
+        return self.plan.pad(self.plan.plain.read(output, {}))
