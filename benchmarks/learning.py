@@ -1,19 +1,21 @@
-"""MAPPO on Swarm and QMIX on PredatorPrey, between a random policy and a scripted one.
+"""The training scripts on five tasks, each between a random policy and a scripted one.
 
-Usage: python benchmarks/learning.py [mappo] [qmix]
+Usage: python benchmarks/learning.py [mappo] [qmix] [team] [pixels] [births]
 """
 
 import sys
 import time
+from functools import partial
 
 import torch
+from learning_tasks import Couriers, Gather, Seek, cnns, to_the_centre, to_the_goal
 
 import marlspec as ms
 from marlspec.examples import PredatorPrey, Swarm, mappo, qmix
 from marlspec.examples._progress import episode_return
 from marlspec.examples.predator_prey import MOVES, SIDE
 
-TARGET, LIMIT = 0.7, 180
+TARGET, LIMIT = 0.8, 180
 
 
 def steer(tensordict):
@@ -32,24 +34,31 @@ def chase(tensordict):
     return tensordict.set(("predators", "action"), distance.masked_fill(~legal, 999).argmin(-1))
 
 
-TASKS = {"mappo": (mappo, Swarm, "agents", steer), "qmix": (qmix, PredatorPrey, "predators", chase)}
+TASKS = {
+    "mappo": (mappo.train, Swarm, "agents", steer),
+    "qmix": (qmix.train, PredatorPrey, "predators", chase),
+    "team": (partial(mappo.train, Gather(), 15), Gather, "team", to_the_centre),
+    "pixels": (partial(mappo.train, Seek(), 25, networks=cnns), Seek, "team", to_the_goal),
+    "births": (partial(mappo.train, Couriers(), 20), Couriers, "team", to_the_centre),
+}
 
 
 def main():
     met = True
     for name in sys.argv[1:] or TASKS:
-        script, task, group, scripted = TASKS[name]
+        train, task, group, scripted = TASKS[name]
         env = task(envs=1024)
         torch.manual_seed(0)
         low, high = (episode_return(env, p, group) for p in (ms.RandomPolicy(env), scripted))
         print(f"{name} on {task.__name__}: random {low:.2f}, scripted {high:.2f}")
         for seed in range(3):
-            start = time.perf_counter()
-            policy, _ = script.train(seed=seed)
-            seconds, score = time.perf_counter() - start, episode_return(env, policy, group)
+            start = time.process_time()
+            policy, _ = train(seed=seed)
+            seconds, score = time.process_time() - start, episode_return(env, policy, group)
             closed = (score - low) / (high - low)
             print(
-                f"  seed {seed}: {score:.2f}, {closed:.0%} of the gap, {seconds:.0f} s", flush=True
+                f"  seed {seed}: {score:.2f}, {closed:.0%} of the gap, {seconds:.0f} CPU s",
+                flush=True,
             )
             met &= closed >= TARGET and seconds < LIMIT
     return not met

@@ -5,18 +5,19 @@ import pytest
 import torch
 from test_sequences import Flicker, play
 from torchrl.envs import check_env_specs
+from training_envs import ONE, Ones, Shifts, team
 
 import marlspec as ms
 from marlspec.examples import r2d2
 
 
 def test_an_unroll_of_80_steps_matches_acting_on_stacked_pixels():
-    env = Flicker(ms.Integer((36, 36), dtype=torch.uint8, history=4), envs=16, team=1)
+    env = Flicker(ms.Integer((36, 36), dtype=torch.uint8, history=4), envs=2, team=1)
     agent = r2d2.Agent(env.layout, "team")
     data = play(agent.attach(env), 80, agent)
     with torch.no_grad():
         values = agent.unroll(data)
-    assert values.shape == (16, 80, 1, 2)
+    assert values.shape == (2, 80, 1, 2)
     torch.testing.assert_close(values, data["team", "action_value"], atol=1e-5, rtol=0)
 
 
@@ -92,3 +93,12 @@ def test_burn_in_takes_no_gradient():
     seen = data["team", "observation"].requires_grad_()
     r2d2.loss(agent, copy.deepcopy(agent), data, burn_in=5)[0].sum().backward()
     assert not seen.grad[:, :5].any() and seen.grad[:, 5:].any()
+
+
+def test_the_last_step_holds_every_reward_and_nothing_from_before_a_birth():
+    env = Ones(team(ms.Choice(2)).shared(reward={"bonus": ONE}))
+    agent = r2d2.Agent(env.layout, "team", width=4, reward_weights={"bonus": 5})
+    assert (play(agent.attach(env), 2)["team", "last_step"][:, 1, :, 0] == 6).all()
+    env = Shifts(ms.Choice(2))
+    last = play(r2d2.Agent(env.layout, "team", width=4).attach(env), 5)["team", "last_step"]
+    assert last[0, 4].any(-1).tolist() == [True, False]

@@ -7,6 +7,7 @@ from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import CatFrames, TransformedEnv, UnsqueezeTransform, check_env_specs
 from torchrl.modules import set_recurrent_mode
+from training_envs import Shifts
 
 import marlspec as ms
 from marlspec.sequences import Memory, pad_rollout, stack_history
@@ -173,3 +174,35 @@ def test_the_sampler_gives_whole_sequences(replacement):
     buffer.extend(data)
     sample = buffer.sample(plan.minibatch_frames).reshape(plan.sequences, plan.length)["frame"]
     assert (sample.diff() == 1).all() and (sample[:, 0] // 10 == sample[:, -1] // 10).all()
+
+
+@pytest.mark.parametrize("source", ["collector", "rollout"])
+def test_a_sampled_sequence_stays_in_one_env(source):
+    plan, env = ms.SequencePlan(4, 200), Shifts()
+    buffer = ReplayBuffer(storage=LazyTensorStorage(20), sampler=plan.sampler(), batch_size=200)
+    if source == "collector":
+        buffer.extend(next(iter(Collector(env, None, frames_per_batch=10))).reshape(-1))
+    for _ in range(2 * (source == "rollout")):
+        buffer.extend(plan.flatten(env.rollout(5)))
+    clock = buffer.sample().reshape(plan.sequences, plan.length)[SEEN][..., 0, 0]
+    assert (clock.diff() == 1).all()
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_memory_starts_anew_at_a_birth_in_acting_and_in_replay(cell):
+    env = Shifts()
+    memory, act = Memory(env.layout, "team", 4, cell=cell), ms.RandomPolicy(env)
+    batch = play(memory.attach(env), 9, lambda td: memory(act(td)))
+    acted = batch["team", "memory"].clone()
+    fresh = memory(batch[:, 4].exclude(*memory.state_keys))["team", "memory"]
+    assert torch.allclose(acted[:, 4, 1], fresh[:, 1], atol=1e-6)
+    assert not torch.allclose(acted[:, 4, 0], fresh[:, 0])
+    with set_recurrent_mode(True):
+        torch.testing.assert_close(memory(batch)["team", "memory"], acted)
+
+
+def test_stacks_start_anew_for_an_agent_that_is_born():
+    frames = torch.tensor([[[1, 1], [2, 2], [3, 3]]])
+    starts = torch.tensor([[[1, 1], [0, 0], [0, 1]]]).bool().unsqueeze(-1)
+    rebuilt, _ = stack_history(frames, starts, 2, history_dim=3)
+    assert rebuilt[0, 2].tolist() == [[3, 2], [3, 0]]

@@ -4,11 +4,13 @@ import pytest
 import torch
 from tensordict import TensorDict
 from torch import nn
+from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.objectives import ClipPPOLoss, DQNLoss
 from torchrl.objectives.value import GAE
+from training_envs import ONE, Ones, Shifts, team
 
 import marlspec as ms
-from marlspec.examples import FuelMarket, PredatorPrey, Swarm, TicTacToe, mappo, qmix
+from marlspec.examples import PredatorPrey, Swarm
 from marlspec.sequences import Memory
 from marlspec.training import Wiring
 
@@ -165,17 +167,6 @@ def test_recurrent_ppo_is_refused_at_sizes_that_do_not_fit_and_runs_at_those_tha
     assert memory.core.lstm.weight_hh_l0.grad.any()
 
 
-@pytest.mark.parametrize("env", [FuelMarket, PredatorPrey, TicTacToe])
-def test_the_mappo_script_trains_any_example(env):
-    _, curve = mappo.train(env(envs=2), iterations=2)
-    assert len(curve) == 2 and all(map(math.isfinite, curve))
-
-
-def test_the_qmix_script_trains_a_mortal_group():
-    policy, _ = qmix.train(PredatorPrey(envs=2), "prey", iterations=1)
-    assert not ms.check_policy(policy, PredatorPrey(envs=2)).errors
-
-
 def test_gae_gets_the_right_values_from_a_recurrent_critic():
     env = Swarm(envs=3, horizon=4)
     wiring = Wiring(env.layout, "agents")
@@ -189,3 +180,128 @@ def test_gae_gets_the_right_values_from_a_recurrent_critic():
     torch.testing.assert_close(
         [part[wiring.keys.value] for part in (batch, batch["next"])], stepwise
     )
+
+
+@pytest.mark.parametrize("name", ["sizes", "box", "floor", "mixed"])
+def test_every_way_of_not_exploring_gives_the_same_legal_action(name):
+    env = Ones(team(ACTIONS[name]))
+    wiring = Wiring(env.layout, "team")
+    actor, plays = wiring.actor(nn.Linear(2, wiring.output_width)), []
+    for kind in ("DETERMINISTIC", "MEAN", "MODE", "MEDIAN"):
+        with torch.no_grad(), set_exploration_type(ExplorationType[kind]):
+            plays.append(env.rollout(1, actor).select(*wiring.keys.actions))
+    assert all((play == plays[0]).all() for play in plays)
+
+
+def test_a_bounded_actions_density_is_torchrls():
+    from torchrl.modules import TanhNormal
+
+    env = Ones(team(ACTIONS["box"]))
+    law = Wiring(env.layout, "team").actor(nn.Linear(2, 4)).get_dist(env.reset())
+    normal, actions = law.parts[0].law.base_dist, law.sample((5,))
+    bounds = {"low": torch.tensor([0, -3.0]), "high": torch.tensor([1, 7.0])}
+    expected = TanhNormal(normal.loc, normal.scale, **bounds).log_prob(actions)
+    torch.testing.assert_close(law.log_prob(actions), expected, atol=1e-3, rtol=1e-3)
+
+
+REWARDS = team(reward={"task": ms.Real(2), "costs": {"fuel": ONE}, "bonus": ONE}).shared(
+    reward={"bonus": ONE}
+)
+
+
+def test_rewards_are_summed_with_their_weights_and_kept():
+    weights = {"task": [1, 10], "costs.fuel": -100, ("bonus",): 1000}
+    wiring = Wiring(REWARDS, "team", weights)
+    after = wiring.prepare(Ones(REWARDS).rollout(2))["next"]
+    assert after[wiring.rewards.key].shape == (2, 2, 3, 1)
+    assert (after[wiring.rewards.key] == 912).all() and (after["team_reward"] == 912).all()
+    assert all((after[leaf.key] == 1).all() for leaf in wiring.rewards.leaves)
+
+
+@pytest.mark.parametrize(
+    ("weights", "reason"),
+    [
+        ({"tsk": 1}, "did you mean 'task'"),
+        ({"bonus": 1}, "two rewards"),
+        ({"task": 1, "team.task": 2}, "two weights"),
+        ({"task": [1, 2, 3]}, "one for each element"),
+        ({"task": math.nan}, "finite"),
+        ([1, 2], "not a dict"),
+    ],
+)
+def test_a_weight_that_cannot_be_used_is_refused(weights, reason):
+    with pytest.raises(ms.SpecError, match=reason):
+        Wiring(REWARDS, "team", weights)
+
+
+def test_a_shared_reward_does_not_replace_an_observation_of_its_name():
+    layout = team(observe={"score": ONE}, reward=None).shared(reward={"score": ONE})
+    batch = Ones(layout).rollout(2)
+    batch["next", "score"] *= 7
+    assert (Wiring(layout, "team").prepare(batch)["next", "team", "score"] == 1).all()
+
+
+def test_a_birth_starts_a_new_return():
+    wiring = Wiring(Shifts().layout, "team")
+    critic = wiring.critic(
+        nn.Linear(2, 1).apply(lambda m: [w.data.zero_() for w in m.parameters()])
+    )
+    gae = wiring.configure(GAE(gamma=1, lmbda=1, value_network=critic))
+    returns = gae(wiring.prepare(Shifts().rollout(6)))[wiring.keys.value_target][0, :, 1, 0]
+    assert returns[[0, 1, 4, 5]].tolist() == pytest.approx([1 + 2, 2, 5 + 6, 6])
+
+
+def test_advantages_are_normalised_over_living_agents_and_real_frames():
+    wiring = Wiring(Shifts().layout, "team")
+    batch = ms.SequencePlan(4, 4).split(Shifts().rollout(6))
+    counts = batch["team", "alive"] & batch["mask"][..., None, None]
+    batch[wiring.keys.advantage] = torch.randn(counts.shape).masked_fill(~counts, 1e6)
+    counted = wiring.normalize_advantage(batch)[wiring.keys.advantage][counts]
+    assert [counted.mean(), counted.std(correction=0)] == pytest.approx([0, 1], abs=1e-5)
+
+
+def test_a_central_critic_reads_the_state_or_else_the_living():
+    layout = team().shared(observe={"state": ms.Real(3)})
+    step = Ones(layout).reset().set("state", torch.full((2, 3), 7.0))
+    read = Wiring(layout, "team").critic(nn.Identity(), central=True)(step)["team", "state_value"]
+    assert read[0].tolist() == [[1, 1, 7, 7, 7]] * 3
+    step = Shifts().rollout(3)[0, 2]
+    read = Wiring(Shifts().layout, "team").critic(nn.Identity(), central=True)(step)
+    assert read["team", "state_value"][0, [0, 2, 4, 5]].tolist() == [2, 2, 0, 0]
+
+
+def test_structured_inputs_keep_their_shapes_masks_and_dtypes():
+    class Eyes(nn.Module):
+        def forward(self, seen, action=None):
+            self.seen, self.action = TensorDict(seen), action
+            return seen["map"]["pixels"].float().mean((-1, -2))
+
+    pixels = ms.Integer("3 8 6", dtype=torch.uint8)
+    seen = {"map": {"pixels": pixels}, "near": ms.Real("other<=4 2"), "pairs": ms.Real("team 2")}
+    layout = team(observe=seen, mortal=True).shared(observe=ms.Real(5))
+    wiring, eyes, env = Wiring(layout, "team"), Eyes(), Ones(layout)
+    memory = Memory(layout, "team", 4, in_key=("team", "embedding"), input_size=3)
+    step = wiring.actor(eyes, memory, inputs="structured")(memory.attach(env).reset())
+    assert set(eyes.seen.keys()) == {"map", "near", "near_mask", "pairs", "alive"}
+    assert all(value is step["team"][key] for key, value in eyes.seen.items(True, True))
+    wiring.q_critic(eyes, inputs="structured", central=True)(step)
+    assert eyes.seen["shared", "observation"].shape == (2, 5) and eyes.action.shape == (2, 3, 2)
+
+
+@pytest.mark.parametrize(
+    "key", [("team", "advantage"), ("next", "team", "state_value"), "advantage"]
+)
+def test_validate_refuses_what_would_broadcast_across_agents(key):
+    data = Ones(team()).rollout(4).reshape(-1)
+    team().validate(data.set(key, torch.zeros(8, 3, 1)))
+    with pytest.raises(ms.SpecError, match=r"unsqueeze\(-1\)"):
+        team().validate(data.set(key, torch.zeros(8, 3)))
+
+
+def test_validate_excuses_a_missing_flag_only_where_nothing_is_truncated():
+    data, endless = Ones(team()).rollout(4), team().resize(horizon=None)
+    data = data.exclude("truncated", ("next", "truncated"))
+    endless.validate(data[:, :3])
+    for layout, steps in ((team(), 3), (endless, 4)):
+        with pytest.raises(ms.SpecError, match="truncated"):
+            layout.validate(data[:, :steps])

@@ -82,7 +82,7 @@ def collect(
             for _ in range(steps):
                 frame, start = env.step_and_maybe_reset(policy(start))
                 frames.append(frame)
-        yield torch.stack(frames, env.ndim).refine_names(..., "time"), start
+        yield TensorDict.stack(frames, env.ndim).refine_names(..., "time"), start
 
 
 class Run:
@@ -120,12 +120,13 @@ class Run:
         """One batch for each iteration that is left. A checkpoint follows the caller's update."""
         start = self._begin()
         if self.path and self.path.exists():
-            start = self._load(self.path, start)
+            start = self._load(self.path)
         stream, left = collect(self.env, policy, steps, start), range(len(self.curve), iterations)
         for iteration in rounds(left, len(left), name):
             batch, start = next(stream)
             self.frames += batch.numel()
-            self.curve.append([self._log_rewards(wiring, batch) for wiring in wirings][0])  # noqa: RUF015
+            rewards = [self._log_rewards(wiring, batch) for wiring in wirings]
+            self.curve.append(rewards[0])
             yield batch
             if self.path and (iteration + 1 == iterations or (iteration + 1) % self.every == 0):
                 self._save(self.path, start)
@@ -158,14 +159,16 @@ class Run:
             "frames": self.frames,
         }
         if self.stores_env:
-            saved["env"], saved["start"] = self.env.state_dict(), start.to_dict()
+            # A TransformedEnv's state_dict holds only its transforms.
+            saved["env"] = self.env.state_dict(), _base(self.env).state_dict()
+            saved["start"] = to_plain(start)
             saved["random"] = torch.get_rng_state(), torch.cuda.get_rng_state_all()
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_name(f"{path.name}.part")  # a crash must not cost the last one
         torch.save(saved, unfinished)
         unfinished.replace(path)
 
-    def _load(self, path: Path, start: TensorDictBase) -> TensorDictBase:
+    def _load(self, path: Path) -> TensorDictBase:
         try:
             saved = torch.load(path, map_location="cpu", weights_only=True)
             for name, part in self.parts.items():
@@ -173,14 +176,28 @@ class Run:
             self.curve, self.frames = saved["curve"], saved["frames"]
             if not self.stores_env:
                 return self._begin()
-            self.env.load_state_dict(saved["env"])
+            self.env.load_state_dict(saved["env"][0])
+            _base(self.env).load_state_dict(saved["env"][1])
             torch.set_rng_state(saved["random"][0])
             torch.cuda.set_rng_state_all(saved["random"][1])
-            return start.update(TensorDict(saved["start"], start.batch_size, self.env.device))
+            return from_plain(saved["start"], self.env.device)
         except Exception as error:
             message = f"{path} is not a checkpoint of this env and these networks: {error!r}"
             hint = "resume with the arguments that wrote it, or name another file"
             raise refusal(message, hint, code="bad_state") from error
+
+
+def to_plain(data: TensorDictBase) -> tuple[torch.Size, dict[str, Any]]:
+    """A tensordict in types that load without running code. Each level keeps its batch size."""
+    entries = {k: to_plain(v) if isinstance(v, TensorDictBase) else v for k, v in data.items()}
+    return data.batch_size, entries
+
+
+def from_plain(plain: tuple[torch.Size, dict[str, Any]], device: Any = None) -> TensorDictBase:
+    """The inverse of `to_plain`."""
+    batch_size, entries = plain
+    entries = {k: from_plain(v, device) if isinstance(v, tuple) else v for k, v in entries.items()}
+    return TensorDict(entries, batch_size, device=device)
 
 
 def _base(env: EnvBase) -> EnvBase:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import nn
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import EnvBase, ExplorationType, exploration_type
@@ -17,7 +17,7 @@ from torchrl.objectives import QMixerLoss, SoftUpdate
 import marlspec as ms
 from marlspec.examples import PredatorPrey
 from marlspec.examples._progress import run_script
-from marlspec.examples._run import Run, read_env, steps_of, with_memory
+from marlspec.examples._run import Run, from_plain, read_env, steps_of, to_plain, with_memory
 from marlspec.layout.axes import whole
 from marlspec.sequences.memory import memories
 from marlspec.training import Wiring
@@ -60,10 +60,10 @@ class Replay(ReplayBuffer):
         super().__init__(storage=LazyTensorStorage(size, device=device), batch_size=batch_size)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self[:].to_dict(), "shape": self[:].shape, "written": self.write_count}
+        return {"rows": to_plain(self[:]), "written": self.write_count}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        rows = TensorDict(state["rows"], state["shape"])
+        rows = from_plain(state["rows"])
         self.extend(rows)
         if again := state["written"] % len(rows):  # brings the writer back to where it was
             self.extend(rows[:again])

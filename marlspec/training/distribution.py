@@ -74,7 +74,7 @@ class _Part:
             self.inside = (_MARGIN, None)
         else:
             return
-        steps = [self.squash, self.shift]
+        steps: list[d.Transform] = [self.squash, self.shift]
         self.law = d.TransformedDistribution(self.law, steps, validate_args=False)
         self.centre = self.shift(self.squash(loc))
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torchrl.modules import set_recurrent_mode
-from torchrl.objectives import DDPGLoss, DQNLoss, QMixerLoss, SACLoss, TD3Loss
+from torchrl.objectives import DDPGLoss, DiscreteSACLoss, DQNLoss, QMixerLoss, SACLoss, TD3Loss
 from torchrl.objectives.value import ValueEstimatorBase
 
 from marlspec.layout.layout import Layout
@@ -62,8 +62,13 @@ def _refuse_misfits(loss: Any, layout: Layout, group: str) -> None:
         if is_discrete and isinstance(loss, SACLoss | DDPGLoss | TD3Loss):
             hint = "use DiscreteSACLoss, DQNLoss or a PPO loss"
             raise refusal(f"{name} needs continuous actions", hint, leaf.key, "bad_argument")
+        if not isinstance(loss, DQNLoss | QMixerLoss | DiscreteSACLoss):
+            continue
+        if not leaf.one_hot and leaf.dtype not in (torch.int64, torch.int32):
+            hint = "drop dtype= from the choice, or make it one-hot"
+            raise refusal(f"{name} cannot index by {leaf.dtype}", hint, leaf.key, "bad_argument")
         space = "one_hot" if leaf.one_hot else "categorical"
-        if isinstance(loss, DQNLoss | QMixerLoss) and loss.action_space != space:
+        if loss.action_space != space:
             message = f"{name} would read this action as {loss.action_space}"
             raise refusal(
                 message, f'build it with action_space="{space}"', leaf.key, "bad_argument"

@@ -110,7 +110,6 @@ class Wiring:
             self._network(network, parameters, inputs),
             in_keys={"parameters": parameters, **masks},
             out_keys=[self._sample],
-            spec=self._sample_spec(),
             distribution_class=Joint,
             distribution_kwargs={"actions": self._actions, "widths": widths},
             return_log_prob=True,
@@ -118,6 +117,8 @@ class Wiring:
         )
         actor.actions, actor.sample_key = self._actions, self._sample
         actor.out_keys = list(dict.fromkeys([*actor.out_keys, *self.keys.actions]))
+        # Set afterwards, because TorchRL's constructor drops the group's agent axis from a spec.
+        actor.spec[self.group] = self._sample_spec()
         return actor
 
     def critic(
@@ -329,7 +330,7 @@ class Wiring:
             spec = leaf_spec(self._actions[0].under(()))
         else:
             spec = Unbounded((self.agents, self.action_width))
-        return Composite({self.group: Composite({self._sample[1:]: spec}, shape=(self.agents,))})
+        return Composite({self._sample[1:]: spec}, shape=(self.agents,))
 
     def _structure(self, central: bool) -> dict[Key, Key]:
         """Each key that a structured network reads, and its place in the network's dict."""
@@ -357,7 +358,7 @@ class Wiring:
         if not parts or (inputs == "structured" and hasattr(parts[0], "out_keys")):
             hint = "start the network with an nn.Module that takes the inputs"
             raise refusal("nothing reads the inputs", hint, code="bad_argument")
-        chain: list[nn.Module] = []
+        chain: list[Any] = []
         if inputs == "structured":
             paths = self._structure(central)
             parts = [Structured(parts[0], paths), *parts[1:]]
@@ -371,9 +372,11 @@ class Wiring:
         for i, (part, following) in enumerate(zip(parts, [*parts[1:], None])):
             written = out_key if following is None else (self.group, f"{out_key[-1]}_hidden{i}")
             if isinstance(following, Memory):
-                known = {*self.layout.leaves, *(key for done in chain for key in done.out_keys)}  # type: ignore[union-attr]
+                known = {*self.layout.leaves, *(key for done in chain for key in done.out_keys)}
                 written = written if following.in_keys[0] in known else following.in_keys[0]
             keyed = part if hasattr(part, "out_keys") else TensorDictModule(part, reads, [written])
             chain.append(keyed)
-            reads = keyed.out_keys[:1]  # type: ignore[index]
+            reads = chain[-1].out_keys[:1]
+        if out_key not in chain[-1].out_keys:
+            chain.append(TensorDictModule(nn.Identity(), reads, [out_key]))
         return TensorDictSequential(*chain)
