@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from test_ragged import Growing
 from torch import nn
 from torchrl.envs import Compose, PendulumEnv, RewardSum, SerialEnv, StepCounter, TransformedEnv
 from torchrl.record import CSVLogger
@@ -65,6 +66,20 @@ def test_pettingzoos_listed_agents_are_alive_and_bootstrap_when_cut():
     batch = Wiring(layout, "agent").prepare(env.rollout(5))
     assert batch["agent", "alive"].all() and batch["next", "agent", "truncated"][-1].all()
     assert not batch["next", "agent", "terminated"].any()
+
+
+def test_mappo_reads_an_unbounded_axis_through_structured_inputs():
+    class Pool(nn.Linear):
+        def forward(self, seen):
+            rows = super().forward(seen["observation"])
+            return (rows * seen["observation_mask"].unsqueeze(-1)).sum(-2)
+
+    def networks(wiring):
+        actor = wiring.actor(Pool(2, wiring.output_width), inputs="structured")
+        return actor, wiring.critic(Pool(2, 1), inputs="structured")
+
+    _, curve = quick_mappo(Growing("time=? 2"), 2, frames_per_batch=9, networks=networks)
+    assert len(curve) == 2 and all(map(math.isfinite, curve))
 
 
 def recurrent(wiring):

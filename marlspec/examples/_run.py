@@ -27,6 +27,7 @@ from torchrl.envs import (
 import marlspec as ms
 from marlspec.examples._progress import rounds
 from marlspec.layout.axes import whole
+from marlspec.layout.reading import spec_items
 from marlspec.problems import dotted, refusal
 from marlspec.sequences.memory import memories
 from marlspec.training import Wiring
@@ -50,6 +51,10 @@ def read_env(env: EnvBase, device: Any = None) -> tuple[EnvBase, ms.Layout]:
     if not layout.groups:
         hint = "nest each group's specs in a Composite that has an agent axis"
         raise refusal("the env has no group of agents", hint, code="bad_argument")
+    for key, _ in spec_items(env.full_action_spec):
+        if key not in layout.leaves:
+            hint = "put agents whose actions differ in separate groups"
+            raise refusal("one network cannot write this action", hint, key, "bad_argument")
     return env, layout
 
 
@@ -82,7 +87,7 @@ def collect(
             for _ in range(steps):
                 frame, start = env.step_and_maybe_reset(policy(start))
                 frames.append(frame)
-        yield TensorDict.stack(frames, env.ndim).refine_names(..., "time"), start
+        yield TensorDict.maybe_dense_stack(frames, env.ndim).refine_names(..., "time"), start
 
 
 class Run:

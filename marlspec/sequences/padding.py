@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from tensordict import TensorDict, TensorDictBase
 
 from marlspec.envs.env_mask import grow
+from marlspec.problems import Key
 from marlspec.validation.batches import lazy_dim
 
 
@@ -18,6 +21,17 @@ def pad_rollout(data: TensorDictBase) -> TensorDictBase:
         return data
     parts = [pad_rollout(part) for part in data.unbind(dim)]
     return _stack(parts, dim, data)
+
+
+def pad_transitions(data: TensorDictBase, keys: Sequence[Key]) -> TensorDictBase:
+    """`pad_rollout`, with each of `keys` as long under "next" as at the root, as GAE needs."""
+    data = pad_rollout(data).copy()
+    levels = (data, data["next"])
+    padded = _stack([level.select(*keys) for level in levels], 0, data)
+    for level, same_length in zip(levels, padded.unbind(0)):
+        for key in keys:
+            level[key] = same_length[key]
+    return data
 
 
 def _stack(parts: list[TensorDictBase], dim: int, like: TensorDictBase) -> TensorDictBase:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -12,20 +11,20 @@ from torch import Tensor, nn
 from torchrl.data import Composite, Unbounded
 from torchrl.modules import ProbabilisticActor
 
+from marlspec.layout.axes import UNBOUNDED
 from marlspec.layout.layout import Layout
-from marlspec.layout.leaves import Leaf
 from marlspec.layout.specs import leaf_spec
-from marlspec.problems import Key, did_you_mean, refusal
-from marlspec.sequences.memory import Memory
+from marlspec.problems import Key, refusal
+from marlspec.sequences.padding import pad_transitions
 from marlspec.training.distribution import Joint, width
-from marlspec.training.inputs import CriticInputs, Pooled, Structured, Vector
+from marlspec.training.inputs import Vector
 from marlspec.training.losses import PER_TEAM, TEAM_REWARD, configure
+from marlspec.training.networks import Inputs, chain_network, flat_inputs, state_of, with_masks
 from marlspec.training.policies import Actor, Greedy
 from marlspec.training.rewards import Rewards, RewardWeights
 from marlspec.validation.rules import align
 
 T = TypeVar("T")
-Inputs = Literal["flat", "structured"]
 
 
 class Wiring:
@@ -61,12 +60,15 @@ class Wiring:
     @property
     def input_width(self) -> int:
         """The length of one agent's observations, flattened."""
-        return Vector(self._with_masks(self.keys.observations)).width
+        return Vector(with_masks(self.layout, self.keys.observations)).width
 
     @property
     def state_width(self) -> int:
         """The length of the shared observations, or else of all the group's."""
-        return Vector(self._with_masks(self.keys.shared)).width or self.agents * self.input_width
+        return (
+            Vector(with_masks(self.layout, self.keys.shared)).width
+            or self.agents * self.input_width
+        )
 
     @property
     def output_width(self) -> int:
@@ -80,12 +82,11 @@ class Wiring:
 
     def inputs(self) -> TensorDictModule:
         """A module that writes `(group, "inputs")`, of `input_width`."""
-        vector = Vector(self._observed())
-        return TensorDictModule(vector, vector.keys, [(self.group, "inputs")])
+        return flat_inputs(self.layout, self.keys)
 
     def state(self) -> TensorDictModule:
         """A module that writes "state_inputs", of `state_width`."""
-        state = self._state()
+        state = state_of(self.layout, self.keys)
         return TensorDictModule(state, state.keys, ["state_inputs"])
 
     def actor(self, *network: nn.Module, inputs: Inputs = "flat") -> ProbabilisticActor:
@@ -107,7 +108,7 @@ class Wiring:
         masks = {f"mask{i}": leaf.mask for i, leaf in enumerate(self._actions) if leaf.mask}
         widths = list(map(width, self._actions))
         actor = Actor(
-            self._network(network, parameters, inputs),
+            chain_network(self.layout, self.keys, network, parameters, inputs),
             in_keys={"parameters": parameters, **masks},
             out_keys=[self._sample],
             distribution_class=Joint,
@@ -135,7 +136,7 @@ class Wiring:
         Returns:
             A module that writes `keys.value`.
         """
-        return self._network(network, self.keys.value, inputs, central)
+        return chain_network(self.layout, self.keys, network, self.keys.value, inputs, central)
 
     def q_critic(
         self, *network: nn.Module, inputs: Inputs = "flat", central: bool = False
@@ -151,7 +152,15 @@ class Wiring:
         Returns:
             A module that writes `keys.state_action_value`.
         """
-        return self._network(network, self.keys.state_action_value, inputs, central, self._sample)
+        return chain_network(
+            self.layout,
+            self.keys,
+            network,
+            self.keys.state_action_value,
+            inputs,
+            central,
+            self._sample,
+        )
 
     def q_network(self, *network: nn.Module, inputs: Inputs = "flat") -> TensorDictSequential:
         """A greedy policy that keeps to the mask.
@@ -167,7 +176,9 @@ class Wiring:
             SpecError: Unless each agent makes exactly one choice.
         """
         greedy = Greedy(self.layout, self.group)
-        return TensorDictSequential(*self._network(network, self.keys.action_value, inputs), greedy)
+        return TensorDictSequential(
+            *chain_network(self.layout, self.keys, network, self.keys.action_value, inputs), greedy
+        )
 
     def mixer(self, network: nn.Module) -> TensorDictSequential:
         """The team's value, as `QMixerLoss` needs.
@@ -206,7 +217,7 @@ class Wiring:
         """Add what losses read under "next": per-agent flags and the training rewards.
 
         A death ends that agent's return, a birth starts another, and a truncation lets the
-        living bootstrap. Each reward component stays as it was.
+        living bootstrap. Each reward component stays as it was. Unbounded axes are padded.
 
         Args:
             batch: Collected steps, of any batch shape.
@@ -221,7 +232,8 @@ class Wiring:
         if not isinstance(batch, TensorDictBase) or "next" not in batch.keys():
             hint = "pass a rollout or a collector's batch"
             raise refusal('expected a tensordict with "next"', hint, code="bad_argument")
-        keys, batch = self.keys, batch.copy()
+        unbounded = [leaf.key for leaf in self.layout.leaves.values() if UNBOUNDED in leaf.shape]
+        keys, batch = self.keys, pad_transitions(batch, unbounded) if unbounded else batch.copy()
         after, alive = batch["next"], batch[keys.alive] if keys.alive else None
         done, terminated = self._flag(after, keys.done), self._flag(after, keys.terminated)
         if alive is not None:
@@ -309,21 +321,6 @@ class Wiring:
         each: Tensor = root.unsqueeze(-2).expand(*after.shape, self.agents, 1)
         return each.clone() if own is None else each | own
 
-    def _with_masks(self, keys: Sequence[Key]) -> list[Leaf]:
-        leaves = [self.layout.leaves[key] for key in keys]
-        return [*leaves, *(self.layout.leaves[leaf.mask] for leaf in leaves if leaf.mask)]
-
-    def _observed(self) -> list[Leaf]:
-        if not self.keys.observations:
-            hint = "give it observe=; shared observations are a critic's state"
-            raise refusal("the group observes nothing", hint, (self.group,), "bad_argument")
-        return self._with_masks(self.keys.observations)
-
-    def _state(self) -> Vector | Pooled:
-        if self.keys.shared:
-            return Vector(self._with_masks(self.keys.shared))
-        return Pooled(Vector(self._observed()), self.keys.alive)
-
     def _sample_spec(self) -> Composite:
         """One env's spec of the sample, from which SAC works out its target entropy."""
         if len(self._actions) == 1:
@@ -331,52 +328,3 @@ class Wiring:
         else:
             spec = Unbounded((self.agents, self.action_width))
         return Composite({self._sample[1:]: spec}, shape=(self.agents,))
-
-    def _structure(self, central: bool) -> dict[Key, Key]:
-        """Each key that a structured network reads, and its place in the network's dict."""
-        paths = {leaf.key: leaf.key[1:] for leaf in self._observed()}
-        if self.keys.alive:
-            paths[self.keys.alive] = self.keys.alive[1:]
-        shared = self._with_masks(self.keys.shared) if central else []
-        if shared and any(path[0] == "shared" for path in paths.values()):
-            message = "a central critic gets the shared observations under this name"
-            raise refusal(message, "rename the feature", (self.group, "shared"), "bad_argument")
-        return paths | {leaf.key: ("shared", *leaf.key) for leaf in shared}
-
-    def _network(
-        self,
-        parts: Sequence[nn.Module],
-        out_key: Key,
-        inputs: Inputs,
-        central: bool = False,
-        action: Key | None = None,
-    ) -> TensorDictSequential:
-        """Plain modules are chained; a TensorDict module, such as a `Memory`, keeps its keys."""
-        if inputs not in ("flat", "structured"):
-            hint = did_you_mean(inputs, ("flat", "structured"))
-            raise refusal(f"inputs cannot be {inputs!r}", hint, code="bad_argument")
-        if not parts or (inputs == "structured" and hasattr(parts[0], "out_keys")):
-            hint = "start the network with an nn.Module that takes the inputs"
-            raise refusal("nothing reads the inputs", hint, code="bad_argument")
-        chain: list[Any] = []
-        if inputs == "structured":
-            paths = self._structure(central)
-            parts = [Structured(parts[0], paths), *parts[1:]]
-            reads = [*paths, action] if action else list(paths)
-        else:
-            reader = self.inputs()
-            if central or action:
-                own, state = Vector(self._observed()), self._state() if central else None
-                reader = CriticInputs(own, state, action, (self.group, "critic_inputs"))
-            chain, reads = [reader], reader.out_keys
-        for i, (part, following) in enumerate(zip(parts, [*parts[1:], None])):
-            written = out_key if following is None else (self.group, f"{out_key[-1]}_hidden{i}")
-            if isinstance(following, Memory):
-                known = {*self.layout.leaves, *(key for done in chain for key in done.out_keys)}
-                written = written if following.in_keys[0] in known else following.in_keys[0]
-            keyed = part if hasattr(part, "out_keys") else TensorDictModule(part, reads, [written])
-            chain.append(keyed)
-            reads = chain[-1].out_keys[:1]
-        if out_key not in chain[-1].out_keys:
-            chain.append(TensorDictModule(nn.Identity(), reads, [out_key]))
-        return TensorDictSequential(*chain)
