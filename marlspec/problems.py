@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from marlspec._frames import user_frames
 from marlspec._html import problem_html
 
 Key = tuple[str, ...]
@@ -18,9 +19,24 @@ Key = tuple[str, ...]
 class Problem:
     """One cause of trouble. `code` is stable; docs/codes.md lists them all.
 
-    >>> print(Problem("missing_key", "it was not returned", ("agents", "reward"), "return it"))
-    agents.reward: it was not returned
-      hint      return it
+    Attributes:
+        code: The kind of fault, such as "missing_env_axis".
+        message: What is wrong.
+        key: The entry at fault, as a tuple of names.
+        hint: How to mend it.
+        severity: "error" or "warning".
+        location: The file and line at fault, where they are known.
+        context: Who produced the value, and when.
+        expected: The declared dtype and axes.
+        got: The dtype and shape that were found.
+        reproduce: The sizes and steps that show the fault.
+        traceback: The user's frames, if an exception was raised.
+        check: The check that found it, as in `Report.ran`.
+
+    Example:
+        >>> print(Problem("missing_key", "it was not returned", ("agents", "reward"), "return it"))
+        agents.reward: it was not returned
+          hint      return it
     """
 
     code: str
@@ -29,12 +45,12 @@ class Problem:
     hint: str = ""
     severity: Literal["error", "warning"] = "error"
     location: tuple[str, int] | None = None
-    context: str = ""  # who produced the value, and when
+    context: str = ""
     expected: str = ""
     got: str = ""
     reproduce: str = ""
     traceback: str = ""
-    check: str = ""  # the check that found it, as in `Report.ran`
+    check: str = ""
 
     @property
     def headline(self) -> str:
@@ -71,7 +87,11 @@ def _show_line(file: str, line: int) -> str:
 
 
 class SpecError(ValueError):
-    """A description, a tensor or an env is wrong; `problems` lists every cause found."""
+    """A description, a tensor or an env is wrong; `problems` lists every cause found.
+
+    Attributes:
+        problems: A `Problem` for each cause.
+    """
 
     def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = list(problems)
@@ -83,6 +103,23 @@ class SpecError(ValueError):
 
     def _repr_html_(self) -> str:
         return "".join(problem._repr_html_() for problem in self.problems)
+
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows when this is raised: the user's frames, then the problems."""
+        lines = []
+        for frame in user_frames(self):
+            place = _show_line(frame.filename, frame.lineno or 0).replace("\n", "\n    ")
+            lines.append(_coloured(f"in {frame.name}, ", "32") + _coloured(place, "0"))
+        for problem in self.problems:
+            headline, _, details = str(problem).partition("\n")
+            title = _coloured(f"SpecError {problem.code} ", "1;31") + _coloured(headline, "1")
+            lines += [title, _coloured(details, "36")]
+        return lines
+
+
+def _coloured(text: str, style: str) -> str:
+    shown = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    return f"\x1b[{style}m{shown}\x1b[0m"
 
 
 def refusal(message: str, hint: str, key: Key | None = None, code: str = "bad_layout") -> SpecError:

@@ -124,3 +124,62 @@ def stand_in(env: EnvBase, batch_size: Any, replaced: dict[str, Any]) -> Any:
         vars(double)[table] = {k: v for k, v in vars(env)[table].items() if k not in replaced}
     vars(double).update(replaced)
     return double
+
+
+class WrappingEnv(EnvBase, metaclass=_Portable):
+    """An env that stands for another: the same specs, seeds, saved state and attributes."""
+
+    def __init__(self, env: EnvBase) -> None:
+        starts_done = may_start_done(env)
+        super().__init__(
+            device=env.device, batch_size=env.batch_size, allow_done_after_reset=starts_done
+        )
+        self.base_env = env
+        self._share_specs()
+
+    def _share_specs(self) -> None:
+        env = self.base_env
+        self.__dict__.update(_input_spec=env.input_spec, _output_spec=env.output_spec)
+        self.empty_cache()
+
+    def step_base(self, tensordict: TensorDictBase) -> Any:
+        return self.base_env._step(tensordict)
+
+    def reset_base(self, tensordict: TensorDictBase | None, options: dict[str, Any]) -> Any:
+        return self.base_env._reset(tensordict, **options)
+
+    def _reset_proc_data(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        return self.base_env._reset_proc_data(tensordict, tensordict_reset)
+
+    def _set_seed(self, seed: int | None) -> None:
+        self.base_env._set_seed(seed)
+
+    def set_seed(self, seed: int | None = None, static_seed: bool = False) -> Any:
+        return self.base_env.set_seed(seed, static_seed)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.base_env.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.base_env.load_state_dict(*args, **kwargs)
+
+    def to(self, device: Any) -> Any:
+        self.base_env = self.base_env.to(device)
+        self.__dict__["_device"] = self.base_env.device
+        self._share_specs()
+        return self
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self.base_env.close(raise_if_closed=raise_if_closed)
+        self.is_closed = True
+
+    def __del__(self) -> None:
+        """Whoever else holds the base env may go on with it."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "base_env":
+                raise
+            return getattr(self.base_env, name)

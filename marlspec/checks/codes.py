@@ -7,7 +7,7 @@ from collections.abc import Collection
 from marlspec.problems import did_you_mean, refusal
 
 CODES = """
-bad_layout bad_argument bad_state bad_file too_long
+bad_layout bad_argument bad_state bad_file too_long untraceable
 missing_env_axis missing_agent_axis swapped_axes missing_trailing_one extra_axis wrong_encoding
 wrong_shape wrong_dtype wrong_device not_a_tensor unknown_key missing_key
 out_of_range non_finite illegal_action empty_mask done_mismatch done_after_reset

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDictBase
@@ -25,6 +26,7 @@ class Dynamics:
     """Calls one env's hooks. It holds nothing of its own, and is made anew for each call."""
 
     holds_state = False  # whether the game's state is in the carry
+    state_hint = "the state is a dict of tensors that start with the env axes and keep their form"
 
     def __init__(self, env: Any, plan: StepPlan) -> None:
         self.env, self.plan = env, plan
@@ -58,6 +60,12 @@ class Dynamics:
     def reset_request(self, done: Tensor) -> TensorDictBase | None:
         """The `source` of an automatic reset."""
         return None
+
+    def as_written(
+        self, validator: Validator, values: Mapping[Key, Any]
+    ) -> tuple[Validator, Mapping[Key, Any]]:
+        """Expected and returned forms in the terms of the hooks' author, for a message."""
+        return validator, values
 
     def check_loaded(self, carry: Carry) -> Carry:
         """A saved carry, ready to go on from, or a `SpecError` if its state does not fit."""

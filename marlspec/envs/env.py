@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
 
 from marlspec._compat.env_base import HookedEnv, rollout_policy, sample_actions_with
 from marlspec.envs.drivers import saving
@@ -24,6 +24,8 @@ from marlspec.envs.plan import StepPlan
 from marlspec.envs.ported import PortedDynamics, validate_calls, written
 from marlspec.envs.preflight import preflight
 from marlspec.envs.random_policy import needs_own_sampler
+from marlspec.envs.rendering import takes
+from marlspec.layout.axes import whole
 from marlspec.layout.layout import Layout
 from marlspec.layout.specs import Device, build_specs
 from marlspec.problems import refusal
@@ -60,6 +62,21 @@ def _eager_driver(env: Env) -> Driver:
     return driver
 
 
+def _batches(
+    env: Env, policy: Callable[[Any], Any], steps: int, last: TensorDictBase | None
+) -> Iterator[TensorDictBase]:
+    while True:
+        exploring = exploration_type() or ExplorationType.RANDOM
+        with torch.no_grad(), set_exploration_type(exploring):
+            start = env.reset() if last is None else env.maybe_reset(env.step_mdp(last.clone()))
+            batch, last = driver_of(env).run(env, steps, policy, start)
+        driver_of(env).settle(env)
+        episode = driver_of(env).carry.episode
+        yield batch
+        if driver_of(env).carry.episode is not episode:  # the env has moved on from `last`
+            last = None
+
+
 def _keeps_the_loop(cls: type[Env]) -> bool:
     """A subclass that replaces one of these needs TorchRL's own loop, which calls them."""
     return (
@@ -87,6 +104,7 @@ class Env(HookedEnv):
     Attributes:
         layout: The description that the specs and the validation come from.
         promises: Facts that `check` must find true, such as "alike" or "zero_sum".
+        renders: Whether the class can draw one of its envs, with `render(index=0)`.
 
     Raises:
         SpecError: If there is no layout, or an option or a size is not known.
@@ -111,12 +129,15 @@ class Env(HookedEnv):
 
     layout: Layout
     promises: Collection[str] = ()
+    renders = False
     __marlspec_dynamics__: ClassVar[type[Dynamics]] = PortedDynamics
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         validate_calls(cls, "_step", _checked_step)
         validate_calls(cls, "_reset", _checked_reset)
+        if "renders" not in vars(cls) and hasattr(cls, "render"):
+            cls.renders = takes(cls.render, index=0)
         layout = vars(cls).get("layout")
         if isinstance(layout, Layout) and cls.rand_action is not _sampler_for(cls, layout):
             cls.rand_action = _sampler_for(cls, layout)  # type: ignore[method-assign]
@@ -186,7 +207,7 @@ class Env(HookedEnv):
             A tensordict, which is validated when the hook returns it.
         """
         plan = driver_of(self).plan
-        results = plan.results(reward, terminated, truncated, info)
+        results = plan.results(reward, terminated, truncated, info, plan.flag)
         values = plan.pad(plan.observed.read(observations, {}) | results)
         return loose_tensordict(nest(values), self.layout, plan.device)
 
@@ -218,6 +239,29 @@ class Env(HookedEnv):
             data = super().rollout(max_steps, policy, callback, **options)
         driver_of(self).settle(self)
         return data
+
+    def collect(
+        self, policy: Any = None, steps: int = 100, after: TensorDictBase | None = None
+    ) -> Iterator[TensorDictBase]:
+        """Batches without end, each going on from the last.
+
+        As in a `Collector`, the policy runs without gradients, and explores unless an
+        exploration type is set. Changes to its weights take effect in the next batch. If the env
+        is used between two batches, say for an evaluation, the next one starts with a reset.
+
+        Args:
+            policy: A TorchRL policy; by default, random legal actions.
+            steps: The length of each batch.
+            after: The last step of the batch to go on from, `batch[..., -1]`, with the env in the
+                state that it had then. By default the env is reset.
+
+        Returns:
+            An iterator of `[env, time]` tensordicts, as `rollout(break_when_any_done=False)` gives.
+
+        Raises:
+            SpecError: At a bad action or output, before its batch is handed out.
+        """
+        return _batches(self, rollout_policy(self, policy, False), whole(steps, "steps"), after)
 
     def compile(self, **options: Any) -> Env:  # type: ignore[override]
         """Run the subclass's `_step` through `torch.compile`; validation stays as it is.

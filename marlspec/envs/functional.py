@@ -13,6 +13,7 @@ from marlspec.envs.env import Env
 from marlspec.envs.gate import Gate
 from marlspec.envs.hooks import HookDynamics, Step, start_anew
 from marlspec.envs.packing.dicts import nest, own
+from marlspec.envs.rendering import by_index
 from marlspec.layout.axes import whole
 from marlspec.problems import refusal
 
@@ -26,6 +27,9 @@ class FunctionalEnv(Env):
     The state is a dict, nested or not, of tensors that start with the env axes. marlspec holds
     it, and takes care of partial resets, the time limit, seeding and aliasing. The constructor
     is that of `Env`.
+
+    An optional hook, `render(self, state)`, draws one env's state as a `[height, width, 3]` uint8
+    image. Call it as `env.render(index=0)`.
 
     Example:
         >>> import marlspec as ms, torch
@@ -53,6 +57,8 @@ class FunctionalEnv(Env):
                 hint = "write initial, transition and observe, or subclass ms.Env instead"
                 message = f"{cls.__name__}.{name} would never be called"
                 raise refusal(message, hint, code="bad_argument")
+        if (render := getattr(cls, "render", None)) is not (indexed := by_index(render)):
+            cls.render = indexed
         super().__init_subclass__(**kwargs)
 
     def initial(self) -> Mapping[str, Any]:

@@ -63,10 +63,13 @@ class Gate:
         return validator.admit(values)
 
     def check_forms(
-        self, validator: Validator, values: Raw, phase: str, chosen: EnvMask | None
+        self, validator: Validator, values: Mapping[Key, Any], phase: str, chosen: EnvMask | None
     ) -> None:
-        if not validator.well_formed(values):
-            self.refuse(validator, values, phase, chosen, strict=phase != "actions")
+        if validator.well_formed(values):
+            return
+        if phase != "actions":
+            validator, values = self.dynamics.as_written(validator, values)
+        self.refuse(validator, values, phase, chosen, strict=phase != "actions")
 
     def check_values(
         self, validator: Validator, values: Values, phase: str, chosen: EnvMask | None
@@ -77,8 +80,8 @@ class Gate:
         """`hook` is the method that returned the state; empty if it was given to `reset`."""
         if not form.well_formed(state):
             context = f"the state {self.context(phase, None, hook)}" if hook else "given to reset"
-            hint = "the state is a dict of tensors that start with the env axes and keep their form"
-            problems = form.problems(state)
+            written, shown = self.dynamics.as_written(form, state) if hook else (form, state)
+            problems, hint = written.problems(shown), self.dynamics.state_hint
             raise SpecError(replace(p, context=context, hint=f"{p.hint}\n{hint}") for p in problems)
 
     def refuse(

@@ -77,7 +77,7 @@ class HookDynamics(Dynamics):
             state = state | plan.plain.read(options["state"], {})
             self._check(gate, form, state, "reset", "")
         state = own(state) if chosen is None else self._merged(chosen, state, carry.state)
-        return state, form, plan.pad(self.observe(gate, state, "reset"))
+        return state, form, plan.pad(self.observe(gate, state))
 
     def step(
         self,
@@ -89,7 +89,7 @@ class HookDynamics(Dynamics):
     ) -> tuple[Values, Raw]:
         state, results = self.transition(gate, own(carry.state), actions)
         self._check(gate, carry.form, state, "step", "transition")
-        raw = self.plan.pad(self.observe(gate, state, "step") | results)
+        raw = self.plan.pad(self.observe(gate, state) | results)
         return state if chosen is None else self._merged(chosen, state, carry.state), raw
 
     # Each hook, from flat values to flat values
@@ -100,7 +100,7 @@ class HookDynamics(Dynamics):
     def restart(self, gate: Gate, state: Values) -> Raw:
         return self.plan.plain.read(self.env.restart(nest(state)), {})
 
-    def observe(self, gate: Gate, state: Values, phase: str) -> Raw:
+    def observe(self, gate: Gate, state: Values) -> Raw:
         return self.plan.observed.read(self.env.observe(nest(state)), {})
 
     def transition(self, gate: Gate, state: Values, actions: Values) -> tuple[Raw, Raw]:
@@ -111,7 +111,11 @@ class HookDynamics(Dynamics):
             message, hint = f"expected an ms.Step, got {type(step).__name__}", "return ms.Step(...)"
             context = gate.context("step", None, "transition")
             raise SpecError([Problem("bad_state", message, None, hint, context=context)])
-        return self.plan.plain.read(step.state, {}), self.plan.results(*step[1:])
+        return self.plan.plain.read(step.state, {}), self.plan.results(*step[1:], self.flag)
+
+    def flag(self, value: bool) -> Tensor:
+        """A flag that a hook gave as True or False."""
+        return self.plan.flag(value)
 
     def hook(self, phase: str, key: Key | None) -> str:
         leaf = self.plan.layout.leaves.get(key or ())
@@ -126,7 +130,7 @@ class HookDynamics(Dynamics):
         try:
             self._check(gate, form, carry.state, "reset", "")
             with keeping_random_state():
-                raw = plan.pad(self.observe(gate, own(carry.state), "reset"))
+                raw = plan.pad(self.observe(gate, own(carry.state)))
             plan.fill_info(raw)
             gate.check_forms(plan.reset, raw, "reset", None)
         except Exception as error:

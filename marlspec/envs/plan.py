@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -97,7 +97,9 @@ class StepPlan:
     def __deepcopy__(self, memo: Any) -> StepPlan:
         return self
 
-    def results(self, reward: Any, terminated: Any, truncated: Any, info: Any) -> dict[Key, Any]:
+    def results(
+        self, reward: Any, terminated: Any, truncated: Any, info: Any, flag: Callable[[bool], Any]
+    ) -> dict[Key, Any]:
         """What a step returns beside its observations, as flat values not yet checked."""
         values: dict[Key, Any] = {}
         if reward is not None:
@@ -105,12 +107,12 @@ class StepPlan:
         if info is not None:
             self.informed.read(info, values)
         if terminated is not None:
-            values[TERMINATED] = self._flag(terminated) if type(terminated) is bool else terminated
+            values[TERMINATED] = flag(terminated) if type(terminated) is bool else terminated
         if truncated is not None:
-            values[TRUNCATED] = self._flag(truncated) if type(truncated) is bool else truncated
+            values[TRUNCATED] = flag(truncated) if type(truncated) is bool else truncated
         return values
 
-    def _flag(self, value: bool) -> torch.Tensor:
+    def flag(self, value: bool) -> torch.Tensor:
         return torch.full_like(self.episodes.false, value)
 
     def pad(self, values: dict[Key, Any]) -> dict[Key, Any]:

@@ -4,5 +4,6 @@ from marlspec.examples.fuel_market import FuelMarket
 from marlspec.examples.predator_prey import PredatorPrey
 from marlspec.examples.swarm import Swarm
 from marlspec.examples.tic_tac_toe import TicTacToe
+from marlspec.examples.vmap_swarm import VmapSwarm
 
-__all__ = ["FuelMarket", "PredatorPrey", "Swarm", "TicTacToe"]
+__all__ = ["FuelMarket", "PredatorPrey", "Swarm", "TicTacToe", "VmapSwarm"]

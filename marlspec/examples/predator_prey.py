@@ -11,6 +11,7 @@ import marlspec as ms
 
 SIDE = 9
 MOVES = ((0, 0), (1, 0), (-1, 0), (0, 1), (0, -1))
+CELL, BLUE, ORANGE = 16, (0, 114, 178), (213, 94, 0)  # a cell's side in pixels, and two colours
 
 
 class PredatorPrey(ms.FunctionalEnv):
@@ -74,6 +75,13 @@ class PredatorPrey(ms.FunctionalEnv):
             },
             "state": hunted,
         }
+
+    def render(self, state: dict[str, Any]) -> Tensor:
+        image = torch.full((SIDE, SIDE, 3), 245, dtype=torch.uint8)
+        prey, alive = state["prey"].cpu(), state["alive"].squeeze(-1).cpu()
+        for cells, colour in ((prey[alive], BLUE), (state["predators"].cpu(), ORANGE)):
+            image[cells[:, 0], cells[:, 1]] = torch.tensor(colour, dtype=torch.uint8)
+        return image.repeat_interleave(CELL, 0).repeat_interleave(CELL, 1)
 
     def _inside(self, cells: Tensor) -> Tensor:
         targets = cells.unsqueeze(-2) + self.moves

@@ -3,38 +3,15 @@
 from __future__ import annotations
 
 import ast
-import functools
 import inspect
 import linecache
-import sysconfig
 import traceback
 from collections.abc import Collection, Iterable
-from pathlib import Path
 from types import FrameType
 
-import numpy
-import tensordict
-import torch
-import torchrl
+from marlspec._frames import owner
 
 Location = tuple[str, int]
-
-_PACKAGE = Path(__file__).resolve().parents[2]
-_LIBRARIES = [Path(m.__file__ or "").resolve().parent for m in (torch, torchrl, tensordict, numpy)]
-_STANDARD = Path(sysconfig.get_path("stdlib")).resolve()
-
-
-@functools.cache
-def _owner(file: str) -> str:
-    path = Path(file).resolve()
-    if path.is_relative_to(_PACKAGE / "examples"):
-        return "user"
-    if path.is_relative_to(_PACKAGE / "checks"):
-        return "checker"
-    standard = path.is_relative_to(_STANDARD) and "site-packages" not in path.parts
-    generated = file.startswith(("<frozen", "<string>", "<lambda>"))
-    inside = any(map(path.is_relative_to, (_PACKAGE, *_LIBRARIES)))
-    return "library" if standard or generated or inside else "user"
 
 
 class UserCode:
@@ -45,14 +22,14 @@ class UserCode:
 
     def holds(self, frame: FrameType) -> bool:
         file = frame.f_code.co_filename
-        return file in self.files or _owner(file) == "user"
+        return file in self.files or owner(file) == "user"
 
     def current(self) -> Location | None:
         """The user's line that is running now, under a call from the checker."""
         frame = inspect.currentframe()
-        while frame and _owner(frame.f_code.co_filename) == "checker":
+        while frame and owner(frame.f_code.co_filename) == "checker":
             frame = frame.f_back
-        while frame and _owner(frame.f_code.co_filename) != "checker":
+        while frame and owner(frame.f_code.co_filename) != "checker":
             if self.holds(frame):
                 return frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back

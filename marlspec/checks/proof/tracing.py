@@ -25,7 +25,7 @@ from marlspec.envs.gate import Gate
 from marlspec.envs.plan import StepPlan
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
-from marlspec.problems import dotted
+from marlspec.problems import Key, dotted
 from marlspec.validation.rules import DONE
 from marlspec.validation.validator import Validator
 
@@ -158,7 +158,7 @@ class _SymbolicGate(Gate):
     def admit(self, validator: Validator, values: Raw) -> None:
         return None
 
-    def check_forms(self, validator: Validator, values: Raw, *_: Any) -> None:
+    def check_forms(self, validator: Validator, values: Mapping[Key, Any], *_: Any) -> None:
         for key, value in values.items():
             leaf = validator.leaves[key]
             pairs = zip(value.shape, leaf.shape, strict=True)

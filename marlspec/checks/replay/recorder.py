@@ -16,7 +16,7 @@ from torchrl.envs import EnvBase, SerialEnv, TransformedEnv
 from marlspec._compat.tracing import refused_entry
 from marlspec.checks.blame.frames import UserCode, describe
 from marlspec.checks.blame.tape import Tape, Value
-from marlspec.checks.replay.specs import EnvSpecs
+from marlspec.checks.replay.specs import EnvSpecs, reset_rows
 from marlspec.checks.replay.validator import OutputValidator
 from marlspec.checks.runner import Skip
 from marlspec.layout.leaves import Leaf
@@ -122,7 +122,7 @@ class CallRecorder:
                 before, inputs, specs.read(given) if phase == "step" else {}, name
             )
             self._held.append(held | {("output_overwritten", k): v for k, v in values.items()})
-        rows = _reset_rows(inputs, specs.batch_size) if phase == "reset" else None
+        rows = reset_rows(inputs, specs.batch_size) if phase == "reset" else None
         with own_work():
             problems = list(validator.problems(output, values, phase, rows))
         for problem in problems:
@@ -208,12 +208,6 @@ def _named(
     fitting = [x for x in leaves.values() if x.key[-1] == name and x.shape[: x.lead] == batch]
     problem = form_problem(fitting[0], value) if len(fitting) == 1 else None
     return (problem, fitting[0]) if problem else None
-
-
-def _reset_rows(inputs: dict[Key, Any], batch: torch.Size) -> Tensor | None:
-    masks = [value for key, value in inputs.items() if key[-1] == "_reset"]
-    mask = inputs.get(("_reset",), masks[0] if masks else None)
-    return None if mask is None else mask.reshape(*batch, -1).any(-1)
 
 
 def _is_dense(value: Any) -> TypeGuard[Tensor]:

@@ -141,6 +141,13 @@ class EnvSpecs:
         return found, best > 1
 
 
+def reset_rows(inputs: dict[Key, Any], batch: torch.Size) -> torch.Tensor | None:
+    """The envs that a reset with these inputs restarts; None for all."""
+    masks = [value for key, value in inputs.items() if key[-1] == "_reset"]
+    mask = inputs.get(("_reset",), masks[0] if masks else None)
+    return None if mask is None else mask.reshape(*batch, -1).any(-1)
+
+
 def _stacks(spec: TensorSpec, prefix: Key) -> Iterator[tuple[Key, int]]:
     if isinstance(spec, StackedComposite):
         yield prefix, spec.stack_dim

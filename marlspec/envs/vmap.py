@@ -1,0 +1,127 @@
+"""The env whose hooks are written for one env; `torch.vmap` adds the env axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from marlspec.envs.dynamics import Raw
+from marlspec.envs.episodes import Values
+from marlspec.envs.functional import FunctionalEnv
+from marlspec.envs.gate import Gate
+from marlspec.envs.hooks import HookDynamics
+from marlspec.envs.untraceable import LastCall, untraceable
+from marlspec.problems import Key
+from marlspec.validation.rules import TERMINATED, TRUNCATED
+from marlspec.validation.validator import Validator
+
+Hook = Callable[..., tuple[Raw, ...]]
+
+
+class VmapDynamics(HookDynamics):
+    state_hint = "the state is a dict of tensors that keep their form"
+
+    def initial(self, gate: Gate) -> Raw:
+        return self._mapped("initial", lambda: (HookDynamics.initial(self, gate),))[0]
+
+    def restart(self, gate: Gate, state: Values) -> Raw:
+        return self._mapped("restart", lambda s: (HookDynamics.restart(self, gate, s),), state)[0]
+
+    def observe(self, gate: Gate, state: Values) -> Raw:
+        return self._mapped("observe", lambda s: (HookDynamics.observe(self, gate, s),), state)[0]
+
+    def transition(self, gate: Gate, state: Values, actions: Values) -> tuple[Raw, Raw]:
+        def one(state: Values, actions: Values) -> tuple[Raw, Raw]:
+            return HookDynamics.transition(self, gate, state, actions)
+
+        new, results = self._mapped("transition", one, state, actions)
+        envs = self.plan.layout.batch_size
+        for key in (TERMINATED, TRUNCATED):
+            if isinstance(flag := results.get(key), Tensor) and flag.ndim == len(envs):
+                results[key] = flag.unsqueeze(-1)
+        return new, results
+
+    def flag(self, value: bool) -> Tensor:
+        return self.plan.episodes.false.new_full((), value)
+
+    def as_written(
+        self, validator: Validator, values: Mapping[Key, Any]
+    ) -> tuple[Validator, Mapping[Key, Any]]:
+        leaves = [leaf.under(()) for leaf in validator.leaves.values()]
+        optional = validator.leaves.keys() - set(validator.required)
+        first = _first_env(values, len(self.plan.layout.batch_size))
+        return Validator(leaves, (), validator.device, optional), first
+
+    def _mapped(self, name: str, hook: Hook, *inputs: Values) -> tuple[Raw, ...]:
+        rank = len(self.plan.layout.batch_size)
+        try:
+            return self._over_envs(hook, inputs)
+        except RuntimeError as error:
+            # A plain bug fails for one env too, and is best shown as it is.
+            hook(*(_first_env(part, rank) for part in inputs))
+            try:
+                with LastCall() as last:
+                    self._over_envs(hook, inputs)
+            except RuntimeError as again:
+                context = f"in {type(self.env).__name__}.{name}, which runs under torch.vmap"
+                raise untraceable(again, last.function, context) from error
+            raise
+
+    def _over_envs(self, hook: Hook, inputs: tuple[Values, ...]) -> tuple[Raw, ...]:
+        """Only tensors can leave `vmap`. Anything else goes round it, for the gate to name."""
+        keys = [list(part) for part in inputs]
+        results: list[Raw] = []
+
+        def one_env(env: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+            given = iter(tensors)
+            results.extend(hook(*({key: next(given) for key in part} for part in keys)))
+            return env, *(v for part in results for v in part.values() if isinstance(v, Tensor))
+
+        mapped = one_env
+        for _ in self.plan.layout.batch_size:
+            mapped = torch.vmap(mapped, randomness="different")
+        tensors = (value for part in inputs for value in part.values())
+        outputs = iter(mapped(self.plan.episodes.false, *tensors)[1:])
+        return tuple(
+            {key: next(outputs) if isinstance(v, Tensor) else v for key, v in part.items()}
+            for part in results
+        )
+
+
+def _first_env(values: Mapping[Key, Any], rank: int) -> dict[Key, Any]:
+    return {
+        key: value[(0,) * rank] if isinstance(value, Tensor) and value.ndim >= rank else value
+        for key, value in values.items()
+    }
+
+
+class VmapEnv(FunctionalEnv):
+    """A `FunctionalEnv` whose hooks see one env, so there is no env axis to get wrong.
+
+    Random draws differ between envs, and `terminated` and `truncated` are each one boolean.
+    Python cannot branch on a tensor's value in a hook: use `torch.where`. Outside the hooks, as
+    in `state` and `reset(state=...)`, tensors start with the env axes.
+
+    Example:
+        >>> import marlspec as ms, torch
+        >>> class Walk(ms.VmapEnv):
+        ...     layout = ms.Layout(envs=8).group("walkers", 3, observe=ms.Real(1), act=ms.Real(1))
+        ...     def initial(self):
+        ...         return {"x": torch.randn(*self.shape_of("walkers"), 1)}
+        ...     def transition(self, state, action):
+        ...         x = state["x"] + action["walkers"]
+        ...         return ms.Step({"x": x}, reward=-x.abs(), terminated=x.max() > 9)
+        ...     def observe(self, state):
+        ...         return state["x"]
+        >>> Walk().reset()["walkers", "observation"].shape
+        torch.Size([8, 3, 1])
+    """
+
+    __marlspec_dynamics__ = VmapDynamics
+
+    def shape_of(self, group: str) -> torch.Size:
+        """`[agent]` for a group."""
+        return self.layout.shape_of(group)[-1:]
