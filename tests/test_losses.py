@@ -100,6 +100,17 @@ def test_dqn(double, recurrent):
     assert_living_equal(setup.fit(loss)(batch)["loss"], expected**2)
 
 
+@pytest.mark.parametrize("order", ["flattened", "shuffled"])
+def test_frames_out_of_sequence_go_on_from_their_stored_memory(order):
+    setup = Setup(CHOICE, True)
+    network = setup.wiring.q_network(*setup.network())
+    loss = setup.fit(objectives.DQNLoss(network, action_space="categorical", **EACH))
+    batch = setup.collect(network)
+    chosen = torch.randperm(18) if order == "shuffled" else torch.arange(18)
+    expected = loss(batch.copy())["loss"].flatten(0, 1)[chosen]
+    torch.testing.assert_close(loss(batch.reshape(-1)[chosen])["loss"], expected)
+
+
 @both
 def test_qmix_leaves_the_dead_out_of_values_and_rewards(recurrent):
     setup = Setup(CHOICE, recurrent)
@@ -211,6 +222,8 @@ def test_q_learning_takes_each_encoding_and_breaks_ties(act):
     loss = wiring.configure(objectives.DQNLoss(network, action_space=space))
     loss.make_value_estimator(gamma=GAMMA)
     assert loss(batch.copy())["loss"] == (4 - 1 - 2) ** 2
+    if act.axes:  # TorchRL 0.11's QMixerLoss cannot index by a slot axis
+        return
     mixer = wiring.mixer(QMixer((wiring.state_width,), 4, 3, "cpu"))
     loss = wiring.configure(objectives.QMixerLoss(network, mixer, action_space=space))
     assert loss(batch)["loss"].isfinite()

@@ -8,12 +8,20 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torchrl.modules import set_recurrent_mode
-from torchrl.objectives import DDPGLoss, DiscreteSACLoss, DQNLoss, QMixerLoss, SACLoss, TD3Loss
+from torchrl.objectives import (
+    DDPGLoss,
+    DiscreteSACLoss,
+    DQNLoss,
+    LossModule,
+    QMixerLoss,
+    SACLoss,
+    TD3Loss,
+)
 from torchrl.objectives.value import ValueEstimatorBase
 
 from marlspec.layout.layout import Layout
 from marlspec.problems import Key, dotted, refusal
-from marlspec.sequences.memory import memories
+from marlspec.sequences.memory import Memory, memories
 
 TEAM_REWARD = ("team_reward",)
 PER_TEAM = "per_team"  # marks the output of a loss that has one term for the whole team
@@ -49,6 +57,8 @@ def configure(module: Any, layout: Layout, group: str, action: Key, reward: Key)
         if memories(module.value_network):
             # In step mode it would clear the memory at each episode's second step too.
             module.forward, module.deactivate_vmap = set_recurrent_mode(True)(module.forward), True
+    if isinstance(module, LossModule) and _memories_of(module):
+        module.register_forward_pre_hook(_mark_jumps)
     for option in ("normalize_advantage", "average_gae"):
         if keys.alive and getattr(module, option, False):
             message = f"{option}=True counts the dead of {group!r}: use Wiring.normalize_advantage"
@@ -84,6 +94,34 @@ def _refuse_misfits(loss: Any, layout: Layout, group: str) -> None:
                 message = f"{name} gives its critic only the actor's keys, which lack {key!r}"
                 hint = "add that key to actor.in_keys before building the loss, or use SACLoss"
                 raise refusal(message, hint, code="bad_argument")
+
+
+def _memories_of(loss: LossModule) -> list[Memory]:
+    """A loss keeps its networks as plain attributes, where `modules()` does not look."""
+    return [memory for part in (loss, *vars(loss).values()) for memory in memories(part)]
+
+
+def _mark_jumps(loss: LossModule, arguments: tuple[Any, ...]) -> None:
+    """Make each frame that does not follow the one before it go on from its stored memory.
+
+    A loss takes the last batch axis for time, even if its frames were shuffled or flattened.
+    """
+    batch = arguments[0] if arguments else None
+    if not isinstance(batch, TensorDictBase) or not batch.ndim or "is_init" not in batch.keys():
+        return
+    jumps, later, earlier = torch.zeros_like(batch["is_init"]), batch[..., 1:], batch[..., :-1]
+    for memory in _memories_of(loss):
+        key = memory.state_keys[0]
+        given, left = later.get(key, None), earlier.get(("next", *key), None)
+        if given is not None and left is not None:
+            jumps[..., 1:, 0] |= (given != left).flatten(batch.ndim).any(-1)
+    if (real := batch.get("mask", None)) is not None and real.shape == batch.shape:
+        jumps &= real.unsqueeze(-1)
+    follows_an_end = earlier.get(("next", "done"), False) & later["is_init"]
+    jumps[..., 1:, :] &= ~follows_an_end
+    if jumps.any():
+        batch["is_init"] = batch["is_init"] | jumps
+        batch["next", "is_init"] = batch.get(("next", "is_init"), False) | jumps
 
 
 def _mark_per_team(loss: Any, arguments: Any, losses: Any) -> None:
