@@ -36,7 +36,7 @@ def experiment_on(task, algorithm, model, tmp_path):
 
     config = experiment.ExperimentConfig.get_from_yaml()
     vars(config).update(
-        max_n_iters=2, max_n_frames=None, loggers=["csv"], render=True, save_folder=tmp_path
+        max_n_iters=2, max_n_frames=None, loggers=["csv"], render=False, save_folder=tmp_path
     )
     vars(config).update(evaluation_episodes=2, evaluation_interval=40, create_json=False)
     vars(config).update(on_policy_n_minibatch_iters=1, on_policy_minibatch_size=20)
@@ -82,6 +82,19 @@ def test_benchmarl_runs_and_logs_what_is_not_refused(name, tmp_path):
     for key, leaf in layout.leaves.items():
         assert leaf.kind != "reward" or f"rewards_{'.'.join(key)}" in logged
         assert leaf.kind != "info" or "_".join(key) in logged.replace(".", "_")
+
+
+@pytest.mark.slow
+def test_an_env_that_renders_gets_an_evaluation_video(tmp_path):
+    class Drawn(Ones):
+        def render(self, state):
+            return torch.full((4, 6, 3), 7, dtype=torch.uint8)
+
+    run = experiment_on(to_task(Drawn, layout=team()), "Ippo", "Mlp", tmp_path)
+    run.config.render, videos = True, []
+    run.logger.loggers[0].log_video = lambda name, video, **options: videos.append(video)
+    run.run()
+    assert videos[0].shape == (1, 3, 3, 4, 6) and (videos[0] == 7).all()
 
 
 def test_each_group_gets_the_weighted_sum_of_its_rewards():

@@ -199,7 +199,7 @@ class _Task(_TaskClass):
         return int(self.steps)
 
     def has_render(self, env: EnvBase) -> bool:
-        return bool(getattr(env, "renders", False))
+        return bool(env.renders)
 
     @staticmethod
     def render_callback(experiment: Any, env: EnvBase, data: TensorDictBase) -> Any:
