@@ -137,6 +137,13 @@ def test_a_full_replay_buffer_goes_on_writing_where_it_was():
     assert (first[:] == second[:]).all()
 
 
+def test_mappos_critic_reads_the_shared_state():
+    env = Ones(team().shared(observe={"state": ONE}))
+    critic, step = mappo.Learner(env.layout, "team").critic, env.reset()
+    usual = critic(step.copy())["team", "state_value"]
+    assert (critic(step.set("state", torch.zeros(2, 1)))["team", "state_value"] != usual).all()
+
+
 def test_each_reward_is_logged(tmp_path):
     env = Ones(team(reward={"task": ONE, "fuel": ONE}).shared(reward=ONE))
     logger = CSVLogger("run", str(tmp_path))
@@ -152,6 +159,7 @@ def test_what_cannot_be_trained_or_resumed_is_refused(tmp_path):
         (Shifts(), {"frames_per_batch": 7}, "frames_per_batch=8"),
         (Ones(team().shared(act=ms.Choice(2))), {}, "shared action"),
         (PendulumEnv(), {}, "no group"),
+        (Shifts(), {"iterations": 0}, "iterations"),
         (Swarm, {}, "instance"),
     ):
         with pytest.raises(ms.SpecError, match=reason):

@@ -123,7 +123,7 @@ class Run:
         self, policy: Any, steps: int, iterations: int, wirings: list[Wiring], name: str
     ) -> Iterator[TensorDictBase]:
         """One batch for each iteration that is left. A checkpoint follows the caller's update."""
-        start = self._begin()
+        iterations, start = whole(iterations, "iterations"), self._begin()
         if self.path and self.path.exists():
             start = self._load(self.path)
         stream, left = collect(self.env, policy, steps, start), range(len(self.curve), iterations)

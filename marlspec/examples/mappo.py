@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import TensorDictSequential
-from torch import nn
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.modules import MLP
 from torchrl.objectives import ClipPPOLoss
@@ -28,11 +28,32 @@ from marlspec.training.rewards import RewardWeights
 Networks = Callable[[Wiring], tuple[nn.Module, nn.Module]]
 
 
+class CentralMLP(nn.Module):
+    """An MLP on an agent's inputs and the state, which is not copied for each agent."""
+
+    def __init__(self, input_width: int, state_width: int) -> None:
+        super().__init__()
+        self.widths, self.first = (
+            [input_width, state_width],
+            nn.Linear(input_width + state_width, 64),
+        )
+        self.rest = nn.Sequential(nn.Tanh(), MLP(64, 1, num_cells=[64]))
+
+    def forward(self, inputs: Tensor, state: Tensor) -> Tensor:
+        for_inputs, for_state = self.first.weight.split(self.widths, -1)
+        common = nn.functional.linear(state, for_state, self.first.bias).unsqueeze(-2)
+        return self.rest(nn.functional.linear(inputs, for_inputs) + common)  # type: ignore[no-any-return]
+
+
 def mlps(wiring: Wiring) -> tuple[nn.Module, nn.Module]:
     """An actor that a group's agents share, and a critic that reads the state too."""
     actor = MLP(wiring.input_width, wiring.output_width, num_cells=[64, 64])
-    critic = MLP(wiring.input_width + wiring.state_width, 1, num_cells=[64, 64])
-    return wiring.actor(actor), wiring.critic(critic, central=True)
+    critic = TensorDictModule(
+        CentralMLP(wiring.input_width, wiring.state_width),
+        [(wiring.group, "inputs"), "state_inputs"],
+        [wiring.keys.value],
+    )
+    return wiring.actor(actor), wiring.critic(wiring.state(), critic)
 
 
 class Learner:
