@@ -69,10 +69,44 @@ def problem_html(
 
 
 def report_html(
-    summary: str, problems: Sequence[str], ran: Sequence[str], skipped: Mapping[str, str]
+    summary: str,
+    problems: Sequence[str],
+    ran: Sequence[str],
+    skipped: Mapping[str, str],
+    facts: Sequence[str],
 ) -> str:
     """`problems` are HTML already."""
-    lines = [f"ran: {', '.join(ran) or 'nothing'}"]
+    lines = [*(f"fact {fact}" for fact in facts), f"ran: {', '.join(ran) or 'nothing'}"]
     lines += [f"not run: {name}: {reason}" for name, reason in skipped.items()]
     body = "<br>".join([f"<b>{escape(summary)}</b>", *map(escape, lines)])
     return "".join(problems) + _BOX.format("", body)
+
+
+Levels = Sequence[Sequence[float | None]]
+
+
+def heat_maps_html(legend: str, shelves: Mapping[str, Sequence[tuple[str, Levels]]]) -> str:
+    """Rows of titled heat maps, under plain-text headings. Levels run from 0 to 1."""
+    parts = [f'<div style="opacity:.7">{escape(legend)}</div>']
+    for heading, maps in shelves.items():
+        drawn = "".join(
+            f"<div>{escape(title)}<br>{_heat_map(levels)}</div>" for title, levels in maps
+        )
+        shelf = f'<div style="display:flex;flex-wrap:wrap;gap:4px 24px">{drawn}</div>'
+        parts.append(f"<b>{escape(heading)}</b>{shelf}")
+    return _BOX.format("", "".join(parts))
+
+
+def _heat_map(levels: Levels) -> str:
+    def cell(text: object = "", style: str = "opacity:.6", title: str = "") -> str:
+        return f'<div title="{title}" style="{style}">{text}</div>'
+
+    cells = [cell(), *map(cell, range(len(levels[0])))]
+    for i, row in enumerate(levels):
+        cells.append(cell(i))
+        for j, level in enumerate(row):
+            tint = f"{_TINTS['agent']}{round(55 + 200 * level):02x}" if level else "#8882"
+            cells.append(cell("?" * (level is None), f"background:{tint}", f"{i} acts on {j}"))
+    grid = f"display:grid;grid-template-columns:repeat({len(levels[0]) + 1},16px);gap:1px"
+    grid += ";font-size:10px;line-height:16px;text-align:center"
+    return f'<div style="{grid}">{"".join(cells)}</div>'

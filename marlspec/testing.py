@@ -37,6 +37,8 @@ class EnvTests:
     strict = False
     seed = 0
     steps = 200
+    promises: Collection[str] = ()
+    seconds: float | None = None
 
     @classmethod
     @functools.cache
@@ -44,7 +46,8 @@ class EnvTests:
         if cls.env is None:
             pytest.fail(f"set {cls.__name__}.env to an env, a class or a factory", pytrace=False)
         options = {
-            name: getattr(cls, name) for name in ("sizes", "kwargs", "ignore", "seed", "steps")
+            name: getattr(cls, name)
+            for name in ("sizes", "kwargs", "ignore", "seed", "steps", "promises", "seconds")
         }
         return runner_for(cls.env, policy=policy_of(cls.policy), **options)
 

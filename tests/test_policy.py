@@ -290,3 +290,19 @@ def test_a_window_axis_on_top_of_a_growing_observation():
     assert "lstm (LSTM) raised" in problem.message
     assert problem.got == "float32[env=1, agent=1, length=3, 10]"
     assert not problems(Reader(True), layout, **keys)
+
+
+@pytest.mark.parametrize("name", ["advantage", "value_target", "state_value"])
+def test_a_training_key_that_would_broadcast_is_refused(name):
+    (problem,) = problems(module(lambda seen: seen.sum(-1), ("agents", name)))
+    assert problem.code == "missing_trailing_one" and "unsqueeze(-1)" in problem.hint
+
+
+def test_memory_that_the_env_does_not_carry_is_refused():
+    memory = Memory(SWARM, "agents", 3, in_key=SEEN, input_size=4)
+    policy = TensorDictSequential(
+        memory, module(lambda x: x[..., :2].tanh(), reads=[memory.out_keys[0]])
+    )
+    assert problems(policy, memory.attach(Swarm())) == []
+    (problem,) = problems(policy, TransformedEnv(Swarm(), InitTracker()))
+    assert problem.code == "memory_not_carried" and "attach" in problem.hint

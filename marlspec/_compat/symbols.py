@@ -37,6 +37,11 @@ class _RefusingNumpy(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _Shapes(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """Only torch's logs want it, and finding it imports the exporter, which takes a second."""
+
+
 class _Guards(list[Any]):
     def __init__(self, notify: Callable[[Any], None]) -> None:
         self.notify = notify
@@ -53,7 +58,7 @@ def symbolic(hints: Mapping[str, int], on_guard: Callable[[Any], None]) -> Itera
     Branches go the way that the hints do, and `on_guard` gets each condition that this assumes,
     as a SymPy relation between symbols of the hints' names.
     """
-    shapes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    shapes = _Shapes(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
     sizes: dict[str, Any] = dict(hints)
     names: dict[Any, Any] = {}
     for name, hint in hints.items():

@@ -45,6 +45,14 @@ class Operation:
         return tensors_in([self.arguments[name] for name in names])
 
     @property
+    def numbers(self) -> list[float]:
+        return [arg for arg in self._args if type(arg) in (int, float)]
+
+    @property
+    def is_pointwise(self) -> bool:
+        return torch.Tag.pointwise in self._operator.tags
+
+    @property
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self._operator.tags
 

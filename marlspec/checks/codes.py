@@ -15,6 +15,9 @@ group_shape group_map bad_bounds misplaced_flag nested_flags state_as_input
 crash size_dependent carries_gradient input_mutated output_overwritten
 envs_mixed reset_disturbs_others reset_incomplete episode_leak
 seed_ignored episodes_repeat envs_identical shared_state action_ignored
+time_limit_terminates resets_in_step broken_promise
+agents_scrambled agents_misrouted agents_collapsed agent_left_out pair_transposed
+stale_output mask_mismatch dead_agent_acts dead_agent_earns dead_agent_seen
 batch_collapsed samples_mixed mask_ignored memory_not_carried memory_not_cleared agents_as_time
 bad_plan breaking_change layout_changed
 """.split()  # noqa: SIM905

@@ -6,12 +6,25 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from marlspec._html import report_html
+from marlspec.checks.facts import Fact
+from marlspec.checks.influence import Influence
 from marlspec.problems import Problem, SpecError
 
 
 @dataclass
 class Report:
-    """`skipped` maps each check that could not run to the reason; it never counts as passed."""
+    """What `diagnose`, `check`, `check_policy` and `prove` return.
+
+    Attributes:
+        target: The name of what was checked.
+        problems: Every error and warning, one for each cause.
+        ran: The checks that ran to their end.
+        skipped: Each check that could not, with the reason. It never counts as passed.
+        proved: Whether the shapes were proved for all sizes.
+        seconds: The time that each check took.
+        facts: What is so of the game, by name, and by `"name:group"` if it has several groups.
+        influence: Whose action reaches whose output, and how soon.
+    """
 
     target: str
     problems: list[Problem] = field(default_factory=list)
@@ -19,6 +32,8 @@ class Report:
     skipped: dict[str, str] = field(default_factory=dict)
     proved: bool = False
     seconds: dict[str, float] = field(default_factory=dict, compare=False)
+    facts: dict[str, Fact] = field(default_factory=dict)
+    influence: Influence = field(default_factory=Influence)
 
     @property
     def errors(self) -> list[Problem]:
@@ -36,20 +51,36 @@ class Report:
         return f"{self.target}: {found}; checks run: {len(self.ran)}, not run: {len(self.skipped)}"
 
     def raise_errors(self, strict: bool = False) -> Report:
-        """Raise `SpecError` for any error or, with `strict`, warning; else return the report."""
+        """Turn the report into a test.
+
+        Args:
+            strict: Whether warnings fail too.
+
+        Returns:
+            The report itself.
+
+        Raises:
+            SpecError: With every error or, if `strict`, every problem.
+        """
         if failures := self.problems if strict else self.errors:
             raise SpecError(failures)
         return self
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as plain data that JSON can hold."""
         return asdict(self)
+
+    def _fact_lines(self) -> list[str]:
+        return [f"{name}: {fact}" for name, fact in self.facts.items() if fact.holds is not None]
 
     def __repr__(self) -> str:
         found = [f"{p.severity} [{p.code}] {p}" for p in self.problems]
         unrun = [f"not run: {name}: {reason}" for name, reason in self.skipped.items()]
-        return "\n".join([*found, *unrun, self.summary])
+        return "\n".join(
+            [*found, *(f"fact {line}" for line in self._fact_lines()), *unrun, self.summary]
+        )
 
     def _repr_html_(self) -> str:
-        return report_html(
-            self.summary, [p._repr_html_() for p in self.problems], self.ran, self.skipped
-        )
+        problems = [problem._repr_html_() for problem in self.problems]
+        text = report_html(self.summary, problems, self.ran, self.skipped, self._fact_lines())
+        return text + (self.influence._repr_html_() if self.influence else "")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,9 +15,15 @@ from marlspec.checks.report import Report
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.problems import Problem
 
+Result = TypeVar("Result")
+
 
 class Skip(Exception):
     """A check cannot run, for the reason given."""
+
+
+class OutOfTime(Skip):
+    """A check has used up its share of the time budget."""
 
 
 class Tester:
@@ -25,9 +32,38 @@ class Tester:
     def __init__(self, report: Report) -> None:
         self.report, self.blocker = report, ""
         self.found: list[Problem] = []
+        self.deadline = math.inf  # of the check that is running
+        self._shared: dict[Callable[..., Any], Any] = {}
+
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.perf_counter()
+
+    def keep_time(self) -> None:
+        if self.seconds_left <= 0:
+            raise OutOfTime("it did not fit in the time budget; raise seconds=")
+
+    def if_time(self, find: Callable[..., Result], *arguments: Any) -> Result | None:
+        """A detail that a problem can do without, such as its line."""
+        try:
+            return find(*arguments)
+        except OutOfTime:
+            return None
+
+    def shared(self, make: Callable[[Any], Result]) -> Result:
+        """What `make(self)` gives or skips with, worked out for the first check that asks."""
+        if make not in self._shared:
+            try:
+                self._shared[make] = make(self)
+            except Skip as reason:
+                self._shared[make] = reason
+        if isinstance(made := self._shared[make], Skip):
+            raise made
+        return made  # type: ignore[no-any-return]
 
     def close(self) -> None:
         """Let go of what the checks shared."""
+        self._shared.clear()
 
 
 @dataclass(frozen=True)
@@ -35,12 +71,15 @@ class Check:
     """`run` adds problems to the tester, or raises `Skip`. It follows the checks that it `needs`.
 
     Where it does not apply, as a proof does not to a plain env, the report leaves it out.
+    `cost` weighs its share of a time budget. With `always`, nothing skips it.
     """
 
     name: str
     run: Callable[[Any], object]
     needs: tuple[str, ...] = ()
     applies: Callable[[Any], bool] = lambda tester: True
+    cost: float = 1
+    always: bool = False
 
 
 def in_order(checks: Iterable[Check]) -> list[Check]:
@@ -57,8 +96,15 @@ def in_order(checks: Iterable[Check]) -> list[Check]:
 class Runner:
     """Runs checks in order, all at once or a few at a time."""
 
-    def __init__(self, tester: Tester, checks: Iterable[Check], ignored: Iterable[str]) -> None:
+    def __init__(
+        self,
+        tester: Tester,
+        checks: Iterable[Check],
+        ignored: Iterable[str],
+        seconds: float = math.inf,
+    ) -> None:
         self.tester, self.pending, self.ignored = tester, in_order(checks), set(ignored)
+        self.seconds = seconds
 
     def run(self, until: str = "", progress: Callable[[str], object] = lambda name: None) -> Report:
         """The report so far, after every check up to the one named, or after all."""
@@ -76,9 +122,15 @@ class Runner:
 
     def _attempt(self, check: Check) -> None:
         tester, report, start = self.tester, self.tester.report, time.perf_counter()
+        left = self.seconds - sum(report.seconds.values())
+        # Twice its fair share, since the checks that come first tell most, and few use theirs up.
+        share = 2 * check.cost / (check.cost + sum(later.cost for later in self.pending))
+        tester.deadline = start + left * min(share, 0.95)
         try:
-            if tester.blocker:
+            if tester.blocker and not check.always:
                 raise Skip(tester.blocker)
+            if not check.always:
+                tester.keep_time()
             check.run(tester)
             report.ran.append(check.name)
         except Skip as reason:

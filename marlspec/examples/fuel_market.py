@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ def seeded_prices(days: int = 1000, assets: int = 13, seed: int = 0) -> Tensor:
     for shock in noise[1:]:
         deviations.append(0.7 * deviations[-1] + 0.05 * shock)
     return torch.linspace(1, 4, assets) * torch.stack(deviations).exp()
+
+
+_usual_prices = functools.cache(seeded_prices)  # each env takes its own copy
 
 
 def market_layout(prices: Tensor, continuous: bool = False) -> ms.Layout:
@@ -48,7 +52,7 @@ class FuelMarket(ms.FunctionalEnv):
     percent: Tensor
 
     def __init__(self, prices: Any = None, continuous: bool = False, **options: Any) -> None:
-        table = seeded_prices() if prices is None else torch.as_tensor(prices, dtype=torch.float32)
+        table = _usual_prices() if prices is None else torch.as_tensor(prices, dtype=torch.float32)
         if table.ndim != 2 or len(table) < 2:
             message = f"the table has shape {list(table.shape)}"
             hint = "pass prices as [day, asset], with at least two days"

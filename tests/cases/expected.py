@@ -40,8 +40,22 @@ CODES = {
     "crash": "crash",
     "bounds": "bad_bounds",
     "identical_envs": "envs_identical",
+    "agent_scramble": "agents_scrambled",
+    "agent_misrouted": "agents_misrouted",
+    "agent_collapsed": "agents_collapsed",
+    "first_agent_chooses": "action_ignored",
+    "last_agent_unpaid": "agent_left_out",
+    "pair_transposed": "pair_transposed",
+    "dead_still_move": "dead_agent_acts",
+    "dead_still_earn": "dead_agent_earns",
+    "dead_still_seen": "dead_agent_seen",
+    "stale": "stale_output",
+    "mask_before_update": "stale_output",
+    "mask_lies": "mask_mismatch",
 }
-WARNINGS = {"action_ignored", "carries_gradient", "envs_identical"}
+WARNINGS = {"action_ignored", "carries_gradient", "envs_identical", "stale_output"}
+WARNINGS |= {"agents_misrouted", "agents_collapsed", "agent_left_out", "pair_transposed"}
+WARNINGS |= {"dead_agent_acts", "dead_agent_earns", "dead_agent_seen", "mask_mismatch"}
 
 
 def expected(case):

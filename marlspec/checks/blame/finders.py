@@ -22,7 +22,8 @@ def wrong_value(code: str, value: Value, leaf: Leaf) -> Op | None:
     got = value.data
     if code == "non_finite":
         if got.isnan().any():  # an infinity on the way may be meant, as in a masked softmax
-            return first_with(value, lambda data: data.isnan().any())
+            op = first_with(value, lambda data: data.isnan().any())
+            return _division_behind(op) or op
         return first_with(value, lambda data: data.isinf().any())
     if code == "wrong_dtype":
         return first_with(value, lambda data: data.dtype == got.dtype)
@@ -32,6 +33,32 @@ def wrong_value(code: str, value: Value, leaf: Leaf) -> Op | None:
     if got.shape != leaf.shape:
         return first_with(value, lambda data: data.shape == got.shape)
     return None
+
+
+def _division_behind(op: Op | None) -> Op | None:
+    """The division by zero whose infinity this operation turned into NaN."""
+    for value in op.inputs if op else ():
+        made = first_with(value, lambda data: data.isinf().any())
+        if made and made.name in ("div", "div_", "reciprocal"):
+            return made
+    return None
+
+
+def lone_match(values: Sequence[Value]) -> Op | None:
+    """A bare `squeeze()` after `nonzero()`, which loses an axis when exactly one thing matches."""
+    for op in ancestors(values):
+        source = op.inputs[0].source if op.name == "squeeze" else None
+        if source and source.name == "nonzero" and len(op.inputs[0].data) == 1:
+            return None if op.options.get("dim") is not None else op
+    return None
+
+
+def fixed_count(value: Value, sizes: Collection[tuple[int, int, int]]) -> Op | None:
+    """A division or product by the number that an axis had before its size was changed."""
+    numbers = {x for _, old, _ in sizes if old > 2 for x in (old, 1 / old, old - 1)} - {1}
+    scalings = (op for op in ancestors([value]) if op.name in ("div", "div_", "mul", "mul_"))
+    fixed = {op.location: op for op in scalings if numbers.intersection(op.numbers)}
+    return fixed.popitem()[1] if len(fixed) == 1 else None
 
 
 def _comes_before(first: int, second: int, shape: Sequence[int]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from marlspec.checks.blame.frames import Location, UserCode
 MAX_BYTES = 2**29
 # These read their first argument's shape or type only.
 _BLIND = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "fill_", "zero_")
+_COPIES = ("clone", "_to_copy", "copy_", "detach", "alias", "view", "_unsafe_view")
 
 
 @dataclass(eq=False)
@@ -23,11 +24,12 @@ class Value:
 
     data: Tensor
     source: Op | None
+    memory: int = 0  # the same for a tensor and its views
 
 
 @dataclass(eq=False, repr=False)
 class Op:
-    """`mark` identifies the same operation on the tape of another run."""
+    """`mark` identifies the same operation on the tape of another run, counting from the end."""
 
     name: str
     location: Location | None
@@ -41,13 +43,15 @@ class Op:
     scalar: Any = None
     failed: bool = False
     index: int = 0
+    is_pointwise: bool = False
+    numbers: list[float] = field(default_factory=list)  # the operands that are no tensors
 
 
 class Tape:
     """Set `call` before each watched call. A tape that outgrows MAX_BYTES stops, and is `full`."""
 
-    def __init__(self, user: UserCode) -> None:
-        self.user, self.call = user, 0
+    def __init__(self, user: UserCode, last_call: int = 0) -> None:
+        self.user, self.call, self.last_call = user, 0, last_call
         self.ops: list[Op] = []
         self.marked: dict[tuple[Any, ...], Op] = {}
         self._made: dict[int, tuple[Tensor, Op]] = {}  # holds the tensor, so its id stays unique
@@ -66,7 +70,19 @@ class Tape:
         made = self._made.get(id(tensor))
         sources = [op for op in (made and made[1], self._wrote.get(storage_id(tensor))) if op]
         latest = None if self.full else max(sources, key=lambda op: op.index, default=None)
-        return Value(self._copy(tensor), latest)
+        return Value(self._copy(tensor), latest, storage_id(tensor))
+
+    def latest(self) -> list[Value]:
+        """What the last operation was given if it failed, and else what it made."""
+        return [
+            value
+            for op in self.ops[-1:]
+            for value in (op.inputs if op.failed else [Value(x, op) for x in op.outputs])
+        ]
+
+    def maker(self, tensor: Tensor) -> Op | None:
+        """The operation that last returned this very tensor."""
+        return self._made.get(id(tensor), (None, None))[1]
 
     def _copy(self, tensor: Tensor) -> Tensor:
         self._bytes += tensor.numel() * tensor.element_size() + 500
@@ -76,7 +92,7 @@ class Tape:
         if self.full:
             return operation.run()
         name, written = operation.name, operation.written
-        place = (self.call, self.user.current(), name)
+        place = (self.call - self.last_call, self.user.current(), name)
         self._seen[place] += 1
         inputs = [self.value(tensor) for tensor in operation.inputs]
         earlier = self.value(written[0]).source if written else None
@@ -87,6 +103,7 @@ class Tape:
         inputs = inputs[name.endswith(_BLIND) :]
         op = Op(name, place[1], mark, self.call, inputs, options, written, earlier, failed=True)
         op.index, self.marked[mark] = len(self.ops), op
+        op.is_pointwise, op.numbers = operation.is_pointwise, operation.numbers
         self.ops.append(op)
         result = operation.run()
         op.failed, op.scalar = False, result if operation.reads_scalar else None
@@ -114,12 +131,21 @@ def origin(value: Value, is_bad: Callable[[Op, int, Tensor], bool]) -> Op | None
     return None
 
 
-def ancestors(values: Iterable[Value], since: int = 0) -> Iterator[Op]:
-    """Every operation that the values depend on, back to call number `since`."""
+def ancestors(values: Iterable[Value], since: int = 0, stop: Collection[Op] = ()) -> Iterator[Op]:
+    """Every operation that the values depend on, back to call number `since` or an op in `stop`."""
     pending, seen = [value.source for value in values], set()
     while pending:
         op = pending.pop()
         if op is not None and op not in seen and op.call >= since:
             seen.add(op)
-            pending += [op.earlier, *(value.source for value in op.inputs)]
+            if op not in stop:
+                pending += [op.earlier, *(value.source for value in op.inputs)]
             yield op
+
+
+def copies_behind(value: Value) -> list[Op]:
+    """The operation that worked a value out, and those that have only copied it since."""
+    ops = [value.source] if value.source else []
+    while ops and ops[-1].name in _COPIES and (source := ops[-1].inputs[-1].source):
+        ops.append(source)
+    return [op for op in ops if op.call == ops[0].call]

@@ -9,15 +9,16 @@ from torch import Tensor
 from marlspec.checks.env.outputs import first_rows
 from marlspec.checks.replay.actions import Actions
 from marlspec.checks.replay.play import Frame, Play
-from marlspec.checks.replay.tester import EnvTester, Script, episode, until_end
+from marlspec.checks.replay.tester import MIXED_HINT, EnvTester, Script, episode, until_end
 from marlspec.checks.runner import Check, Skip
 from marlspec.problems import Problem
 
 WARM_UP = 3
+SHORT = 20
 _MIXED = Problem(
     "envs_mixed",
     "it changed in {row} when only other envs acted differently",
-    hint="reduce over the agent or feature axis, and swap axes with permute, not reshape",
+    hint=MIXED_HINT,
 )
 _DISTURBED = Problem(
     "reset_disturbs_others",
@@ -26,19 +27,8 @@ _DISTURBED = Problem(
 )
 
 
-def every_row(tester: EnvTester) -> Tensor:
-    """A mask of all envs, provided that two plays from one seed can be compared."""
-    if tester.rows is None:
-        frames = tester.opening(8)
-        if tester.differ(frames, episode(Actions(), 8)):
-            raise Skip("the env does not repeat under one seed, so two runs cannot be compared")
-        tester.try_reuse()
-        tester.rows = frames[0].ended.new_ones(frames[0].ended.shape)
-    return tester.rows
-
-
 def check_independence(tester: EnvTester) -> None:
-    rows = every_row(tester)
+    rows = tester.every_row()
     if rows.numel() < 2:
         raise Skip("it takes a batch of two or more envs")
     if () in tester.specs.splits:
@@ -58,18 +48,24 @@ def _actions_leak(tester: EnvTester, first: Tensor) -> bool:
         Actions("random"): (Actions("random", 1), Actions("lowest")),
         Actions("idle"): (Actions("highest"), Actions("held")),
     }
+    length = tester.length  # one play of each pair goes to the end
     for usual, others in pairs.items():
-        plain = episode(usual, tester.length)
-        base = tester.opening(tester.length, actions=usual)
-        for other, changed in [(others[0], first), (others[0], ~first), (others[1], ~first)]:
-            varied = episode(Actions(usual.style, other=other, where=changed), tester.length)
+        base, short = tester.opening(length, actions=usual), min(length, SHORT)
+        trials = [
+            (others[0], first, short),
+            (others[0], ~first, length),
+            (others[1], ~first, short),
+        ]
+        for other, changed, steps in trials:
+            plain = episode(usual, steps)
+            varied = episode(Actions(usual.style, other=other, where=changed), steps)
             if tester.leak(plain, varied, ~changed, _MIXED, base):
                 return True
     return False
 
 
 def _resets_leak(tester: EnvTester, first: Tensor) -> None:
-    def script(chosen: Tensor | None, actions: Actions) -> Script:
+    def script(chosen: Tensor | None, actions: Actions, steps: int) -> Script:
         def scripted(play: Play) -> Iterator[Frame]:
             play.reseed()
             play.reset()
@@ -77,14 +73,20 @@ def _resets_leak(tester: EnvTester, first: Tensor) -> None:
             if chosen is not None and not ended.any():
                 play.reset(chosen)
             play.reseed(1)  # the reset drew numbers, and the other play did not
-            yield from () if ended.any() else until_end(play, actions, tester.length)
+            yield from () if ended.any() else until_end(play, actions, steps)
 
         return scripted
 
     warm_up = len(tester.opening(WARM_UP + 1)) - 2  # stop short of the first end
-    for chosen, actions in ((first, Actions("idle")), (~first, Actions())):
-        if tester.leak(script(None, actions), script(chosen, actions), ~chosen, _DISTURBED):
+    # Idle play goes on to the time limit, where a clock that all envs share shows.
+    trials = (
+        (first, Actions("idle"), tester.length),
+        (~first, Actions(), min(tester.length, SHORT)),
+    )
+    for chosen, actions, steps in trials:
+        usual, varied = script(None, actions, steps), script(chosen, actions, steps)
+        if tester.leak(usual, varied, ~chosen, _DISTURBED):
             return
 
 
-CHECK = Check("independence", check_independence, needs=("sizes",))
+CHECK = Check("independence", check_independence, needs=("sizes",), cost=3)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 from marlspec.checks.replay.actions import Actions, Style
 from marlspec.checks.replay.play import Frame, Play
 from marlspec.checks.replay.recorder import Watch
-from marlspec.checks.replay.tester import EnvTester, Script
-from marlspec.checks.runner import Check, Skip
+from marlspec.checks.replay.tester import EnvTester, Episode, Script
+from marlspec.checks.runner import Check, OutOfTime, Skip
 
 
 def first_rows(like: Tensor, count: int) -> Tensor:
@@ -19,7 +20,7 @@ def first_rows(like: Tensor, count: int) -> Tensor:
     return (torch.arange(like.numel()) < count % like.numel()).reshape(like.shape)
 
 
-def tour(limits: Mapping[Style, int], lengths: list[int]) -> Script:
+def tour(limits: Mapping[Style, int], episodes: list[Episode]) -> Script:
     """Reset one, several and all envs; then, in each style, play until every env has ended."""
 
     def script(play: Play) -> Iterator[Frame]:
@@ -34,7 +35,9 @@ def tour(limits: Mapping[Style, int], lengths: list[int]) -> Script:
             for step in range(1, limit + 1):
                 yield (frame := play.step(Actions(style)))
                 if frame.ended.any():
-                    lengths.extend([step] * bool((frame.ended & ~ended).any()))
+                    cut = frame.tensors.get(("truncated",), ~play.all)
+                    cut = cut.reshape(*ended.shape, -1).any(-1)[frame.ended & ~ended]
+                    episodes.extend(Episode(style, step, not is_cut) for is_cut in cut.tolist())
                     ended = ended | frame.ended
                     yield play.reset(frame.ended)
                     if ended.all() and step >= min(limit, 12):
@@ -45,22 +48,29 @@ def tour(limits: Mapping[Style, int], lengths: list[int]) -> Script:
 
 
 def check_outputs(tester: EnvTester) -> None:
-    short, lengths = max(tester.steps // 4, 1), list[int]()
+    short, episodes = max(tester.steps // 4, 1), list[Episode]()
     limits: dict[Style, int] = {"random": tester.steps, "idle": tester.steps}
     limits |= {"highest": short, "lowest": short, "held": short, "zigzag": short}
-    script = tour(limits, lengths)
+    script, start = tour(limits, episodes), time.perf_counter()
+    play = tester.run(tester.factory.sizes, Watch(outputs=True))
     try:
-        play = tester.play(script, tester.factory.sizes, Watch(outputs=True))
+        for _ in tester.frames(play, script):
+            pass
     except Skip as skip:
-        tester.blocker = str(skip)  # the rest rely on outputs being well formed
-        raise
-    tester.length = min(max(lengths) + 2, tester.steps) if lengths else tester.length
+        if not (isinstance(skip, OutOfTime) and play.steps > 3):
+            tester.blocker = str(skip)  # the rest rely on outputs being well formed
+            raise
+        tester.report.skipped[f"outputs after step {play.steps}"] = str(skip)
+    tester.pace = (time.perf_counter() - start) / max(play.calls, 1)
+    tester.episodes = list(episodes)
+    if episodes:
+        tester.length = min(max(episode.length for episode in episodes) + 2, tester.steps)
     tester.add_faults(play, script)
     if play.halted:
         tester.blocker = "the env's outputs must be mended first"
-    elif not lengths:
+    elif not episodes:
         reason = f"no episode ended within {tester.steps} steps; if they do end, raise steps="
         tester.report.skipped["outputs at an episode's end"] = reason
 
 
-CHECK = Check("outputs", check_outputs, needs=("specs",))
+CHECK = Check("outputs", check_outputs, needs=("specs",), cost=3)

@@ -3,4 +3,9 @@
 from marlspec.checks.proof.prove import add_proof
 from marlspec.checks.runner import Check
 
-CHECK = Check("proof", add_proof, ("actions",), lambda tester: tester.is_functional)
+CHECK = Check(
+    "proof",
+    add_proof,
+    ("alike", "endings", "deaths", "masks", "tables"),
+    lambda tester: tester.is_functional,
+)

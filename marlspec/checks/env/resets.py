@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from marlspec.checks.env.independence import WARM_UP, every_row
+from marlspec.checks.env.independence import WARM_UP
 from marlspec.checks.env.outputs import first_rows
 from marlspec.checks.replay.actions import Actions
 from marlspec.checks.replay.play import Frame, Play
@@ -52,7 +52,7 @@ def _second_episode(
 def check_resets(tester: EnvTester) -> None:
     if tester.carries_state:
         raise Skip("the env defines restart(), which may keep values across episodes")
-    rows, length = every_row(tester), tester.length
+    rows, length = tester.every_row(), tester.length
     random, idle = Actions("random", 1), Actions("idle")
 
     def leaks(
@@ -83,4 +83,4 @@ def check_resets(tester: EnvTester) -> None:
             return
 
 
-CHECK = Check("resets", check_resets, needs=("independence",))
+CHECK = Check("resets", check_resets, needs=("independence",), cost=3)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
+from marlspec.checks.agents.sizing import unused_primes
 from marlspec.checks.blame import finders
 from marlspec.checks.blame.frames import describe
 from marlspec.checks.blame.tape import ancestors
@@ -23,13 +22,6 @@ _HINT = "look for a missing keepdim or unsqueeze, a bare squeeze(), or a hard-co
 
 # A lone agent has no neighbours and no spread, so these need not be slips at size 1.
 _NEEDS_TWO = ("size_dependent", "non_finite", "out_of_range", "done_after_reset", "empty_mask")
-
-
-def unused_primes(taken: Collection[int], above: int = 2) -> Iterator[int]:
-    """Sizes that no axis has, and that no product of axes can have."""
-    for n in itertools.count(above + 1):
-        if n not in taken and all(n % d for d in range(2, int(n**0.5) + 1)):
-            yield n
 
 
 def check_sizes(tester: EnvTester) -> None:
@@ -94,7 +86,7 @@ def _try(tester: EnvTester, sizes: Sizes, script: Script, play: Play | None = No
     known = {(problem.code, problem.key) for problem in tester.found}
     for fault in play.faults:
         if (fault.problem.code, fault.problem.key) not in known:
-            problems.append(explained(tester, play, script, fault))
+            problems.append(tester.if_time(explained, tester, play, script, fault) or fault.problem)
     for problem in problems:
         tester.add(replace(problem, context=f"{problem.context}, {where}".lstrip(", ")), sizes)
     return not play.halted
@@ -110,6 +102,8 @@ def explained(tester: EnvTester, play: Play, script: Script, fault: Fault) -> Pr
         suspects = [same.value] if same.value else [v for op in failed for v in op.inputs]
         if problem.code not in ("non_finite", "out_of_range", "wrong_dtype"):
             op = finders.size_slip(suspects, reference.tape, _moved(tester, play))
+        elif problem.code == "out_of_range" and same.value:
+            op = finders.fixed_count(same.value, _moved(tester, play))
     location = (op and op.location) or tester.locate(play, script, fault)
     problem = replace(problem, location=location)
     if problem.code == "crash":
@@ -139,4 +133,4 @@ def _moved(tester: EnvTester, play: Play) -> list[tuple[int, int, int]]:
     return [axis for axis in axes if axis[1] != axis[2] and axis[1] > 1]
 
 
-CHECK = Check("sizes", check_sizes, needs=("ownership",))
+CHECK = Check("sizes", check_sizes, needs=("ownership",), cost=2)

@@ -10,16 +10,18 @@ import torch
 from torchrl.data import Bounded, Composite
 from torchrl.envs import EnvBase
 
+from marlspec.checks.facts import known_promises
 from marlspec.checks.replay.draws import seed_globals
-from marlspec.checks.replay.factory import NotAnEnv, close
+from marlspec.checks.replay.factory import NotAnEnv, close, core
 from marlspec.checks.replay.recorder import own_work
 from marlspec.checks.replay.specs import EnvSpecs
 from marlspec.checks.replay.tester import EnvTester
 from marlspec.checks.runner import Check, Skip
+from marlspec.envs.env import Env
 from marlspec.layout.groups import POSES_AS_FLAG
 from marlspec.layout.leaves import FLAGS
 from marlspec.layout.reading import group_map_of
-from marlspec.problems import Problem, SpecError, refusal
+from marlspec.problems import Problem, SpecError, did_you_mean, refusal
 
 
 def check_specs(tester: EnvTester) -> None:
@@ -43,12 +45,23 @@ def check_specs(tester: EnvTester) -> None:
     with own_work():
         tester.learn(env, EnvSpecs(env))
         found = list(spec_problems(env, tester.specs))
+    _take_promises(tester, env)
     if factory.instance is None:
         close(env)
     for problem in found:
         tester.add(problem)
     fatal = any(p.severity == "error" and p.code not in ("group_map", "group_shape") for p in found)
     tester.blocker = "the env's specs must be mended first" if fatal else ""
+
+
+def _take_promises(tester: EnvTester, env: EnvBase) -> None:
+    own = getattr(core(env), "promises", ()) if isinstance(core(env), Env) else ()
+    tester.promises = list(dict.fromkeys([*known_promises(own), *tester.promises]))
+    for promise in tester.promises:
+        _, colon, group = promise.partition(":")
+        if colon and group not in tester.specs.groups:
+            message = f"cannot promise {promise!r}: the env has no group {group!r}"
+            raise refusal(message, did_you_mean(group, tester.specs.groups), code="bad_argument")
 
 
 def spec_problems(env: EnvBase, specs: EnvSpecs) -> Iterator[Problem]:
@@ -59,6 +72,8 @@ def spec_problems(env: EnvBase, specs: EnvSpecs) -> Iterator[Problem]:
         "done": env.full_done_spec,
     }
     yield from _groups(env, roots, specs)
+    yield from _roots(roots, specs)
+    yield from _unused_masks(specs)
     yield from _trailing_ones(specs)
     yield from _flags(specs)
     yield from _bounds(roots, specs)
@@ -66,6 +81,29 @@ def spec_problems(env: EnvBase, specs: EnvSpecs) -> Iterator[Problem]:
         message = "it is declared in state_spec alone, which describes inputs, not outputs"
         hint = "declare a critic's state in the observation spec"
         yield Problem("state_as_input", message, ("state",), hint, "warning")
+
+
+def _roots(roots: dict[str, Composite], specs: EnvSpecs) -> Iterator[Problem]:
+    for kind, root in roots.items():
+        if root.shape != specs.batch_size:
+            message = f"the {kind} spec has the shape {list(root.shape)} at its root, "
+            message += f"which TorchRL takes for a batch, but the env's is {list(specs.batch_size)}"
+            hint = "give the root Composite shape=env.batch_size; other axes belong to its entries"
+            yield Problem("wrong_shape", message, None, hint, "warning")
+
+
+def _unused_masks(specs: EnvSpecs) -> Iterator[Problem]:
+    """TorchRL's own name for a mask, on an entry whose shape suits no action."""
+    fitting = {leaf.shape.numel() for leaf in specs.actions if not leaf.n}
+    for leaf in specs.actions:
+        options = sum(leaf.n) if isinstance(leaf.n, tuple) else leaf.n or 0
+        fitting.add(leaf.slot_shape.numel() * options)
+    for leaf in specs.of("observation"):
+        is_mask = leaf.key[-1] == "action_mask" and leaf.key not in specs.declared
+        if is_mask and leaf.shape.numel() not in fitting:
+            message = "its shape fits no action, so nothing can sample under it"
+            hint = "give it one flag for each option, with a multiple choice's slots end to end"
+            yield Problem("mask_mismatch", message, leaf.key, hint, "warning", got=str(leaf))
 
 
 def _groups(env: EnvBase, roots: dict[str, Composite], specs: EnvSpecs) -> Iterator[Problem]:
@@ -84,6 +122,9 @@ def _groups(env: EnvBase, roots: dict[str, Composite], specs: EnvSpecs) -> Itera
             if name in group_map and all(part is None for part in parts.values()):
                 message = "group_map names a group that no spec holds"
                 yield Problem("group_map", message, path, "use the same name in the specs")
+            elif name in group_map:
+                message = "group_map names it as a group, but in the specs it is a single tensor"
+                yield Problem("group_map", message, path, hint, "warning")
         elif flat and (counts or (listed or 0) > 1 or _hides_agents(name, specs)):
             message = f"the group has no agent axis in these specs: {', '.join(flat)}"
             sure = bool(counts) or listed is not None
@@ -163,4 +204,4 @@ def _bounds(roots: dict[str, Composite], specs: EnvSpecs) -> Iterator[Problem]:
                 yield Problem("bad_bounds", message, key, hint, "warning")
 
 
-CHECK = Check("specs", check_specs)
+CHECK = Check("specs", check_specs, always=True)

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marlspec.checks.env.sizes import unused_primes
+from marlspec.checks.agents.sizing import unused_primes
 from marlspec.checks.replay.actions import Actions
 from marlspec.checks.replay.specs import EnvSpecs
 from marlspec.checks.runner import Skip
@@ -32,6 +32,9 @@ class Inputs:
         self.device, self.batch_size = device, tuple(source.batch_size)
         own = source if isinstance(source, Layout) else vars(source).get("layout")
         leaves: list[Leaf] = []
+        self.carried: set[Key] | None = (
+            None  # what an env hands on between steps; a layout cannot say
+        )
         if isinstance(source, EnvBase):
             specs = EnvSpecs(source)
             if specs.splits:
@@ -39,7 +42,7 @@ class Inputs:
             masks = {leaf.key for leaf in specs.of("action_mask")}
             actions = [x if x.mask in masks else replace(x, mask=None) for x in specs.actions]
             leaves = [*specs.leaves.values(), *actions]
-            self.groups = specs.groups
+            self.groups, self.carried = specs.groups, {*specs.leaves, *specs.inputs}
         if isinstance(own, Layout):  # it knows the names of axes, and which masks go with what
             leaves = [*(x for x in leaves if x.key not in own.leaves), *own.leaves.values()]
             self.groups = own.groups

@@ -15,7 +15,8 @@ from marlspec.problems import Key, Problem, did_you_mean, dotted
 from marlspec.validation.forms import form_problem, key_problems
 from marlspec.validation.rules import IsLegal, value_rules
 
-_VALUES = ("state_value", "value", "state_action_value", "chosen_action_value")
+_VALUES: tuple[str, ...] = ("state_value", "value", "state_action_value", "chosen_action_value")
+_VALUES += ("advantage", "value_target")
 _PER_OPTION = ("action_value", "logits", "probs", "q_values")
 _ONE = Axis(None, 1)
 

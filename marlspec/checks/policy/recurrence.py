@@ -33,6 +33,12 @@ def check_memory(tester: PolicyTester, batch: Batch) -> None:
     if not tester.memory:
         _check_stateless(tester, values, batch)
         return
+    carried = tester.inputs.carried
+    for key in [key for key in tester.memory if carried is not None and key not in carried][:1]:
+        message = "the policy writes this memory, but the env has no spec to carry or reset it by"
+        hint = "append the module's make_tensordict_primer() to the env, or use Memory.attach(env)"
+        tester.add(Problem("memory_not_carried", message, key, hint), batch)
+        return
     other = tester.draw(batch, 1)
     recalled = {key: other[key] for key in tester.memory}
     for key in tester.memory:

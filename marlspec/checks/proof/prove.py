@@ -12,9 +12,10 @@ from typing import Any
 import sympy
 
 from marlspec._compat.symbols import NEEDS_VALUES, NeedsNumpy
+from marlspec.checks.agents.sizing import unused_primes
 from marlspec.checks.blame.frames import Location, describe
 from marlspec.checks.env.outputs import tour
-from marlspec.checks.env.sizes import explained, unused_primes
+from marlspec.checks.env.sizes import explained
 from marlspec.checks.proof.regions import Undecided, loosened, show, sizes_where
 from marlspec.checks.proof.tracing import (
     Recipe,

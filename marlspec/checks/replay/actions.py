@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
 
@@ -14,7 +14,7 @@ from marlspec.envs.random_policy import narrowed
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.specs import closed_bounds
 from marlspec.problems import Key
-from marlspec.validation.rules import align
+from marlspec.validation.rules import IsLegal, align
 
 Style = Literal["random", "idle", "highest", "lowest", "held", "zigzag"]
 
@@ -69,8 +69,11 @@ class Actions:
     ) -> Tensor:
         n = leaf.n or 0
         slots = leaf.slot_shape
-        legal = torch.ones(*slots, sum(n) if isinstance(n, tuple) else n, dtype=torch.bool)
         mask = observed.get(leaf.mask or ())
+        if mask is None and isinstance(n, int):
+            shares = self._shares(slots, generator, step) + 1.5 / n * (self.style == "lowest")
+            return leaf.encode((shares * n).long().clamp(max=n - 1))
+        legal = torch.ones(*slots, sum(n) if isinstance(n, tuple) else n, dtype=torch.bool)
         if isinstance(mask, Tensor) and mask.numel() == legal.numel():
             legal = mask.reshape(legal.shape).cpu() != 0
         legal = leaf.slots(legal)
@@ -80,6 +83,25 @@ class Actions:
             shares = shares + 1.5 / counts[..., -1]
         nth = (shares * counts[..., -1]).long().minimum(counts[..., -1] - 1)
         return leaf.encode((counts <= nth.unsqueeze(-1)).sum(-1))
+
+
+@dataclass(frozen=True, eq=False)
+class Given(Actions):
+    """Actions from a record. Unless they are `vetted`, one that the mask forbids is drawn anew."""
+
+    values: Mapping[Key, Tensor] = field(default_factory=dict)
+    vetted: bool = False
+
+    def choose(self, leaf: Leaf, observed: Mapping[Key, Tensor], seed: int, step: int) -> Tensor:
+        value, mask = self.values[leaf.key], observed.get(leaf.mask or ())
+        if self.vetted or leaf.mask is None or not isinstance(mask, Tensor):
+            return value
+        legal = mask.reshape(*leaf.slot_shape, -1).cpu() != 0
+        wrong = IsLegal(leaf, leaf.mask).faults({leaf.key: value, leaf.mask: legal})
+        if not wrong.any():
+            return value
+        wrong = wrong.reshape(*value.shape[: leaf.lead], -1).any(-1)
+        return super().choose(leaf, observed, seed, step).where(align(wrong, value), value)
 
 
 @lru_cache(maxsize=64)

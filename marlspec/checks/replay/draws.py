@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from marlspec._compat.tracing import Operation, Watching
+from marlspec.checks.replay.state import reachable
 
 Draw = tuple[str, int]  # "torch" or "other", and a fingerprint
-MAX_OBJECTS = 5000
 # How much of the stream these take depends on their inputs.
 _REJECTING = ("poisson", "binomial", "_standard_gamma", "_sample_dirichlet")
 
@@ -52,15 +52,6 @@ def noting_draws(env: object, into: list[Draw]) -> Iterator[None]:
 def other_states(env: object) -> set[int]:
     """The states of NumPy's and Python's generators: the global ones, and those the env holds."""
     states: list[Any] = [np.random.get_state(), random.getstate()]
-    queue, seen = [env], {id(env)}
-    for item in queue:
-        if isinstance(item, np.random.Generator | np.random.RandomState | random.Random):
-            states.append(item)
-            continue
-        held = item if isinstance(item, dict | list | tuple) else getattr(item, "__dict__", ())
-        for child in held.values() if isinstance(held, dict) else held:
-            is_plain = isinstance(child, str | int | float | torch.Tensor | type | type(np))
-            if not is_plain and id(child) not in seen and len(queue) < MAX_OBJECTS:
-                seen.add(id(child))
-                queue.append(child)
+    kinds = (np.random.Generator, np.random.RandomState, random.Random)
+    states += [item for _, item in reachable(env) if isinstance(item, kinds)]
     return {hash(pickle.dumps(s)) for s in states if not isinstance(s, random.SystemRandom)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -54,7 +54,8 @@ class EnvFactory:
         self.sizes, self.kwargs = dict(sizes or {}), dict(kwargs or {})
         self.instance = target if isinstance(target, EnvBase) else None
         self._make: Callable[..., Any] = target
-        self._twin: Callable[..., EnvBase] | None = None  # set where `envs` varies unasked
+        self.resizable: Collection[str] = ()  # groups that `build` can resize unasked
+        self._usual: dict[str, Any] = {}  # the sizes that `build` can change unasked
         self._check_call(target)
 
     def _check_call(self, target: Any) -> None:
@@ -103,17 +104,25 @@ class EnvFactory:
         groups = env.layout.groups if varies else ()
         given = [size for name, size in self.sizes.items() if name not in groups]
         if varies and env.layout.envs not in given:
-            self.sizes["envs"], self._twin = env.layout.envs, partial(_with_envs, env.layout.envs)
+            self.sizes["envs"] = self._usual["envs"] = env.layout.envs
+        if varies and all(name == "envs" or name in groups for name in self.sizes):
+            self.resizable = [name for name in groups if name not in self.sizes]
+            self._usual |= {name: env.layout.groups[name] for name in self.resizable}
         return env
 
     def build(self, sizes: Sizes) -> EnvBase:
         """A fresh env that runs in this process. The checks take the place of its preflight."""
-        own = {name: size for name, size in sizes.items() if not self._twin or name != "envs"}
-        if self._twin and inspect.isclass(self._make) and self.instance is None:
-            own = dict(sizes)
+        own = {name: size for name, size in sizes.items() if name not in self._usual}
+        unasked = {
+            name: size for name, size in sizes.items() if self._usual.get(name, size) != size
+        }
+        if self.instance is None and inspect.isclass(self._make):
+            own, unasked = own | unasked, {}
         env = self._call(own) if self.instance is None else _replica(self.instance)
-        if self._twin and "envs" not in own:
-            env = self._twin(env, sizes["envs"])
+        if unasked:
+            args, kwargs = arguments_with(env, **unasked)
+            close(env)
+            env = type(env)(*args, **kwargs)
         if self.instance is None and isinstance(core(env), ParallelEnv):
             built, env = env, _replica(env)
             close(built)
@@ -131,14 +140,6 @@ class EnvFactory:
 
 class NotAnEnv(TypeError):
     """The caller's mistake, not the env's."""
-
-
-def _with_envs(usual: Any, env: Env, envs: Any) -> EnvBase:
-    if envs == usual:
-        return env
-    args, kwargs = arguments_with(env, envs=envs)
-    close(env)
-    return type(env)(*args, **kwargs)
 
 
 def _replica(env: EnvBase) -> EnvBase:

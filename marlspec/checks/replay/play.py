@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -52,10 +52,19 @@ class Frame:
 
 
 class Play(CallRecorder):
-    def __init__(self, factory: EnvFactory, sizes: Sizes, seed: int, watch: Watch) -> None:
+    def __init__(
+        self,
+        factory: EnvFactory,
+        sizes: Sizes,
+        seed: int,
+        watch: Watch,
+        keep_time: Callable[[], None],
+    ) -> None:
         super().__init__(factory.user, watch)
         self.factory, self.sizes, self.seed = factory, sizes, seed
         self.steps = self.clock = 0
+        self.acted: dict[Key, Tensor] = {}  # the tensors that the last step was given
+        self._keep_time = keep_time
         self._env: EnvBase | None = None
 
     def start(self) -> None:
@@ -63,6 +72,7 @@ class Play(CallRecorder):
         seed_globals(self.seed)
         self.steps = self.calls = 0
         if self._env is None:
+            self._keep_time()
             with self._taping():
                 self._env = self.env = env = self.factory.build(self.sizes)
             self._prepare(env, list(layers(env)))
@@ -145,6 +155,7 @@ class Play(CallRecorder):
             for i, leaf in enumerate(self.specs.actions):
                 seed = hash((self.seed, i))
                 slots[leaf.key].copy_(actions.choose(leaf, self._observed, seed, self.clock))
+            self.acted = {leaf.key: slots[leaf.key] for leaf in self.specs.actions}
             return given.update(chosen)
 
     @property
@@ -156,6 +167,7 @@ class Play(CallRecorder):
     def _call(self) -> Iterator[Frame]:
         if self.calls == self.watch.tape_until:
             raise Halt
+        self._keep_time()
         self.calls += 1
         frame = Frame({}, self.when, self.calls, ~self.all)
         with ExitStack() as stack:

@@ -78,7 +78,7 @@ class CallRecorder:
     _shown: EnvBase
 
     def __init__(self, user: UserCode, watch: Watch) -> None:
-        self.user, self.watch, self.tape = user, watch, Tape(user)
+        self.user, self.watch, self.tape = user, watch, Tape(user, watch.tape_until or 0)
         self.faults: list[Fault] = []
         self.calls, self.when, self.halted = 0, "", False
         self._held: deque[dict[tuple[str, Key], Tensor]] = deque(maxlen=3)

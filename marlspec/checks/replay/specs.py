@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, is_tensor_collection
+from tensordict.utils import is_non_tensor
 from torchrl.data import Composite, NonTensor, Stacked, StackedComposite, TensorSpec
 from torchrl.envs import EnvBase
 
@@ -92,7 +93,7 @@ class EnvSpecs:
             children = dict(data.items())
         flat = {}
         for name, child in children.items():
-            if type(child) is not torch.Tensor and isinstance(child, Composite | TensorDictBase):
+            if type(child) is not torch.Tensor and _is_branch(child):
                 flat.update(self.read(child, (*prefix, name)))
             elif child is not None:
                 flat[(*prefix, name)] = child
@@ -146,6 +147,12 @@ def reset_rows(inputs: dict[Key, Any], batch: torch.Size) -> torch.Tensor | None
     masks = [value for key, value in inputs.items() if key[-1] == "_reset"]
     mask = inputs.get(("_reset",), masks[0] if masks else None)
     return None if mask is None else mask.reshape(*batch, -1).any(-1)
+
+
+def _is_branch(entry: Any) -> bool:
+    return isinstance(entry, Composite) or (
+        is_tensor_collection(entry) and not is_non_tensor(entry)
+    )
 
 
 def _stacks(spec: TensorSpec, prefix: Key) -> Iterator[tuple[Key, int]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -11,10 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchrl.envs import EnvBase
+from torchrl.envs import AutoResetTransform, EnvBase, TransformedEnv
 
 from marlspec.checks.blame import finders
+from marlspec.checks.blame.aliases import handed_out
 from marlspec.checks.blame.frames import Location
+from marlspec.checks.blame.tape import Op
+from marlspec.checks.facts import MEANINGS, Fact
 from marlspec.checks.replay.actions import Actions
 from marlspec.checks.replay.draws import Draw
 from marlspec.checks.replay.factory import EnvFactory, Sizes, core
@@ -31,6 +34,7 @@ from marlspec.validation.rules import align
 
 Script = Callable[[Play], Iterator[Frame]]
 SEEDS = 5
+MIXED_HINT = "reduce over the agent or feature axis, and swap axes with permute, not reshape"
 SHAPES = (
     *("missing_env_axis", "missing_agent_axis", "swapped_axes", "missing_trailing_one"),
     *("extra_axis", "wrong_shape", "size_dependent"),
@@ -71,6 +75,19 @@ class Difference:
         return self.frames[1].when + (f"; also in {', '.join(others)}" if others else "")
 
 
+@dataclass(frozen=True)
+class Episode:
+    """One whole episode of the first tour."""
+
+    style: str
+    length: int
+    terminated: bool
+
+
+def has_groups(tester: EnvTester) -> bool:
+    return not tester.is_built or bool(tester.specs.groups)
+
+
 class EnvTester(Tester):
     """`sizes` are those at which the comparing checks run, and `length` is their step limit."""
 
@@ -80,9 +97,12 @@ class EnvTester(Tester):
         super().__init__(report)
         self.factory, self.seed, self.steps = factory, seed, steps
         self.policy: Any = None
+        self.promises: list[str] = []
+        self.episodes: list[Episode] = []
+        self.pace = 0.0  # seconds for one call of the env
+        self.is_built = self.resets_itself = False
         self.sizes: Sizes = factory.sizes
         self.length = min(steps, 20)
-        self.rows: Tensor | None = None  # every env, once runs are known to repeat
         self._openings: dict[tuple[int, Actions], list[Frame]] = {}
         self._spare: Play | None = None  # its env serves again, since a reset makes it as new
         self.inconclusive = 0  # comparisons that a shifted random stream cut short
@@ -94,6 +114,44 @@ class EnvTester(Tester):
         self.is_functional = isinstance(env, FunctionalEnv)
         if isinstance(inner, FunctionalEnv):
             self.carries_state = type(inner).restart is not FunctionalEnv.restart
+        parts = env.transform.modules() if isinstance(env, TransformedEnv) else ()
+        self.resets_itself = any(isinstance(part, AutoResetTransform) for part in parts)
+        self.is_built = True
+
+    @property
+    def affordable_calls(self) -> int:
+        """About how many resets and steps the running check has time for."""
+        return int(min(max(self.seconds_left, 0) / max(self.pace, 1e-6), 10**9))
+
+    def every_row(self) -> Tensor:
+        """A mask of all envs, provided that two plays from one seed can be compared."""
+        return self.shared(EnvTester._every_row)
+
+    def _every_row(self) -> Tensor:
+        if self.affordable_calls < 12 * self.length:
+            self.length = min(self.length, max(self.affordable_calls // 12, 3))
+            reason = "they did not fit in the time budget; raise seconds="
+            self.report.skipped[f"independence and later checks past step {self.length}"] = reason
+        frames = self.opening(8)
+        if self.differ(frames, episode(Actions(), 8)):
+            raise Skip("the env does not repeat under one seed, so two runs cannot be compared")
+        self._try_reuse()
+        return torch.ones_like(frames[0].ended)
+
+    def note(self, name: str, fact: Fact, by_group: Mapping[str, Fact]) -> None:
+        self.report.facts[name] = fact
+        if len(self.specs.groups) > 1:
+            self.report.facts |= {f"{name}:{group}": own for group, own in by_group.items()}
+
+    def fact(self, promise: str) -> Fact:
+        """What is known of a fact, or why nothing is."""
+        name, _, group = promise.partition(":")
+        facts, skipped = self.report.facts, self.report.skipped
+        if promise in facts or (name in facts and len(self.specs.groups) == 1):
+            return facts.get(promise) or facts[name]
+        if name in facts:
+            return Fact(None, f"it does not apply to {group}")
+        return Fact(None, skipped.get(name) or skipped.get("facts") or "the env has no group")
 
     def has(self, *codes: str) -> bool:
         return any(problem.code in codes for problem in self.found)
@@ -110,6 +168,8 @@ class EnvTester(Tester):
                     self.found[i] = replace(problem, check="outputs")  # other sizes name it better
                 if problem.code in (*SHAPES, *_ECHOES):
                     return
+            if known.code == problem.code == "done_after_reset":
+                return  # the other flags follow from the first
             if (known.code, known.key) == (problem.code, problem.key):
                 if (known.severity, problem.severity) == ("warning", "error"):
                     self.found[i] = replace(problem, check=known.check)
@@ -117,7 +177,9 @@ class EnvTester(Tester):
         self.found.append(problem)
 
     def run(self, sizes: Sizes | None = None, watch: Watch = Watch()) -> Play:
-        return Play(self.factory, self.sizes if sizes is None else sizes, self.seed, watch)
+        return Play(
+            self.factory, self.sizes if sizes is None else sizes, self.seed, watch, self.keep_time
+        )
 
     def frames(self, play: Play, script: Script) -> Generator[Frame, None, None]:
         """The script's frames, until it ends or the env fails."""
@@ -160,14 +222,19 @@ class EnvTester(Tester):
             self._openings[salt, actions] = list(self.sound(episode(actions, self.length, salt)))
         return self._openings[salt, actions][: steps + 1]
 
-    def try_reuse(self) -> None:
+    def _try_reuse(self) -> None:
         """Keep one env for later plays, if it repeats the opening after another episode."""
         self._spare = self.run()
         list(self.sound(episode(Actions("held"), min(self.length, 10), 1), reuse=True))
         if self.differ(self.opening(10), episode(Actions(), 10), info=True, reuse=True):
-            self.close()
+            self._drop_spare()
 
     def close(self) -> None:
+        super().close()
+        self._drop_spare()
+        self.report.facts = {name: self.fact(name) for name in MEANINGS} | self.report.facts
+
+    def _drop_spare(self) -> None:
         if self._spare:
             self._spare.close()
         self._spare = None
@@ -176,7 +243,7 @@ class EnvTester(Tester):
 
     def add_faults(self, play: Play, script: Script) -> None:
         for fault in play.faults:
-            location = self.locate(play, script, fault)
+            location = self.if_time(self.locate, play, script, fault)
             self.add(replace(fault.problem, location=location), play.sizes)
 
     def replay(self, play: Play, script: Script, fault: Fault) -> tuple[Play, Fault | None]:
@@ -191,12 +258,20 @@ class EnvTester(Tester):
         misshapen = (
             fault.leaf and fault.tensor is not None and fault.tensor.shape != fault.leaf.shape
         )
-        if misshapen or code in (*OWNERSHIP, "non_finite", "wrong_dtype"):
+        if misshapen or code in (*OWNERSHIP, "non_finite", "wrong_dtype", "crash"):
             again, same = self.replay(play, script, fault)
             if same and same.tensor is not None and code in OWNERSHIP:
+                key, user = (fault.problem.key or ("",))[-1], self.factory.user
+                if code == "output_overwritten" and (
+                    line := handed_out(again.tape, core(again.env), user, same.tensor, key)
+                ):
+                    return line
                 op = finders.writer(again.tape, same.tensor)
+            elif same and code == "crash":
+                op = finders.lone_match(again.tape.latest())
             elif same and same.value and same.leaf:
-                op = finders.wrong_value(code, same.value, same.leaf)
+                op = finders.lone_match([same.value]) if misshapen else None
+                op = op or finders.wrong_value(code, same.value, same.leaf)
                 if op and op.call < fault.call and code != "non_finite":
                     op = None  # state may rightly be kept in another form than the output's
         return (
@@ -271,7 +346,14 @@ class EnvTester(Tester):
         key, message = found.keys[0], problem.message.format(row=found.row)
         problem = replace(problem, key=key, message=message, context=found.when)
         if problem.code == "envs_mixed" and rows is not None:
-            problem = replace(problem, location=tester._mixer(first, second, found, ~rows))
+            op = self.if_time(tester._mixer, first, second, found, ~rows)
+            problem = replace(problem, location=op.location if op else None)
+        elif problem.code == "reset_disturbs_others" and rows is not None:
+            op = self.if_time(tester._mixer, first, second, found, ~rows)
+            if op and op.call == found.frames[1].call:  # the reset was sound, and a step mixes
+                message = f"it changed in {found.row} when only other envs were in another state"
+                problem = replace(problem, code="envs_mixed", message=message, hint=MIXED_HINT)
+                problem = replace(problem, location=op.location)
         minor = self.specs.is_info(key)
         tester.add(replace(problem, severity="warning") if minor else problem, self.sizes)
         return not minor
@@ -306,16 +388,16 @@ class EnvTester(Tester):
 
     def _mixer(
         self, first: Script, second: Script, found: Difference, changed: Tensor
-    ) -> Location | None:
-        """The line that let the `changed` rows reach the others."""
+    ) -> Op | None:
+        """The operation that let the `changed` rows reach the others."""
         runs = [
             self.play(script, None, Watch(tape_until=frame.call))
             for script, frame in zip((first, second), found.frames)
         ]
-        if any(play.faults or play.calls != found.frames[0].call for play in runs):
+        if any(play.faults or play.calls != play.watch.tape_until for play in runs):
             return None
         for play, other in (runs[::-1], runs):
             value = play.last.values.get(found.keys[0])
             if op := value and finders.mixer(play.tape, other.tape, value, changed):
-                return op.location
+                return op
         return None

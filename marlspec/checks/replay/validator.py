@@ -39,7 +39,10 @@ class OutputValidator:
             "step": [*rules, *(FlagsAgree(leaf) for leaf in flags if leaf.key[-1] == "done")],
             "reset": rules if starts_done else [*rules, *map(IsClear, flags)],
         }
-        kinds = specs.opaque | {key: leaf.kind for key, leaf in specs.leaves.items()}
+        kinds: dict[Key, str] = {
+            key: kind for key, kind in specs.opaque.items() if kind != "action"
+        }
+        kinds |= {key: leaf.kind for key, leaf in specs.leaves.items()}
         self.known = {*kinds, *specs.inputs}
         self.required = {
             "step": [key for key, kind in kinds.items() if kind != "flag"],

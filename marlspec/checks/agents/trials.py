@@ -1,0 +1,176 @@
+"""The sample played again, with one action of one agent changed once in each env."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from marlspec.checks.agents.sample import Sample, Values, crowded_sample, usual_sample
+from marlspec.checks.blame.finders import unequal
+from marlspec.checks.replay.actions import Actions
+from marlspec.checks.replay.play import Frame, Play
+from marlspec.checks.replay.recorder import Watch
+from marlspec.checks.replay.tester import EnvTester
+from marlspec.checks.runner import Skip
+from marlspec.layout.axes import Axis
+from marlspec.layout.leaves import Leaf
+from marlspec.problems import Key
+
+LAGS = 3  # the step of the change, and the two after it
+CONTROL_EVERY = 12  # such rows are left alone, and show when a shared random stream has shifted
+
+
+@dataclass
+class Trials:
+    """The changes made to one action. Every tensor starts with a `trial` axis.
+
+    `hits` marks the values that changed in each output, as `[trial, lag, agent, value]`, and
+    `watched` the lags that could be compared. `living` is of the actor as it acted, and `dead`
+    means that it was not living after the step either.
+    """
+
+    action: Leaf
+    count: int
+    actor: Tensor
+    living: Tensor
+    dead: Tensor
+    watched: Tensor
+    hits: dict[Key, Tensor]
+
+    def tally(self, hits: Tensor) -> Tensor:
+        """Sum over the trials of each living actor, so that the first axis is the actor."""
+        totals = torch.zeros(self.count, *hits.shape[1:])
+        return totals.index_add_(0, self.actor[self.living], hits[self.living].float())
+
+    @property
+    def tried(self) -> Tensor:
+        return self.tally(self.living)
+
+    @property
+    def answered(self) -> Tensor:
+        """Whether a trial changed anything at all."""
+        return torch.stack([hits.flatten(1).any(1) for hits in self.hits.values()]).any(0)
+
+    def delay(self, output: Key) -> int | None:
+        """The first lag at which an output answers a fair part of the trials that it ever does."""
+        counts = self.hits[output][self.living].flatten(2).any(2).sum(0)
+        return int((counts >= 0.3 * counts.max()).nonzero()[0]) if counts.any() else None
+
+
+@dataclass
+class Study:
+    sample: Sample
+    trials: list[Trials]
+
+
+def usual_study(tester: EnvTester) -> Study:
+    return _study(tester, tester.shared(usual_sample))
+
+
+def crowded_study(tester: EnvTester) -> Study:
+    sample = tester.shared(crowded_sample)
+    if sample is tester.shared(usual_sample):
+        return tester.shared(usual_study)
+    return _study(tester, sample)
+
+
+def _study(tester: EnvTester, sample: Sample) -> Study:
+    which, actor, when, changed = _plan(sample, tester.seed)
+    hits, watched = _replay(tester, sample, when, changed)
+    trials = []
+    for i, leaf in enumerate(sample.actions):
+        rows = ((which == i) & watched[:, 0]).nonzero().flatten()
+        at = (when[rows], rows, actor[rows])
+        was, now = (sample.living(leaf, values)[at] for values in (sample.before, sample.after))
+        own = {key: value[rows] for key, value in hits.items()}
+        count = sample.count(leaf)
+        trials.append(Trials(leaf, count, actor[rows], was, ~was & ~now, watched[rows], own))
+    if watched[:, 0].sum() < 0.2 * (which >= 0).sum():
+        raise Skip("a change in one env shifts the random numbers of the rest")
+    return Study(sample, trials)
+
+
+def _plan(sample: Sample, seed: int) -> tuple[Tensor, Tensor, Tensor, Values]:
+    """For each row, the action, the agent and the step to change; and all actions so changed."""
+    steps, rows = sample.ended.shape
+    pairs = [(i, j) for i, leaf in enumerate(sample.actions) for j in range(sample.count(leaf))]
+    index = torch.arange(rows)
+    is_control = (sample.width - 1 - index % sample.width) % CONTROL_EVERY == 0
+    is_control &= sample.width >= CONTROL_EVERY
+    order = (~is_control).cumsum(0)
+    which, actor = torch.tensor(pairs)[order % len(pairs)].unbind(1)
+    which = which.masked_fill(is_control, -1)
+    wants_dead = order // len(pairs) % 5 == 4
+    luck = torch.rand(steps, rows, generator=torch.Generator().manual_seed(seed))
+    has_room = ~(sample.ended | sample.ended.roll(-1, 0))
+    has_room[max(steps - LAGS + 1, 1) :] = False
+    when, changed = torch.full((rows,), steps), {}
+    for i, leaf in enumerate(sample.actions):
+        acted, other = sample.by_agent(leaf, sample.acted[leaf.key]), _other(sample, leaf, seed)
+        differs = (acted != other).any(-1)[:, index, actor % sample.count(leaf)]
+        living = sample.living(leaf, sample.before)[:, index, actor % sample.count(leaf)]
+        merit, step = (differs * (1 + luck + has_room + 2 * (living != wants_dead))).max(0)
+        which = which.masked_fill((which == i) & (merit == 0), -1)
+        when = step.where(which == i, when)
+        at = (when[which == i], index[which == i], actor[which == i])
+        changed[leaf.key] = acted.index_put(at, other[at]).reshape(sample.acted[leaf.key].shape)
+    return which, actor, when, changed
+
+
+def _other(sample: Sample, leaf: Leaf, seed: int) -> Tensor:
+    """Another legal action for every agent at every step, where a few draws find one."""
+    steps, rows = sample.ended.shape
+    stacked = leaf.under((Axis("time", steps, "time"), Axis("env", rows, "env")))
+    other = acted = sample.by_agent(leaf, sample.acted[leaf.key])
+    is_wide = acted.shape[-1] > 4 or leaf.dtype.is_floating_point
+    for salt in range(1 if is_wide and not leaf.one_hot else 3):
+        drawn = sample.by_agent(leaf, Actions(salt=salt).choose(stacked, sample.before, seed, -1))
+        other = other.where((other != acted).any(-1, keepdim=True), drawn)
+    return other
+
+
+def _replay(
+    tester: EnvTester, sample: Sample, when: Tensor, changed: Values
+) -> tuple[dict[Key, Tensor], Tensor]:
+    steps, rows = sample.ended.shape
+    usual = {leaf.key: sample.by_agent(leaf, sample.after[leaf.key]) for leaf in sample.outputs}
+    hits = {k: torch.zeros(rows, LAGS, *v.shape[2:], dtype=torch.bool) for k, v in usual.items()}
+    watched = torch.zeros(rows, LAGS, dtype=torch.bool)
+
+    def one_round(play: Play, turn: int) -> Iterator[Frame]:
+        own = torch.arange(turn * sample.width, (turn + 1) * sample.width)
+        is_open = when[own] < steps
+        play.reseed(turn)
+        yield play.reset()
+        for step in range(steps):
+            if not is_open.any():
+                return
+            yield (frame := play.step(sample.given(changed, step, turn)))
+            lag = step - when[own]
+            differs = {
+                key: unequal(
+                    value[step, own], frame.tensors[key].reshape(len(own), *value.shape[2:])
+                )
+                for key, value in usual.items()
+            }
+            if any(marks[lag < 0].any() for marks in differs.values()):
+                return
+            due = is_open & (lag >= 0)
+            watched[own[due], lag[due]] = True
+            for key, marks in differs.items():
+                hits[key][own[due], lag[due]] = marks[due]
+            is_open &= ~(
+                due & (frame.ended.flatten() | sample.ended[step, own] | (lag == LAGS - 1))
+            )
+            # Both plays must draw alike, so a row that ends in this one alone is left running.
+            sample.reset_as_recorded(play, step, turn)
+
+    def script(play: Play) -> Iterator[Frame]:
+        for turn in range(rows // sample.width):
+            yield from one_round(play, turn)
+
+    tester.play(script, sample.sizes, Watch())  # if such a row makes it fail, the rest is unwatched
+    return hits, watched

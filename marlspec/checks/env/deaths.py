@@ -1,0 +1,153 @@
+"""An agent that is dead or absent should not act, earn or be seen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from marlspec.checks.agents.flow import taped_flow
+from marlspec.checks.agents.sample import Sample, is_per_agent
+from marlspec.checks.agents.sizing import distinct_groups
+from marlspec.checks.agents.trials import Study, usual_study
+from marlspec.checks.blame.finders import unequal
+from marlspec.checks.replay.factory import core
+from marlspec.checks.replay.play import Frame, Play
+from marlspec.checks.replay.recorder import Watch
+from marlspec.checks.replay.state import overwrite, state_of
+from marlspec.checks.replay.tester import EnvTester
+from marlspec.checks.runner import Check, Skip
+from marlspec.layout.leaves import Leaf
+from marlspec.problems import Problem
+
+ENOUGH = 4
+
+
+def check_deaths(tester: EnvTester) -> None:
+    if tester.has("agents_misrouted", "agents_collapsed"):
+        raise Skip("the agents' rows must be put in order first")
+    study = tester.shared(usual_study)
+    sample, anyone = study.sample, False
+    for group, (key, _) in sample.alive_flags.items():
+        flag = sample.specs.leaves[key]
+        dead = ~sample.living(flag, sample.before) & ~sample.living(flag, sample.after)
+        dead &= ~sample.ended.unsqueeze(-1)  # a last step may settle everyone's account
+        anyone |= bool(dead.any())
+        own = [x for x in sample.outputs if x.group == group and is_per_agent(x)]
+        problems = [*_acting(study, group), *_earning(sample, own, dead)]
+        for problem in problems or _seen(tester, sample, flag, dead):
+            tester.add(problem, sample.sizes)
+    if sample.alive_flags and not anyone:
+        raise Skip(f"no agent stayed dead within {len(sample.ended)} steps of random play")
+
+
+def _acting(study: Study, group: str) -> Iterator[Problem]:
+    for trials in study.trials:
+        if trials.action.group == group:
+            at_once = torch.stack([x[:, 0].flatten(1).any(1) for x in trials.hits.values()]).any(0)
+            acted = at_once & trials.dead
+            share = at_once[trials.living].float().mean()
+            if acted.sum() >= max(3, 0.3 * float(share * trials.dead.sum())):
+                message = (
+                    f"agent {int(trials.actor[acted][0])} is dead, and its action still counts"
+                )
+                hint = "multiply the action's effect by the alive flag"
+                yield Problem("dead_agent_acts", message, trials.action.key, hint, "warning")
+
+
+def _earning(sample: Sample, leaves: list[Leaf], dead: Tensor) -> Iterator[Problem]:
+    """The dead may share a team's reward, or all pay one penalty, but have none of their own."""
+    for leaf in leaves:
+        if leaf.kind != "reward":
+            continue
+        reward = sample.by_agent(leaf, sample.after[leaf.key]).sum(-1)
+        apart = unequal(*torch.broadcast_tensors(reward.unsqueeze(-1), reward.unsqueeze(-2)))
+        in_team = (~apart.flatten(0, 1).any(0)).sum(1) > 1
+        paid = dead & (reward != 0) & ~in_team
+        unlike = paid & (apart & dead.unsqueeze(-2)).any(-1)
+        is_bonus = paid.sum() >= ENOUGH and (reward[dead] == reward[dead].max()).all()
+        if unlike.sum() >= ENOUGH or (is_bonus and reward[dead].max() > 0):
+            step, row, agent = (unlike if unlike.any() else paid).nonzero()[0].tolist()
+            message = f"agent {agent} is dead, and still gets {reward[step, row, agent]:.3g}"
+            hint = "multiply every term of the reward by the alive flag"
+            yield Problem("dead_agent_earns", message, leaf.key, hint, "warning")
+
+
+def _seen(tester: EnvTester, sample: Sample, flag: Leaf, dead: Tensor) -> Iterator[Problem]:
+    """Let the dead exchange their state. No living agent should notice."""
+    step = int(dead[:, : sample.width].sum((1, 2)).argmax())
+    chosen = dead[step, : sample.width]
+    if chosen.sum() < 2 * ENOUGH:
+        return
+    flow, rank = tester.shared(taped_flow), len(sample.specs.batch_size)
+    count = distinct_groups(tester, flow.play.specs).get(flag.group or "")
+    lead = (*flow.play.all.shape, count)
+    paths = [path for path, value in flow.old.items() if value.shape[: rank + 1] == lead]
+    if not paths:
+        tester.report.skipped["deaths as others see them"] = "no state with an agent axis was found"
+        return
+
+    def script(play: Play) -> Iterator[Frame]:
+        play.reseed()
+        yield play.reset()
+        for earlier in range(step):
+            yield play.step(sample.given(sample.acted, earlier))
+            sample.reset_as_recorded(play, earlier)
+        marks = chosen.reshape(*play.all.shape, -1)
+        state = state_of(core(play.env))
+        held = [state[path] for path in paths if path in state]
+        held = [x for x in held if x.shape[: rank + 1] == marks.shape and x.dtype is not torch.bool]
+        for tensor, values in [
+            (x, x.detach()[marks].roll(1, 0)) for x in held if _is_drawn(x, rank)
+        ]:
+            overwrite(tensor, tensor.detach().index_put((marks,), values))
+        yield play.step(sample.given(sample.acted, step))
+
+    play = tester.play(script, sample.sizes, Watch())
+    living = {}
+    for leaf in () if play.faults else sample.outputs:
+        if leaf.kind == "observation" and is_per_agent(leaf):
+            usual = sample.by_agent(leaf, sample.after[leaf.key])[step, : sample.width]
+            differs = unequal(usual, play.last.tensors[leaf.key].reshape(usual.shape)).any(-1)
+            noticed = (differs & sample.living(leaf, sample.after)[step, : sample.width]).any(-1)
+            if noticed[~chosen.any(-1)].any():
+                return  # the random stream has shifted
+            if noticed.sum() >= ENOUGH and not _shows_the_dead(sample, leaf, flag, dead):
+                living[leaf.key] = int(noticed.sum())
+    if living:
+        message = "for the living it depends on the state of agents that are dead"
+        hint = "hide an agent when either it or its observer is dead"
+        yield Problem(
+            "dead_agent_seen", message, max(living, key=living.__getitem__), hint, "warning"
+        )
+
+
+def _is_drawn(tensor: Tensor, rank: int) -> bool:
+    """Whether it differs between envs, unlike a table of ids or roles."""
+    rows = tensor.reshape(-1, *tensor.shape[rank:])
+    return bool((rows != rows[:1]).any())
+
+
+def _shows_the_dead(sample: Sample, leaf: Leaf, flag: Leaf, dead: Tensor) -> bool:
+    """Whether it tells who is dead and blanks nothing for them, so that they are seen by design."""
+    value = sample.by_agent(leaf, sample.after[leaf.key])
+    if leaf.group == flag.group and (value[dead] == value[dead][:1]).all():
+        return False
+    alive, watching = sample.living(flag, sample.after), sample.living(leaf, sample.after)[..., 0]
+    told = (value[watching][:, 0] != 0).unsqueeze(-1) == alive[watching].unsqueeze(1)
+    is_flag = ((value[watching][:, 0] == 0) | (value[watching][:, 0] == 1)).all(0)
+    varies = ~alive[watching].all(0)
+    return bool(((told.all(0) | ~told.any(0)) & varies)[is_flag].any())
+
+
+def _may_have_deaths(tester: EnvTester) -> bool:
+    if not tester.is_built:
+        return False
+    if tester.specs.declared:
+        return any(leaf.kind == "alive" for leaf in tester.specs.declared.values())
+    leaves = (x for x in tester.specs.leaves.values() if is_per_agent(x) and x.kind != "reward")
+    return any(leaf.shape[leaf.lead :].numel() == 1 for leaf in leaves)
+
+
+CHECK = Check("deaths", check_deaths, needs=("routing",), applies=_may_have_deaths)

@@ -1,0 +1,57 @@
+"""Facts are true of some games and not of others. A promise turns one into a test."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from marlspec.problems import Key, did_you_mean, dotted, refusal
+
+MEANINGS = {
+    "alike": "renumbering a group's agents renumbers the outputs, and changes nothing else",
+    "zero_sum": "each step's rewards sum to zero",
+    "cooperative": "all living agents get the same reward",
+    "deterministic": "after the reset, the actions alone settle the episode",
+    "dead_stay_dead": "no alive flag rises within an episode",
+}
+
+
+@dataclass(frozen=True)
+class Fact:
+    """What the checker saw of one property of a game.
+
+    Attributes:
+        holds: True if every play bore it out, False if one did not, None if it was not tried.
+        message: What it means, the counterexample, or why it was not tried.
+        key: The output in the counterexample.
+        location: The file and line behind the counterexample, where they can be found.
+    """
+
+    holds: bool | None
+    message: str
+    key: Key | None = None
+    location: tuple[str, int] | None = None
+
+    def __str__(self) -> str:
+        verdict = {True: "yes", False: "no", None: "not tried"}[self.holds]
+        return f"{verdict}: {f'{dotted(self.key)}: ' if self.key else ''}{self.message}"
+
+
+def known_promises(promises: Collection[str] | str) -> list[str]:
+    """The promises as a list; a misspelt one would silently test nothing."""
+    chosen = list(promises) if isinstance(promises, list | tuple | set | frozenset) else [promises]
+    for promise in chosen:
+        name, colon, _ = promise.partition(":") if isinstance(promise, str) else ("", "", "")
+        if name not in MEANINGS:
+            hint = did_you_mean(name, MEANINGS)
+            raise refusal(f"there is no fact {promise!r} to promise", hint, code="bad_argument")
+        if colon and name == "deterministic":
+            message = f"cannot promise {promise!r}: that fact is of the whole env"
+            raise refusal(message, "leave out the group", code="bad_argument")
+    return [str(promise) for promise in chosen]
+
+
+def of_all(facts: Mapping[str, Fact], absent: str) -> Fact:
+    """One fact from those of each group: the first that fails, or else is untried."""
+    ranked = sorted(facts.values(), key=lambda fact: (False, None, True).index(fact.holds))
+    return ranked[0] if ranked else Fact(None, absent)

@@ -1,0 +1,71 @@
+"""The `marlspec` command. It exits with 0, with 1 for faults, or with 2 for a wrong call."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from marlspec import __version__
+
+TARGET = "MODULE:NAME or path/to/file.py:NAME"
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, sign, value = text.partition("=")
+    if not (name and sign):
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
+    with contextlib.suppress(ValueError, SyntaxError):
+        return name, ast.literal_eval(value.title() if value in ("true", "false") else value)
+    return name, value
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="marlspec", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"marlspec {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    check = commands.add_parser("check", help="find faults in any TorchRL env")
+    proof = commands.add_parser("prove", help="prove a FunctionalEnv's shapes for every size")
+    show = commands.add_parser("show", help="print the layout of an env or a layout file")
+    diff = commands.add_parser("diff", help="say which changes of layout break a trained policy")
+    pair: dict[str, Any] = {
+        "type": _assignment,
+        "action": "append",
+        "default": [],
+        "metavar": "NAME=VALUE",
+    }
+    for command in (check, proof):
+        command.add_argument("targets", nargs="+", metavar="TARGET", help=TARGET)
+    show.add_argument("target", help=f"a layout file, {TARGET}")
+    show.add_argument("--save", metavar="FILE", help="also write it as .yaml or .json")
+    diff.add_argument("old", help=f"a layout file, {TARGET}")
+    diff.add_argument("new", help="the same, to compare with it")
+    check.add_argument("--size", **pair, help="a constructor argument that the checker may vary")
+    check.add_argument("--policy", metavar="TARGET", help="a policy, or a function that builds one")
+    check.add_argument("--seed", type=int, default=0)
+    check.add_argument("--steps", type=int, default=200, help="the most steps of one episode")
+    check.add_argument("--seconds", type=float, help="a time budget for each target")
+    promise = "a fact that must hold, such as alike, alike:GROUP or zero_sum"
+    check.add_argument(
+        "--promise", action="append", default=[], metavar="FACT[,FACT]", help=promise
+    )
+    for command in (check, diff):
+        command.add_argument("--ignore", action="append", default=[], metavar="CODE[,CODE]")
+        command.add_argument("--strict", action="store_true", help="exit with 1 for warnings too")
+    for command in (check, proof, show, diff):
+        command.add_argument("--arg", **pair, help="an argument of the constructor")
+        command.add_argument("--json", action="store_true", help="print JSON alone")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or with the process's own, and return its status."""
+    options = _parser().parse_args(arguments)
+    # Imported only now, since torch takes seconds and --help needs none of it.
+    from marlspec.cli.terminal import waiting
+
+    with waiting("importing TorchRL"):
+        from marlspec.cli.commands import run
+    return run(options)
