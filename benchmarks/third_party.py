@@ -4,11 +4,14 @@ Usage: python benchmarks/third_party.py [-v] [NAME ...]    (needs: pip install v
 """
 
 import importlib
+import pkgutil
+import re
 import sys
 import time
 import warnings
 from functools import partial
 
+import mpe2
 import vmas
 from torchrl.envs import PendulumEnv, PettingZooWrapper, TicTacToeEnv, VmasEnv, check_env_specs
 
@@ -26,7 +29,9 @@ def mpe2_env(task):
 def targets():
     for name in dict.fromkeys([*vmas.scenarios, *vmas.mpe_scenarios]):
         yield f"vmas/{name}", partial(vmas_env, name), {"num_envs": 4}
-    for name in ("simple_spread_v4", "simple_tag_v4", "simple_speaker_listener_v4"):
+    for name in sorted(
+        m.name for m in pkgutil.iter_modules(mpe2.__path__) if re.search(r"_v\d+$", m.name)
+    ):
         yield f"mpe2/{name}", partial(mpe2_env, name), {}
     yield "torchrl/PendulumEnv", PendulumEnv, {}
     yield "torchrl/TicTacToeEnv", TicTacToeEnv, {}
@@ -39,7 +44,7 @@ def main():
         if names and not any(word in name for word in names):
             continue
         start = time.perf_counter()
-        report = ms.diagnose(make, sizes=sizes)
+        report = ms.diagnose(make, sizes=sizes, seconds=30)
         seconds, peer = time.perf_counter() - start, "passes"
         try:
             check_env_specs(make(**sizes), break_when_any_done="both")
@@ -50,7 +55,16 @@ def main():
             for ps in (report.errors, report.warnings)
         ]
         verdicts = f"errors: {found[0]}; warnings: {found[1]}; check_env_specs {peer}"
-        print(f"{name}: {verdicts}; {seconds:.0f} s", flush=True)
+        facts = ", ".join(
+            f"{'' if fact.holds else 'not '}{fact_name}"
+            for fact_name, fact in report.facts.items()
+            if fact.holds is not None and (":" not in fact_name or fact_name.startswith("alike"))
+        )
+        late = ", ".join(check for check, why in report.skipped.items() if "time budget" in why)
+        print(
+            f"{name}: {verdicts}; facts: {facts}; cut short: {late or 'none'}; {seconds:.0f} s",
+            flush=True,
+        )
         if "-v" in sys.argv:
             print(report, flush=True)
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from marlspec.checks.blame.frames import describe
 from marlspec.checks.report import Report
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.problems import Problem
@@ -135,5 +136,9 @@ class Runner:
             report.ran.append(check.name)
         except Skip as reason:
             report.skipped[check.name] = str(reason)
+        except Exception as error:  # the env's own are caught as it plays, so this is a limit
+            if check.always:
+                raise
+            report.skipped[check.name] = f"the checker cannot handle this env: {describe(error)}"
         report.seconds[check.name] = time.perf_counter() - start
         tester.found[:] = [replace(p, check=p.check or check.name) for p in tester.found]

@@ -37,6 +37,13 @@ class Route:
         return len(self.own) > len(self.moved) and len(self.moved) < 2
 
     @property
+    def leans_own(self) -> bool:
+        """Whether each actor's row answers well before any other's, if not alone."""
+        hits = self.trials.tally(self.reached)
+        own, other = hits.diagonal(), hits.clone().fill_diagonal_(0).amax(1)
+        return bool(own.sum() >= 4 * PEAK_HITS and own.sum() >= 2 * other.sum())
+
+    @property
     def is_moved(self) -> bool:
         return len(self.moved) >= 2
 
@@ -103,7 +110,7 @@ def _takes_turns(sample: Sample, mask: Leaf) -> bool:
 
 def _misrouted_action(own: list[Route], routes: list[Route]) -> Iterator[Problem]:
     moved = [r for r in own if r.is_moved and r.output.kind != "action_mask" and not _is_message(r)]
-    if not moved or any(r.is_own for r in own):
+    if not moved or any(r.is_own or r.leans_own for r in own):
         return
     elsewhere = [r for r in routes if r.is_moved and r.trials is not moved[0].trials]
     if len(moved) == 1 and any(r.output is moved[0].output for r in elsewhere):
@@ -130,7 +137,7 @@ def _misrouted_output(sample: Sample, own: list[Route], others: list[Route]) -> 
             yield _warning("agents_misrouted", message, leaf.key, _ORDER)
             return
     blind = [verdict for route in own if (verdict := _is_blind(route)) is not None]
-    if blind and all(blind) and not is_side_view and any(r.is_own for r in others):
+    if blind and all(blind) and not is_side_view and any(r.is_own or r.leans_own for r in others):
         message = "an agent's action changes a few rows, and its own no more often than any other"
         hint = "after sorting the agents, scatter the results back to their own order"
         yield _warning("agents_misrouted", message, leaf.key, hint)
@@ -166,6 +173,9 @@ def _one_for_all(sample: Sample, own: list[Route], others: list[Route]) -> Itera
             return
     for route in own:
         count, rates = route.trials.count, route.rates
+        if leaf.kind != "reward":  # all rows are one agent's, whose own action changes most of it
+            hits = route.trials.hits[leaf.key][:, route.trials.delay(leaf.key) or 0]
+            rates = route.trials.tally(hits.sum(-1)) / route.trials.tried.clamp(min=1).unsqueeze(1)
         reach = (rates.sum(1) - rates.diagonal()) / (count - 1)
         (best, runner_up), hub = reach.topk(2).values, int(reach.argmax())
         if (

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import linecache
 import math
+import re
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -160,9 +162,26 @@ def size_slip(
 
     for value in suspects:
         made = first_with(value, is_stale)
-        if made and any(old in made.options.get("size", ()) for _, old, _ in sizes):
+        if made and any(_is_hard_coded(made, at, old) for at, old, _ in sizes):
             return made
-    return _dropped_axis(suspects)
+    return _dropped_axis(suspects) or _over_envs(suspects, sizes)
+
+
+def _is_hard_coded(op: Op, axis: int, size: int) -> bool:
+    """After the env axis, a named constant may count other things that the agents only equal."""
+    line = linecache.getline(*op.location) if op.location else ""
+    is_literal = re.search(rf"\b{size}\b", line)
+    return size in op.options.get("size", ()) and bool(axis == 0 or is_literal)
+
+
+def _over_envs(suspects: Sequence[Value], sizes: Collection[tuple[int, int, int]]) -> Op | None:
+    """The first reduction along the env axis."""
+    envs = [new for at, _, new in sizes if at == 0 and new > 1]
+    for op in sorted(ancestors(suspects), key=lambda op: op.index) if envs else ():
+        is_reduction = "keepdim" in op.options and op.outputs
+        if is_reduction and op.inputs[0].data.shape[:1] == (envs[0],) != op.outputs[0].shape[:1]:
+            return op
+    return None
 
 
 def _dropped_axis(operands: Sequence[Value]) -> Op | None:

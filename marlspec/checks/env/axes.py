@@ -58,7 +58,7 @@ def _misuses(flow: Flow, agents: int, usual: int) -> Iterator[tuple[Problem, Op,
             is_same = table.memory == other.memory and table.source is other.source
             is_pairwise = list(table.data.shape).count(agents) == 2
             if is_same and is_pairwise and _axes(a) == _axes(b) and len(_axes(a)) == 1:
-                yield _CANCELS, op, table
+                yield _CANCELS, op, op.inputs[0]
         elif op.name == "div" and sums[0] and op.numbers[:1] == [usual]:
             is_count = agents != usual > 2 and usual not in (10, 100)  # else more likely a scale
             message = _DIVISOR.message.format(number=usual)

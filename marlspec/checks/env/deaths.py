@@ -113,7 +113,13 @@ def _seen(tester: EnvTester, sample: Sample, flag: Leaf, dead: Tensor) -> Iterat
             noticed = (differs & sample.living(leaf, sample.after)[step, : sample.width]).any(-1)
             if noticed[~chosen.any(-1)].any():
                 return  # the random stream has shifted
-            if noticed.sum() >= ENOUGH and not _shows_the_dead(sample, leaf, flag, dead):
+            # Where it takes one certain agent's death, that agent is a landmark to the rest.
+            is_general = (noticed.unsqueeze(-1) & ~chosen).sum(0).min() >= ENOUGH / 2
+            if (
+                is_general
+                and noticed.sum() >= ENOUGH
+                and not _shows_the_dead(sample, leaf, flag, dead)
+            ):
                 living[leaf.key] = int(noticed.sum())
     if living:
         message = "for the living it depends on the state of agents that are dead"

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import torch
 
+from marlspec._compat.tracing import storage_id
 from marlspec.checks.agents.flow import Flow, taped_flow
 from marlspec.checks.agents.sample import Sample
 from marlspec.checks.agents.trials import Trials, usual_study
+from marlspec.checks.blame.tape import Value
 from marlspec.checks.replay.tester import EnvTester
 from marlspec.checks.runner import Check
 from marlspec.layout.leaves import Leaf
@@ -48,7 +50,7 @@ def _against_the_step(flow: Flow, sample: Sample, mask: Leaf) -> Problem | None:
         if op.call != flow.play.calls or not tables or not op.location:
             continue
         tables = [table for table in tables if not flow.actions_in(table)]
-        if not tables or not any(map(flow.actions_in, op.inputs)):
+        if not tables or not any(_is_action(flow, value) for value in op.inputs):
             continue
         table = tables[0].data.cpu()
         options = table.flatten(0, -2)
@@ -65,6 +67,13 @@ def _against_the_step(flow: Flow, sample: Sample, mask: Leaf) -> Problem | None:
         message += f", and so in {len(wrong) - 1} more places" * (len(wrong) > 1)
         found = found or Problem("mask_mismatch", message, mask.key, _HINT, "warning", op.location)
     return found
+
+
+def _is_action(flow: Flow, value: Value) -> bool:
+    """Whether a value is the action in some encoding, and owes nothing to the state."""
+    changing = {storage_id(flow.old[path]) for path in flow.new}
+    read = {given.memory for _, given in flow.reads(value)}
+    return bool(flow.actions_in(value)) and changing.isdisjoint(read)
 
 
 def _forbids_nothing(sample: Sample, trials: Trials, mask: Leaf) -> Problem | None:

@@ -46,15 +46,11 @@ def _problems(study: Study, group: str) -> Iterator[Problem]:
 def _sometimes_ignored(trials: Trials) -> Iterator[Problem]:
     whole = trials.watched.all(1)
     silent, tried = trials.tally(whole & ~trials.answered), trials.tally(whole)
-    agent = int(silent.argmax())
-    is_alone = silent.sum() - silent[agent] <= 0.01 * (tried.sum() - tried[agent])
-    if (
-        is_alone
-        and silent[agent] >= max(5, 0.15 * float(tried[agent]))
-        and tried.min() >= PEAK_HITS
-    ):
+    rates = silent / tried.clamp(min=1)
+    (worst, runner_up), agent = rates.topk(2).values, int(rates.argmax())
+    if worst >= 0.2 and worst >= 5 * runner_up and silent[agent] >= 8 and tried.min() >= PEAK_HITS:
         message = f"the action of agent {agent} changed nothing on {silent[agent]:.0f} of "
-        message += f"{tried[agent]:.0f} steps, though the others' always counted"
+        message += f"{tried[agent]:.0f} steps, though the others' nearly always counted"
         hint = "see that _step reads this key, for every agent, on every path"
         yield Problem("agent_left_out", message, trials.action.key, hint, "warning")
 

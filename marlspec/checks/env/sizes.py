@@ -98,8 +98,7 @@ def explained(tester: EnvTester, play: Play, script: Script, fault: Fault) -> Pr
     again, same = tester.replay(play, script, fault)
     reference = tester.play(script, tester.factory.sizes, Watch(tape_until=max(fault.call, 2)))
     if same and play.calls and (same.value or problem.code == "crash"):
-        failed = [op for op in again.tape.ops[-1:] if op.failed]
-        suspects = [same.value] if same.value else [v for op in failed for v in op.inputs]
+        suspects = [same.value] if same.value else again.tape.latest()
         if problem.code not in ("non_finite", "out_of_range", "wrong_dtype"):
             op = finders.size_slip(suspects, reference.tape, _moved(tester, play))
         elif problem.code == "out_of_range" and same.value:
