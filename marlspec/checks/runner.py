@@ -40,8 +40,8 @@ class Tester:
     def seconds_left(self) -> float:
         return self.deadline - time.perf_counter()
 
-    def keep_time(self) -> None:
-        if self.seconds_left <= 0:
+    def keep_time(self, needed: float = 0) -> None:
+        if self.seconds_left <= needed:
             raise OutOfTime("it did not fit in the time budget; raise seconds=")
 
     def if_time(self, find: Callable[..., Result], *arguments: Any) -> Result | None:
@@ -72,14 +72,14 @@ class Check:
     """`run` adds problems to the tester, or raises `Skip`. It follows the checks that it `needs`.
 
     Where it does not apply, as a proof does not to a plain env, the report leaves it out.
-    `cost` weighs its share of a time budget. With `always`, nothing skips it.
+    It may use this `share` of what is left of a time budget. With `always`, nothing skips it.
     """
 
     name: str
     run: Callable[[Any], object]
     needs: tuple[str, ...] = ()
     applies: Callable[[Any], bool] = lambda tester: True
-    cost: float = 1
+    share: float = 0.5
     always: bool = False
 
 
@@ -124,9 +124,7 @@ class Runner:
     def _attempt(self, check: Check) -> None:
         tester, report, start = self.tester, self.tester.report, time.perf_counter()
         left = self.seconds - sum(report.seconds.values())
-        # Twice its fair share, since the checks that come first tell most, and few use theirs up.
-        share = 2 * check.cost / (check.cost + sum(later.cost for later in self.pending))
-        tester.deadline = start + left * min(share, 0.95)
+        tester.deadline = start + left * check.share
         try:
             if tester.blocker and not check.always:
                 raise Skip(tester.blocker)

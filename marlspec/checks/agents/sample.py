@@ -175,11 +175,7 @@ def is_declared_alive(specs: EnvSpecs, key: Key) -> bool:
 
 
 def _alive_flag(sample: Sample, group: str) -> tuple[Key, bool] | None:
-    """A per-agent flag, and its value for the living.
-
-    Under any other name, it is one that all start with, that seldom returns once lost, and whose
-    loss leaves an agent no choice, no reward or nothing to see.
-    """
+    """A per-agent flag, and its value for the living. One that is declared so comes first."""
     found = []
     for leaf in sample.outputs:
         if leaf.group != group or not is_per_agent(leaf) or leaf.key not in sample.before:
@@ -187,24 +183,27 @@ def _alive_flag(sample: Sample, group: str) -> tuple[Key, bool] | None:
         old, new = (sample.by_agent(leaf, x[leaf.key]) for x in (sample.before, sample.after))
         if old.shape[-1] != 1 or leaf.kind == "action_mask" or ((new != 0) & (new != 1)).any():
             continue
-        when_alive = leaf.key[-1] == "alive" or bool(old[0].all())
-        was, now = ((x[..., 0] != 0) == when_alive for x in (old, new))
-        if is_declared_alive(sample.specs, leaf.key):
-            if leaf.kind != "flag" or not was.all():
-                found.append((leaf.kind == "flag", leaf.key, when_alive))
-        elif not sample.specs.declared and was[0].all() and (~was).sum() >= 20:
-            seldom_returns = now[~was].float().mean() < 0.5
-            if seldom_returns and _is_idle(sample, leaf, ~was & ~now):
+        for when_alive in (True, False):
+            was, now = ((x[..., 0] != 0) == when_alive for x in (old, new))
+            if is_declared_alive(sample.specs, leaf.key):
+                if when_alive == (leaf.key[-1] == "alive") and (when_alive or not was.all()):
+                    found.append((not when_alive, leaf.key, when_alive))
+            elif not sample.specs.declared and _acts_as_alive(sample, leaf, was, now):
                 found.append((True, leaf.key, when_alive))
     return min(found, key=lambda entry: entry[0])[1:] if found else None
 
 
-def _is_idle(sample: Sample, flag: Leaf, absent: Tensor) -> bool:
+def _acts_as_alive(sample: Sample, flag: Leaf, was: Tensor, now: Tensor) -> bool:
+    """Whether a flag seldom flips, and leaves an agent no choice, no reward or nothing to see."""
+    absent = ~was & ~now
+    if absent.sum() < max(20, 0.5 * int((~was).sum())) or (was & now).sum() <= 0.5 * was.sum():
+        return False
     signs = 0
     for leaf in sample.outputs:
         if leaf.group == flag.group and is_per_agent(leaf) and leaf is not flag:
             value = sample.by_agent(leaf, sample.after[leaf.key]) != 0
             left = value.sum(-1) > (leaf.kind == "action_mask")
             if leaf.kind != "flag" and not left[absent].any():
-                signs += bool(left[~absent].float().mean() > 0.5)
-    return signs >= 2
+                signs += bool(left[was & now].float().mean() > 0.5)
+    is_lost_for_good = bool(was[0].all()) and not (~was & now).any()
+    return signs + is_lost_for_good >= 2

@@ -35,6 +35,7 @@ class Keywords:
 
 def keywords(tester: EnvTester) -> Keywords:
     """`sizes` gave each keyword a value of its own, which tells the axis that it sets."""
+    tester.keep_time(tester.factory.build_seconds)
     start = time.perf_counter()
     env = tester.factory.build(tester.sizes)
     try:

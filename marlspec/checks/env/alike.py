@@ -88,4 +88,4 @@ def _doubt(symmetry: Symmetry, group: str, is_distinct: bool) -> str:
     return ""
 
 
-CHECK = Check("alike", check_alike, needs=("facts",), applies=has_groups, cost=2)
+CHECK = Check("alike", check_alike, needs=("facts",), applies=has_groups)

@@ -69,9 +69,9 @@ def _shows_clock(tester: EnvTester) -> bool:
         value = torch.cat([torch.stack(frames) for frames in values], 1)
         counts = [x.sum(-1, keepdim=True) for x in (value, value.abs(), (value != 0).double())]
         value = torch.cat([value, *counts], -1)
-        if (
-            ~unequal(value, value[:, :1]).any(1).any(0) & unequal(value, value[:1]).any(1).any(0)
-        ).any():
+        is_shared = ~unequal(value, value[:, :1]).any(1).any(0)
+        ticks = unequal(value[1:, 0], value[:-1, 0]).float().mean(0) > 0.7
+        if (is_shared & ticks).any():
             return True
     return steps < 2
 

@@ -83,4 +83,4 @@ def check_resets(tester: EnvTester) -> None:
             return
 
 
-CHECK = Check("resets", check_resets, needs=("independence",), cost=3)
+CHECK = Check("resets", check_resets, needs=("independence",))

@@ -68,4 +68,4 @@ def _reaches(study: Study) -> Iterator[Reach]:
                 yield Reach(trials.action.key, leaf.key, delay, shares)
 
 
-CHECK = Check("routing", check_routing, needs=("actions", "axes"), applies=has_groups, cost=3)
+CHECK = Check("routing", check_routing, needs=("actions", "axes"), applies=has_groups)

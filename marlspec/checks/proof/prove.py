@@ -82,10 +82,10 @@ def add_proof(tester: EnvTester) -> None:
         raise Skip("the errors must be mended first")
     env = tester.factory.build(tester.factory.sizes)
     report, unasked = Report(""), env.layout.groups.keys() - tester.factory.sizes.keys()
-    Proof(env, tester.factory.name).into(report)
+    Proof(env, tester.factory.name, deadline=tester.deadline).into(report)
     if report.problems and unasked:
         held = Report("")
-        Proof(env, tester.factory.name, unasked).into(held)
+        Proof(env, tester.factory.name, unasked, tester.deadline).into(held)
         hint = "if the size is fixed by design, raise ValueError in the constructor for any other"
         softened = [replace(p, severity="warning", hint=hint) for p in report.problems]
         report.problems = held.problems or softened
@@ -99,14 +99,20 @@ def add_proof(tester: EnvTester) -> None:
 class Proof:
     """Traces the hooks, then the other side of each condition that a trace assumed."""
 
-    def __init__(self, env: FunctionalEnv, name: str, pinned: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        env: FunctionalEnv,
+        name: str,
+        pinned: Collection[str] = (),
+        deadline: float = math.inf,
+    ) -> None:
         self.env, self.usual = env, counts_of(env.layout)
         self.pinned = dict.fromkeys(pinned, "its size was not varied")  # with the reason
         factory = EnvFactory(self._build, keywords(env.layout, self.usual), None)
         factory.name = name
         self.tester = EnvTester(factory, Report(name), seed=0, steps=2)
         self.tester.learn(env, EnvSpecs(env))
-        self.user = factory.user
+        self.user, self.tester.deadline = factory.user, deadline
 
     def into(self, report: Report) -> None:
         try:
@@ -147,6 +153,7 @@ class Proof:
         for done, (counts, region, condition, line) in enumerate(pending):
             if done == MAX_TRACES:
                 raise Skip(f"the hooks take more than {MAX_TRACES} paths as the sizes vary")
+            self.tester.keep_time()
             result = trace(self.env, counts, recipes, self.user)
             if result.error or 1 in counts.values():
                 self._confirm(counts, condition, line)

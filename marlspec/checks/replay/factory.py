@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import inspect
+import math
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeAlias
@@ -56,6 +58,7 @@ class EnvFactory:
         self._make: Callable[..., Any] = target
         self.resizable: Collection[str] = ()  # groups that `build` can resize unasked
         self._usual: dict[str, Any] = {}  # the sizes that `build` can change unasked
+        self.build_seconds = 0.0  # the least so far
         self._check_call(target)
 
     def _check_call(self, target: Any) -> None:
@@ -132,7 +135,9 @@ class EnvFactory:
         return env
 
     def _call(self, sizes: Sizes) -> EnvBase:
+        start = time.perf_counter()
         env = self._make(**(self.kwargs | dict(sizes)))
+        self.build_seconds = min(self.build_seconds or math.inf, time.perf_counter() - start)
         if not isinstance(env, EnvBase):
             raise NotAnEnv(f"{self.name} returned {type(env).__name__}, not a TorchRL env")
         return env

@@ -58,7 +58,7 @@ class Play(CallRecorder):
         sizes: Sizes,
         seed: int,
         watch: Watch,
-        keep_time: Callable[[], None],
+        keep_time: Callable[[float], None],
     ) -> None:
         super().__init__(factory.user, watch)
         self.factory, self.sizes, self.seed = factory, sizes, seed
@@ -72,7 +72,7 @@ class Play(CallRecorder):
         seed_globals(self.seed)
         self.steps = self.calls = 0
         if self._env is None:
-            self._keep_time()
+            self._keep_time(self.factory.build_seconds)
             with self._taping():
                 self._env = self.env = env = self.factory.build(self.sizes)
             self._prepare(env, list(layers(env)))
@@ -167,7 +167,7 @@ class Play(CallRecorder):
     def _call(self) -> Iterator[Frame]:
         if self.calls == self.watch.tape_until:
             raise Halt
-        self._keep_time()
+        self._keep_time(0)
         self.calls += 1
         frame = Frame({}, self.when, self.calls, ~self.all)
         with ExitStack() as stack:
