@@ -22,10 +22,16 @@ pytest: Any = require("pytest", "test")
 
 
 class EnvTests:
-    """Subclass it under a name that starts with `Test`, and set `env`: one test per check.
+    """An env's checks as tests. Subclass it under a name that starts with `Test`, and set `env`.
 
-    The other attributes are `ms.diagnose`'s arguments. With `strict`, warnings fail too.
-    `snapshot` is a layout file, relative to the test's own, that the env must still match.
+    There is one test for each check, and each is charged the time of its own. The attributes
+    not listed here are the arguments of `marlspec.diagnose`.
+
+    Attributes:
+        env: Any TorchRL env, as an instance, a class or a factory.
+        policy: A policy, or a class or function that builds one from no arguments.
+        snapshot: A layout file, relative to the test's own, that the env must still match.
+        strict: Whether warnings fail too.
     """
 
     env: Any = None

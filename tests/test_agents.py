@@ -5,7 +5,7 @@ import linecache
 
 import pytest
 import torch
-from cases import forage
+from cases import arena, forage
 from cases.expected import expected
 from cases.small import Drift
 
@@ -51,6 +51,18 @@ def test_a_lawful_game_draws_facts_and_no_problem(name):
         assert report.facts[fact].holds is (name != "respawning")
 
 
+TANKS = ["Captain", "FollowsTheCaptain", "InTurns", "SeesTheNext", "TwoTeams", "ViewsByName"]
+TANKS += ["MiddleTankIdle", "LastTankSkipsOddSteps", "FirstTanksDistance", "StaleMask", "OpenMask"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [c for c in arena.CASES if c.name in TANKS], ids=lambda c: c.name)
+def test_a_game_in_another_style(case):
+    report = agent_report(case.make, {"num_envs": 4, "n_agents": 4})
+    wanted = [] if case.kind == "ok" else [(*expected(case), case.key)]
+    assert [(p.code, p.severity, p.key) for p in report.problems] == wanted
+
+
 class Shifted(Drift):
     promises = ("deterministic",)
 
@@ -78,6 +90,16 @@ def test_a_promise_that_fails_or_cannot_be_tried_is_an_error(shifted):
     assert broken.code == untried.code == "broken_promise" and "not be tried" in untried.message
     assert "push.roll" in linecache.getline(*broken.location)
     assert shifted.facts["deterministic"].holds
+
+
+def test_a_misrouted_action_shows_though_every_row_answers():
+    class Centred(Shifted):
+        def move(self, x, push):
+            x = super().move(x, push)
+            return x - x.mean(-2, keepdim=True)
+
+    (problem,) = agent_report(Centred, steps=3).problems
+    assert (problem.code, problem.key) == ("agents_misrouted", ("team", "action"))
 
 
 def test_a_fixed_divisor_is_found_though_no_bound_shows_it():

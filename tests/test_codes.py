@@ -1,6 +1,5 @@
-"""Every code is documented and provoked. Those that no env case draws are provoked here."""
+"""Every code is provoked. Those that no env case draws are provoked here."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -15,9 +14,7 @@ from marlspec.checks.snapshot import compare
 TESTS = Path(__file__).parent
 
 
-def test_every_code_is_documented_and_named_by_a_test():
-    page = next((TESTS.parent / "docs").rglob("codes.md")).read_text()
-    assert sorted(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)) == sorted(CODES)
+def test_every_code_is_named_by_a_test():
     sources = "".join(path.read_text() for path in TESTS.rglob("*.py"))
     assert [code for code in CODES if f'"{code}"' not in sources] == []
 

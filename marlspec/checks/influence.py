@@ -21,8 +21,9 @@ class Reach:
         action: The action's key.
         output: The output's key.
         delay: The steps that pass before the output answers; 0 is the same step.
-        shares: By actor, then receiver, the mean share of the receiver's values that changed
-            after `delay` steps. None marks an actor whose action could not be changed.
+        shares: By actor, then receiver, how much the receiver's values had changed after
+            `delay` steps, from 0 to 1. Each value counts as a share of the most that it changed
+            for any receiver. None marks an actor whose action could not be changed.
     """
 
     action: Key

@@ -49,6 +49,7 @@ CODES = {
     "dead_still_move": "dead_agent_acts",
     "dead_still_earn": "dead_agent_earns",
     "dead_still_seen": "dead_agent_seen",
+    "left_out": "agent_left_out",
     "stale": "stale_output",
     "mask_before_update": "stale_output",
     "mask_lies": "mask_mismatch",

@@ -82,7 +82,10 @@ def _route(trials: Trials, output: Leaf) -> Route | None:
     if (delay := trials.delay(output.key)) is None:
         return None
     hits = trials.hits[output.key]
-    hits = torch.cat([hits, hits.any(-1, keepdim=True)], -1)
+    # Through a mean over the agents every row changes a little, and one stands out.
+    changes = trials.changes[output.key]
+    stands_out = changes > 1.5 * changes.median(2, keepdim=True).values
+    hits = torch.cat([stands_out, hits, hits.any(-1, keepdim=True)], -1)
     counts = trials.tally(torch.cat([*hits.unbind(1), hits.any(1)], -1))
     peaks = ((counts >= PEAK_HITS) & (counts >= PEAK_SHARE * counts.sum(1, keepdim=True))).sum(-1)
     own = peaks.diagonal().nonzero().flatten().tolist()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -27,9 +28,9 @@ CONTROL_EVERY = 12  # such rows are left alone, and show when a shared random st
 class Trials:
     """The changes made to one action. Every tensor starts with a `trial` axis.
 
-    `hits` marks the values that changed in each output, as `[trial, lag, agent, value]`, and
-    `watched` the lags that could be compared. `living` is of the actor as it acted, and `dead`
-    means that it was not living after the step either.
+    `changes` has, for each output, how far each value moved as a share of the most that it did
+    for any agent: `[trial, lag, agent, value]`. `watched` marks the lags that could be compared.
+    `living` is of the actor as it acted, and `dead` means that it was not living afterwards either.
     """
 
     action: Leaf
@@ -38,7 +39,11 @@ class Trials:
     living: Tensor
     dead: Tensor
     watched: Tensor
-    hits: dict[Key, Tensor]
+    changes: dict[Key, Tensor]
+
+    @cached_property
+    def hits(self) -> dict[Key, Tensor]:
+        return {key: change > 0 for key, change in self.changes.items()}
 
     def tally(self, hits: Tensor) -> Tensor:
         """Sum over the trials of each living actor, so that the first axis is the actor."""
@@ -79,13 +84,13 @@ def crowded_study(tester: EnvTester) -> Study:
 
 def _study(tester: EnvTester, sample: Sample) -> Study:
     which, actor, when, changed = _plan(sample, tester.seed)
-    hits, watched = _replay(tester, sample, when, changed)
+    changes, watched = _replay(tester, sample, when, changed)
     trials = []
     for i, leaf in enumerate(sample.actions):
         rows = ((which == i) & watched[:, 0]).nonzero().flatten()
         at = (when[rows], rows, actor[rows])
         was, now = (sample.living(leaf, values)[at] for values in (sample.before, sample.after))
-        own = {key: value[rows] for key, value in hits.items()}
+        own = {key: value[rows] for key, value in changes.items()}
         count = sample.count(leaf)
         trials.append(Trials(leaf, count, actor[rows], was, ~was & ~now, watched[rows], own))
     if watched[:, 0].sum() < 0.2 * (which >= 0).sum():
@@ -137,7 +142,7 @@ def _replay(
 ) -> tuple[dict[Key, Tensor], Tensor]:
     steps, rows = sample.ended.shape
     usual = {leaf.key: sample.by_agent(leaf, sample.after[leaf.key]) for leaf in sample.outputs}
-    hits = {k: torch.zeros(rows, LAGS, *v.shape[2:], dtype=torch.bool) for k, v in usual.items()}
+    changes = {key: torch.zeros(rows, LAGS, *value.shape[2:]) for key, value in usual.items()}
     watched = torch.zeros(rows, LAGS, dtype=torch.bool)
 
     def one_round(play: Play, turn: int) -> Iterator[Frame]:
@@ -150,18 +155,16 @@ def _replay(
                 return
             yield (frame := play.step(sample.given(changed, step, turn)))
             lag = step - when[own]
-            differs = {
-                key: unequal(
-                    value[step, own], frame.tensors[key].reshape(len(own), *value.shape[2:])
-                )
+            due = is_open & (lag >= 0)
+            pairs = {
+                key: (value[step, own], frame.tensors[key].reshape(len(own), *value.shape[2:]))
                 for key, value in usual.items()
             }
-            if any(marks[lag < 0].any() for marks in differs.values()):
+            if any(_departs(old, new, lag < 0) for old, new in pairs.values()):
                 return
-            due = is_open & (lag >= 0)
             watched[own[due], lag[due]] = True
-            for key, marks in differs.items():
-                hits[key][own[due], lag[due]] = marks[due]
+            for key, (old, new) in pairs.items():
+                changes[key][own[due], lag[due]] = _relative_change(old[due], new[due])
             is_open &= ~(
                 due & (frame.ended.flatten() | sample.ended[step, own] | (lag == LAGS - 1))
             )
@@ -173,4 +176,16 @@ def _replay(
             yield from one_round(play, turn)
 
     tester.play(script, sample.sizes, Watch())  # if such a row makes it fail, the rest is unwatched
-    return hits, watched
+    return changes, watched
+
+
+def _departs(old: Tensor, new: Tensor, rows: Tensor) -> bool:
+    old, new = old[rows], new[rows]
+    return not torch.equal(old, new) and bool(unequal(old, new).any())
+
+
+def _relative_change(old: Tensor, new: Tensor) -> Tensor:
+    differs = unequal(old, new)
+    change = (old.double() - new.double()).abs().nan_to_num(1, 1).where(differs, 0)
+    share = change / change.amax(1, keepdim=True).clamp(min=1e-30)
+    return share.clamp(min=1e-3).where(differs, 0).float()

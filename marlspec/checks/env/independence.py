@@ -89,4 +89,4 @@ def _resets_leak(tester: EnvTester, first: Tensor) -> None:
             return
 
 
-CHECK = Check("independence", check_independence, needs=("sizes",))
+CHECK = Check("independence", check_independence, needs=("sizes",), share=0.7)

@@ -73,4 +73,4 @@ def check_outputs(tester: EnvTester) -> None:
         tester.report.skipped["outputs at an episode's end"] = reason
 
 
-CHECK = Check("outputs", check_outputs, needs=("specs",), share=0.2)
+CHECK = Check("outputs", check_outputs, needs=("specs",), share=0.15)

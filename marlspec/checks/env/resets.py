@@ -83,4 +83,4 @@ def check_resets(tester: EnvTester) -> None:
             return
 
 
-CHECK = Check("resets", check_resets, needs=("independence",))
+CHECK = Check("resets", check_resets, needs=("independence",), share=0.7)

@@ -59,7 +59,7 @@ def _reaches(study: Study) -> Iterator[Reach]:
     for trials in study.trials:
         for leaf in study.sample.outputs:
             if leaf.kind != "flag" and (delay := trials.delay(leaf.key)) is not None:
-                totals = trials.tally(trials.hits[leaf.key][:, delay].float().mean(-1))
+                totals = trials.tally(trials.changes[leaf.key][:, delay].mean(-1))
                 counts = trials.tally(trials.watched[:, delay]).tolist()
                 shares = [
                     [round(total / count, 4) if count else None for total in row]

@@ -132,4 +132,4 @@ def _moved(tester: EnvTester, play: Play) -> list[tuple[int, int, int]]:
     return [axis for axis in axes if axis[1] != axis[2] and axis[1] > 1]
 
 
-CHECK = Check("sizes", check_sizes, needs=("ownership",), share=0.3)
+CHECK = Check("sizes", check_sizes, needs=("ownership",), share=0.2)

@@ -44,8 +44,21 @@ def check_policy(
 ) -> Report:
     """Try a policy on acting batches, replay minibatches and `[env, time]` batches.
 
-    It is a TensorDict module, a function of a tensordict, or a plain module with its `in_keys`
-    and `out_keys`. Raises `SpecError` if there is an error. The policy is left as it was.
+    Args:
+        policy: A TensorDict module, a function of a tensordict, or a plain module. It is left
+            as it was.
+        layout: A layout, or an env if transforms or primers add inputs.
+        in_keys: What a plain module reads.
+        out_keys: What a plain module writes.
+        seed: The same seed gives the same report.
+        ignore: Codes of problems to leave out.
+        strict: Whether warnings fail too.
+
+    Returns:
+        The report, if the policy passes.
+
+    Raises:
+        SpecError: With every error found, or for a wrong call.
 
     >>> from marlspec.examples import Swarm
     >>> critic, keys = nn.Linear(4, 1), Swarm.layout.keys("agents")

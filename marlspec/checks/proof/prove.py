@@ -48,8 +48,16 @@ Counts = dict[str, int]
 def prove(target: Target, *, kwargs: Mapping[str, Any] | None = None) -> Report:
     """Show that every output and the state keep their shapes, at all env and agent counts.
 
-    Raises `SpecError` with sizes at which the env really fails. For code that cannot be traced,
-    `proved` is False and `skipped` gives the line, the reason, and what was proved.
+    Args:
+        target: A `FunctionalEnv`, as an instance, a class or a factory.
+        kwargs: The constructor's keywords.
+
+    Returns:
+        A report. For code that cannot be traced, `proved` is False, and `skipped` gives the
+        line, the reason, and what was proved.
+
+    Raises:
+        SpecError: With sizes at which the env really fails, or for a wrong call.
 
     >>> from marlspec.examples import Swarm
     >>> prove(Swarm).proved

@@ -128,8 +128,8 @@ class EnvTester(Tester):
         return self.shared(EnvTester._every_row)
 
     def _every_row(self) -> Tensor:
-        if self.affordable_calls < 20 * self.length:
-            self.length = min(self.length, max(self.affordable_calls // 20, 3))
+        if self.affordable_calls < 36 * self.length:
+            self.length = min(self.length, max(self.affordable_calls // 36, 3))
             reason = "they did not fit in the time budget; raise seconds="
             self.report.skipped[f"independence and later checks past step {self.length}"] = reason
         frames = self.opening(8)
