@@ -90,6 +90,9 @@ def _route(trials: Trials, output: Leaf) -> Route | None:
     peaks = ((counts >= PEAK_HITS) & (counts >= PEAK_SHARE * counts.sum(1, keepdim=True))).sum(-1)
     own = peaks.diagonal().nonzero().flatten().tolist()
     moved = {i: int(row.argmax()) for i, row in enumerate(peaks) if row.any() and i not in own}
+    # An order may reach the neighbour at once, and come back to the actor a step later.
+    ever = trials.tally(stands_out.any(1)).sum(-1)
+    moved = {i: j for i, j in moved.items() if ever[i, i] <= 0.5 * ever[i, j]}
     return Route(trials, output, counts, hits[:, delay, :, -1], own, moved)
 
 
@@ -128,7 +131,9 @@ def _misrouted_output(sample: Sample, own: list[Route], others: list[Route]) -> 
     if any(r.is_own for r in own) or (leaf.kind == "action_mask" and _takes_turns(sample, leaf)):
         return
     # Beside a fuller view of itself, an agent may well observe a neighbour.
-    views = (r.output for r in others if r.is_own and r.output.kind == "observation")
+    views = (
+        r.output for r in others if (r.is_own or r.leans_own) and r.output.kind == "observation"
+    )
     is_side_view = leaf.kind == "observation" and any(
         view.shape.numel() >= leaf.shape.numel() for view in views
     )
