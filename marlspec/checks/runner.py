@@ -33,6 +33,7 @@ class Tester:
     def __init__(self, report: Report) -> None:
         self.report, self.blocker = report, ""
         self.found: list[Problem] = []
+        self.ignored: set[str] = set()  # codes that the report leaves out
         self.deadline = math.inf  # of the check that is running
         self._shared: dict[Callable[..., Any], Any] = {}
 
@@ -104,8 +105,8 @@ class Runner:
         ignored: Iterable[str],
         seconds: float = math.inf,
     ) -> None:
-        self.tester, self.pending, self.ignored = tester, in_order(checks), set(ignored)
-        self.seconds = seconds
+        self.tester, self.pending, self.seconds = tester, in_order(checks), seconds
+        tester.ignored = set(ignored)
 
     def run(self, until: str = "", progress: Callable[[str], object] = lambda name: None) -> Report:
         """The report so far, after every check up to the one named, or after all."""
@@ -118,7 +119,9 @@ class Runner:
                     self._attempt(check)
         if not self.pending:
             tester.close()
-        report.problems = [problem for problem in tester.found if problem.code not in self.ignored]
+        report.problems = [
+            problem for problem in tester.found if problem.code not in tester.ignored
+        ]
         return report
 
     def _attempt(self, check: Check) -> None:

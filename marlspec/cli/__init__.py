@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ast
 import contextlib
+import gc
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,5 +68,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from marlspec.cli.terminal import waiting
 
     with waiting("importing TorchRL"):
-        from marlspec.cli.commands import run
+        gc.disable()  # importing makes a million lasting objects, which it would scan over and over
+        try:
+            from marlspec.cli.commands import run
+        finally:
+            gc.freeze()
+            gc.enable()
     return run(options)

@@ -17,14 +17,15 @@ from marlspec.checks.replay.factory import Sizes
 from marlspec.checks.replay.play import Frame, Play
 from marlspec.checks.replay.recorder import Watch
 from marlspec.checks.replay.specs import EnvSpecs
-from marlspec.checks.replay.tester import SHAPES, EnvTester
+from marlspec.checks.replay.tester import EnvTester
 from marlspec.checks.runner import Skip
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key
 
 Values = dict[Key, Tensor]
 MAX_ROUNDS = 40
-_UNSOUND = (*SHAPES, "envs_mixed", "agents_scrambled", "shared_state", "group_shape")
+# Every play resets the same envs at the same steps, so these spoil no comparison.
+_OF_RESETS = ("reset_disturbs_others", "reset_incomplete", "episode_leak")
 
 
 @dataclass
@@ -87,8 +88,9 @@ def is_per_agent(leaf: Leaf) -> bool:
 
 
 def require_sound(tester: EnvTester) -> None:
-    """Evidence from comparing plays is worthless where these faults stand."""
-    if any(p.code in _UNSOUND and p.severity == "error" for p in tester.found):
+    """The agents are studied only in an env that is otherwise sound."""
+    errors = {problem.code for problem in tester.found if problem.severity == "error"}
+    if errors.difference(_OF_RESETS, tester.ignored):
         raise Skip("the errors must be mended first")
     tester.every_row()
     if not tester.steers:
