@@ -5,6 +5,7 @@ Usage: python benchmarks/memory.py
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -38,12 +39,31 @@ def _measure(make, sizes, options, rounds, steps):
     return peaks, seconds / steps
 
 
+def _collect(envs, rounds, batches):
+    """As `_measure`, for batches of 100 steps from a compiled `collect`."""
+    torch.set_num_threads(1)
+    policy, env = tasks.policy(hidden=0), tasks.Functional(envs, 5)
+    next(env.compile(policy=policy).collect(policy, 100))
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # forget the compiler's peak
+    before, peaks, stream = high_water(), [], env.collect(policy, 100)
+    for _ in range(rounds):
+        for _ in range(batches):
+            next(stream)
+        peaks.append(high_water() - before)
+    return peaks
+
+
 def measure(make, sizes, rounds=1, steps=40, **options):
     """MiB that building and running the env add to a new process's peak, and seconds a step."""
+    return in_new_process(_measure, make, sizes, options, rounds, steps)
+
+
+def in_new_process(function, *arguments):
     # A fixed threshold makes glibc return freed tensors, so that the peak repeats.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, make, sizes, options, rounds, steps).result()
+        return pool.submit(function, *arguments).result()
 
 
 def tensor_bytes():
@@ -77,6 +97,11 @@ def main():
 
     peaks, _ = measure(tasks.Functional, (32, 5), rounds=10, steps=10_000, track=True)
     print(f"growth from step 10,000 to step 100,000: {peaks[-1] - peaks[0]:.2f} MiB")
+
+    peaks = in_new_process(_collect, 32, 10, 100)
+    print(f"compiled collect, from step 10,000 to 100,000: {peaks[-1] - peaks[0]:.2f} MiB")
+    (few,), (many,) = (in_new_process(_collect, envs, 1, 3) for envs in (1024, 10_240))
+    print(f"compiled collect, 10x the envs: {many / few:.1f}x the memory ({few:.0f} MiB before)")
 
 
 if __name__ == "__main__":

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torch import nn
 from torchrl.data import Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase
 
@@ -39,6 +43,13 @@ def layout(envs, agents, groups=1, features=1):
     for name in names(groups):
         described = described.group(name, agents, observe=observe, act=ms.Real(2, low=-1, high=1))
     return described
+
+
+def policy(hidden, seen=("team0", "seen0"), action=("team0", "action")):
+    """A linear policy, or an MLP with `hidden` layers of 64."""
+    widths = [4, *[64] * hidden, 2]
+    layers = [layer for i, o in pairwise(widths) for layer in (nn.Linear(i, o), nn.Tanh())]
+    return TensorDictModule(nn.Sequential(*layers), [seen], [action])
 
 
 class HandWritten(EnvBase):

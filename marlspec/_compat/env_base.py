@@ -5,12 +5,14 @@ from __future__ import annotations
 import copyreg
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, update_wrapper
+from types import MethodType
 from typing import Any
 
 import cloudpickle
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase, SerialEnv
+from torch import nn
+from torchrl.envs import EnvBase, SerialEnv, TransformedEnv
 from torchrl.envs.utils import _make_compatible_policy
 
 
@@ -116,6 +118,41 @@ def module_tables(env: EnvBase) -> list[dict[str, Any]]:
     return [vars(env), env._buffers, env._parameters, env._modules]
 
 
+def own_attributes(env: EnvBase) -> dict[str, Any]:
+    """An env's attributes, less the specs and caches that TorchRL and marlspec keep there."""
+    inherited = _inherited_attributes()
+    return {name: value for name, value in vars(env).items() if name not in inherited}
+
+
+@cache
+def _inherited_attributes() -> set[str]:
+    class Bare(EnvBase):
+        _step = _reset = _set_seed = None
+
+    caches = {"_step_mdp_value", "_simple_done_value", "_input_spec", "_output_spec", "_cache"}
+    ours = {"__marlspec__", "__marlspec_arguments__"}
+    return (vars(Bare()).keys() | caches | ours) - vars(nn.Module()).keys()
+
+
+def through_wrappers(method: Callable[..., Any]) -> Any:
+    """A method whose `self` is the wrapper, such as a `TransformedEnv`, that it was asked of.
+
+    Wrappers pass unknown attributes on to their base env, and tell it nothing. A method that
+    plays the env would then skip the transforms in silence.
+    """
+
+    class Method:
+        def __get__(self, env: EnvBase | None, owner: type | None = None) -> Any:
+            if env is None:
+                return method
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_code in _PASSING_ON:
+                env, frame = frame.f_locals["self"], frame.f_back
+            return MethodType(method, env)
+
+    return update_wrapper(Method(), method)
+
+
 def stand_in(env: EnvBase, batch_size: Any, replaced: dict[str, Any]) -> Any:
     """A shallow copy of an env with another batch size, its specs left as they are."""
     double = object.__new__(type(env))
@@ -183,3 +220,6 @@ class WrappingEnv(EnvBase, metaclass=_Portable):
             if name.startswith("_") or name == "base_env":
                 raise
             return getattr(self.base_env, name)
+
+
+_PASSING_ON = (TransformedEnv.__getattr__.__code__, WrappingEnv.__getattr__.__code__)

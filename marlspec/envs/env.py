@@ -11,10 +11,15 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
 
-from marlspec._compat.env_base import HookedEnv, rollout_policy, sample_actions_with
+from marlspec._compat.env_base import (
+    HookedEnv,
+    rollout_policy,
+    sample_actions_with,
+    through_wrappers,
+)
 from marlspec.envs.drivers import saving
 from marlspec.envs.drivers.eager import Driver, driver_of
-from marlspec.envs.drivers.rollouts import run_until_all_done
+from marlspec.envs.drivers.rollouts import run_nonstop, run_until_all_done
 from marlspec.envs.dynamics import Dynamics
 from marlspec.envs.env_mask import grow
 from marlspec.envs.episodes import TRACKED
@@ -62,18 +67,29 @@ def _eager_driver(env: Env) -> Driver:
     return driver
 
 
-def _batches(
-    env: Env, policy: Callable[[Any], Any], steps: int, last: TensorDictBase | None
+def batches(
+    outer: EnvBase, policy: Any, steps: int, after: TensorDictBase | None
 ) -> Iterator[TensorDictBase]:
+    """`Env.collect` for any TorchRL env, such as a marlspec env under transforms."""
+    env, last = outer, None if after is None else after.clone()
+    while not isinstance(env, Env) and isinstance(getattr(env, "base_env", None), EnvBase):
+        env = env.base_env
+
+    def episode() -> Any:
+        return driver_of(env).carry.episode if isinstance(env, Env) else None
+
     while True:
-        exploring = exploration_type() or ExplorationType.RANDOM
-        with torch.no_grad(), set_exploration_type(exploring):
-            start = env.reset() if last is None else env.maybe_reset(env.step_mdp(last.clone()))
-            batch, last = driver_of(env).run(env, steps, policy, start)
-        driver_of(env).settle(env)
-        episode = driver_of(env).carry.episode
+        with torch.no_grad(), set_exploration_type(exploration_type() or ExplorationType.RANDOM):
+            if isinstance(outer, Env) and _keeps_the_loop(type(outer)):
+                start = outer.reset() if last is None else driver_of(outer).resume(outer, last)
+                batch = driver_of(outer).run(outer, steps, policy, start)
+                driver_of(outer).settle(outer)
+            else:
+                start = outer.reset() if last is None else outer.maybe_reset(outer.step_mdp(last))
+                batch = run_nonstop(outer, steps, rollout_policy(outer, policy, False), start)
+        last, before = batch[..., -1].clone(), episode()
         yield batch
-        if driver_of(env).carry.episode is not episode:  # the env has moved on from `last`
+        if episode() is not before:  # the env has moved on from `last`
             last = None
 
 
@@ -233,13 +249,18 @@ class Env(HookedEnv):
     ) -> TensorDictBase:
         plain = options.keys() <= {"break_when_any_done", "trust_policy"} and callback is None
         if plain and options.get("break_when_any_done") is False and max_steps > 0:
-            act = rollout_policy(self, policy, options.get("trust_policy", False))
-            data, _ = driver_of(self).run(self, max_steps, act, self.reset())
+            driver, trusted = driver_of(self), options.get("trust_policy", False)
+            if _keeps_the_loop(type(self)) and driver.fuses(policy):
+                data = driver.run(self, max_steps, policy, self.reset())
+            else:
+                act = rollout_policy(self, policy, trusted)
+                data = run_nonstop(self, max_steps, act, self.reset())
         else:
             data = super().rollout(max_steps, policy, callback, **options)
         driver_of(self).settle(self)
         return data
 
+    @through_wrappers
     def collect(
         self, policy: Any = None, steps: int = 100, after: TensorDictBase | None = None
     ) -> Iterator[TensorDictBase]:
@@ -261,7 +282,7 @@ class Env(HookedEnv):
         Raises:
             SpecError: At a bad action or output, before its batch is handed out.
         """
-        return _batches(self, rollout_policy(self, policy, False), whole(steps, "steps"), after)
+        return batches(self, policy, whole(steps, "steps"), after)
 
     def compile(self, **options: Any) -> Env:  # type: ignore[override]
         """Run the subclass's `_step` through `torch.compile`; validation stays as it is.

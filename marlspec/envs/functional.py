@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 
 from marlspec.envs.drivers.compiled import CompiledDriver, DeferringDriver
 from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.drivers.fused.driver import FusedDriver
 from marlspec.envs.env import Env
 from marlspec.envs.gate import Gate
 from marlspec.envs.hooks import HookDynamics, Step, start_anew
@@ -103,7 +104,12 @@ class FunctionalEnv(Env):
         driver.carry = carry._replace(state=own(state))
 
     def compile(  # type: ignore[override]
-        self, *, cuda_graph: bool = False, check_every: int | None = None, **options: Any
+        self,
+        *,
+        cuda_graph: bool = False,
+        check_every: int | None = None,
+        policy: Any = None,
+        **options: Any,
     ) -> FunctionalEnv:
         """Compile the step, its validation and the masked reset.
 
@@ -111,16 +117,22 @@ class FunctionalEnv(Env):
             cuda_graph: Whether to replay the compiled code as a CUDA graph. Untested on a GPU.
             check_every: How many steps may pass before value faults are read back; they always
                 are before `rollout` returns. The default is 1, or 64 with `cuda_graph`.
+            policy: A policy to compile with the env. `collect`, and `rollout` with
+                `break_when_any_done=False`, then run several of its steps to a call, with no
+                gradients. Weights may change in place at any time.
             **options: Passed to `torch.compile`.
 
         Returns:
-            The env itself.
+            The env itself. The compiling is done at the first step or rollout, which raises a
+            `SpecError` with the code "untraceable" for what a `policy`'s graph cannot follow.
         """
         default = GRAPH_CHECK_EVERY if cuda_graph else 1
         every = default if check_every is None else whole(check_every, "check_every")
         kind = CompiledDriver if every == 1 else DeferringDriver
-        driver = kind.taking_over(driver_of(self.eager()))
+        driver = (kind if policy is None else FusedDriver).taking_over(driver_of(self.eager()))
         driver.compile(cuda_graph, every, options)
+        if isinstance(driver, FusedDriver):
+            driver.fuse(self, policy, cuda_graph, options)
         self.__marlspec__ = driver
         return self
 

@@ -38,13 +38,13 @@ class Step(NamedTuple):
     info: Any = None
 
 
-def start_anew(env: Any, state: dict[str, Any]) -> Mapping[str, Any]:
+def start_anew(self: Any, state: dict[str, Any]) -> Mapping[str, Any]:
     """The state that follows an episode which ended in `state`.
 
     Override it to keep values across episodes. After `set_seed`, the next reset of every env
     goes back to `initial`.
     """
-    return env.initial()  # type: ignore[no-any-return]
+    return self.initial()  # type: ignore[no-any-return]
 
 
 class HookDynamics(Dynamics):

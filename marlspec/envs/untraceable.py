@@ -23,9 +23,23 @@ class LastCall(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.function = func
+        self.check(func, kwargs or {})
         result = func(*args, **(kwargs or {}))
         self.function = None
         return result
+
+    def check(self, func: Any, kwargs: dict[str, Any]) -> None:
+        """Raise for a call that must not be made."""
+
+
+class GraphCalls(LastCall):
+    """Also stops the calls that a trace lets through, and that its graph would not repeat."""
+
+    def check(self, func: Any, kwargs: dict[str, Any]) -> None:
+        if func in (Tensor.__bool__, *_READS_A_NUMBER, *_LEAVES_TORCH):
+            raise RuntimeError("a tensor's values are read")
+        if kwargs.get("generator") is not None:
+            raise RuntimeError("it draws from a torch.Generator; the env seeds the default one")
 
 
 def untraceable(error: Exception, function: Any, context: str) -> SpecError:

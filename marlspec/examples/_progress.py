@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -45,6 +46,8 @@ def run_script(train: Callable[..., tuple[Any, list[float]]], description: str |
     kinds = {"iterations": int, "frames-per-batch": int, "lr": float, "gamma": float, "device": str}
     for name, kind in kinds.items():
         parser.add_argument(f"--{name}", type=kind, default=argparse.SUPPRESS)
+    if "compile" in inspect.signature(train).parameters:
+        parser.add_argument("--compile", action="store_true", help="compile the env and the policy")
     parser.add_argument("--checkpoint", metavar="FILE", help="save to this file, or resume from it")
     parser.add_argument("--log", metavar="FOLDER", help="write rewards and losses as CSV files")
     parser.add_argument("--plot", metavar="FILE", help="save the learning curve as an image")

@@ -25,6 +25,7 @@ from torchrl.envs import (
 )
 
 import marlspec as ms
+from marlspec.envs.env import batches
 from marlspec.examples._progress import rounds
 from marlspec.layout.axes import whole
 from marlspec.layout.reading import spec_items
@@ -77,19 +78,6 @@ def steps_of(env: EnvBase, frames_per_batch: int | None, default: int) -> int:
     return steps
 
 
-def collect(
-    env: EnvBase, policy: Any, steps: int, start: TensorDictBase
-) -> Iterator[tuple[TensorDictBase, TensorDictBase]]:
-    """Endless `[env, time]` batches that explore, each with the input of the step after it."""
-    while True:
-        frames = []
-        with torch.no_grad(), set_exploration_type(ExplorationType.RANDOM):
-            for _ in range(steps):
-                frame, start = env.step_and_maybe_reset(policy(start))
-                frames.append(frame)
-        yield TensorDict.maybe_dense_stack(frames, env.ndim).refine_names(..., "time"), start
-
-
 class Run:
     """Collects a script's batches, logs its rewards, and saves and resumes it.
 
@@ -123,20 +111,31 @@ class Run:
         self, policy: Any, steps: int, iterations: int, wirings: list[Wiring], name: str
     ) -> Iterator[TensorDictBase]:
         """One batch for each iteration that is left. A checkpoint follows the caller's update."""
-        iterations, start = whole(iterations, "iterations"), self._begin()
+        iterations, last = whole(iterations, "iterations"), None
+        self._seed()
         if self.path and self.path.exists():
-            start = self._load(self.path)
-        stream, left = collect(self.env, policy, steps, start), range(len(self.curve), iterations)
+            last = self._load(self.path)
+        stream, left = self._collect(policy, steps, last), range(len(self.curve), iterations)
         for iteration in rounds(left, len(left), name):
-            batch, start = next(stream)
+            with set_exploration_type(ExplorationType.RANDOM):
+                batch = next(stream)
+            last = batch[..., -1].clone()
             self.frames += batch.numel()
             rewards = [self._log_rewards(wiring, batch) for wiring in wirings]
             self.curve.append(rewards[0])
             yield batch
             if self.path and (iteration + 1 == iterations or (iteration + 1) % self.every == 0):
-                self._save(self.path, start)
+                self._save(self.path, last)
                 if not self.stores_env:  # a resumed run can only start anew, so this one does too
-                    stream = collect(self.env, policy, steps, self._begin())
+                    self._seed()
+                    stream = self._collect(policy, steps, None)
+
+    def _collect(
+        self, policy: Any, steps: int, after: TensorDictBase | None
+    ) -> Iterator[TensorDictBase]:
+        if isinstance(_base(self.env), ms.Env):
+            return self.env.collect(policy, steps, after)  # type: ignore[no-any-return]
+        return batches(self.env, policy, steps, after)
 
     def log(self, name: str, value: Tensor | float) -> None:
         if self.logger is not None:
@@ -152,12 +151,11 @@ class Run:
         self.log(f"{wiring.group}/reward", total)
         return total
 
-    def _begin(self) -> TensorDictBase:
+    def _seed(self) -> None:
         self.env.set_seed(self.seed + self.frames)
         torch.manual_seed(self.seed + self.frames + 1)
-        return self.env.reset()
 
-    def _save(self, path: Path, start: TensorDictBase) -> None:
+    def _save(self, path: Path, last: TensorDictBase) -> None:
         saved = {
             "parts": {name: part.state_dict() for name, part in self.parts.items()},
             "curve": self.curve,
@@ -166,26 +164,28 @@ class Run:
         if self.stores_env:
             # A TransformedEnv's state_dict holds only its transforms.
             saved["env"] = self.env.state_dict(), _base(self.env).state_dict()
-            saved["start"] = to_plain(start)
+            saved["last"] = to_plain(last)
             saved["random"] = torch.get_rng_state(), torch.cuda.get_rng_state_all()
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_name(f"{path.name}.part")  # a crash must not cost the last one
         torch.save(saved, unfinished)
         unfinished.replace(path)
 
-    def _load(self, path: Path) -> TensorDictBase:
+    def _load(self, path: Path) -> TensorDictBase | None:
+        """The step to go on from, or None to start with a reset."""
         try:
             saved = torch.load(path, map_location="cpu", weights_only=True)
             for name, part in self.parts.items():
                 part.load_state_dict(saved["parts"][name])
             self.curve, self.frames = saved["curve"], saved["frames"]
             if not self.stores_env:
-                return self._begin()
+                self._seed()
+                return None
             self.env.load_state_dict(saved["env"][0])
             _base(self.env).load_state_dict(saved["env"][1])
             torch.set_rng_state(saved["random"][0])
             torch.cuda.set_rng_state_all(saved["random"][1])
-            return from_plain(saved["start"], self.env.device)
+            return from_plain(saved["last"], self.env.device)
         except Exception as error:
             message = f"{path} is not a checkpoint of this env and these networks: {error!r}"
             hint = "resume with the arguments that wrote it, or name another file"

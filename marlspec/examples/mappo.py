@@ -21,6 +21,7 @@ from marlspec.examples._progress import run_script
 from marlspec.examples._run import Run, read_env, steps_of, with_memory
 from marlspec.layout.axes import whole
 from marlspec.problems import refusal
+from marlspec.sequences.attached import MemoryEnv
 from marlspec.sequences.memory import memories
 from marlspec.training import Wiring
 from marlspec.training.rewards import RewardWeights
@@ -117,6 +118,7 @@ def train(
     logger: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int = 10,
+    compile: bool = False,
 ) -> tuple[Any, list[float]]:
     """Train every group that acts.
 
@@ -135,6 +137,7 @@ def train(
         logger: A TorchRL logger, which gets each reward and the loss at each iteration.
         checkpoint: A file to save the run to, and to resume it from if it exists.
         checkpoint_every: The number of iterations between checkpoints.
+        compile: Whether to compile a `FunctionalEnv` with the policy, to collect faster.
 
     Returns:
         The joint policy, and the first group's training reward per step at each iteration.
@@ -160,6 +163,11 @@ def train(
     critics = [x.critic for x in learners.values() if {*memories(x.critic)} - {*memories(x.actor)}]
     collecting = TensorDictSequential(policy, *critics) if critics else policy
     env = with_memory(env, collecting)
+    if compile:
+        if not isinstance(env, ms.Env | MemoryEnv):
+            message = f"a {type(env).__name__} cannot be compiled with its policy"
+            raise refusal(message, "use a FunctionalEnv with no transform", code="bad_argument")
+        env.compile(policy=collecting)
     parts: dict[str, Any] = {}
     for group, learner in learners.items():
         parts |= {f"{group}.networks": learner.networks, f"{group}.optimizer": learner.optimizer}

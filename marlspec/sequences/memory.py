@@ -15,6 +15,7 @@ from torchrl.modules import GRUModule, LSTMModule
 from marlspec.layout.axes import signature
 from marlspec.layout.layout import Layout
 from marlspec.problems import Key, did_you_mean, refusal
+from marlspec.sequences.attached import MemoryPrimer, transformable
 from marlspec.validation.rules import align
 
 _CELLS = {"lstm": (LSTMModule, ("hidden", "cell")), "gru": (GRUModule, ("hidden",))}
@@ -96,11 +97,11 @@ class Memory(TensorDictModuleBase):
         shape = (layout or self.layout.resize(envs=None)).shape_of(self.group)
         states = {key[-1]: Unbounded((*shape, *self.state_shape)) for key in self.state_keys}
         specs = Composite({self.group: Composite(states, shape=shape)}, shape=shape[:-1])
-        return TensorDictPrimer(specs, expand_specs=layout is None)
+        return MemoryPrimer(specs, expand_specs=layout is None)
 
     def attach(self, env: EnvBase) -> TransformedEnv:
         """The env with `is_init`, and with this memory declared and cleared at each reset."""
-        wrapped = TransformedEnv(env)
+        wrapped = transformable(env)
         if "is_init" not in env.observation_spec.keys():
             wrapped.append_transform(InitTracker())
         agents = env.full_observation_spec[self.group].shape[len(env.batch_size)]

@@ -16,6 +16,7 @@ from marlspec.envs.drivers.marking import MarkingGate, explain_reset, explain_st
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.packing.dicts import own
+from marlspec.envs.packing.steps import next_inputs, write_outputs
 from marlspec.problems import Key
 from marlspec.validation.rules import DONE
 
@@ -98,7 +99,7 @@ class DeferringDriver(CompiledDriver):
         with self.random:
             state, episode, out, faulty = self.call(self.step_graph, env, given)
             self.carry = Carry(state, episode, before.form, before.steps + 1)
-            source.set("next", plan.step_tree.build(out, source.device))
+            memory = write_outputs(plan, source, out)
             done, following = out[DONE], out
             if not done.is_cpu or done.any():  # on the CPU, looking costs nothing
                 state, episode, following, marked = self.call(self.restart_graph, env, out)
@@ -110,7 +111,7 @@ class DeferringDriver(CompiledDriver):
         if self.unchecked >= self.check_every:
             self.settle(env)
         cleared = EnvMask(done & ~done.all(), eager=False)
-        return plan.reset_tree.carry(source, following, cleared, source.device)
+        return next_inputs(plan, source, memory, following, cleared)
 
     def record(self, faulty: Tensor, steps: int, **parts: Values) -> None:
         new = {(part, key): v for part, values in parts.items() for key, v in values.items()}

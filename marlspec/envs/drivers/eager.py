@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from tensordict import TensorDictBase
 
+from marlspec._compat.env_base import rollout_policy
 from marlspec._compat.tensordicts import entries, is_plain
 from marlspec.envs import core
 from marlspec.envs.core import Carry
@@ -20,6 +21,7 @@ from marlspec.envs.dynamics import Dynamics
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
+from marlspec.envs.packing.steps import next_inputs, write_outputs
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.envs.state_form import state_form
@@ -90,24 +92,33 @@ class Driver:
             return False
         held, plan = entries(source), self.plan
         return (
-            "next" not in held
-            and "_step" not in held
+            "_step" not in held
             and source.device in (None, plan.device)
             and source.batch_size == plan.step_tree.batch_size
         )
 
     def step_and_reset(self, env: Any, source: TensorDictBase) -> TensorDictBase:
         """Write a step into `source`, and return the next input. A failed reset loses no step."""
-        plan, device = self.plan, source.device
         with self.random:
             out = self.advance(env, source, None)
-            entries(source)["next"] = plan.step_tree.build(out, device)
+            memory = write_outputs(self.plan, source, out)
             following, cleared = self.auto_reset(env, out)
-        return plan.reset_tree.carry(source, following, cleared, device)
+        return next_inputs(self.plan, source, memory, following, cleared)
 
-    def run(self, env: Any, steps: int, policy: Any, start: Any) -> tuple[Any, TensorDictBase]:
-        """A batch of steps, and the last of them, whose finished envs are not yet reset."""
-        return run_nonstop(env, steps, policy, start)
+    def resume(self, env: Any, stepped: TensorDictBase) -> TensorDictBase:
+        """The input that follows a step whose finished envs have not been reset yet."""
+        out = self.plan.step_tree.read(stepped["next"], {})
+        with self.random:
+            following, cleared = self.auto_reset(env, out)
+        return next_inputs(self.plan, stepped, stepped["next"].exclude(*out), following, cleared)
+
+    def fuses(self, policy: Any) -> bool:
+        """Whether `run` has a faster way for this policy than a Python loop."""
+        return False
+
+    def run(self, env: Any, steps: int, policy: Any, start: TensorDictBase) -> TensorDictBase:
+        """A batch of steps. The envs that finish at the last one are not reset."""
+        return run_nonstop(env, steps, rollout_policy(env, policy, False), start)
 
     def settle(self, env: Any) -> None:
         """Raise any fault that has been recorded and not yet read. This driver keeps none."""

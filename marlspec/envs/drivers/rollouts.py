@@ -12,6 +12,7 @@ from torchrl.envs import EnvBase
 
 from marlspec._compat.tensordicts import entries, is_plain, unchecked
 from marlspec.envs.env_mask import EnvMask
+from marlspec.envs.packing.steps import start_memory
 
 CHUNK_ELEMENTS = 2**16  # envs times steps: few enough to be freed and reused, not paged in anew
 CHUNK_STEPS = 16
@@ -23,14 +24,16 @@ class _Irregular(Exception):
 
 def run_nonstop(
     env: EnvBase, max_steps: int, policy: Callable[[Any], Any], data: TensorDictBase
-) -> tuple[TensorDictBase, TensorDictBase]:
-    """The steps, stacked as they come, and the last of them."""
+) -> TensorDictBase:
+    """The steps, stacked as they come."""
     dim = len(env.batch_size)
     chunk = max(CHUNK_ELEMENTS // env.batch_size.numel(), CHUNK_STEPS)
     out, written, steps, regular = None, 0, [], True
     for t in range(1, max_steps + 1):
         if (result := policy(data)) is not data:
             data.update(result)
+        if t == 1:
+            start_memory(data)
         if t < max_steps:
             stepped, data = env.step_and_maybe_reset(data)
         else:  # TorchRL leaves the last step's envs unreset
@@ -45,7 +48,7 @@ def run_nonstop(
     if not regular:
         earlier = out.unbind(dim)[:written] if out is not None else ()
         out = LazyStackedTensorDict.maybe_dense_stack([*earlier, *steps], dim)
-    return out.refine_names(..., "time"), stepped  # type: ignore[union-attr]
+    return out.refine_names(..., "time")  # type: ignore[union-attr]
 
 
 def run_until_all_done(

@@ -1,0 +1,103 @@
+"""Rewrites of a graph, and Inductor settings, that pay on the CPU for envs and small policies."""
+
+from __future__ import annotations
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+aten = torch.ops.aten
+
+NARROW, WIDE = 8, 32  # lengths of a last axis
+BLOCK_ELEMENTS, MOST_BLOCKS = 2**16, 16
+
+# The rational function that Eigen and XLA use, highest power first.
+_TANH_ABOVE = (-2.76076847742355e-16, 2.00018790482477e-13, -8.60467152213735e-11,
+               5.12229709037114e-08, 1.48572235717979e-05, 6.37261928875436e-04,
+               4.89352455891786e-03)  # fmt: skip
+_TANH_BELOW = (1.19825839466702e-06, 1.18534705686654e-04, 2.26843463243900e-03,
+               4.89352518554385e-03)  # fmt: skip
+
+
+def quick_tanh(x: Tensor) -> Any:
+    """Inductor's own calls a library for each element or vector, and is several times slower."""
+    if x.dtype is not torch.float32:
+        return NotImplemented
+    x = x.clamp(-9, 9)
+    square = x * x
+    above, below = (reduce(lambda y, c: y * square + c, cs) for cs in (_TANH_ABOVE, _TANH_BELOW))
+    return (x * above / below).clamp(-1, 1)
+
+
+def tiny_addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    """A tiny layer as plain arithmetic, which fuses with its neighbours where BLAS cannot."""
+    if max(b.shape) > NARROW or beta != 1 or alpha != 1:
+        return NotImplemented
+    return sum((a[:, i : i + 1] * b[i] for i in range(len(b))), bias)
+
+
+DECOMPOSITIONS = {aten.addmm.default: tiny_addmm, aten.tanh.default: quick_tanh}
+
+
+def settings(module: GraphModule) -> dict[str, Any]:
+    """A C++ caller, and vectors only if some tensor's last axis can fill one."""
+    values = (node.meta.get("val") for node in module.graph.nodes)
+    floats = (x for x in values if isinstance(x, Tensor) and x.ndim > 1 and x.is_floating_point())
+    wide = any(x.shape[-1] >= WIDE for x in floats)
+    return {"cpp_wrapper": True, "cpp.simdlen": None if wide else 1}
+
+
+def split_rows(module: GraphModule) -> None:
+    """Run each MLP over many rows a block at a time, so that its layers stay in the cache."""
+    graph, done = module.graph, set()
+    for first in graph.find_nodes(op="call_function", target=aten.addmm.default):
+        if first in done or len(chain := _layers_from(first)) < 2:
+            continue
+        done.update(chain)
+        layers = [node.meta["val"] for node in chain if node.target is aten.addmm.default]
+        blocks = min(max(x.numel() for x in layers) // BLOCK_ELEMENTS, MOST_BLOCKS)
+        if blocks < 4:
+            continue
+        rows, results = len(layers[0]), []
+        size = -(-rows // blocks)
+        with graph.inserting_before(chain[-1]):
+            for start in range(0, rows, size):
+                x = graph.call_function(aten.slice.Tensor, (first.args[1], 0, start, start + size))
+                for node in chain:
+                    at = 1 if node.target is aten.addmm.default else 0
+                    args = (*node.args[:at], x, *node.args[at + 1 :])
+                    x = graph.call_function(node.target, args, node.kwargs)  # type: ignore[arg-type]
+                results.append(x)
+            chain[-1].replace_all_uses_with(graph.call_function(aten.cat.default, (results,)))
+    graph.eliminate_dead_code()
+    module.recompile()
+
+
+def _layers_from(first: Node) -> list[Node]:
+    """The layers and activations that follow one another from `first`, up to the last layer."""
+    chain, length, node = [], 0, first
+    rows = len(first.meta["val"])
+    previous = first.args[1]
+    while True:
+        if node.target is aten.addmm.default:
+            bias, given, weight = node.args
+            is_layer = given is previous and previous not in (bias, weight)
+            if not (is_layer and len(node.meta["val"]) == rows and bias.meta["val"].ndim == 1):  # type: ignore[union-attr]
+                break
+            chain.append(node)
+            length = len(chain)
+        elif torch.Tag.pointwise in getattr(node.target, "tags", ()):
+            if node.all_input_nodes != [previous] or list(node.args).count(previous) != 1:
+                break
+            if node.args[0] is not previous or node.is_impure():
+                break
+            chain.append(node)
+        elif node.target is not aten.view.default:
+            break
+        if len(node.users) != 1:
+            break
+        previous, node = node, next(iter(node.users))
+    return chain[:length]

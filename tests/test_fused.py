@@ -1,0 +1,367 @@
+"""`compile(policy=)` and `collect`: the eager rollout's data and faults, and nothing stale."""
+
+import itertools
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from games import ACTION, SEEN, Counter, Drift, Shifts
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from strategies import assert_same, layouts, scripted
+from tensordict.nn import TensorDictModule, TensorDictSequential
+from torch import nn
+from torchrl.envs import ExplorationType, ObservationNorm, TransformedEnv, set_exploration_type
+
+import marlspec as ms
+from marlspec._compat import cpu_tuning
+from marlspec.envs.drivers.fused import driver
+from marlspec.examples import PredatorPrey, VmapSwarm
+from marlspec.sequences import Memory
+from marlspec.training import Wiring
+
+GAIN = 0.5
+
+
+class Still(Drift):
+    """Draws nothing. Envs end at different times, and each episode starts somewhere new."""
+
+    def initial(self):
+        return {"x": torch.linspace(-1, 1, 24).view(4, 3, 2)}
+
+    def restart(self, state):
+        return {"x": state["x"] / 2}
+
+    def transition(self, state, action):
+        step = super().transition(state, action)
+        return step._replace(terminated=step.state["x"].flatten(1).amax(1, True) > 0.9)
+
+
+def linear():
+    return TensorDictModule(nn.Sequential(nn.Linear(2, 2), nn.Tanh()), [SEEN], [ACTION])
+
+
+def steady(td):
+    return td.set(ACTION, torch.full((4, 3, 2), 0.5))
+
+
+def fused(env, policy):
+    """Traced as for Inductor, and run without it."""
+    return env.compile(policy=policy, backend="eager")
+
+
+@torch.no_grad()
+def rollout(env, policy, steps=11):
+    env.set_seed(0)
+    return env.rollout(steps, policy, break_when_any_done=False)
+
+
+def assert_close(got, expected):
+    assert got.names == expected.names and got.batch_size == expected.batch_size
+    torch.testing.assert_close(got.to_dict(), expected.to_dict(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+@settings(max_examples=15)
+@given(layouts(variable=False), st.sampled_from([1, 6, 11]))
+def test_any_layout_gives_the_eager_rollout(layout, steps):
+    def policy(td):
+        for leaf in (x for x in layout.leaves.values() if x.kind == "action"):
+            legal = leaf.mask and leaf.encode(leaf.slots(td[leaf.mask]).long().argmax(-1))
+            td[leaf.key] = legal if leaf.mask else fixed[leaf.key]
+        return td.set("calls", td.get("calls", torch.zeros(*layout.batch_size, 1)) + 1)
+
+    make = scripted(layout)
+    fixed = (env := make()).rand_action(env.reset())
+    envs = fused(make(), policy), make()
+    assert_same(*(rollout(env, policy, steps) for env in envs))
+    torch.testing.assert_close(envs[0].state, envs[1].state)
+
+
+@pytest.mark.parametrize("prepare", [fused, lambda env, policy: env])
+def test_batches_go_on_from_one_another(prepare):
+    policy = linear()
+    batches = prepare(Still(track=True), policy).collect(policy, steps=3)
+    joined = torch.cat(list(itertools.islice(batches, 5)), -1)
+    assert_close(joined, rollout(Still(track=True), policy, 15))
+
+
+def test_collect_resumes_from_a_saved_state_and_starts_anew_after_other_use():
+    env, other = Counter(), Counter()
+    batches = env.collect(lambda td: td.set(ACTION, torch.ones(3, 2, 1)), steps=2)
+    last = next(batches)[..., -1]
+    other.load_state_dict(env.state_dict())
+    resumed = other.collect(lambda td: td.set(ACTION, torch.ones(3, 2, 1)), 2, after=last)
+    assert_same(next(resumed), next(batches))
+    env.rollout(1)
+    assert not next(batches)[SEEN][:, 0].any()
+
+
+def test_collect_goes_through_transforms():
+    env = TransformedEnv(Still(), ObservationNorm(100.0, 1.0, [SEEN]))
+    batches = env.collect(steady, steps=4)
+    assert_close(torch.cat([next(batches), next(batches)], -1), rollout(env, steady, 8))
+
+
+@pytest.mark.parametrize("cell", ["gru", pytest.param("lstm", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("attached", [False, True])
+def test_memory_is_carried_and_cleared(cell, attached):
+    memory = Memory(Shifts.layout, "crew", 4, cell=cell, in_key=("crew", "inputs"), input_size=3)
+    actor = Wiring(Shifts.layout, "crew").actor(memory, nn.Linear(4, 2))
+    expected = rollout(memory.attach(Shifts()), actor)
+    env = memory.attach(Shifts()) if attached else Shifts(track="is_init")
+    assert_close(rollout(env, actor), expected)
+    assert_close(rollout(fused(env, actor), actor), expected)
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        batches = env.collect(actor, steps=11)
+        assert_close(next(batches), expected)
+        assert_close(next(batches), rollout(memory.attach(Shifts()), actor, 22)[:, 11:])
+
+
+def test_transforms_around_an_attached_memory_are_not_skipped():
+    memory = Memory(Still.layout, "team", 4, cell="gru")
+    env = TransformedEnv(memory.attach(Still()), ObservationNorm(100.0, 1.0, [SEEN]))
+    assert next(env.collect(steady, 2))[SEEN].min() > 90
+    env = memory.attach(Still()).append_transform(ObservationNorm(100.0, 1.0, [SEEN]))
+    with pytest.raises(ms.SpecError, match="transforms cannot be compiled"):
+        env.compile(policy=steady)
+
+
+def actors(layout):
+    wirings = (Wiring(layout, group) for group in layout.groups)
+    return TensorDictSequential(*(w.actor(nn.Linear(w.input_width, 5)) for w in wirings))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("random_policy", [False, True])
+def test_draws_have_the_eager_distribution_and_a_seed_repeats(random_policy):
+    eager = PredatorPrey(envs=1500, horizon=5)
+    policy = ms.RandomPolicy(eager) if random_policy else actors(eager.layout)
+    env = PredatorPrey(envs=1500, horizon=5)
+    env = fused(env, policy) if random_policy else env.compile(policy=policy)
+    with set_exploration_type(ExplorationType.RANDOM):
+        got, again, expected = (rollout(each, policy, 12) for each in (env, env, eager))
+    assert_same(got, again)
+    eager.layout.validate(got)
+    for summary in (
+        lambda data: nn.functional.one_hot(data["predators", "action"]).float().mean((0, 2)),
+        lambda data: data["predators", "observation"].mean((0, 2, 3)),
+        lambda data: data["predators", "observation"].std((0, 2, 3)),
+        lambda data: data["next", "prey", "alive"].float().mean((0, 2)),
+    ):
+        torch.testing.assert_close(summary(got), summary(expected), rtol=0, atol=0.05)
+    assert not torch.equal(got["state"][:, 5], got["state"][:, 10])
+
+
+@pytest.mark.slow
+def test_inductor_follows_weights_at_any_length_with_one_compile(capsys):
+    policy = linear()
+    env = Still().compile(policy=policy)
+    for steps in (2, 7, 1):
+        assert_close(batch := rollout(env, policy, steps), rollout(Still(), policy, steps))
+        assert all(value.is_contiguous() for value in batch.values(True, True))
+        policy.load_state_dict(linear().state_dict())
+    assert capsys.readouterr().err.count("compiling Still") == 1
+
+
+def test_a_vmap_env_is_fused():
+    policy = TensorDictModule(
+        lambda x: -x[..., :2], [("agents", "observation")], [("agents", "action")]
+    )
+    env = fused(VmapSwarm(envs=3), policy)
+    batch = rollout(env, policy, 4)
+    torch.testing.assert_close(batch["agents", "action"], -batch["agents", "observation"][..., :2])
+    seen = ("agents", "observation")
+    assert torch.equal(batch[seen][:, 1:], batch["next"][seen][:, :-1])
+
+
+class Faulty(Still):
+    """Spoils one value at env 2, agent 1, from the third step or at the second episode."""
+
+    layout = ms.Layout(envs=4, horizon=4).group(
+        "team", 3, observe=ms.Real(2, -9, 9, history=2), act=ms.Choice(3, masked=True)
+    )
+    fault = None
+
+    def initial(self):
+        return {"t": torch.zeros(4, 3, 1)}
+
+    def restart(self, state):
+        return {"t": state["t"] * 0 + 50 * (self.fault == "restart")}
+
+    def spoil(self, name, state, value, bad):
+        here = (torch.arange(12) == 7).view(4, 3, 1) & (state["t"] >= 3)
+        return torch.where(here, bad, value) if self.fault == name else value
+
+    def transition(self, state, action):
+        state = {"t": state["t"] + 1}
+        return ms.Step(state, self.spoil("reward", state, state["t"], torch.nan))
+
+    def observe(self, state):
+        mask = self.spoil("empty", state, torch.ones(4, 3, 3, dtype=torch.bool), False)
+        mask = self.spoil("illegal", state, mask, torch.arange(3) > 0)
+        seen = self.spoil("observation", state, state["t"].expand(4, 3, 2), 10.0)
+        return {"team": {"observation": seen, "action_mask": mask}}
+
+
+@pytest.mark.parametrize("fault", ["reward", "observation", "empty", "illegal", "restart", "wild"])
+def test_each_fault_is_raised_in_the_eager_words(fault):
+    def policy(td):
+        return td.set(ACTION, (td[SEEN][..., 0, 0] == 2) * 99 * (fault == "wild"))
+
+    errors = []
+    for env in (Faulty(), fused(Faulty(), policy)):
+        env.fault = fault
+        with pytest.raises(ms.SpecError) as caught:
+            rollout(env, policy, 16)
+        errors.append(caught.value.problems)
+    assert errors[0] == errors[1]
+    assert not env.state["t"].any()  # none of the refused call counts
+
+
+class Tuned(Still):
+    rate = 0.1
+
+    def __init__(self):
+        super().__init__()
+        self.config, self.table = SimpleNamespace(wind=[0.0]), torch.zeros(2)
+        self.array = np.zeros(2, np.float32)
+
+    def move(self, x, push):
+        return (
+            x
+            + self.rate * GAIN * push
+            + self.config.wind[0]
+            + self.table
+            + torch.tensor(self.array)
+        )
+
+
+CHANGES = {
+    "attribute": lambda env, policy, patch: setattr(env, "rate", 0.3),
+    "class attribute": lambda env, policy, patch: patch.setattr(Tuned, "rate", 0.3),
+    "global": lambda env, policy, patch: patch.setitem(globals(), "GAIN", 2.0),
+    "nested": lambda env, policy, patch: env.config.wind.insert(0, 0.1),
+    "array": lambda env, policy, patch: env.array.fill(0.1),
+    "tensor in place": lambda env, policy, patch: env.table.add_(0.1),
+    "new tensor": lambda env, policy, patch: setattr(env, "table", torch.ones(1) / 9),
+    "weights": lambda env, policy, patch: policy.module[0].weight.data.neg_(),
+    "new layer": lambda env, policy, patch: policy.module.__setitem__(0, nn.Linear(2, 2)),
+    "train mode": lambda env, policy, patch: policy.train(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_is_followed(change, monkeypatch):
+    network = nn.Sequential(nn.Linear(2, 2), nn.Dropout(1.0), nn.Tanh())
+    policy = TensorDictModule(network, [SEEN], [ACTION]).eval()
+    env = fused(Tuned(), policy)
+    before = rollout(env, policy, 2)
+    CHANGES[change](env, policy, monkeypatch)
+    after = rollout(env, policy, 2)
+    assert_close(after, rollout(env.eager(), policy, 2))
+    assert not torch.equal(after["next"][SEEN], before["next"][SEEN])
+
+
+def test_the_exploration_type_is_followed():
+    actor = Wiring(Still.layout, "team").actor(nn.Linear(2, 4))
+    env = fused(Still(), actor)
+    assert_close(greedy := rollout(env, actor, 2), rollout(Still(), actor, 2))
+    assert not torch.equal(next(env.collect(actor, 2))[ACTION], greedy[ACTION])
+
+
+def test_an_attribute_that_keeps_changing_is_named(monkeypatch):
+    monkeypatch.setattr(driver, "WARN_AT_TRACE", 2)
+    env = fused(Tuned(), steady)
+    rollout(env, steady, 1)
+    env.rate = 0.2
+    with pytest.warns(UserWarning, match=r"Tuned\.rate changed"):
+        rollout(env, steady, 1)
+
+
+def counting(env, x):
+    env.calls += 1
+    return x
+
+
+@pytest.mark.parametrize(
+    ("move", "words", "has_line"),
+    [
+        (counting, r"changes Odd\.calls", False),
+        (lambda env, x: x + random.random(), "Python's generator", False),
+        (lambda env, x: x + env.rng.random(), "changes in Python", False),
+        (lambda env, x: x + next(env.count), "changes in Python", False),
+        (lambda env, x: x if x.sum() > 0 else -x, r"torch\.where\(x\.sum\(\) > 0, x, -x\)", True),
+        (lambda env, x: x / x.abs().max().item(), "Python number", True),
+        (lambda env, x: x + float(env.table[0] * 2), "Python number", True),
+        (lambda env, x: x + x[x > 0].sum(), "needs plain tensors", True),
+        (lambda env, x: x + env.table.tolist()[0], "Python number", True),
+        (lambda env, x: x + torch.rand(2, generator=env.generator), "Generator", True),
+    ],
+)
+def test_what_a_graph_would_freeze_is_refused(move, words, has_line):
+    class Odd(Still):
+        def move(self, x, push):
+            return move(self, x)
+
+    env = Odd(preflight=False)
+    env.calls, env.rng, env.count = 0, np.random.default_rng(0), itertools.count()
+    env.table, env.generator = torch.zeros(2), torch.Generator()
+    with pytest.raises(ms.SpecError, match=words) as caught:
+        rollout(fused(env, steady), steady)
+    (problem,) = caught.value.problems
+    assert problem.code == "untraceable"
+    assert problem.location == ((__file__, move.__code__.co_firstlineno) if has_line else None)
+
+
+def test_a_buffer_counts_each_step_once():
+    class Calls(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros(()))
+
+        def forward(self, seen):
+            return seen * 0 + self.count.add_(1) / 100
+
+    policy = TensorDictModule(Calls(), [SEEN], [ACTION])
+    batch = rollout(fused(Still(), policy), policy, 4)
+    assert (batch[ACTION][0, :, 0, 0] * 100).round().tolist() == [1, 2, 3, 4]
+
+
+def test_envs_that_cannot_be_fused_say_why():
+    with pytest.raises(ms.SpecError, match="only a FunctionalEnv"):
+        Counter().compile(policy=steady)
+    growing = ms.Layout(4).group("team", 3, observe=ms.Real("time=?"), act=ms.Real(2))
+    with pytest.raises(ms.SpecError, match=r"team\.observation: an axis that grows"):
+        Still(growing).compile(policy=steady)
+
+
+def test_a_missing_compiler_is_named():
+    from torch._inductor import config
+
+    with (
+        config.patch({"cpp.cxx": ("no-such-compiler",)}),
+        pytest.raises(ms.SpecError, match="g\\+\\+"),
+    ):
+        Still().compile(policy=steady)
+
+
+def test_the_quick_tanh_is_tanh_within_rounding():
+    x = torch.cat(
+        [torch.linspace(-20, 20, 100_001), torch.tensor([0, 1e-20, torch.inf, torch.nan])]
+    )
+    torch.testing.assert_close(
+        cpu_tuning.quick_tanh(x), x.tanh(), rtol=5e-7, atol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize(
+    "activation", [nn.Tanh(), nn.LeakyReLU(0.1), nn.LayerNorm(16), nn.ReLU(True)]
+)
+def test_an_mlp_that_is_split_by_rows_gives_the_same_actions(activation, monkeypatch):
+    monkeypatch.setattr(cpu_tuning, "BLOCK_ELEMENTS", 36)  # five blocks, which 12 rows do not fill
+    network = nn.Sequential(nn.Linear(2, 16), activation, nn.Linear(16, 2), nn.Tanh())
+    policy = TensorDictModule(network, [SEEN], [ACTION])
+    assert_close(rollout(fused(Still(), policy), policy, 2), rollout(Still(), policy, 2))
