@@ -19,6 +19,7 @@ time_limit_terminates resets_in_step broken_promise
 agents_scrambled agents_misrouted agents_collapsed agent_left_out pair_transposed
 stale_output mask_mismatch dead_agent_acts dead_agent_earns dead_agent_seen
 batch_collapsed samples_mixed mask_ignored memory_not_carried memory_not_cleared agents_as_time
+broken_protocol order_dependent
 bad_plan breaking_change layout_changed
 """.split()  # noqa: SIM905
 

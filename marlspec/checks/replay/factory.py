@@ -14,6 +14,7 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from marlspec._compat.env_base import workers_of
 from marlspec.checks.blame.frames import UserCode, describe
+from marlspec.checks.replay.pettingzoo import as_torchrl, games_of, is_pettingzoo, written_by_user
 from marlspec.checks.runner import Skip
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
@@ -22,6 +23,7 @@ from marlspec.problems import did_you_mean, refusal
 
 Sizes = Mapping[str, Any]
 Target: TypeAlias = EnvBase | Callable[..., EnvBase]
+_WRAPPERS = ("torch.", "marlspec.envs", "builtins", "typing", "pettingzoo.utils", "gymnasium.")
 
 
 def name_of(target: Any) -> str:
@@ -59,14 +61,22 @@ class EnvFactory:
         self.resizable: Collection[str] = ()  # groups that `build` can resize unasked
         self._usual: dict[str, Any] = {}  # the sizes that `build` can change unasked
         self.build_seconds = 0.0  # the least so far
+        self.is_pettingzoo = False  # known once the first env is built
+        if is_pettingzoo(target):
+            self._refuse_sizes()
+            self._make = target = partial(_copy_of, target)
         self._check_call(target)
 
-    def _check_call(self, target: Any) -> None:
-        if self.instance is not None and (self.sizes or self.kwargs):
+    def _refuse_sizes(self) -> None:
+        if self.sizes or self.kwargs:
             hint = "pass the class, or a function that builds the env"
             raise refusal("an instance cannot be rebuilt with sizes", hint, code="bad_argument")
+
+    def _check_call(self, target: Any) -> None:
+        if self.instance is not None:
+            self._refuse_sizes()
         if not callable(target):
-            message = f"expected a TorchRL env, class or factory, got {type(target).__name__}"
+            message = f"expected an env, its class or a factory, got {type(target).__name__}"
             raise refusal(message, "pass one of those", code="bad_argument")
         for name, size in self.sizes.items():
             counts = size if isinstance(size, tuple) else [size]
@@ -93,12 +103,14 @@ class EnvFactory:
         env = self.instance
         if env is None:
             env = self._call(self.sizes)
-            if core(again := self._call(self.sizes)) is core(env):  # as from `lambda: env`
+            again = self._call(self.sizes)
+            if written_by_user(core(again)) is written_by_user(core(env)):  # as from `lambda: env`
                 self.instance, self.sizes = env, {}
             else:
                 close(again)
-        for cls in type(core(env)).__mro__:
-            is_wrapper = cls.__module__.startswith(("torch.", "marlspec.envs", "builtins"))
+        self.is_pettingzoo = bool(games_of(core(env)))
+        for cls in type(written_by_user(core(env))).__mro__:
+            is_wrapper = cls.__module__.startswith(_WRAPPERS)
             if not (is_wrapper or issubclass(EnvBase, cls) or issubclass(SerialEnv, cls)):
                 functions = filter(inspect.isfunction, vars(cls).values())
                 self.user.files.update(inspect.unwrap(f).__code__.co_filename for f in functions)
@@ -138,6 +150,7 @@ class EnvFactory:
         start = time.perf_counter()
         env = self._make(**(self.kwargs | dict(sizes)))
         self.build_seconds = min(self.build_seconds or math.inf, time.perf_counter() - start)
+        env = as_torchrl(env) if is_pettingzoo(env) else env
         if not isinstance(env, EnvBase):
             raise NotAnEnv(f"{self.name} returned {type(env).__name__}, not a TorchRL env")
         return env
@@ -145,6 +158,15 @@ class EnvFactory:
 
 class NotAnEnv(TypeError):
     """The caller's mistake, not the env's."""
+
+
+def _copy_of(env: Any) -> Any:
+    try:
+        return copy.deepcopy(env)
+    except Exception as error:
+        raise NotAnEnv(
+            f"the instance cannot be copied ({describe(error)}); pass a factory"
+        ) from None
 
 
 def _replica(env: EnvBase) -> EnvBase:
