@@ -97,7 +97,7 @@ BOMB = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for 
 @pytest.mark.parametrize(
     ("content", "suffix", "message"),
     [
-        ("", ".yaml", "expected keys and values"),
+        ("", ".yaml", "is empty"),
         (TEXT.encode("utf-16"), ".yaml", "not UTF-8"),
         (BOMB, ".yaml", "more than 500,000 values"),
         ("a: &a [*a]", ".yaml", "nests deeper"),

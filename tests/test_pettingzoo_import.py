@@ -166,3 +166,10 @@ def test_the_checker_takes_an_env_as_it_is(target, codes):
 
 def test_the_command_line_takes_one(capsys):
     assert main(["show", "zoo:Nim"]) == 0 and "action_mask" in capsys.readouterr().out
+
+
+def test_a_reserved_group_name_is_changed():
+    class Collectors(Tanks):
+        possible_agents = ["collector_0", "collector_1"]
+
+    assert layout_of(Collectors()).group_map == {"collector_group": Collectors.possible_agents}

@@ -84,6 +84,7 @@ class Nim(pettingzoo.AECEnv):
 
     def reset(self, seed=None, options=None):
         self.agents, self.agent_selection, self.stones = list(self.possible_agents), "player_0", 9
+        self.state = {}  # it hides the method, as in PettingZoo's own tutorial
         self.rewards, self._cumulative_rewards, self.terminations, self.truncations = (
             dict.fromkeys(self.agents, 0) for _ in range(4)
         )

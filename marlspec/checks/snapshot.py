@@ -12,7 +12,7 @@ from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.specs import closed_bounds
 from marlspec.layout.tree import remarks
-from marlspec.problems import Key, Problem
+from marlspec.problems import Key, Problem, dotted
 
 _READ = ("observation", "padding", "action_mask", "alive", "action")
 
@@ -46,9 +46,11 @@ def _changes(old: Layout, new: Layout) -> Iterator[Problem]:
             yield _change(
                 reordered, f"the agents were {'reordered' if reordered else 'renamed'}", (group,)
             )
-    for key in {**old.leaves, **new.leaves}:
-        before, after = old.leaves.get(key), new.leaves.get(key)
-        leaf = before or new.leaves[key]
+    yield from _reorderings(old, new)
+    old_leaves, new_leaves = old.leaves, new.leaves
+    for key in {**old_leaves, **new_leaves}:
+        before, after = old_leaves.get(key), new_leaves.get(key)
+        leaf = before or new_leaves[key]
         if leaf.group and not (leaf.group in old.groups and leaf.group in new.groups):
             continue
         if before and after:
@@ -61,6 +63,25 @@ def _changes(old: Layout, new: Layout) -> Iterator[Problem]:
             )
 
 
+def _reorderings(old: Layout, new: Layout) -> Iterator[Problem]:
+    """A network's inputs and outputs lie end to end, in the order of their declaration."""
+    kept = old.leaves.keys() & new.leaves.keys()
+    before, after = _orders(old, kept), _orders(new, kept)
+    for (group, kind), was in before.items():
+        now = after.get((group, kind), [])
+        if was != now and sorted(was) == sorted(now):
+            message = f"the {'' if group else 'shared '}{kind}s were reordered"
+            yield _change(True, message, (group,) if group else None, *map(", ".join, (was, now)))
+
+
+def _orders(layout: Layout, keys: set[Key]) -> dict[tuple[str | None, str], list[str]]:
+    orders: dict[tuple[str | None, str], list[str]] = {}
+    for key, leaf in layout.leaves.items():
+        if key in keys and leaf.kind in ("observation", "action"):
+            orders.setdefault((leaf.group, leaf.kind), []).append(dotted(key[bool(leaf.group) :]))
+    return orders
+
+
 def _leaf_changes(old: Leaf, new: Leaf) -> Iterator[Problem]:
     key, matters = old.key, old.kind in _READ
     was, now = (signature(leaf.dtype, leaf.axes[leaf.lead :]) for leaf in (old, new))
@@ -70,6 +91,8 @@ def _leaf_changes(old: Leaf, new: Leaf) -> Iterator[Problem]:
             matters, "its form changed", key, f"{was}, {remarks(old)}", f"{now}, {remarks(new)}"
         )
         return
+    if old.points_at and new.points_at and old.points_at != new.points_at:
+        yield _change(False, "it follows another axis", key, remarks(old), remarks(new))
     if was != now:
         names = [[a.name or "" for a in leaf.axes[leaf.lead :]] for leaf in (old, new)]
         reordered = names[0] != names[1] and sorted(names[0]) == sorted(names[1])

@@ -9,7 +9,7 @@ import torch
 
 from marlspec.envs.episodes import Episodes, tracked_leaves
 from marlspec.envs.packing.dicts import Shorthand, own
-from marlspec.envs.packing.ragged import pad_into
+from marlspec.envs.packing.ragged import default_mask_into, pad_into
 from marlspec.envs.packing.trees import Tree
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import OBSERVED, Leaf
@@ -62,6 +62,7 @@ class StepPlan:
             return [leaf for leaf in frames.values() if leaf.kind in kinds]
 
         self.ragged = [(x, frames[x.mask]) for x in frames.values() if x.variable and x.mask]
+        self.defaulted = [(x, frames[x.default]) for x in of("action_mask") if x.default]
         self.infos = of("info")
         self.checks_forms = level != "off" or bool(self.ragged)
 
@@ -118,6 +119,8 @@ class StepPlan:
     def pad(self, values: dict[Key, Any]) -> dict[Key, Any]:
         for leaf, mask in self.ragged:
             pad_into(values, leaf, mask, self.device)
+        for leaf, mask in self.defaulted:
+            default_mask_into(values, leaf, mask)
         return values
 
     def fill_info(self, values: dict[Key, Any]) -> None:

@@ -69,6 +69,8 @@ class Game:
 
     def state_space(self) -> Any:
         """The space of `state()`, or None if the env has no state. It must have been reset."""
+        if not callable(self.env.unwrapped.state):  # many envs keep their own data under the name
+            return None
         try:
             state = self.env.state()
         except NotImplementedError:

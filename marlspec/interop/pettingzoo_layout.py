@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from marlspec.envs.packing.dicts import nest
 from marlspec.interop.spaces import MASK, Path, can_be_masked, feature_of, parts_of, spaces
 from marlspec.layout.features import Feature, Flag
+from marlspec.layout.groups import check_group_name
 from marlspec.layout.layout import Layout
 from marlspec.problems import Key, SpecError, refusal
 
@@ -97,9 +98,17 @@ def _grouped(env: Any) -> dict[str, list[Any]]:
             members.append([])
         members[kinds.index(kind)].append(agent)
     stems = [kind[0] for kind in kinds]
-    return {
-        str(own[0]) if stems.count(stem) > 1 else stem: own for stem, own in zip(stems, members)
-    }
+    names = (str(own[0]) if stems.count(stem) > 1 else stem for stem, own in zip(stems, members))
+    return dict(zip(map(_allowed, names), members))
+
+
+def _allowed(name: str) -> str:
+    """The env's author did not know which names TorchRL and marlspec keep for themselves."""
+    try:
+        check_group_name(name)
+    except SpecError:
+        return f"{name.replace('.', '_').lstrip('_')}_group"
+    return "state_group" if name == "state" else name
 
 
 def _mask_in(info: Any) -> Any:

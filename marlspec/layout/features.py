@@ -31,7 +31,7 @@ class Feature:
     history: int | None = None
     low: Tensor | None = None
     high: Tensor | None = None
-    n: int | tuple[int, ...] | None = None
+    n: int | tuple[int, ...] | str | None = None
     one_hot: bool = False
     masked: bool = False
 
@@ -82,6 +82,16 @@ class Real(Feature):
 
     Bounds broadcast from the last axis, so a 1-D bound is per feature, never per agent.
 
+    Args:
+        shape: The feature's own axes: an int, a tuple, or a string such as `"asset=13 2"`.
+        low: A number, list, array or tensor; None leaves the side open.
+        high: The same, for the upper side.
+        dtype: A floating-point dtype.
+        history: How many of the latest frames an observation stacks.
+
+    Raises:
+        SpecError: If the shape cannot be read, or the bounds are crossed or do not fit it.
+
     >>> Real("asset=3", low=0, high=[1, 2, 4])
     Real('asset=3', low=0.0, high=[1.0, 2.0, 4.0])
     """
@@ -109,7 +119,17 @@ class Real(Feature):
     ) -> Real:
         """Take each element's bounds from samples, which run along the first axis.
 
-        With `shape`, which may name the axes, every axis before it holds samples.
+        Args:
+            data: Finite numbers, shaped `[samples, ...]`.
+            shape: The feature's own axes, which it may name. Every axis before them holds samples.
+            dtype: A floating-point dtype.
+            history: How many of the latest frames an observation stacks.
+
+        Returns:
+            A feature whose bounds are the least and greatest samples.
+
+        Raises:
+            SpecError: If there are no samples, or some are not finite.
 
         >>> Real.from_data([[1, 20], [3, 10]], "asset=2")
         Real('asset=2', low=[1.0, 10.0], high=[3.0, 20.0])
@@ -135,6 +155,16 @@ class Real(Feature):
 class Integer(Feature):
     """Whole numbers such as counts, dates and pixels. Both bounds are inclusive.
 
+    Args:
+        shape: The feature's own axes, as for `Real`.
+        low: A whole number, or a list, array or tensor of them; None leaves the side open.
+        high: The same, for the upper side.
+        dtype: A signed integer dtype, or `torch.uint8`.
+        history: How many of the latest frames an observation stacks.
+
+    Raises:
+        SpecError: If a bound is not whole, or does not fit the shape or the dtype.
+
     >>> Integer((8, 8), dtype=torch.uint8, history=4)
     Integer('8 8', history=4, dtype=torch.uint8)
     """
@@ -153,16 +183,42 @@ class Integer(Feature):
 
 
 class Flag(Feature):
-    """Booleans."""
+    """Booleans.
+
+    Args:
+        shape: The feature's own axes, as for `Real`.
+        history: How many of the latest frames an observation stacks.
+
+    Raises:
+        SpecError: If the shape cannot be read.
+    """
 
     def __init__(self, shape: Shape, *, history: int | None = None) -> None:
         self._describe(shape, torch.bool, [torch.bool], history)
 
 
-class Choice(Feature):
-    """One of `n` options in each slot of `shape`; a list for `n` sizes the last axis's slots.
+def most_choices(dtype: torch.dtype, one_hot: bool) -> int:
+    """How many options a choice can tell apart."""
+    if one_hot:
+        return MAX_CHOICES
+    return min(MAX_CHOICES, 2 if dtype is torch.bool else torch.iinfo(dtype).max + 1)
 
-    `masked=True` adds an observed mask of the legal options.
+
+class Choice(Feature):
+    """One of `n` options in each slot of `shape`.
+
+    Args:
+        n: The number of options; a list with a number for each slot of the last axis; or the
+            name of an axis or a group, for as many options as that has.
+        shape: The axes of the slots, as for `Real`. By default there is one slot.
+        one_hot: Whether values are one-hot vectors rather than indices.
+        masked: Whether an action has an observed mask of its legal options. If `n` names a padded
+            axis, an env that returns no mask gets that of the padding.
+        dtype: An integer or boolean dtype, or a floating-point one if `one_hot`.
+        history: How many of the latest frames an observation stacks.
+
+    Raises:
+        SpecError: If `n` does not fit the shape or the dtype.
 
     >>> Choice([3, 5])
     Choice((3, 5), '2')
@@ -170,7 +226,7 @@ class Choice(Feature):
 
     def __init__(
         self,
-        n: int | Sequence[int],
+        n: int | Sequence[int] | str,
         shape: Shape = (),
         one_hot: bool = False,
         masked: bool = False,
@@ -181,9 +237,7 @@ class Choice(Feature):
         if not (isinstance(one_hot, bool) and isinstance(masked, bool)):
             raise refusal("one_hot and masked must be True or False", "pass them by keyword")
         self._describe(shape, dtype, (*INTEGERS, torch.bool, *(FLOATS * one_hot)), history)
-        most = MAX_CHOICES
-        if not one_hot:
-            most = min(most, 2 if dtype is torch.bool else torch.iinfo(dtype).max + 1)
+        most = most_choices(dtype, one_hot)
         sizes = n.tolist() if isinstance(n, Tensor | np.ndarray) else n
         if isinstance(sizes, list | tuple):
             slots = whole(len(sizes), "the number of slots", MAX_SLOTS)
@@ -193,6 +247,10 @@ class Choice(Feature):
                 message = f"{slots} slot sizes do not fit the last axis, {axes[-1]}"
                 raise refusal(message, f"end the shape with an axis of {slots}, or leave it out")
             vars(self).update(axes=axes)
+        elif isinstance(sizes, str):
+            if not sizes.isidentifier():
+                hint = 'pass an int, or a bare name such as "order" that a shape gives a size'
+                raise refusal(f"cannot read the number of choices {reprlib.repr(sizes)}", hint)
         else:
             sizes = whole(sizes, "the number of choices", most)
         vars(self).update(n=sizes, one_hot=one_hot, masked=masked)

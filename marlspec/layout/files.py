@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import json
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -21,6 +23,10 @@ from marlspec.problems import Problem, SpecError
 MAX_BYTES = 2**21
 MAX_NESTING = 32
 MAX_VALUES = 500_000  # with every YAML alias written out
+
+_TEXT = re.compile(r"""(?<![^\s\[{,:])(?:"[^"\n]*"|'[^'\n]*')|(?<!\S)#.*""")  # quoted, or a comment
+_BETWEEN_VALUES = re.compile(r",(?!\s*[\]}])|(?<!\S)-\s|:\s")
+_VERSION = re.compile(r"^%YAML[ \t]+(?!1\.[12](?!\S))(\S+)", re.MULTILINE)
 
 Place = Callable[[Sequence[Any]], tuple[str, int] | None]
 
@@ -52,7 +58,12 @@ def read_file(path: Path) -> tuple[Any, Place]:
         raise bad_file(f"{path} is past the limit of {MAX_BYTES:,} bytes", "use fewer bounds")
     try:
         text = content.decode("utf-8-sig")
-        data = json.loads(text, object_pairs_hook=_unique) if is_json else _load_yaml(text)
+        yaml = _yaml()
+        root = None if is_json else _compose(yaml, text)
+        if is_json and text.strip():
+            data = json.loads(text, object_pairs_hook=_unique)
+        else:
+            data = None if root is None else yaml.constructor.construct_document(root)
     except SpecError as error:
         raise bad_file(f"{path}: {error.problems[0].message}", error.problems[0].hint) from None
     except UnicodeDecodeError:
@@ -67,7 +78,15 @@ def read_file(path: Path) -> tuple[Any, Place]:
         raise bad_file(
             f"cannot read {path}: {cause[:300]}", hint, line and (str(path), line)
         ) from None
-    return data, lambda keys: ((line := _line_of(text, keys)) and (str(path), line)) or None
+    if data is None:
+        raise bad_file(f"{path} is empty", "start it with the keys format, envs and groups")
+
+    @functools.cache
+    def nodes() -> Any:
+        with contextlib.suppress(YAMLError, RecursionError, SpecError):  # JSON reads as YAML too
+            return _compose(_yaml(), text.replace("\t", " ")) if is_json else root
+
+    return data, lambda keys: ((line := _line_of(nodes(), keys)) and (str(path), line)) or None
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -77,8 +96,14 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _load_yaml(text: str) -> Any:
-    yaml = _yaml()
+def _compose(yaml: YAML, text: str) -> Any:
+    """The tree of YAML nodes, or None if there is none."""
+    if version := _VERSION.search(text):
+        message = f"the YAML version {version[1][:20]} is not known"
+        raise bad_file(message, "write %YAML 1.2, or remove that line")
+    # Parsing takes half a minute at the limit, so count the separators first.
+    if len(_BETWEEN_VALUES.findall(_TEXT.sub("text", text))) > MAX_VALUES:
+        raise _too_many_values()
     if (root := yaml.compose(text)) is None:
         return None
 
@@ -88,7 +113,11 @@ def _load_yaml(text: str) -> Any:
         return () if isinstance(node, ScalarNode) else node.value
 
     check_extent(root, children)
-    return yaml.constructor.construct_document(root)
+    return root
+
+
+def _too_many_values() -> SpecError:
+    return bad_file(f"it holds more than {MAX_VALUES:,} values", "use fewer bounds")
 
 
 def check_extent(root: Any, children: Callable[[Any], Sequence[Any]]) -> None:
@@ -99,24 +128,22 @@ def check_extent(root: Any, children: Callable[[Any], Sequence[Any]]) -> None:
         for node in level:
             below += children(node)
             if count + len(below) > MAX_VALUES:
-                raise bad_file(f"it holds more than {MAX_VALUES:,} values", "use fewer bounds")
+                raise _too_many_values()
         if not below:
             return
         level, count = below, count + len(below)
     raise bad_file(f"it nests deeper than {MAX_NESTING}", "flatten it")
 
 
-def _line_of(text: str, keys: Sequence[Any]) -> int | None:
-    """The line of the deepest of `keys` that is in the file. JSON reads as YAML too."""
+def _line_of(node: Any, keys: Sequence[Any]) -> int | None:
+    """The line of the deepest of `keys` that is in the file."""
     line = None
-    with contextlib.suppress(YAMLError, RecursionError):
-        node = _yaml().compose(text.replace("\t", " "))
-        for key in keys:
-            pairs = node.value if isinstance(node, MappingNode) else ()
-            found = next((pair for pair in pairs if pair[0].value == str(key)), None)
-            if found is None:
-                break
-            line, node = found[0].start_mark.line + 1, found[1]
+    for key in keys:
+        pairs = node.value if isinstance(node, MappingNode) else ()
+        found = next((pair for pair in pairs if pair[0].value == str(key)), None)
+        if found is None:
+            break
+        line, node = found[0].start_mark.line + 1, found[1]
     return line
 
 

@@ -7,6 +7,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -62,6 +63,10 @@ class Group:
     @property
     def agents(self) -> list[str]:
         return list(self.names or (f"{self.name}_{i}" for i in range(self.size)))
+
+    @cached_property
+    def agent_set(self) -> frozenset[str]:
+        return frozenset(self.agents)
 
 
 def check_name(name: Any, what: str, key: Key | None = None) -> None:

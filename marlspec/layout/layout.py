@@ -14,7 +14,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from marlspec.layout.axes import PENDING, whole
+from marlspec.layout.axes import PENDING, UNBOUNDED, whole
 from marlspec.layout.features import Real
 from marlspec.layout.files import read_file, write_file
 from marlspec.layout.groups import (
@@ -28,7 +28,7 @@ from marlspec.layout.groups import (
 from marlspec.layout.keys import Keys
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.reading import describe_env
-from marlspec.layout.resolve import resolve
+from marlspec.layout.resolve import Resolution, resolve
 from marlspec.layout.schema import build_layout, describe_layout
 from marlspec.layout.specs import Device, Specs, build_specs
 from marlspec.layout.tree import draw_table, draw_tree
@@ -45,8 +45,14 @@ _ONE_REWARD = Real(1)
 class Layout:
     """Envs, groups of agents, and what each observes, does and earns.
 
-    `envs` is a count, a tuple, or None for an unbatched env; `horizon` truncates episodes.
-    Every method returns a new layout.
+    A layout is immutable: every method that changes it returns a new one.
+
+    Args:
+        envs: A count, a tuple of counts, or None for an unbatched env.
+        horizon: The step at which episodes are truncated, if any.
+
+    Raises:
+        SpecError: If either is not a positive whole number.
 
     >>> from marlspec import Choice, Real
     >>> Layout(envs=2).group("traders", 5, observe=Real("asset=13", low=0), act=Choice(3))
@@ -68,10 +74,11 @@ class Layout:
     def __init__(self, envs: Envs, horizon: int | None = None) -> None:
         self._set(_groups=(), _shared=(), **_read_sizes({"envs": envs, "horizon": horizon}))
 
-    def _set(self, **fields: Any) -> Layout:
+    def _set(self, resolution: Resolution | None = None, **fields: Any) -> Layout:
         vars(self).update(fields)
+        resolution = resolution or resolve(self.batch_size, self._groups, self._shared)
         self._leaves: dict[Key, Leaf]
-        vars(self)["_leaves"] = resolve(self.batch_size, self._groups, self._shared)
+        vars(self).update(_resolution=resolution, _leaves=resolution.leaves)
         return self
 
     def group(
@@ -85,10 +92,24 @@ class Layout:
         info: Features = None,
         mortal: bool = False,
     ) -> Layout:
-        """Add a group of agents, given as a count or as names.
+        """Add a group of agents that share their features.
 
         A bare feature gets the key `observation`, `action` or `reward`; a dict names its own.
-        `mortal=True` adds an observed `alive` flag for each agent.
+
+        Args:
+            name: The group's key.
+            agents: A count, or the agents' names.
+            observe: What each agent observes: a feature, a dict of features, or None.
+            act: What each agent does, in the same form.
+            reward: What each agent earns, in the same form.
+            info: What is reported for each agent, and not trained on.
+            mortal: Whether each agent has an observed `alive` flag.
+
+        Returns:
+            The layout with the group.
+
+        Raises:
+            SpecError: If a name is reserved or used twice, or a limit is passed.
         """
         check_group_name(name)
         if name in self.groups:
@@ -101,7 +122,11 @@ class Layout:
         if not entries:
             raise refusal("the group has no feature", "give it observe= or act=", (name,))
         group = Group(name, *read_agents(name, agents), entries, mortal)
-        return copy.copy(self)._set(_groups=_distinct_agents((*self._groups, group)))
+        _check_distinct(group, self._groups)
+        known, resolution = vars(self).get("_resolution"), None  # an old pickle has none
+        if known and known.can_add(group):
+            resolution = known.adding(self.batch_size, [group], ())
+        return copy.copy(self)._set(resolution, _groups=(*self._groups, group))
 
     def shared(
         self,
@@ -110,35 +135,69 @@ class Layout:
         reward: Features = None,
         act: Features = None,
     ) -> Layout:
-        """Add per-env entries at the root: a critic's state, a team reward, a joint action."""
+        """Add per-env entries at the root: a critic's state, a team reward, a joint action.
+
+        Args:
+            observe: A feature or a dict of features, observed once for each env.
+            info: What is reported for each env, and not trained on.
+            reward: A reward that all agents share.
+            act: An action that belongs to no group.
+
+        Returns:
+            The layout with the entries.
+
+        Raises:
+            SpecError: If a name is reserved or used twice, or a limit is passed.
+        """
         entries = read_entries((), observation=observe, action=act, reward=reward, info=info)
         order = ("observation", "action", "reward", "info")  # so that equal layouts compare equal
         merged = sorted(self._shared + entries, key=lambda entry: order.index(entry.kind))
         return copy.copy(self)._set(_shared=tuple(merged))
 
     def resize(self, **sizes: Any) -> Layout:
-        """The same description with another `envs`, `horizon` or size of any group.
+        """The same description with another `envs`, `horizon`, or size of a group or an axis.
+
+        Args:
+            **sizes: New sizes by name. A group also takes a list of its agents' names.
+
+        Returns:
+            The layout at those sizes. Choices and axes that follow a name follow its new size.
+
+        Raises:
+            SpecError: If a name is not known, or bounds or slots do not fit the new size.
 
         >>> from marlspec.examples import Swarm
         >>> Swarm.layout.resize(envs=(2, 3), agents=8).shape_of("agents")
         torch.Size([2, 3, 8])
         """
-        known = ["envs", "horizon", *self.groups]
+        entries = [*(entry for group in self._groups for entry in group.entries), *self._shared]
+        axes = {a.name: a for e in entries for a in e.feature.axes if a.name and a.size != PENDING}
+        fixed = {"envs": None, "horizon": None, **self.groups}
+        known = list(fixed | axes)
         for name in sizes:
             if name not in known:
                 hint = did_you_mean(name, known)
                 raise refusal(f"there is no size called {name!r}", hint, code="bad_argument")
         groups = [_resized(g, sizes[g.name]) if g.name in sizes else g for g in self._groups]
         counts = {group.name: group.size for group in groups}
+        for name in sizes.keys() - fixed.keys():
+            if axes[name].size == UNBOUNDED:
+                message, hint = f"the axis {axes[name]} has no size", f'declare "{name}<=50"'
+                raise refusal(message, hint, code="bad_argument")
+            counts[name] = whole(sizes[name], f"the size of axis {name!r}")
+        for i, group in enumerate(groups):
+            if group.name in sizes:
+                _check_distinct(group, [*groups[:i], *groups[i + 1 :]])
         groups = [replace(g, entries=_following(g.entries, counts)) for g in groups]
         return copy.copy(self)._set(
-            _groups=_distinct_agents(groups),
+            _groups=tuple(groups),
             _shared=_following(self._shared, counts),
             **_read_sizes(sizes),
         )
 
     @property
     def envs(self) -> int | tuple[int, ...] | None:
+        """The env count, in the form that the constructor takes."""
         return self.batch_size[0] if len(self.batch_size) == 1 else tuple(self.batch_size) or None
 
     @property
@@ -155,14 +214,23 @@ class Layout:
     def leaves(self) -> Mapping[Key, Leaf]:
         """Every tensor by key, with its `shape`, `dtype`, `low` and `high`."""
         for leaf in self._leaves.values():
-            for axis in leaf.axes:
-                if axis.size == PENDING:
-                    hint = f'write "{axis.name}=<size>", or add a group of that name'
-                    raise refusal(f"the axis {axis.name!r} has no size", hint, leaf.key)
+            for name in leaf.unsized:
+                hint = f'write "{name}=<size>" in a shape, or add a group of that name'
+                raise refusal(f"the axis {name!r} has no size", hint, leaf.key)
         return MappingProxyType(self._leaves)
 
     def shape_of(self, group: str) -> torch.Size:
-        """`[env, agent]` for a group."""
+        """The axes that a group's tensors start with.
+
+        Args:
+            group: The group's name.
+
+        Returns:
+            `[env, agent]`.
+
+        Raises:
+            SpecError: If there is no such group.
+        """
         groups = self.groups
         if group not in groups:
             hint = did_you_mean(group, groups)
@@ -172,6 +240,15 @@ class Layout:
     def keys(self, group: str) -> Keys:
         """The nested keys that losses, value estimators and transforms ask for.
 
+        Args:
+            group: The group's name.
+
+        Returns:
+            Its keys, as attributes such as `action`, `reward` and `advantage`.
+
+        Raises:
+            SpecError: If there is no such group.
+
         >>> from marlspec.examples import Swarm
         >>> Swarm.layout.keys("agents").reward
         ('agents', 'reward')
@@ -180,14 +257,31 @@ class Layout:
         return Keys.of(group, list(self.leaves.values()))
 
     def build(self, device: Device = None, *, batched: bool = True) -> Specs:
-        """Plain TorchRL specs; `batched=False` gives those of a single env."""
+        """Plain TorchRL specs, for any `EnvBase`.
+
+        Args:
+            device: Where the specs live.
+            batched: Whether they have the env axis.
+
+        Returns:
+            The `observation`, `action`, `reward` and `done` specs, and the `group_map`.
+
+        Raises:
+            SpecError: If a named axis was never given a size.
+        """
         layout = self if batched else self.resize(envs=None)
         return build_specs(layout.leaves.values(), layout.batch_size, self.group_map, device)
 
     def validate(self, tensordict: TensorDictBase) -> None:
-        """Check a step, a rollout or a replay sample, and raise `SpecError` with every problem.
+        """Check a step, a rollout or a replay sample.
 
         Keys that the layout does not declare, such as a policy's own, are let through.
+
+        Args:
+            tensordict: The data, with any batch size.
+
+        Raises:
+            SpecError: With every problem found.
         """
         from marlspec.validation.batches import validate_batch  # that layer builds on this one
 
@@ -195,7 +289,17 @@ class Layout:
 
     @classmethod
     def from_env(cls, env: EnvBase) -> Layout:
-        """Read the layout of any TorchRL env from its specs and `group_map`."""
+        """Read the layout of any TorchRL env from its specs and `group_map`.
+
+        Args:
+            env: An `EnvBase` instance.
+
+        Returns:
+            Its layout. A warning names each entry that a layout cannot hold.
+
+        Raises:
+            SpecError: If `env` is not a TorchRL env.
+        """
         if isinstance(own := getattr(env, "__dict__", {}).get("layout"), Layout):
             return own
         groups, shared = describe_env(env)
@@ -210,7 +314,16 @@ class Layout:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Layout:
-        """The inverse of `to_dict`. It takes a Hydra config too.
+        """The inverse of `to_dict`.
+
+        Args:
+            data: Plain data in the format of a layout file, or a Hydra config of it.
+
+        Returns:
+            The layout.
+
+        Raises:
+            SpecError: With the key at fault, if the data does not describe a layout.
 
         >>> team = {"agents": 2, "observe": {"type": "real", "shape": 4}, "act": None}
         >>> Layout.from_dict({"format": 1, "envs": 8, "groups": {"team": team}}).shape_of("team")
@@ -219,12 +332,31 @@ class Layout:
         return build_layout(cls, data)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write YAML or JSON, by the suffix. If that fails, the old file stays whole."""
+        """Write YAML or JSON, by the suffix. If that fails, the old file stays whole.
+
+        Args:
+            path: A file whose name ends in .yaml, .yml or .json.
+
+        Raises:
+            SpecError: If the suffix is another, or the file would be too large to load.
+            OSError: If the file cannot be written.
+        """
         write_file(Path(path), self.to_dict())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Layout:
-        """Read a layout file. No code in it is run."""
+        """Read a layout file. No code in it is run.
+
+        Args:
+            path: A file whose name ends in .yaml, .yml or .json.
+
+        Returns:
+            The layout.
+
+        Raises:
+            SpecError: With the line at fault, if the file does not describe a layout.
+            OSError: If the file cannot be read.
+        """
         return build_layout(cls, *read_file(Path(path)))
 
     @property
@@ -261,7 +393,7 @@ def _resized(group: Group, agents: Any) -> Group:
 
 
 def _following(entries: Sequence[Entry], counts: Mapping[str, int]) -> tuple[Entry, ...]:
-    """Entries whose axes, where named after a group, have that group's new size."""
+    """Entries whose axes, where `counts` names them, have those sizes."""
     followed = []
     for entry in entries:
         feature = copy.copy(entry.feature)
@@ -275,12 +407,8 @@ def _following(entries: Sequence[Entry], counts: Mapping[str, int]) -> tuple[Ent
     return tuple(followed)
 
 
-def _distinct_agents(groups: Sequence[Group]) -> tuple[Group, ...]:
-    if any(group.names for group in groups):
-        owners: dict[str, str] = {}
-        for group in groups:
-            for name in group.agents:
-                if (owner := owners.setdefault(name, group.name)) != group.name:
-                    message = f"the agent {name!r} is also in the group {owner!r}"
-                    raise refusal(message, "give each agent its own name", (group.name,))
-    return tuple(groups)
+def _check_distinct(group: Group, others: Sequence[Group]) -> None:
+    for other in others:
+        if (group.names or other.names) and (both := group.agent_set & other.agent_set):
+            message = f"the agent {min(both)!r} is also in the group {other.name!r}"
+            raise refusal(message, "give each agent its own name", (group.name,))

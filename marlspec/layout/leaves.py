@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from marlspec.layout.axes import Axis, signature
+from marlspec.layout.axes import PENDING, Axis, signature
 from marlspec.problems import Key
 
 FLAGS = ("done", "terminated", "truncated")
@@ -23,7 +23,8 @@ class Leaf:
     """`low` and `high` broadcast against the last axes, so they do not grow with the env count.
 
     An index choice has them too. `mask` is the key of an action's mask, or of the mask that
-    tells data from padding.
+    tells data from padding. `points_at` names the axis whose entries a choice picks from, and
+    `default` is the padding mask that stands in for an action mask which the env leaves out.
     """
 
     key: Key
@@ -37,6 +38,8 @@ class Leaf:
     one_hot: bool = False
     mask: Key | None = None
     history: int | None = None
+    points_at: str | None = None
+    default: Key | None = None
 
     @cached_property
     def shape(self) -> torch.Size:
@@ -50,6 +53,12 @@ class Leaf:
     @property
     def variable(self) -> bool:
         return any(axis.variable for axis in self.axes)
+
+    @property
+    def unsized(self) -> list[str]:
+        """The names that it uses and that have no size yet."""
+        names = [axis.name for axis in self.axes if axis.name and axis.size == PENDING]
+        return [*names, self.points_at] if self.points_at and not self.n else names
 
     @property
     def slot_axes(self) -> tuple[Axis, ...]:

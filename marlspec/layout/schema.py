@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import reprlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -75,15 +77,39 @@ _TYPES: dict[str, tuple[Callable[..., Feature], type[_Flag]]] = {
     "flag": (Flag, _Flag),
     "choice": (Choice, _Choice),
 }
+_ARGUMENTS = {name for _, model in _TYPES.values() for name in model.model_fields}
+# What Python, NumPy, Gymnasium and TorchRL call each type.
+_OTHER_NAMES = {
+    "real": ("float", "double", "number", "continuous", "box", "bounded", "unbounded"),
+    "integer": ("int", "uint", "long"),
+    "flag": ("bool", "boolean", "binary", "multibinary"),
+    "choice": ("discrete", "categorical", "enum", "multidiscrete", "onehot"),
+}
+
+
+def _type_meant(word: Any) -> str | None:
+    stem = str(word).lower().rstrip("0123456789")
+    return next((name for name, others in _OTHER_NAMES.items() if stem in (name, *others)), None)
+
+
+def _is_feature(node: dict[Any, Any]) -> bool:
+    """Whether a mapping describes one feature, rather than names several, perhaps wrongly."""
+    if any(isinstance(child, dict) for child in node.values()):
+        return isinstance(node.get("type"), str) and _ARGUMENTS.issuperset(node)
+    return not _ARGUMENTS.isdisjoint(node)
 
 
 def build_layout(make: Callable[..., L], data: Any, place: Place = lambda keys: None) -> L:
     reader = _Reader(place)
     check_extent(data, _children)
     data = _plain(data)
-    if isinstance(data, dict) and data.get("format", FORMAT) != FORMAT:
+    version = data.get("format", FORMAT) if isinstance(data, dict) else FORMAT
+    if type(version) is not int:
+        message = f"the format must be a whole number, got {reprlib.repr(version)}"
+        raise bad_file(message, f"write format: {FORMAT}, without quotes", place(["format"]))
+    if version != FORMAT:
         hint = f"this release reads format {FORMAT}; for a later one, upgrade marlspec"
-        raise bad_file(f"the format is {data['format']!r}", hint, place(["format"]))
+        raise bad_file(f"the format is {version}", hint, place(["format"]))
     top = reader.parse(_Layout, data, ())
     with reader.at(()):
         layout: Any = make(top.envs, top.horizon)
@@ -157,25 +183,30 @@ class _Reader:
         raise SpecError(problems)
 
     def features_of(self, owner: _Shared, path: Key) -> dict[str, Any]:
+        given = {word: getattr(owner, word) for word in KEYWORDS.values()}
         return {
-            word: self.features(getattr(owner, word), (*path, word)) for word in KEYWORDS.values()
+            word: None if node is None else self.features(node, (*path, word))
+            for word, node in given.items()
         }
+
+    def refusal(self, path: Key, message: str, hint: str) -> SpecError:
+        return SpecError([self.problem(path, message, hint)])
 
     def features(self, node: Any, path: Key) -> Any:
         """A feature, or a dict of them. A dict's values are dicts, so one may be named "type"."""
-        if node is None and path[-1] in KEYWORDS.values():
-            return None
-        if isinstance(node, dict) and all(isinstance(child, dict) for child in node.values()):
+        if not isinstance(node, dict):
+            kind, got = (
+                _type_meant(node) or "real",
+                "nothing" if node is None else reprlib.repr(node),
+            )
+            example = f"{{type: {kind}, {'n: 3' if kind == 'choice' else 'shape: 1'}}}"
+            raise self.refusal(path, f"expected a feature, got {got}", f"write it as {example}")
+        if not _is_feature(node):
             return {name: self.features(child, (*path, name)) for name, child in node.items()}
         kind = self.parse(_Typed, node, path).type
         if kind not in _TYPES:
-            raise SpecError(
-                [
-                    self.problem(
-                        (*path, "type"), f"there is no type {kind!r}", did_you_mean(kind, _TYPES)
-                    )
-                ]
-            )
+            hint = did_you_mean(_type_meant(kind) or kind, _TYPES)
+            raise self.refusal((*path, "type"), f"there is no type {reprlib.repr(kind)}", hint)
         make, model = _TYPES[kind]
         given = dict(self.parse(model, node, path))
         arguments = {
@@ -183,15 +214,8 @@ class _Reader:
         }
         if (dtype := arguments.pop("dtype", None)) is not None:
             if dtype not in _DTYPES:
-                raise SpecError(
-                    [
-                        self.problem(
-                            (*path, "dtype"),
-                            f"there is no dtype {dtype!r}",
-                            did_you_mean(dtype, _DTYPES),
-                        )
-                    ]
-                )
+                message = f"there is no dtype {reprlib.repr(dtype)}"
+                raise self.refusal((*path, "dtype"), message, did_you_mean(dtype, _DTYPES))
             arguments["dtype"] = _DTYPES[dtype]
         with self.at(path):
             return make(**arguments)
@@ -224,8 +248,9 @@ def describe_layout(
 
 def _describe_entries(entries: Sequence[Entry]) -> dict[str, Any]:
     described: dict[str, Any] = {}
+    counts = Counter(entry.kind for entry in entries)
     for entry in entries:
-        alone = sum(other.kind == entry.kind for other in entries) == 1
+        alone = counts[entry.kind] == 1
         bare = entry.kind == "info" or (alone and entry.path == (entry.kind,))
         *parents, last = (KEYWORDS[entry.kind], *entry.path[bare:])
         node = described

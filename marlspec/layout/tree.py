@@ -56,7 +56,8 @@ def remarks(leaf: Leaf) -> str:
     kind = leaf.kind.replace("_", " ")
     if leaf.n and leaf.kind != "action_mask":
         sizes = list(leaf.n) if isinstance(leaf.n, tuple) else leaf.n
-        return f"{kind}, {'one-hot, ' * leaf.one_hot}{sizes} choices"
+        among = f" of {leaf.points_at}" if leaf.points_at else ""
+        return f"{kind}, {'one-hot, ' * leaf.one_hot}{sizes} choices{among}"
     if leaf.low is None and leaf.high is None:
         return kind
     return f"{kind} in [{_span(leaf.low, '-inf')}, {_span(leaf.high, 'inf')}]"

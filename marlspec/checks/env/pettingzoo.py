@@ -215,5 +215,5 @@ def _check_order(tester: EnvTester) -> None:
 
 
 CHECK = Check(
-    "pettingzoo", check_pettingzoo, ("seeding",), lambda tester: tester.factory.is_pettingzoo
+    "pettingzoo", check_pettingzoo, ("outputs",), lambda tester: tester.factory.is_pettingzoo, 3
 )

@@ -49,6 +49,17 @@ def pad_into(values: dict[Key, Any], leaf: Leaf, mask: Leaf, device: torch.devic
     values[leaf.key], values[mask.key] = padded, present
 
 
+def default_mask_into(values: dict[Key, Any], leaf: Leaf, padding: Leaf) -> None:
+    """Where a pointer's mask is left out, let it point at every entry that is not padding."""
+    present = values.get(padding.key)
+    if leaf.key in values or present is None:
+        return
+    if isinstance(present, Tensor):
+        between = [1] * (len(leaf.axes) - present.ndim)
+        present = present.reshape(*present.shape[:-1], *between, -1).expand(leaf.shape)
+    values[leaf.key] = present
+
+
 def _pieces(value: Any, leaf: Leaf, index: Index) -> Iterator[tuple[Index, Any]]:
     if isinstance(value, Tensor) and value.is_nested:
         value = value.unbind()
