@@ -96,7 +96,7 @@ class Batch:
             key, place, flat.reshape(target.shape) if flat.size == target.size else flat, agent
         )
         # Gymnasium reads a slot with no legal option as its first, and waiting agents rely on it.
-        ends = np.cumsum(leaf.n)[:-1] if isinstance(leaf.n, tuple) else []
+        ends: Any = np.cumsum(leaf.n)[:-1] if isinstance(leaf.n, tuple) else []
         for slot in np.split(target, ends, axis=-1):
             slot[..., 0] |= ~slot.any(-1)
 

@@ -48,7 +48,7 @@ class Watcher:
 
     def __init__(self, game: Any, batch: Any) -> None:
         self.game, self.batch = game, batch
-        self.held: deque[list[tuple[Any, Callable[[], Any], Any]]] = deque(maxlen=2)
+        self.held: deque[list[tuple[Any, Callable[..., Any], Any]]] = deque(maxlen=2)
         self.ended: set[Any] = set()
         self.owed: Counter[Any] = Counter()  # rewards since each agent's last move
         self.mover: Any = None
