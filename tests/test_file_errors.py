@@ -13,7 +13,7 @@ PRICE = "      price: {type: real, shape: 3}\n"
 
 
 def refusal_of(folder, text, name="layout.yaml"):
-    (folder / name).write_text(text)
+    (folder / name).write_text(text, "utf-8")
     with pytest.raises(ms.SpecError) as caught:
         ms.Layout.load(folder / name)
     return caught.value.problems[0]
@@ -44,6 +44,8 @@ def test_the_mistyped_feature_is_blamed(tmp_path, before, line, words):
         ("\n", "a.json", "is empty"),
         ('format: "1"\nenvs: 2', "a.yaml", "without quotes"),
         ("%YAML 1.3\n---\nformat: 1\nenvs: 2", "a.yaml", "YAML version 1.3"),
+        ("format:\N{NO-BREAK SPACE}1\nenvs: 2", "a.yaml", "no-break spaces"),
+        (START + PRICE.replace("3", "asset"), "a.yaml", "a.yaml:4"),
         ("%YAML 2.0\n---\nformat: 1\nenvs: 2", "a.yaml", "YAML version 2.0"),
     ],
 )

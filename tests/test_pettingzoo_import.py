@@ -6,6 +6,7 @@ from zoo import Nim, Shifts, Tanks, spaces
 import marlspec as ms
 from marlspec.cli import main
 from marlspec.interop.pettingzoo import from_parallel_env, layout_of
+from marlspec.testing import EnvTests
 
 
 def test_each_row_is_the_env_itself_under_its_own_seed():
@@ -145,17 +146,17 @@ class NeverPays(Nim):
     ("target", "codes"),
     [
         (Tanks(), []),
-        (Shifts, []),
-        (Nim, []),
+        pytest.param(Shifts, [], marks=pytest.mark.slow),
+        pytest.param(Nim, [], marks=pytest.mark.slow),
         (Reuses, ["output_overwritten"]),
-        (Overflows, ["out_of_range"]),
+        pytest.param(Overflows, ["out_of_range"], marks=pytest.mark.slow),
         (Scalar, ["wrong_shape"]),
         (Rounds, ["out_of_range"]),
         (Forgets, ["missing_key"]),
         (ByPosition, ["order_dependent"]),
-        (Revives, ["broken_protocol"]),
+        pytest.param(Revives, ["broken_protocol"], marks=pytest.mark.slow),
         (OldInterface, ["broken_protocol"]),
-        (NeverPays, ["broken_protocol"]),
+        pytest.param(NeverPays, ["broken_protocol"], marks=pytest.mark.slow),
     ],
 )
 def test_the_checker_takes_an_env_as_it_is(target, codes):
@@ -173,3 +174,26 @@ def test_a_reserved_group_name_is_changed():
         possible_agents = ["collector_0", "collector_1"]
 
     assert layout_of(Collectors()).group_map == {"collector_group": Collectors.possible_agents}
+
+
+@pytest.mark.slow
+def test_an_env_is_checked_at_other_sizes():
+    class Sized(Tanks):
+        def __init__(self, wells):
+            super().__init__()
+            self.views = spaces.Box(0, 20, (wells,))
+
+        def view(self, i):
+            return self.level[i].repeat(self.views.shape[0])
+
+    report = ms.diagnose(Sized, sizes={"wells": 3}, steps=10)
+    assert not report.problems and {"sizes", "pettingzoo", "actions"} <= set(report.ran)
+
+
+@pytest.mark.slow
+def test_env_tests_take_one():
+    class Suite(EnvTests):
+        env, steps = ByPosition, 10
+
+    with pytest.raises(pytest.fail.Exception, match="order_dependent"):
+        Suite().test_pettingzoo()

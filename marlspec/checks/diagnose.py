@@ -28,7 +28,7 @@ def check(target: Target, *, strict: bool = False, **options: Any) -> Report:
     """`diagnose`, as a test.
 
     Args:
-        target: Any TorchRL env, as an instance, a class or a factory.
+        target: Any TorchRL or PettingZoo env, as an instance, a class or a factory.
         strict: Whether warnings fail too.
         **options: Those of `diagnose`.
 
@@ -61,7 +61,7 @@ def diagnose(
     """Look for faults in an env, and find out the facts of its game.
 
     Args:
-        target: Any TorchRL env, as an instance, a class or a factory.
+        target: Any TorchRL or PettingZoo env, as an instance, a class or a factory.
         sizes: The constructor's keywords that may be varied, at your own values.
         kwargs: The constructor's other keywords.
         policy: A policy to check against the env.

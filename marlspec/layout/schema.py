@@ -140,6 +140,11 @@ def _plain(node: Any) -> Any:
     return list(map(_plain, node)) if is_list else node
 
 
+def _owner(problem: Problem) -> Key:
+    """Where in the file the group of a problem's key is described."""
+    return ("groups", problem.key[0]) if problem.key and len(problem.key) > 1 else ()
+
+
 class _Reader:
     def __init__(self, place: Place) -> None:
         self.place = place
@@ -155,7 +160,7 @@ class _Reader:
             yield
         except SpecError as error:
             placed = (
-                replace(p, key=p.key or path or None, location=self.place(path))
+                replace(p, key=p.key or path or None, location=self.place(path or _owner(p)))
                 for p in error.problems
             )
             raise SpecError(placed) from None

@@ -215,5 +215,5 @@ def _check_order(tester: EnvTester) -> None:
 
 
 CHECK = Check(
-    "pettingzoo", check_pettingzoo, ("outputs",), lambda tester: tester.factory.is_pettingzoo, 3
+    "pettingzoo", check_pettingzoo, ("sizes",), lambda tester: tester.factory.is_pettingzoo, 3
 )

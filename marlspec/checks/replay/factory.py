@@ -27,6 +27,8 @@ _WRAPPERS = ("torch.", "marlspec.envs", "builtins", "typing", "pettingzoo.utils"
 
 
 def name_of(target: Any) -> str:
+    if is_pettingzoo(target):
+        return str(target)  # its class is usually a wrapper
     target = target.func if isinstance(target, partial) else target
     return str(
         target.__name__
