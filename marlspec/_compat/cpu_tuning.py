@@ -39,7 +39,7 @@ def tiny_addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float
     return sum((a[:, i : i + 1] * b[i] for i in range(len(b))), bias)
 
 
-DECOMPOSITIONS = {aten.addmm.default: tiny_addmm, aten.tanh.default: quick_tanh}
+DECOMPOSITIONS: dict[Any, Any] = {aten.addmm.default: tiny_addmm, aten.tanh.default: quick_tanh}
 
 
 def settings(module: GraphModule) -> dict[str, Any]:

@@ -150,7 +150,7 @@ def through_wrappers(method: Callable[..., Any]) -> Any:
                 env, frame = frame.f_locals["self"], frame.f_back
             return MethodType(method, env)
 
-    return update_wrapper(Method(), method)
+    return update_wrapper(Method(), method)  # type: ignore[arg-type]
 
 
 def stand_in(env: EnvBase, batch_size: Any, replaced: dict[str, Any]) -> Any:

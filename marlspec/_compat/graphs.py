@@ -99,7 +99,7 @@ def compile_graph(
         free = (any_stride(f"window{i}_{d}", 64 * x.stride(d)) for d in range(dim))
         strides.append((*free, *x.stride()[dim:]))
     with FakeTensorMode(shape_env=shapes) as mode:
-        fakes = [
+        fakes: list[Any] = [
             torch.empty_strided(x.shape, stride, dtype=x.dtype, device=x.device)
             for x, stride in zip([*inputs, *windows], strides)
         ]

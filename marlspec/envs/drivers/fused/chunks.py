@@ -24,7 +24,8 @@ _NEVER_SET = [("data", *flag) for flag in (DONE, TERMINATED, TRUNCATED)]  # on a
 
 def empty_frames(step: RolloutStep, steps: int) -> Named:
     """A tensor with a time axis for each entry of a step's tensordict."""
-    dim, device, frames = step.like.ndim, step.dynamics.plan.device, {}
+    dim, device = step.like.ndim, step.dynamics.plan.device
+    frames: Named = {}
     for key, (shape, dtype) in step.forms.items():
         if key[0] != "data":
             continue
