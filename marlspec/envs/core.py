@@ -36,12 +36,16 @@ def reset(
     chosen: EnvMask | None = None,
     source: TensorDictBase | None = None,
     options: dict[str, Any] | None = None,
+    copy: bool = True,
 ) -> tuple[Carry, Values]:
-    """Start an episode in the `chosen` envs, or in all. `source` is the caller's tensordict."""
+    """Start an episode in the `chosen` envs, or in all. `source` is the caller's tensordict.
+
+    Without `copy`, the outputs may be the hooks' own tensors.
+    """
     plan = dynamics.plan
     state, form, raw = dynamics.reset(gate, carry, chosen, source, options or {})
     plan.fill_info(raw)
-    out = gate.reset_output(raw, chosen)
+    out = gate.reset_output(raw, chosen, copy)
     episode = plan.episodes.record_reset(out, carry.episode, chosen)
     if chosen is None:
         return Carry(state, episode, form), out
@@ -78,7 +82,8 @@ def auto_reset(
     dynamics: Dynamics, gate: Gate, carry: Carry, out: Values, finished: EnvMask | None
 ) -> tuple[Carry, Values]:
     """The inputs that follow a step's `out`, with new episodes in the `finished` envs, or all."""
-    carry, following = reset(dynamics, gate, carry, finished, dynamics.reset_request(out[DONE]))
+    request = dynamics.reset_request(out[DONE])
+    carry, following = reset(dynamics, gate, carry, finished, request, copy=finished is None)
     if finished is not None:
         for key in dynamics.plan.merged:
             following[key] = finished.pick(following[key], out[key])

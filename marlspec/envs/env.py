@@ -80,7 +80,7 @@ def batches(
 
     while True:
         with torch.no_grad(), set_exploration_type(exploration_type() or ExplorationType.RANDOM):
-            if isinstance(outer, Env) and _keeps_the_loop(type(outer)):
+            if isinstance(outer, Env) and driver_of(outer).direct:
                 start = outer.reset() if last is None else driver_of(outer).resume(outer, last)
                 batch = driver_of(outer).run(outer, steps, policy, start)
                 driver_of(outer).settle(outer)
@@ -184,7 +184,9 @@ class Env(HookedEnv):
         if isinstance(track, bool):
             track = TRACKED if track else ()
         plan = StepPlan(layout, device, validate, [track] if isinstance(track, str) else [*track])
-        self.__marlspec__ = Driver(plan, self.__marlspec_dynamics__, untried=preflight)
+        self.__marlspec__ = Driver(
+            plan, self.__marlspec_dynamics__, preflight, _keeps_the_loop(type(self))
+        )
         specs = build_specs(plan.leaves, layout.batch_size, {}, device)
         self.full_observation_spec, self.full_action_spec = specs.observation, specs.action
         self.full_reward_spec, self.full_done_spec = specs.reward, specs.done
@@ -200,7 +202,7 @@ class Env(HookedEnv):
         """`[env]` booleans: the envs that this call of `_reset` must restart."""
         driver = driver_of(self)
         chosen = driver.chosen(tensordict, "_reset")
-        return ~driver.plan.episodes.false.squeeze(-1) if chosen is None else chosen.envs
+        return driver.plan.episodes.true.squeeze(-1).clone() if chosen is None else chosen.envs
 
     def pack(
         self,
@@ -240,7 +242,7 @@ class Env(HookedEnv):
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[Any, Any]:
         driver = self.__marlspec__
-        if driver.takes(tensordict) and _keeps_the_loop(type(self)):
+        if driver.direct and driver.takes(tensordict):
             return tensordict, driver.step_and_reset(self, tensordict)
         return super().step_and_maybe_reset(tensordict)  # type: ignore[no-any-return]
 
@@ -250,7 +252,7 @@ class Env(HookedEnv):
         plain = options.keys() <= {"break_when_any_done", "trust_policy"} and callback is None
         if plain and options.get("break_when_any_done") is False and max_steps > 0:
             driver, trusted = driver_of(self), options.get("trust_policy", False)
-            if _keeps_the_loop(type(self)) and driver.fuses(policy):
+            if driver.direct and driver.fuses(policy):
                 data = driver.run(self, max_steps, policy, self.reset())
             else:
                 act = rollout_policy(self, policy, trusted)

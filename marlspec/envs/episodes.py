@@ -64,6 +64,7 @@ class Episodes:
         self.one = torch.ones((), dtype=torch.int64, device=device)
         self.horizon = None if layout.horizon is None else self.one * layout.horizon
         self.false = torch.zeros(*layout.batch_size, 1, dtype=torch.bool, device=device)
+        self.true = ~self.false
         kept = [*self.masks, *self.unbounded, *(key for key, _, _ in self.stacks)]
         self.shapes = {key: tuple(layout.leaves[key].shape) for key in kept}
         self.shapes.update((key, tuple(leaf.shape)) for leaf, key in self.totals)
@@ -131,7 +132,7 @@ class Episodes:
             for key in self.unbounded:  # TorchRL merges the rows only of equal shapes
                 out[key] = grow(out[key], episode[key].shape)
         if self.marks:
-            out[IS_INIT] = ~self.false if chosen is None else chosen.mask.clone()
+            out[IS_INIT] = (self.true if chosen is None else chosen.mask).clone()
         false = self.false
         out[DONE], out[TERMINATED], out[TRUNCATED] = false.clone(), false.clone(), false.clone()
         return kept if self.only_clock else self._publish(out, kept)

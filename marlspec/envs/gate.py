@@ -19,14 +19,16 @@ from marlspec.validation.validator import Validator
 
 
 class Gate:
-    """Raises at the first fault. Subclasses change `admit`, `check_forms` and `check_values`."""
+    """Raises at the first fault. Subclasses change the methods that start with `check`."""
+
+    quick = True  # whether values that are plainly right may pass those by
 
     def __init__(self, dynamics: Dynamics, steps: int) -> None:
         self.dynamics, self.plan, self.steps = dynamics, dynamics.plan, steps
 
     def actions(self, given: Raw, chosen: EnvMask | None, source: TensorDictBase | None) -> Values:
         validator = self.plan.actions
-        if (actions := self.admit(validator, given)) is not None:
+        if self.quick and (actions := validator.admit(given)) is not None:
             return actions
         if not validator.well_formed(given) and source is not None:
             known = {leaf.key for leaf in self.plan.leaves}  # any other key may be a misspelling
@@ -37,7 +39,7 @@ class Gate:
 
     def step_output(self, raw: Raw, episode: Values, chosen: EnvMask | None) -> Values:
         plan = self.plan
-        if (out := self.admit(plan.step, raw)) is not None and DONE not in out:
+        if self.quick and (out := plan.step.admit(raw)) is not None and DONE not in out:
             return out
         self.check_forms(plan.step, raw, "step", chosen)
         out = own(raw)
@@ -49,18 +51,14 @@ class Gate:
         self.check_values(plan.step, flagged, "step", chosen)
         return out
 
-    def reset_output(self, raw: Raw, chosen: EnvMask | None) -> Values:
+    def reset_output(self, raw: Raw, chosen: EnvMask | None, copy: bool) -> Values:
         plan, flagged = self.plan, DONE in raw or TERMINATED in raw or TRUNCATED in raw
-        if not flagged and (out := self.admit(plan.reset, raw)) is not None:
+        if self.quick and not flagged and (out := plan.reset.admit(raw, copy)) is not None:
             return out
         self.check_forms(plan.reset, raw, "reset", chosen)
         self.check_values(plan.cleared, raw, "reset", chosen)
         self.check_values(plan.reset, raw, "reset", chosen)
         return own(raw)
-
-    def admit(self, validator: Validator, values: Raw) -> Values | None:
-        """Copies of values that are surely right, or None if they need the checks below."""
-        return validator.admit(values)
 
     def check_forms(
         self, validator: Validator, values: Mapping[Key, Any], phase: str, chosen: EnvMask | None

@@ -89,7 +89,9 @@ class HookDynamics(Dynamics):
     ) -> tuple[Values, Raw]:
         state, results = self.transition(gate, own(carry.state), actions)
         self._check(gate, carry.form, state, "step", "transition")
-        raw = self.plan.pad(self.observe(gate, state) | results)
+        raw = self.observe(gate, state) | results
+        if self.plan.ragged:
+            self.plan.pad(raw)
         return state if chosen is None else self._merged(chosen, state, carry.state), raw
 
     # Each hook, from flat values to flat values
@@ -105,8 +107,7 @@ class HookDynamics(Dynamics):
 
     def transition(self, gate: Gate, state: Values, actions: Values) -> tuple[Raw, Raw]:
         """The new state, and the rewards, flags and info."""
-        action = {path: actions[key] for key, path in self.plan.action_paths}
-        step = self.env.transition(nest(state), nest(action))
+        step = self.env.transition(nest(state), nest(actions, self.plan.action_paths))
         if not isinstance(step, Step):
             message, hint = f"expected an ms.Step, got {type(step).__name__}", "return ms.Step(...)"
             context = gate.context("step", None, "transition")
@@ -142,6 +143,8 @@ class HookDynamics(Dynamics):
 
     def _check(self, gate: Gate, form: Validator | None, state: Raw, phase: str, hook: str) -> None:
         if form is not None:
+            if gate.quick and form.passes(state):
+                return
             gate.check_state(form, state, phase, hook)
         for key, value in state.items():
             if getattr(value, "requires_grad", False):  # or each step's graph would hold the last

@@ -33,7 +33,7 @@ LEVELS = ("full", "shapes", "off")
 class Trusting(Validator):
     """What `validate="off"` leaves of a validator: it copies."""
 
-    def admit(self, values: Mapping[Key, Any]) -> dict[Key, torch.Tensor]:
+    def admit(self, values: Mapping[Key, Any], copy: bool = True) -> dict[Key, torch.Tensor]:
         return own(values)
 
     def well_formed(self, values: Mapping[Key, Any]) -> bool:
@@ -70,9 +70,9 @@ class StepPlan:
         self.observed, self.earned = Shorthand(of("observation")), Shorthand(of("reward"))
         self.informed, self.plain = Shorthand(self.infos), Shorthand()
         sole = Shorthand(of("action")).sole
-        self.action_paths = [
-            (x.key, x.key[:1] if x.group and x.key[:1] in sole else x.key) for x in of("action")
-        ]
+        self.action_paths = {
+            x.key: x.key[:1] if x.group and x.key[:1] in sole else x.key for x in of("action")
+        }
 
         def validator(leaves: list[Leaf], *rules: Any, optional: Collection[Key]) -> Validator:
             checked = [*value_rules(leaves, device), *rules] if level == "full" else []

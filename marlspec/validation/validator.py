@@ -40,7 +40,7 @@ class Validator:
         self._others = [r for r in self.rules if not (isinstance(r, InRange) and r.key in clamps)]
         self._required = set(self.required)
 
-    def admit(self, values: Mapping[Key, Any]) -> dict[Key, Tensor] | None:
+    def admit(self, values: Mapping[Key, Any], copy: bool = True) -> dict[Key, Tensor] | None:
         """Private copies of values that are surely right, or None if they need a closer look."""
         gates, copies = self._gates, {}
         for key, value in values.items():
@@ -50,10 +50,10 @@ class Validator:
             if value.shape != shape or value.dtype is not dtype or value.device != device:
                 return None
             if bounds is None:
-                copies[key] = value.clone()
+                copies[key] = value.clone() if copy else value
             else:  # one call both copies and checks: only values in range survive, and no NaN
-                copies[key] = copy = value.clamp(*bounds)
-                if not copy.equal(value):
+                copies[key] = clamped = value.clamp(*bounds)
+                if not clamped.equal(value):
                     return None
         if not copies.keys() >= self._required:
             return None
@@ -61,6 +61,18 @@ class Validator:
             if not rule.holds(copies):
                 return None
         return copies
+
+    def passes(self, values: Mapping[Key, Any]) -> bool:
+        """Whether the values are plain tensors of exactly the declared keys and forms."""
+        forms = self._forms
+        for key, x in values.items():
+            if (
+                type(x) is not Tensor
+                or x.requires_grad
+                or (x.shape, x.dtype, x.device) != forms.get(key)
+            ):
+                return False
+        return len(values) == len(forms)
 
     def well_formed(self, values: Mapping[Key, Any]) -> bool:
         """Whether the keys, shapes, dtypes and devices are right."""

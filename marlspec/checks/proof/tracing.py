@@ -155,8 +155,7 @@ def _symbolic_layout(layout: Layout, counts: Counts) -> Any:
 class _SymbolicGate(Gate):
     """Compares sizes one by one, so that each comparison of symbols is recorded as a guard."""
 
-    def admit(self, validator: Validator, values: Raw) -> None:
-        return None
+    quick = False
 
     def check_forms(self, validator: Validator, values: Mapping[Key, Any], *_: Any) -> None:
         for key, value in values.items():

@@ -39,12 +39,17 @@ class Driver:
     """
 
     def __init__(
-        self, plan: StepPlan, dynamics: Callable[[Any, StepPlan], Dynamics], untried: bool
+        self,
+        plan: StepPlan,
+        dynamics: Callable[[Any, StepPlan], Dynamics],
+        untried: bool,
+        direct: bool,
     ) -> None:
         self.plan, self.dynamics = plan, dynamics
         self.sampler = RandomPolicy(plan.layout)
         self.carry, self.random = Carry({}, {}), RandomState(plan.device)
         self.untried = untried  # whether the preflight is still to run
+        self.direct = direct  # whether the env's class leaves stepping to this driver
         self.seed: int | None = None
 
     @classmethod
@@ -53,7 +58,7 @@ class Driver:
         driver = object.__new__(cls)
         driver.plan, driver.dynamics, driver.sampler = other.plan, other.dynamics, other.sampler
         driver.carry, driver.random = other.carry, copy.copy(other.random)
-        driver.untried, driver.seed = other.untried, other.seed
+        driver.untried, driver.direct, driver.seed = other.untried, other.direct, other.seed
         return driver
 
     def set_seed(self, seed: int | None) -> None:
@@ -135,10 +140,10 @@ class Driver:
     def auto_reset(self, env: Any, out: Values) -> tuple[Values, EnvMask | None]:
         """The next step's inputs, and the envs that were reset if only some were."""
         done = out[DONE]
-        if not (count := int(torch.count_nonzero(done))):
+        if done.equal(self.plan.episodes.false):
             return out, None
-        self.random.keep()  # the step stands, whatever comes of the reset
-        finished = EnvMask(done) if count < done.numel() else None
+        self.random.counts = True  # the step stands, whatever comes of the reset
+        finished = None if done.equal(self.plan.episodes.true) else EnvMask(done)
         return self.restart(env, out, finished), finished
 
     def restart(self, env: Any, out: Values, finished: EnvMask | None) -> Values:

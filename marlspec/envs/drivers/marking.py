@@ -16,12 +16,11 @@ from marlspec.validation.validator import Validator
 class MarkingGate(Gate):
     """Never branches on a value. Forms are known while tracing, and are still refused at once."""
 
+    quick = False
+
     def __init__(self, dynamics: Dynamics) -> None:
         super().__init__(dynamics, 0)
         self.faulty = self.plan.episodes.false  # [env, 1]: where any rule has been broken
-
-    def admit(self, validator: Validator, values: Raw) -> None:
-        return None
 
     def actions(self, given: Raw, chosen: EnvMask | None, source: TensorDictBase | None) -> Values:
         actions = super().actions(given, chosen, source)

@@ -19,6 +19,7 @@ class RandomState:
         self.states: list[Tensor] = []  # drawn on first use, so copies of an unseeded env differ
         self._outer: list[Tensor] = []
         self._depth = 0
+        self.counts = False  # set within a block whose draws must stand even if it raises
 
     def seed(self, seed: int | None) -> None:
         # Hashed, or a policy under torch.manual_seed(seed) would draw the env's own numbers.
@@ -34,32 +35,26 @@ class RandomState:
         saved = [state.cpu().clone() for state in states[: len(self.states)]]
         self.states = saved + self.states[len(saved) :]
 
-    def keep(self) -> None:
-        """Count what has been drawn since entering, even if an error follows."""
-        self.states = self._read()
-
-    def _read(self) -> list[Tensor]:
-        states = [torch.default_generator.get_state()]
+    def _swap(self, states: list[Tensor]) -> list[Tensor]:
+        generator = torch.default_generator
+        previous = [generator.get_state()]
+        generator.set_state(states[0])
         if self.accelerated:
-            states.append(torch.get_device_module(self.device).get_rng_state(self.device))
-        return states
-
-    def _write(self, states: list[Tensor]) -> None:
-        torch.default_generator.set_state(states[0])
-        if self.accelerated:
-            torch.get_device_module(self.device).set_rng_state(states[1], self.device)
+            module = torch.get_device_module(self.device)
+            previous.append(module.get_rng_state(self.device))
+            module.set_rng_state(states[1], self.device)
+        return previous
 
     def __enter__(self) -> None:
         if not self._depth:
             if not self.states:
                 self.seed(None)
-            self._outer = self._read()
-            self._write(self.states)
+            self._outer, self.counts = self._swap(self.states), False
         self._depth += 1
 
     def __exit__(self, error: object, *_: object) -> None:
         self._depth -= 1
         if not self._depth:
-            if error is None:
-                self.keep()
-            self._write(self._outer)
+            drawn = self._swap(self._outer)
+            if error is None or self.counts:
+                self.states = drawn

@@ -50,17 +50,18 @@ class Shorthand:
         return into
 
 
-def nest(values: Mapping[Key, Any]) -> dict[str, Any]:
-    """The nested dict that flat `values` spell out."""
+def nest(values: Mapping[Key, Any], paths: Mapping[Key, Key] | None = None) -> dict[str, Any]:
+    """The nested dict that flat `values` spell out, or that `paths` do for their keys."""
     root: dict[str, Any] = {}
-    for key, value in values.items():
-        if len(key) == 1:
-            root[key[0]] = value
-            continue
-        node = root
-        for name in key[:-1]:
-            node = node.setdefault(name, {})
-        node[key[-1]] = value
+    for key in values if paths is None else paths:
+        match key if paths is None else paths[key]:
+            case (name,):
+                root[name] = values[key]
+            case (*parents, name):
+                node = root
+                for parent in parents:
+                    node = node.setdefault(parent, {})
+                node[name] = values[key]
     return root
 
 
