@@ -7,7 +7,7 @@ import pytest
 import torch
 from cases import arena, forage
 from cases.expected import expected
-from cases.small import Drift
+from games import Drift
 
 import marlspec as ms
 from marlspec.checks.diagnose import runner_for

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases.small import Drift, Plain
+from cases.small import Plain
+from games import Drift
 from torchrl.data import Binary, Composite, Unbounded
 
 import marlspec as ms

@@ -4,7 +4,8 @@ import linecache
 
 import pytest
 import torch
-from cases.small import Drift, Plain, errors
+from cases.small import Plain, errors
+from games import Drift
 from tensordict import TensorClass
 from torchrl.data import (
     Binary,

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from cases.small import Drift, Plain, errors
+from cases.small import Plain, errors
+from games import Drift
 from torchrl.data import Binary
 from torchrl.envs import Transform, TransformedEnv
 

@@ -126,7 +126,8 @@ class Runner:
 
     def _attempt(self, check: Check) -> None:
         tester, report, start = self.tester, self.tester.report, time.perf_counter()
-        left = self.seconds - sum(report.seconds.values())
+        # A little is held back, since the last call of an env cannot be cut short.
+        left = 0.95 * self.seconds - sum(report.seconds.values())
         tester.deadline = start + left * check.share
         try:
             if tester.blocker and not check.always:

@@ -14,6 +14,8 @@ from marlspec.checks.replay.recorder import Watch
 from marlspec.checks.replay.tester import EnvTester, Episode, Script
 from marlspec.checks.runner import Check, OutOfTime, Skip
 
+NEEDED_STEPS = 3  # through the partial resets, without which no other check can be trusted
+
 
 def first_rows(like: Tensor, count: int) -> Tensor:
     """A mask of the first `count` envs; negative counts leave out that many at the end."""
@@ -53,14 +55,17 @@ def check_outputs(tester: EnvTester) -> None:
     limits |= {"highest": short, "lowest": short, "held": short, "zigzag": short}
     script, start = tour(limits, episodes), time.perf_counter()
     play = tester.run(tester.factory.sizes, Watch(outputs=True))
+    deadline, early = tester.deadline, start + tester.seconds_left / 6
     try:
         for _ in tester.frames(play, script):
-            pass
+            if play.steps > NEEDED_STEPS:  # the later checks may have the rest of the time
+                tester.deadline = early
     except Skip as skip:
-        if not (isinstance(skip, OutOfTime) and play.steps > 3):
+        if not (isinstance(skip, OutOfTime) and play.steps > NEEDED_STEPS):
             tester.blocker = str(skip)  # the rest rely on outputs being well formed
             raise
         tester.report.skipped[f"outputs after step {play.steps}"] = str(skip)
+    tester.deadline = deadline
     tester.pace = (time.perf_counter() - start) / max(play.calls, 1)
     tester.episodes = list(episodes)
     if episodes:
@@ -73,4 +78,4 @@ def check_outputs(tester: EnvTester) -> None:
         tester.report.skipped["outputs at an episode's end"] = reason
 
 
-CHECK = Check("outputs", check_outputs, needs=("specs",), share=0.15)
+CHECK = Check("outputs", check_outputs, needs=("specs",), share=0.9)
