@@ -142,7 +142,7 @@ def test_a_crash_in_the_constructor_is_a_problem():
 @pytest.mark.parametrize(
     ("target", "options", "message"),
     [
-        (3, {}, "expected a TorchRL env"),
+        (3, {}, "expected an env"),
         (lambda: 3, {}, "returned int"),
         (plane.PlaneEnv, {}, "num_envs"),
         (plane.PlaneEnv, {"sizes": {**SIZES, "n_agent": 2}}, "did you mean 'n_agents'"),

@@ -92,7 +92,7 @@ def test_markup_and_escape_codes_stay_text(mine, capsys):
         (["check", "Swarm"], "MODULE:NAME"),
         (["check", "marlspec.examples:Swam"], "did you mean 'Swarm'"),
         (["check", "absent.py:Env"], "cannot import"),
-        (["check", "math:pi"], "expected a TorchRL env"),
+        (["check", "math:pi"], "expected an env"),
         (["check", SWARM, "--ignore", "nope"], "no code 'nope'"),
         (["check", SWARM, "--arg", "agent=3"], "did you mean 'agents'"),
         (["prove", "marlspec.examples:TicTacToe"], "not a FunctionalEnv"),
