@@ -1,26 +1,76 @@
-"""The manual's examples run, and its list of codes is the source's."""
+"""The manual's examples run, and its list of codes is the source's.
 
+A page's blocks run in order, in an empty folder. A `python` block runs, or is saved if its first
+line names a file. A `diff` block edits the last file saved. A `console` block is a `marlspec`
+command and its output, in which `...` stands for anything.
+"""
+
+import doctest
+import linecache
 import re
+import shlex
 import sys
 from pathlib import Path
 from types import ModuleType
 
 import pytest
 
+from marlspec.cli import loading, main
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
+BLOCK = re.compile(r"^```(python|diff|console)\n(.*?)^```", re.M | re.S)
+SLOW = {"README.md", "checking.md", "interop.md"}
+
+
+def edit(file, diff):
+    old, new = ("".join(re.findall(rf"^[ {mark}](.*\n)", diff, re.M)) for mark in "-+")
+    assert file.read_text().count(old) == 1
+    file.write_text(file.read_text().replace(old, new))
+
+
+def run_command(block, capsys):
+    command, shown = block.split("\n", 1)
+    capsys.readouterr()
+    main(shlex.split(command.removeprefix("$ marlspec ")))
+    printed = capsys.readouterr().out
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    assert doctest.OutputChecker().check_output(shown, printed, flags), printed
+
+
+def forget(file):
+    """As a new process would, so that the file is read again."""
+    sys.modules.pop(file.stem, None)
+    loading._import_file.cache_clear()
+    linecache.checkcache()
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW))
+        for page in PAGES
+        if BLOCK.search(page.read_text("utf-8"))
+    ],
 )
-def test_examples_run(page, tmp_path, monkeypatch):
-    module = ModuleType("page")
+def test_examples_run(page, tmp_path, monkeypatch, capsys):
+    module, file = ModuleType("page"), None
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setitem(sys.modules, "page", module)
-    for block in BLOCK.findall(page.read_text("utf-8")):
-        exec(compile(block, f"<{page.name}>", "exec"), vars(module))
+    for kind, block in BLOCK.findall(page.read_text("utf-8")):
+        if kind == "console":
+            run_command(block, capsys)
+        elif kind == "diff":
+            edit(file, block)
+            forget(file)
+        elif named := re.match(r"# (\w+\.py)\n", block):
+            file = tmp_path / named[1]
+            file.write_text(block)
+            forget(file)
+        else:
+            exec(compile(block, f"<{page.name}>", "exec"), vars(module))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
