@@ -29,6 +29,19 @@ def plot_rollout(
 
     It shows each key's first `elements` and first ten agents. Dashes are bounds, and dotted
     upright lines are the ends of episodes.
+
+    Args:
+        data: What `env.rollout` returned.
+        layout: The env's layout.
+        env: The index of the env to draw.
+        keys: The keys to draw; by default, all observations, actions and rewards.
+        elements: The most elements of each key to draw.
+
+    Returns:
+        The figure.
+
+    Raises:
+        SpecError: If a key is not in the layout, or the env is not in the rollout.
     """
     shown = ("observation", "action", "reward")
     leaves = [leaf for leaf in layout.leaves.values() if leaf.kind in shown]

@@ -33,7 +33,7 @@ class Problem:
         traceback: The user's frames, if an exception was raised.
         check: The check that found it, as in `Report.ran`.
 
-    Example:
+    Examples:
         >>> print(Problem("missing_key", "it was not returned", ("agents", "reward"), "return it"))
         agents.reward: it was not returned
           hint      return it

@@ -20,7 +20,18 @@ from marlspec.cli import loading, main
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|diff|console)\n(.*?)^```", re.M | re.S)
-SLOW = {"README.md", "checking.md", "interop.md"}
+SLOW = {"README.md", "checking.md", "reports.md"}
+BY_SECTION = {"interop.md"}  # no one install has all the libraries that its sections need
+OPTIONAL = re.compile(r"^(?:from|import) (benchmarl|mpe2|pettingzoo|vmas)\b", re.M)
+
+
+def examples():
+    for page in PAGES:
+        text = page.read_text("utf-8")
+        parts = re.split(r"^##+ ", text, flags=re.M) if page.name in BY_SECTION else [text]
+        for part in filter(BLOCK.search, parts):
+            name = page.name if part is text else f"{page.name}: {part.splitlines()[0]}"
+            yield pytest.param(part, id=name, marks=[pytest.mark.slow] * (page.name in SLOW))
 
 
 def edit(file, diff):
@@ -45,21 +56,16 @@ def forget(file):
     linecache.checkcache()
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW))
-        for page in PAGES
-        if BLOCK.search(page.read_text("utf-8"))
-    ],
-)
-def test_examples_run(page, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("text", list(examples()))
+def test_examples_run(text, tmp_path, monkeypatch, capsys):
+    for library in OPTIONAL.findall(text) + re.findall(r"from marlspec\.interop\.(\w+)", text):
+        pytest.importorskip(library, exc_type=ImportError)
     module, file = ModuleType("page"), None
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setitem(sys.modules, "page", module)
-    for kind, block in BLOCK.findall(page.read_text("utf-8")):
+    for kind, block in BLOCK.findall(text):
         if kind == "console":
             run_command(block, capsys)
         elif kind == "diff":
@@ -70,7 +76,7 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
             file.write_text(block)
             forget(file)
         else:
-            exec(compile(block, f"<{page.name}>", "exec"), vars(module))
+            exec(compile(block, "<page>", "exec"), vars(module))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -125,7 +125,7 @@ class Env(HookedEnv):
     Raises:
         SpecError: If there is no layout, or an option or a size is not known.
 
-    Example:
+    Examples:
         >>> import marlspec as ms, torch
         >>> class Counter(ms.Env):
         ...     layout = ms.Layout(envs=3, horizon=5).group(
@@ -195,11 +195,28 @@ class Env(HookedEnv):
     # For subclasses
 
     def shape_of(self, group: str) -> torch.Size:
-        """`[env, agent]` for a group."""
+        """The axes that each of a group's tensors starts with.
+
+        Args:
+            group: The group's name.
+
+        Returns:
+            `[env, agent]`.
+
+        Raises:
+            SpecError: If there is no such group.
+        """
         return self.layout.shape_of(group)
 
     def reset_mask(self, tensordict: TensorDictBase | None) -> Tensor:
-        """`[env]` booleans: the envs that this call of `_reset` must restart."""
+        """The envs that this call of `_reset` must restart.
+
+        Args:
+            tensordict: The argument that `_reset` was given.
+
+        Returns:
+            `[env]` booleans.
+        """
         driver = driver_of(self)
         chosen = driver.chosen(tensordict, "_reset")
         return driver.plan.episodes.true.squeeze(-1).clone() if chosen is None else chosen.envs
@@ -235,12 +252,32 @@ class Env(HookedEnv):
     # Running
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
+        """Seed the env's own random stream, and call `_set_seed`.
+
+        Args:
+            seed: The seed.
+            static_seed: Whether to return the same seed, as in TorchRL.
+
+        Returns:
+            The seed for the next env of a chain.
+        """
         driver = driver_of(self)
         driver.set_seed(seed)
         with driver.random:
             return super().set_seed(seed, static_seed)  # type: ignore[no-any-return]
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[Any, Any]:
+        """Take a step, and restart the envs that it ended.
+
+        Args:
+            tensordict: The current observations and the actions.
+
+        Returns:
+            The tensordict with the result under "next", and the one to act on next.
+
+        Raises:
+            SpecError: At a bad action or output.
+        """
         driver = self.__marlspec__
         if driver.direct and driver.takes(tensordict):
             return tensordict, driver.step_and_reset(self, tensordict)
@@ -249,6 +286,20 @@ class Env(HookedEnv):
     def rollout(
         self, max_steps: int, policy: Any = None, callback: Any = None, **options: Any
     ) -> TensorDictBase:
+        """TorchRL's `rollout`, which is fastest with `break_when_any_done=False`.
+
+        Args:
+            max_steps: The most steps to take.
+            policy: A TorchRL policy; by default, random legal actions.
+            callback: Called with the env and the tensordict between steps.
+            **options: The other arguments of `EnvBase.rollout`.
+
+        Returns:
+            An `[env, time]` tensordict.
+
+        Raises:
+            SpecError: At a bad action or output.
+        """
         plain = options.keys() <= {"break_when_any_done", "trust_policy"} and callback is None
         if plain and options.get("break_when_any_done") is False and max_steps > 0:
             driver, trusted = driver_of(self), options.get("trust_policy", False)
@@ -306,7 +357,11 @@ class Env(HookedEnv):
         return self
 
     def eager(self) -> Env:
-        """Undo `compile`, and return the env."""
+        """Undo `compile`.
+
+        Returns:
+            The env itself.
+        """
         driver_of(self).settle(self)
         self.__marlspec__ = _eager_driver(self)
         return self
@@ -317,6 +372,14 @@ class Env(HookedEnv):
         return {**vars(self), "__marlspec__": _eager_driver(self)}  # compiled code does not pickle
 
     def to(self, device: Device) -> Env:  # type: ignore[override]
+        """Move the env, with its state and clocks. A move undoes `compile`.
+
+        Args:
+            device: Where the env's tensors are to live.
+
+        Returns:
+            The env itself.
+        """
         device = torch.empty(0, device=device).device
         if device != self.device:
             driver = driver_of(self.eager())  # compiled code is tied to the old plan
@@ -335,6 +398,19 @@ class Env(HookedEnv):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
+        """Go on from what `state_dict` saved.
+
+        Args:
+            state_dict: What an env of the same layout and sizes saved.
+            strict: Whether the keys must match, as for any module.
+            assign: Whether to take the saved tensors rather than copy them, as for any module.
+
+        Returns:
+            The missing and the unexpected keys.
+
+        Raises:
+            SpecError: If the state has other sizes, or a later release's format.
+        """
         # A Collector saves no state for a bare env, and then hands it an empty dict.
         return super().load_state_dict(state_dict, strict and bool(state_dict), assign)
 

@@ -32,7 +32,7 @@ class FunctionalEnv(Env):
     An optional hook, `render(self, state)`, draws one env's state as a `[height, width, 3]` uint8
     image. Call it as `env.render(index=0)`.
 
-    Example:
+    Examples:
         >>> import marlspec as ms, torch
         >>> class Walk(ms.FunctionalEnv):
         ...     layout = ms.Layout(envs=8, horizon=10).group(
@@ -63,7 +63,11 @@ class FunctionalEnv(Env):
         super().__init_subclass__(**kwargs)
 
     def initial(self) -> Mapping[str, Any]:
-        """A fresh state for every env; marlspec keeps the rows that it needs."""
+        """A fresh state for every env; marlspec keeps the rows that it needs.
+
+        Returns:
+            A dict, nested or not, of tensors that start with the env axes.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define initial(self)")
 
     def transition(self, state: State, action: State) -> Step:
@@ -72,13 +76,23 @@ class FunctionalEnv(Env):
         Args:
             state: A copy of the current state.
             action: Valid actions, by group. A group with several has a dict of them.
+
+        Returns:
+            A `Step`.
         """
         raise NotImplementedError(
             f"{type(self).__name__} must define transition(self, state, action)"
         )
 
     def observe(self, state: State) -> Any:
-        """Observations, action masks and `alive` flags, as dicts that mirror the layout."""
+        """What the agents see of a state.
+
+        Args:
+            state: The state after a reset or a step.
+
+        Returns:
+            Observations, action masks and `alive` flags, as dicts that mirror the layout.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define observe(self, state)")
 
     restart = start_anew

@@ -20,10 +20,17 @@ from marlspec.problems import Key, refusal
 class RandomPolicy:
     """Uniform legal actions, for collectors and batched envs, which sample past masks.
 
-    >>> from marlspec.examples import PredatorPrey
-    >>> env = PredatorPrey(envs=2)
-    >>> env.rollout(3, RandomPolicy(env), break_when_any_done=False).batch_size
-    torch.Size([2, 3])
+    Args:
+        source: A layout, or any TorchRL env.
+
+    Raises:
+        SpecError: When called on a tensordict that lacks an action's mask.
+
+    Examples:
+        >>> from marlspec.examples import PredatorPrey
+        >>> env = PredatorPrey(envs=2)
+        >>> env.rollout(3, RandomPolicy(env), break_when_any_done=False).batch_size
+        torch.Size([2, 3])
     """
 
     def __init__(self, source: Layout | EnvBase) -> None:

@@ -105,7 +105,7 @@ class VmapEnv(FunctionalEnv):
     Python cannot branch on a tensor's value in a hook: use `torch.where`. Outside the hooks, as
     in `state` and `reset(state=...)`, tensors start with the env axes.
 
-    Example:
+    Examples:
         >>> import marlspec as ms, torch
         >>> class Walk(ms.VmapEnv):
         ...     layout = ms.Layout(envs=8).group("walkers", 3, observe=ms.Real(1), act=ms.Real(1))
@@ -123,5 +123,15 @@ class VmapEnv(FunctionalEnv):
     __marlspec_dynamics__ = VmapDynamics
 
     def shape_of(self, group: str) -> torch.Size:
-        """`[agent]` for a group."""
+        """The axis that each of a group's tensors starts with in a hook.
+
+        Args:
+            group: The group's name.
+
+        Returns:
+            `[agent]`.
+
+        Raises:
+            SpecError: If there is no such group.
+        """
         return self.layout.shape_of(group)[-1:]

@@ -41,10 +41,19 @@ class FuelMarket(ms.FunctionalEnv):
 
     With `continuous=True` they take any position from -1 to 1. A position earns the next day's
     price change in percent of the fuel's mean price, less a cost for trading with the crowd.
-    `prices` is a `[day, asset]` table; a date is one of its rows, and episodes start on any.
 
-    >>> FuelMarket(torch.rand(300, 4) + 1, envs=8).full_action_spec["traders", "action"].shape
-    torch.Size([8, 5, 4])
+    Args:
+        prices: A `[day, asset]` table; a date is one of its rows, and episodes start on any. By
+            default, a seeded random one.
+        continuous: Whether a position is a real number rather than a choice.
+        **options: The options of `Env`, such as `envs=` and `horizon=`.
+
+    Raises:
+        SpecError: If `prices` is not such a table.
+
+    Examples:
+        >>> FuelMarket(torch.rand(300, 4) + 1, envs=8).full_action_spec["traders", "action"].shape
+        torch.Size([8, 5, 4])
     """
 
     crowding = 0.2

@@ -47,7 +47,14 @@ class CentralMLP(nn.Module):
 
 
 def mlps(wiring: Wiring) -> tuple[nn.Module, nn.Module]:
-    """An actor that a group's agents share, and a critic that reads the state too."""
+    """An actor that a group's agents share, and a critic that reads the state too.
+
+    Args:
+        wiring: The group's `Wiring`.
+
+    Returns:
+        The actor and the critic.
+    """
     actor = MLP(wiring.input_width, wiring.output_width, num_cells=[64, 64])
     critic = TensorDictModule(
         CentralMLP(wiring.input_width, wiring.state_width),

@@ -20,6 +20,10 @@ class PredatorPrey(ms.FunctionalEnv):
     Predators share +1 for each catch, and pay for their distance from the living prey. Prey earn
     0.1 for each step survived and -1 for dying. The episode ends with the last prey.
     An agent sees a row for each opponent: the offset to it, whether it lives, and its own cell.
+
+    Args:
+        layout: Replaces the class's layout.
+        **options: The options of `Env`, such as `envs=` and `horizon=`.
     """
 
     layout = (

@@ -29,7 +29,14 @@ KEPT_BATCHES, MINIBATCH_FRAMES, LEAST_EXPLORATION = 50, 256, 0.05
 
 
 def mlps(wiring: Wiring) -> tuple[nn.Module, nn.Module]:
-    """A Q-network that a group's agents share, and a mixer that reads the state."""
+    """A Q-network that a group's agents share, and a mixer that reads the state.
+
+    Args:
+        wiring: The group's `Wiring`.
+
+    Returns:
+        The Q-network and the mixer.
+    """
     sizes: dict[str, Any] = {"num_cells": [64, 64], "activation_class": nn.ReLU}
     values = MLP(wiring.input_width, wiring.output_width, **sizes)
     mixing = QMixer((wiring.state_width,), 32, wiring.agents, "cpu")

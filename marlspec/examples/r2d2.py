@@ -106,12 +106,22 @@ class Agent(TensorDictSequential):
     """Torso, LSTM and dueling heads, shared by a group with one observation and one choice.
 
     Call it on single steps of `agent.attach(env)`, and `unroll` it on `[..., time]` batches.
-    `conv` defaults to True for uint8 images; `recurrent=False` leaves the LSTM out. It learns
-    from the sum of its own rewards and the shared ones, weighted as in `Wiring`.
 
-    >>> layout = ms.Layout(2).group("team", 1, observe=ms.Real(6, history=4), act=ms.Choice(37))
-    >>> Agent(layout, "team").memory.input_size
-    550
+    Args:
+        layout: The env's layout.
+        group: The group's name.
+        width: The width of the torso's output, the LSTM and the heads.
+        conv: Whether the torso is convolutional; by default, it is for uint8 images.
+        recurrent: Whether there is an LSTM.
+        reward_weights: Weights of the group's own rewards and the shared ones, as in `Wiring`.
+
+    Raises:
+        SpecError: Unless each agent has one choice, and one observation of fixed shape.
+
+    Examples:
+        >>> layout = ms.Layout(2).group("team", 1, observe=ms.Real(6, history=4), act=ms.Choice(37))
+        >>> Agent(layout, "team").memory.input_size
+        550
     """
 
     def __init__(
@@ -150,13 +160,28 @@ class Agent(TensorDictSequential):
         return self.module[1] if self.recurrent else None
 
     def attach(self, env: EnvBase) -> TransformedEnv:
-        """The env with the extra inputs that the agent needs."""
+        """Give an env the extra inputs that the agent needs.
+
+        Args:
+            env: A TorchRL env that has the group.
+
+        Returns:
+            The env with the memory, and each agent's last reward and action.
+        """
         wrapped = TransformedEnv(env) if self.memory is None else self.memory.attach(env)
         last_step = LastStep(self.layout, self.group, self.actions, self.reward_weights)
         return wrapped.append_transform(last_step)
 
     def unroll(self, batch: TensorDictBase, burn_in: int = 0) -> Tensor:
-        """Q-values, `[..., time, agent, action]`, for the steps after the burn-in."""
+        """Run the agent along sequences.
+
+        Args:
+            batch: Steps of the attached env, with time as the last batch axis.
+            burn_in: The first steps, which only warm the memory up.
+
+        Returns:
+            Q-values, `[..., time, agent, action]`, for the steps after the burn-in.
+        """
         data = batch.select(*self.in_keys, strict=False)
         rest = data[..., burn_in:].clone()
         if burn_in and self.memory is not None:
@@ -192,6 +217,17 @@ def loss(
 
     A return stops at a termination or a death. Where the sequence ends or the episode is cut, it
     bootstraps from the last step in hand, and that step itself has no target.
+
+    Args:
+        agent: The agent that learns.
+        target: Its copy, which values the actions that `agent` picks.
+        batch: Sequences, as `SequencePlan.split` gives.
+        burn_in: The first steps, which take no gradient and no loss.
+        n_step: The most rewards in a return before it bootstraps.
+        gamma: The discount.
+
+    Returns:
+        The losses and the priorities, each `[sequence]`.
     """
     keys, q = agent.layout.keys(agent.group), agent.unroll(batch, burn_in)
     data, shape = batch[:, burn_in:], q.shape[:-1]

@@ -33,7 +33,23 @@ def collect(
     seed: int = 0,
     address: str | None = None,
 ) -> Iterator[TensorDictBase]:
-    """Batches of `[worker, env, steps]`, from a fixed policy or else from random actions."""
+    """Collect on Ray workers, with a fixed policy.
+
+    Args:
+        make_env: Builds each worker's env.
+        policy: A TorchRL policy; by default, random legal actions.
+        workers: The number of workers.
+        steps: The length of each batch.
+        batches: The number of batches.
+        seed: The first worker's seed; each of the others gets the next of a chain.
+        address: A cluster to join. By default, a Ray is started on 127.0.0.1 unless one is running.
+
+    Yields:
+        `[worker, env, steps]` tensordicts.
+
+    Raises:
+        SpecError: If a worker's env raises one.
+    """
     ray = require("ray", "ray")
     from torchrl.collectors.distributed import RayCollector
 

@@ -18,6 +18,13 @@ class TicTacToe(ms.Env):
     """Both players act at every step, and the one who waits may only pass.
 
     Each sees their own marks as 1 and the other's as -1. A win pays 1 and a loss -1.
+
+    Args:
+        layout: Replaces the class's layout.
+        **options: The options of `Env`, such as `envs=` and `horizon=`.
+
+    Raises:
+        SpecError: If there are not two players.
     """
 
     layout = ms.Layout(envs=8).group(

@@ -92,8 +92,9 @@ class Real(Feature):
     Raises:
         SpecError: If the shape cannot be read, or the bounds are crossed or do not fit it.
 
-    >>> Real("asset=3", low=0, high=[1, 2, 4])
-    Real('asset=3', low=0.0, high=[1.0, 2.0, 4.0])
+    Examples:
+        >>> Real("asset=3", low=0, high=[1, 2, 4])
+        Real('asset=3', low=0.0, high=[1.0, 2.0, 4.0])
     """
 
     def __init__(
@@ -131,8 +132,9 @@ class Real(Feature):
         Raises:
             SpecError: If there are no samples, or some are not finite.
 
-        >>> Real.from_data([[1, 20], [3, 10]], "asset=2")
-        Real('asset=2', low=[1.0, 10.0], high=[3.0, 20.0])
+        Examples:
+            >>> Real.from_data([[1, 20], [3, 10]], "asset=2")
+            Real('asset=2', low=[1.0, 10.0], high=[3.0, 20.0])
         """
         hint = "pass finite numbers, shaped [samples, ...]"
         try:
@@ -165,8 +167,9 @@ class Integer(Feature):
     Raises:
         SpecError: If a bound is not whole, or does not fit the shape or the dtype.
 
-    >>> Integer((8, 8), dtype=torch.uint8, history=4)
-    Integer('8 8', history=4, dtype=torch.uint8)
+    Examples:
+        >>> Integer((8, 8), dtype=torch.uint8, history=4)
+        Integer('8 8', history=4, dtype=torch.uint8)
     """
 
     def __init__(
@@ -220,8 +223,9 @@ class Choice(Feature):
     Raises:
         SpecError: If `n` does not fit the shape or the dtype.
 
-    >>> Choice([3, 5])
-    Choice((3, 5), '2')
+    Examples:
+        >>> Choice([3, 5])
+        Choice((3, 5), '2')
     """
 
     def __init__(

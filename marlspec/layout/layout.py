@@ -54,16 +54,17 @@ class Layout:
     Raises:
         SpecError: If either is not a positive whole number.
 
-    >>> from marlspec import Choice, Real
-    >>> Layout(envs=2).group("traders", 5, observe=Real("asset=13", low=0), act=Choice(3))
-    Layout(envs=2, horizon=None)
-    ├── traders: 5 agents
-    │   ├── observation  float32[env=2, agent=5, asset=13]  observation in [0, inf]
-    │   ├── action       int64[env=2, agent=5]              action, 3 choices
-    │   └── reward       float32[env=2, agent=5, 1]         reward
-    ├── done             bool[env=2, 1]                     flag
-    ├── terminated       bool[env=2, 1]                     flag
-    └── truncated        bool[env=2, 1]                     flag
+    Examples:
+        >>> from marlspec import Choice, Real
+        >>> Layout(envs=2).group("traders", 5, observe=Real("asset=13", low=0), act=Choice(3))
+        Layout(envs=2, horizon=None)
+        ├── traders: 5 agents
+        │   ├── observation  float32[env=2, agent=5, asset=13]  observation in [0, inf]
+        │   ├── action       int64[env=2, agent=5]              action, 3 choices
+        │   └── reward       float32[env=2, agent=5, 1]         reward
+        ├── done             bool[env=2, 1]                     flag
+        ├── terminated       bool[env=2, 1]                     flag
+        └── truncated        bool[env=2, 1]                     flag
     """
 
     batch_size: torch.Size
@@ -166,9 +167,10 @@ class Layout:
         Raises:
             SpecError: If a name is not known, or bounds or slots do not fit the new size.
 
-        >>> from marlspec.examples import Swarm
-        >>> Swarm.layout.resize(envs=(2, 3), agents=8).shape_of("agents")
-        torch.Size([2, 3, 8])
+        Examples:
+            >>> from marlspec.examples import Swarm
+            >>> Swarm.layout.resize(envs=(2, 3), agents=8).shape_of("agents")
+            torch.Size([2, 3, 8])
         """
         entries = [*(entry for group in self._groups for entry in group.entries), *self._shared]
         axes = {a.name: a for e in entries for a in e.feature.axes if a.name and a.size != PENDING}
@@ -249,9 +251,10 @@ class Layout:
         Raises:
             SpecError: If there is no such group.
 
-        >>> from marlspec.examples import Swarm
-        >>> Swarm.layout.keys("agents").reward
-        ('agents', 'reward')
+        Examples:
+            >>> from marlspec.examples import Swarm
+            >>> Swarm.layout.keys("agents").reward
+            ('agents', 'reward')
         """
         self.shape_of(group)
         return Keys.of(group, list(self.leaves.values()))
@@ -309,7 +312,11 @@ class Layout:
         return layout.shared(**shared)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data in the format of a layout file."""
+        """The layout as plain data, which `from_dict` reads back.
+
+        Returns:
+            A dict in the format of a layout file.
+        """
         return describe_layout(self.envs, self.horizon, self._groups, self._shared)
 
     @classmethod
@@ -325,9 +332,11 @@ class Layout:
         Raises:
             SpecError: With the key at fault, if the data does not describe a layout.
 
-        >>> team = {"agents": 2, "observe": {"type": "real", "shape": 4}, "act": None}
-        >>> Layout.from_dict({"format": 1, "envs": 8, "groups": {"team": team}}).shape_of("team")
-        torch.Size([8, 2])
+        Examples:
+            >>> team = {"agents": 2, "observe": {"type": "real", "shape": 4}, "act": None}
+            >>> data = {"format": 1, "envs": 8, "groups": {"team": team}}
+            >>> Layout.from_dict(data).shape_of("team")
+            torch.Size([8, 2])
         """
         return build_layout(cls, data)
 

@@ -37,10 +37,11 @@ def stack_history(
     Raises:
         SpecError: If the axes, the starts or the carry do not fit the frames.
 
-    >>> frames, starts = torch.tensor([1, 2, 3]), torch.tensor([True, False, True])
-    >>> stacks, carry = stack_history(frames, starts, 2, time_dim=0)
-    >>> stacks.tolist()
-    [[1, 0], [2, 1], [3, 0]]
+    Examples:
+        >>> frames, starts = torch.tensor([1, 2, 3]), torch.tensor([True, False, True])
+        >>> stacks, carry = stack_history(frames, starts, 2, time_dim=0)
+        >>> stacks.tolist()
+        [[1, 0], [2, 1], [3, 0]]
     """
     size, after = whole(size, "the history's size"), time_dim + 1
     history_dim = after if history_dim is None else history_dim

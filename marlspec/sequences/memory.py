@@ -42,11 +42,12 @@ class Memory(TensorDictModuleBase):
     Raises:
         SpecError: If the cell is unknown, or the input is not one vector per agent.
 
-    >>> from marlspec.examples import Swarm
-    >>> env = Swarm(envs=2)
-    >>> memory = Memory(env.layout, "agents", 8)
-    >>> memory(memory.attach(env).reset())["agents", "memory"].shape
-    torch.Size([2, 5, 8])
+    Examples:
+        >>> from marlspec.examples import Swarm
+        >>> env = Swarm(envs=2)
+        >>> memory = Memory(env.layout, "agents", 8)
+        >>> memory(memory.attach(env).reset())["agents", "memory"].shape
+        torch.Size([2, 5, 8])
     """
 
     def __init__(
@@ -93,14 +94,28 @@ class Memory(TensorDictModuleBase):
         self.core.make_tensordict_primer = self.make_tensordict_primer
 
     def make_tensordict_primer(self, layout: Layout | None = None) -> TensorDictPrimer:
-        """The state's specs. With no `layout` they are unbatched, and expand to fit any env."""
+        """Declare the state to an env.
+
+        Args:
+            layout: The env's layout. Without it the specs are unbatched, and expand to fit any env.
+
+        Returns:
+            A transform that adds the state's specs, and zeroes the state at each reset.
+        """
         shape = (layout or self.layout.resize(envs=None)).shape_of(self.group)
         states = {key[-1]: Unbounded((*shape, *self.state_shape)) for key in self.state_keys}
         specs = Composite({self.group: Composite(states, shape=shape)}, shape=shape[:-1])
         return MemoryPrimer(specs, expand_specs=layout is None)
 
     def attach(self, env: EnvBase) -> TransformedEnv:
-        """The env with `is_init`, and with this memory declared and cleared at each reset."""
+        """Give an env what this memory reads.
+
+        Args:
+            env: A TorchRL env that has the group.
+
+        Returns:
+            The env with `is_init`, and with this memory declared and cleared at each reset.
+        """
         wrapped = transformable(env)
         if "is_init" not in env.observation_spec.keys():
             wrapped.append_transform(InitTracker())
@@ -109,6 +124,17 @@ class Memory(TensorDictModuleBase):
         return wrapped.append_transform(self.make_tensordict_primer(sized))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Run one step or, in recurrent mode, a sequence.
+
+        Args:
+            tensordict: The root tensordict, with the input and `is_init`.
+
+        Returns:
+            The same tensordict, with the output, and the new state under "next".
+
+        Raises:
+            SpecError: If the input has the wrong shape, or `is_init` is missing.
+        """
         x, rank = tensordict.get(self.in_keys[0]), tensordict.ndim
         if x is None or x.ndim != rank + 2 or x.shape[-1] != self.input_size:
             got = "nothing" if x is None else signature(x.dtype, x.shape)

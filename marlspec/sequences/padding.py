@@ -16,6 +16,12 @@ def pad_rollout(data: TensorDictBase) -> TensorDictBase:
     """A rollout with every unbounded axis padded with zeros to its greatest length.
 
     Each `<key>_mask` is padded with False, so it still tells data from padding.
+
+    Args:
+        data: A rollout, whose steps may be stacked lazily.
+
+    Returns:
+        One dense tensordict; `data` itself if it is dense already.
     """
     if (dim := lazy_dim(data)) is None:
         return data

@@ -22,12 +22,21 @@ _BATCHES = itertools.count()  # keeps the episodes of one flattened batch from t
 class SequencePlan:
     """Sizes for recurrent training, refused here rather than in a reshape hours later.
 
-    `length` includes `burn_in`, the steps that only warm the memory up.
+    Args:
+        length: The steps in a sequence, including the burn-in.
+        minibatch_frames: The frames in a minibatch; a multiple of `length`.
+        burn_in: The first steps of a sequence, which only warm the memory up.
+        frames_per_batch: The frames in a collected batch, if that is to be checked too.
+        envs: The number of envs that such a batch comes from.
 
-    >>> SequencePlan(length=128, minibatch_frames=32)
-    Traceback (most recent call last):
-    marlspec.problems.SpecError: a minibatch of 32 frames does not hold whole sequences of 128
-      hint      use minibatch_frames=128, or length=32
+    Raises:
+        SpecError: If the sizes do not fit. It names the nearest that do.
+
+    Examples:
+        >>> SequencePlan(length=128, minibatch_frames=32)
+        Traceback (most recent call last):
+        marlspec.problems.SpecError: a minibatch of 32 frames does not hold whole sequences of 128
+          hint      use minibatch_frames=128, or length=32
     """
 
     length: int
@@ -99,6 +108,16 @@ class SequencePlan:
 
         "is_init" marks episode starts, and "mask" real frames. `("collector", "mask")` marks each
         collected frame exactly once, leaving out padding and frames repeated as burn-in.
+
+        Args:
+            batch: Steps with time as the last batch axis.
+
+        Returns:
+            A `[sequence, length]` tensordict. Each env's last sequence is padded with its last
+            frame.
+
+        Raises:
+            SpecError: If the batch has no time axis, or nothing marks its episodes.
         """
         if not isinstance(batch, TensorDictBase) or not batch.ndim or not batch.numel():
             hint = "pass a collector's batch or a rollout, with time as the last batch axis"
@@ -129,7 +148,18 @@ class SequencePlan:
         return cut
 
     def minibatches(self, batch: TensorDictBase, shuffle: bool = True) -> Iterator[TensorDictBase]:
-        """`split`, dealt out `sequences` at a time. The last minibatch may hold fewer."""
+        """`split`, dealt out `sequences` at a time. The last minibatch may hold fewer.
+
+        Args:
+            batch: Steps with time as the last batch axis.
+            shuffle: Whether to deal the sequences in random order.
+
+        Returns:
+            An iterator of `[sequence, length]` tensordicts.
+
+        Raises:
+            SpecError: If the batch has no time axis, or nothing marks its episodes.
+        """
         cut = self.split(batch)
         order = torch.randperm(len(cut)) if shuffle else torch.arange(len(cut))
         return (cut[chosen] for chosen in order.split(self.sequences))

@@ -43,10 +43,11 @@ class Wiring:
     Raises:
         SpecError: If the group or a weighted reward is not in the layout.
 
-    >>> from marlspec.examples import PredatorPrey
-    >>> wiring = Wiring(PredatorPrey.layout, "prey")
-    >>> wiring.input_width, wiring.output_width, wiring.state_width
-    (15, 5, 30)
+    Examples:
+        >>> from marlspec.examples import PredatorPrey
+        >>> wiring = Wiring(PredatorPrey.layout, "prey")
+        >>> wiring.input_width, wiring.output_width, wiring.state_width
+        (15, 5, 30)
     """
 
     def __init__(
@@ -81,11 +82,19 @@ class Wiring:
         return sum(leaf.shape[leaf.lead :].numel() for leaf in self._actions)
 
     def inputs(self) -> TensorDictModule:
-        """A module that writes `(group, "inputs")`, of `input_width`."""
+        """Flatten each agent's observations.
+
+        Returns:
+            A module that writes `(group, "inputs")`, of `input_width`.
+        """
         return flat_inputs(self.layout, self.keys)
 
     def state(self) -> TensorDictModule:
-        """A module that writes "state_inputs", of `state_width`."""
+        """Flatten the state that a central critic or a mixer reads.
+
+        Returns:
+            A module that writes "state_inputs", of `state_width`.
+        """
         state = state_of(self.layout, self.keys)
         return TensorDictModule(state, state.keys, ["state_inputs"])
 
