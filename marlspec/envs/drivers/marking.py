@@ -9,7 +9,7 @@ from marlspec.envs.dynamics import Dynamics, Raw
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
-from marlspec.validation.rules import InRange
+from marlspec.validation.rules import InRange, IsLegal
 from marlspec.validation.validator import Validator
 
 
@@ -24,10 +24,14 @@ class MarkingGate(Gate):
 
     def actions(self, given: Raw, chosen: EnvMask | None, source: TensorDictBase | None) -> Values:
         actions = super().actions(given, chosen, source)
+        # A wild or forbidden index could abort the kernel before its mark was read.
         for rule in self.plan.actions.rules:
+            action = actions[rule.key]
             if isinstance(rule, InRange) and not rule.leaf.dtype.is_floating_point:
-                # A wild index would abort the kernel before its mark could be read.
-                actions[rule.key] = actions[rule.key].clamp(*rule.bounds)
+                actions[rule.key] = action.clamp(*rule.bounds)
+            elif isinstance(rule, IsLegal) and not rule.leaf.one_hot:
+                legal = rule.leaf.slots(actions[rule.mask]).int().argmax(-1).to(action.dtype)
+                actions[rule.key] = legal.where(rule.faults(given), action)
         return actions
 
     def check_values(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from typing import Any
 
@@ -26,6 +27,7 @@ from marlspec.envs.drivers.fused.step import (
     part,
 )
 from marlspec.envs.drivers.marking import explain_reset, explain_step
+from marlspec.envs.drivers.rollouts import run_nonstop
 from marlspec.envs.hooks import start_anew
 from marlspec.problems import refusal
 
@@ -65,6 +67,18 @@ class FusedDriver(CompiledDriver):
         # Only a reset of every env heeds a new seed, and a graph cannot branch on that.
         if not self.fuses(policy) or (carry.reseeded and type(env).restart is not start_anew):
             return super().run(env, steps, policy, start)
+        try:
+            return self._run_graph(env, steps, start)
+        except (IndexError, RuntimeError):
+            # A bad value may have crashed a later step before its mark was read.
+            twin = copy.copy(env)
+            twin.is_closed = True  # or its __del__ closes what it shares with the env
+            with torch.no_grad():
+                run_nonstop(twin, steps, self.act, start)
+            raise
+
+    def _run_graph(self, env: Any, steps: int, start: TensorDictBase) -> TensorDictBase:
+        carry = self.carry
         with torch.no_grad():
             values = named(carry, flat(start))
             step, chunk = self._prepared(env, steps, start, values)
@@ -90,7 +104,7 @@ class FusedDriver(CompiledDriver):
             warnings.warn(
                 f"The rollout has been traced {self.traces} times, now because "
                 f"{cause or 'a setting'} changed. Keep it in a tensor, and change that in place.",
-                stacklevel=4,
+                stacklevel=5,
             )
         step = RolloutStep(self.dynamics(env, self.plan), self.act, self.carry, start)
         known = (chunk for _, _, chunk in self.traced if chunk.serves(step))
@@ -107,7 +121,7 @@ class FusedDriver(CompiledDriver):
         values = _as_if_stepped(step, values)
         while t < steps and not (self.plan.device.type == "cpu" and t and values[FAULTY].any()):
             if any(key not in values for key in step.needs):  # the policy reads what it last wrote
-                values = step.first(self.carry, start)[1]
+                values = step.first(self.carry, start.copy())[1]
             elif steps - t >= chunk.length:
                 values, t = chunk.run(step, values, frames, t)
                 continue

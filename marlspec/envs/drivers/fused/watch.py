@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
@@ -132,7 +133,7 @@ def _places(name: str, value: Any, users: bool) -> Iterator[Place]:
 
 def _function_places(function: FunctionType) -> Iterator[Place]:
     code, scope = function.__code__, function.__globals__
-    users = owner(code.co_filename) == "user"
+    users = owner(code.co_filename) == "user" or scope.get("__name__") == "__main__"
     cells = dict(zip(code.co_freevars, function.__closure__ or ()))
 
     def enclosed() -> dict[str, Any]:
@@ -174,4 +175,4 @@ def _is_users(thing: Any) -> bool:
     try:
         return owner(inspect.getfile(thing)) == "user"
     except (TypeError, OSError):  # built in, or defined in a notebook
-        return getattr(thing, "__module__", None) == "__main__"
+        return getattr(thing, "__module__", thing.__name__) not in sys.stdlib_module_names
