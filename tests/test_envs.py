@@ -409,6 +409,8 @@ def test_non_tensor_entries_pass_through_a_partial_reset():
         (lambda: Swarm(validate="shape"), "did you mean 'shapes'"),
         (lambda: Swarm(track="is_int"), "did you mean 'is_init'"),
         (lambda: Swarm().rand_step(), "call reset"),
+        (lambda: Swarm().step(Swarm().rollout(2)), r"is \[32, 2\], and the env's is \[32\]"),
+        (lambda: Swarm().reset(TensorDict(batch_size=3)), r"is \[3\], and the env's is \[32\]"),
         (lambda: Swarm().reset(state={"poss": torch.zeros(32, 5, 2)}), "did you mean 'pos'"),
         (lambda: FuelMarket(torch.ones(5)), r"\[day, asset\]"),
     ],

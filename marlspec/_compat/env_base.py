@@ -43,6 +43,13 @@ class HookedEnv(EnvBase, metaclass=_Portable):
         """The loop to use for `rollout(break_when_all_done=True)`, if not TorchRL's."""
         raise NotImplementedError
 
+    def __marlspec_check_batch__(self, tensordict: TensorDictBase) -> None:
+        """Sees the input of `step` and `reset` before TorchRL refuses its batch size."""
+        raise NotImplementedError
+
+    def _assert_tensordict_shape(self, tensordict: TensorDictBase) -> None:
+        self.__marlspec_check_batch__(tensordict)
+
     def _reset_proc_data(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
         if tensordict is not None and "_reset" in tensordict.keys():
             self.__marlspec_before_merge__(tensordict, tensordict_reset)

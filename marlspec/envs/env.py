@@ -414,7 +414,14 @@ class Env(HookedEnv):
         # A Collector saves no state for a bare env, and then hands it an empty dict.
         return super().load_state_dict(state_dict, strict and bool(state_dict), assign)
 
-    # Where TorchRL assumes that no axis grows
+    # Hooks into TorchRL's own step, reset and rollout
+
+    def __marlspec_check_batch__(self, tensordict: TensorDictBase) -> None:
+        if tensordict.batch_size != self.batch_size:
+            got, wanted = list(tensordict.batch_size), list(self.batch_size)
+            message = f"the tensordict's batch size is {got}, and the env's is {wanted}"
+            hint = "pass one step of every env, as reset() returns it; of a rollout, data[..., -1]"
+            raise refusal(message, hint, code="wrong_shape")
 
     def __marlspec_before_merge__(self, old: TensorDictBase, fresh: TensorDictBase) -> None:
         """TorchRL fills what `old` lacks with zeros, and cannot merge unequal lengths."""
