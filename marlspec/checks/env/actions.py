@@ -7,6 +7,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from marlspec.checks.replay import comparing
 from marlspec.checks.replay.actions import Actions
 from marlspec.checks.replay.tester import EnvTester, episode
 from marlspec.checks.runner import Check, Skip
@@ -25,7 +26,7 @@ def check_effects(tester: EnvTester) -> None:
         for salt, other in enumerate((Actions(salt=1), Actions("highest"), Actions("idle"))):
             varied = Actions(other=other, where=where, key=leaf.key)
             base = tester.opening(tester.length, salt)
-            if tester.differ(base, episode(varied, tester.length, salt), reuse=True):
+            if comparing.differ(tester, base, episode(varied, tester.length, salt), reuse=True):
                 return True
         return False
 

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from marlspec.checks.env.outputs import first_rows
+from marlspec.checks.replay import comparing
 from marlspec.checks.replay.actions import Actions
+from marlspec.checks.replay.comparing import MIXED_HINT
 from marlspec.checks.replay.play import Frame, Play
-from marlspec.checks.replay.tester import MIXED_HINT, EnvTester, Script, episode, until_end
+from marlspec.checks.replay.tester import EnvTester, Script, episode, until_end
 from marlspec.checks.runner import Check, Skip
 from marlspec.problems import Problem
 
@@ -59,7 +61,7 @@ def _actions_leak(tester: EnvTester, first: Tensor) -> bool:
         for other, changed, steps in trials:
             plain = episode(usual, steps)
             varied = episode(Actions(usual.style, other=other, where=changed), steps)
-            if tester.leak(plain, varied, ~changed, _MIXED, base):
+            if comparing.leak(tester, plain, varied, ~changed, _MIXED, base):
                 return True
     return False
 
@@ -85,7 +87,7 @@ def _resets_leak(tester: EnvTester, first: Tensor) -> None:
     )
     for chosen, actions, steps in trials:
         usual, varied = script(None, actions, steps), script(chosen, actions, steps)
-        if tester.leak(usual, varied, ~chosen, _DISTURBED):
+        if comparing.leak(tester, usual, varied, ~chosen, _DISTURBED):
             return
 
 

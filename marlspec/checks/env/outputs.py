@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from marlspec.checks.replay import locating
 from marlspec.checks.replay.actions import Actions, Style
 from marlspec.checks.replay.play import Frame, Play
 from marlspec.checks.replay.recorder import Watch
@@ -70,7 +71,7 @@ def check_outputs(tester: EnvTester) -> None:
     tester.episodes = list(episodes)
     if episodes:
         tester.length = min(max(episode.length for episode in episodes) + 2, tester.steps)
-    tester.add_faults(play, script)
+    locating.add_faults(tester, play, script)
     if play.halted:
         tester.blocker = "the env's outputs must be mended first"
     elif not episodes:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from marlspec.checks.replay import comparing
 from marlspec.checks.replay.actions import Actions
 from marlspec.checks.replay.factory import core
 from marlspec.checks.replay.pettingzoo import games_of
@@ -207,7 +208,7 @@ def _check_order(tester: EnvTester) -> None:
         message = "the same actions give another result when their dict is in another order"
         hint = "loop over self.agents and read actions[agent], not over the dict itself"
         problem = Problem("order_dependent", message, None, hint, context=base[index].when)
-        if not by_position and tester.draws(usual, index)[-1]:
+        if not by_position and comparing.draws(tester, usual, index)[-1]:
             message += ", perhaps only in who gets which random draw"
             problem = replace(problem, message=message, severity="warning")
         tester.add(problem, tester.sizes)

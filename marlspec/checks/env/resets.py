@@ -8,6 +8,7 @@ from torch import Tensor
 
 from marlspec.checks.env.independence import WARM_UP
 from marlspec.checks.env.outputs import first_rows
+from marlspec.checks.replay import comparing
 from marlspec.checks.replay.actions import Actions
 from marlspec.checks.replay.play import Frame, Play
 from marlspec.checks.replay.tester import EnvTester, Script, until_end
@@ -62,7 +63,7 @@ def check_resets(tester: EnvTester) -> None:
         follow = length if then is idle else min(length, 10)
         clean = _second_episode(past, 0, chosen, then, follow)
         lived = _second_episode(past, steps, chosen, then, follow, salt)
-        return tester.leak(clean, lived, chosen, problem, list(tester.sound(clean)))
+        return comparing.leak(tester, clean, lived, chosen, problem, list(tester.sound(clean)))
 
     # Both ways that TorchRL resets everything: with no input, and with a full mask.
     for past, chosen, then in ((random, None, idle), (Actions("highest"), rows, Actions())):

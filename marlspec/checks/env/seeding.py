@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal
 
+from marlspec.checks.replay import comparing
 from marlspec.checks.replay.actions import Actions
+from marlspec.checks.replay.comparing import Difference
 from marlspec.checks.replay.play import Frame, Play
-from marlspec.checks.replay.tester import Difference, EnvTester, Script, episode, until_end
+from marlspec.checks.replay.tester import EnvTester, Script, episode, until_end
 from marlspec.checks.runner import Check
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.problems import Problem
@@ -50,13 +52,17 @@ def _repeats(tester: EnvTester, usual: Script, base: list[Frame], steps: int) ->
     frames = list(tester.sound(twice))
     split = next(i for i, frame in enumerate(frames) if i and frame.is_reset)
     pairs = enumerate(zip(frames[:split], frames[split:]))
-    again = next(filter(None, (tester.compare(*pair, index=i) for i, pair in pairs)), None)
-    if again and (found := tester.differ(base, episode(Actions(), steps, noise=1))):
+    again = next(
+        filter(None, (comparing.compare(tester, *pair, index=i) for i, pair in pairs)), None
+    )
+    if again and (found := comparing.differ(tester, base, episode(Actions(), steps, noise=1))):
         return _add(tester, "seed_ignored", "one seed gives two different runs", _SEED_ALL, found)
-    if again and tester.draws(usual, again.index) != tester.draws(rerun, again.index):
+    if again and comparing.draws(tester, usual, again.index) != comparing.draws(
+        tester, rerun, again.index
+    ):
         message = "seeding again with the same seed does not repeat the run"
         return _add(tester, "seed_ignored", message, _SEED_ALL, again)
-    if found := tester.differ(base, usual):
+    if found := comparing.differ(tester, base, usual):
         message = "two instances with one seed differ, though each repeats itself"
         hint = "draw the env's constants in _set_seed, or give the constructor a seed"
         return _add(tester, "seed_ignored", message, hint, found, "warning")
@@ -68,10 +74,10 @@ def _varies(tester: EnvTester, steps: int) -> bool:
     opening = episode(Actions(), short)
     base = tester.opening(short)
     others = (episode(Actions(), short, salt) for salt in range(1, TRIES))
-    seeds = (tester.differ(base, other, reuse=True) for other in others)
+    seeds = (comparing.differ(tester, base, other, reuse=True) for other in others)
     if not (by_seed := next(filter(None, seeds), None)):
-        drawn = tester.draws(opening, short)
-        if any(drawn) and drawn == tester.draws(episode(Actions(), short, 1), short):
+        drawn = comparing.draws(tester, opening, short)
+        if any(drawn) and drawn == comparing.draws(tester, episode(Actions(), short, 1), short):
             message = "every seed gives the same random numbers"
             return _add(tester, "seed_ignored", message, "use the seed that _set_seed is given")
         return True
@@ -86,13 +92,13 @@ def _varies(tester: EnvTester, steps: int) -> bool:
     starts = []
     for i, frame in enumerate(tester.sound(successive, reuse=True)):
         starts += [frame] * frame.is_reset
-        differs = i >= len(base) and tester.compare(base[i % len(base)], frame)
+        differs = i >= len(base) and comparing.compare(tester, base[i % len(base)], frame)
         if differs and (by_seed.index or _rows_differ(starts)):
             return True
-    if not any(tester.compare(starts[0], frame) for frame in starts):
+    if not any(comparing.compare(tester, starts[0], frame) for frame in starts):
         message = "seeds differ, but under one seed every episode is the same"
         hint = "seed in _set_seed only, not in _reset"
-        drew = any(tester.draws(opening, short))
+        drew = any(comparing.draws(tester, opening, short))
         return _add(tester, "episodes_repeat", message, hint, None, "error" if drew else "warning")
     message = "starts are random, but always the same in every env of the batch"
     hint = "draw with the env axis in the shape, rather than draw once and expand"
@@ -123,9 +129,11 @@ def _keeps_apart(tester: EnvTester, usual: Script, base: list[Frame], steps: int
         finally:
             other.close()
 
-    if found := tester.differ(base, in_company):
+    if found := comparing.differ(tester, base, in_company):
         hint = "create it in __init__, not as a class attribute, a global or a default argument"
-        if tester.draws(usual, found.index) == tester.draws(in_company, found.index):
+        if comparing.draws(tester, usual, found.index) == comparing.draws(
+            tester, in_company, found.index
+        ):
             _add(tester, "shared_state", "it changes when another instance runs", hint, found)
         else:
             message = "instances draw from one generator, so each shifts the other's run"

@@ -11,6 +11,7 @@ from marlspec.checks.blame.frames import describe
 from marlspec.checks.blame.tape import ancestors
 from marlspec.checks.env.outputs import tour
 from marlspec.checks.env.specs import spec_problems
+from marlspec.checks.replay import locating
 from marlspec.checks.replay.factory import Sizes
 from marlspec.checks.replay.play import Play
 from marlspec.checks.replay.recorder import Fault, Watch
@@ -95,7 +96,7 @@ def _try(tester: EnvTester, sizes: Sizes, script: Script, play: Play | None = No
 def explained(tester: EnvTester, play: Play, script: Script, fault: Fault) -> Problem:
     """The fault with its line and, for a crash, the key that depends on that line."""
     problem, op = fault.problem, None
-    again, same = tester.replay(play, script, fault)
+    again, same = locating.replay(tester, play, script, fault)
     reference = tester.play(script, tester.factory.sizes, Watch(tape_until=max(fault.call, 2)))
     if same and play.calls and (same.value or problem.code == "crash"):
         suspects = [same.value] if same.value else again.tape.latest()
@@ -103,7 +104,7 @@ def explained(tester: EnvTester, play: Play, script: Script, fault: Fault) -> Pr
             op = finders.size_slip(suspects, reference.tape, _moved(tester, play))
         elif problem.code == "out_of_range" and same.value:
             op = finders.fixed_count(same.value, _moved(tester, play))
-    location = (op and op.location) or tester.locate(play, script, fault)
+    location = (op and op.location) or locating.locate(tester, play, script, fault)
     problem = replace(problem, location=location)
     if problem.code == "crash":
         outputs = reference.last.values if reference.calls and not reference.faults else {}

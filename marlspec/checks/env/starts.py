@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from marlspec.checks.agents.sizing import with_envs
+from marlspec.checks.replay import locating
 from marlspec.checks.replay.factory import Sizes, core
 from marlspec.checks.replay.play import Frame, Play
 from marlspec.checks.replay.recorder import Watch
@@ -39,7 +40,7 @@ def check_starts(tester: EnvTester) -> None:
             _check_own_draws(tester, play, states)
             return
         if play.calls:  # else the constructor takes no such batch
-            tester.add_faults(tester.play(script, sizes, Watch(outputs=True)), script)
+            locating.add_faults(tester, tester.play(script, sizes, Watch(outputs=True)), script)
             return
 
 

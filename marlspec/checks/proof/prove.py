@@ -27,6 +27,7 @@ from marlspec.checks.proof.tracing import (
     recipe,
     trace,
 )
+from marlspec.checks.replay import locating
 from marlspec.checks.replay.factory import EnvFactory, Target
 from marlspec.checks.replay.recorder import Watch
 from marlspec.checks.replay.specs import EnvSpecs
@@ -258,7 +259,7 @@ class Proof:
         if not play.faults or (error and (isinstance(error, SpecError) or self.user.meant(error))):
             return  # sound, or sizes that the constructor refuses
         if counts == self.usual:
-            self.tester.add_faults(play, script)
+            locating.add_faults(self.tester, play, script)
             raise SpecError(self.tester.found)
         found = explained(self.tester, play, script, play.faults[0])
         message = f"it {condition or 'depends on the sizes'}: with {where}, {found.message}"
