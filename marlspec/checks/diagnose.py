@@ -38,9 +38,10 @@ def check(target: Target, *, strict: bool = False, **options: Any) -> Report:
     Raises:
         SpecError: With every error found, or for a wrong call.
 
-    >>> from marlspec.examples import Swarm
-    >>> check(Swarm, kwargs={"horizon": 4}).problems
-    []
+    Examples:
+        >>> from marlspec.examples import Swarm
+        >>> check(Swarm, kwargs={"horizon": 4}).problems
+        []
     """
     return diagnose(target, **options).raise_errors(strict)
 

@@ -37,14 +37,17 @@ class Report:
 
     @property
     def errors(self) -> list[Problem]:
+        """The problems that fail a check."""
         return [problem for problem in self.problems if problem.severity == "error"]
 
     @property
     def warnings(self) -> list[Problem]:
+        """The problems that fail only a strict check."""
         return [problem for problem in self.problems if problem.severity == "warning"]
 
     @property
     def summary(self) -> str:
+        """One line that counts the problems and the checks."""
         counts = {"error": len(self.errors), "warning": len(self.warnings)}
         found = ", ".join(f"{n} {word}{'s' * (n != 1)}" for word, n in counts.items())
         found += ", shapes proved" * self.proved
@@ -67,7 +70,11 @@ class Report:
         return self
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as plain data that JSON can hold."""
+        """The report as plain data.
+
+        Returns:
+            A dict of its attributes, which JSON can hold.
+        """
         return asdict(self)
 
     def _fact_lines(self) -> list[str]:

@@ -35,7 +35,7 @@ def validated(env: EnvBase) -> EnvBase:
     Raises:
         SpecError: If `env` is not a TorchRL env.
 
-    Example:
+    Examples:
         >>> from torchrl.envs import PendulumEnv
         >>> validated(PendulumEnv()).rollout(3).batch_size
         torch.Size([3])

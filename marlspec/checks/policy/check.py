@@ -60,10 +60,12 @@ def check_policy(
     Raises:
         SpecError: With every error found, or for a wrong call.
 
-    >>> from marlspec.examples import Swarm
-    >>> critic, keys = nn.Linear(4, 1), Swarm.layout.keys("agents")
-    >>> check_policy(critic, Swarm.layout, in_keys=[keys.observation], out_keys=[keys.value]).errors
-    []
+    Examples:
+        >>> from marlspec.examples import Swarm
+        >>> critic, keys = nn.Linear(4, 1), Swarm.layout.keys("agents")
+        >>> reads, writes = [keys.observation], [keys.value]
+        >>> check_policy(critic, Swarm.layout, in_keys=reads, out_keys=writes).errors
+        []
     """
     ignored, name = known_codes(ignore), name_of(policy)
     if (in_keys is None) != (out_keys is None):

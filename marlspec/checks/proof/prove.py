@@ -60,9 +60,10 @@ def prove(target: Target, *, kwargs: Mapping[str, Any] | None = None) -> Report:
     Raises:
         SpecError: With sizes at which the env really fails, or for a wrong call.
 
-    >>> from marlspec.examples import Swarm
-    >>> prove(Swarm).proved
-    True
+    Examples:
+        >>> from marlspec.examples import Swarm
+        >>> prove(Swarm).proved
+        True
     """
     factory = EnvFactory(target, None, kwargs)
     report = Report(factory.name)
