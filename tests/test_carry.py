@@ -235,3 +235,23 @@ def test_an_axis_that_grows_runs_until_all_are_done():
     data = Trails().rollout(9, break_when_any_done=False, break_when_all_done=True)
     lengths = [step["next"][SEEN][:, 0].sum(-1).tolist() for step in data.unbind(-1)]
     assert lengths == [[2, 2], [3, 3], [3, 4], [3, 5], [3, 6]]
+
+
+def test_a_layout_set_after_building_is_refused():
+    env = Drift()
+    env.layout = env.layout.resize(horizon=2)
+    with pytest.raises(ms.SpecError, match="replaced after"):
+        env.reset()
+
+
+def test_collect_never_goes_on_from_an_observation_that_is_out_of_date():
+    env = Drift()
+    batches = env.collect(lambda td: td.update(push(env)), steps=2)
+    env.set_seed(0)
+    first = next(batches)
+    env.set_seed(0)
+    assert_same(next(batches), first)
+    env.state = {"x": torch.full((4, 3, 2), -50.0)}
+    with pytest.warns(UserWarning, match="starts with a reset"):
+        batch = next(batches)
+    torch.testing.assert_close(batch["next"][SEEN], batch[SEEN] + 0.1)

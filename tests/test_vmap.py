@@ -1,5 +1,7 @@
 """`VmapEnv`: hooks for one env, and messages in their author's terms."""
 
+import random
+
 import pytest
 import torch
 from games import SEEN, Drift
@@ -108,3 +110,18 @@ def test_what_vmap_cannot_do_is_named(move, words):
 def test_a_plain_bug_is_raised_as_it_is():
     with pytest.raises(RuntimeError, match="size of tensor"):
         type("Wrong", (One,), {"move": lambda self, x, push: x + torch.ones(7)})().reset()
+
+
+def test_a_draw_that_every_env_would_share_is_warned_of(recwarn):
+    class Noisy(One):
+        def move(self, x, push):
+            return x + torch.rand(())
+
+    class Shared(One):
+        def move(self, x, push):
+            return x + random.random()
+
+    Noisy().reset()
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"Shared\.transition varies"):
+        Shared().reset()

@@ -67,6 +67,9 @@ class Dynamics:
         """Expected and returned forms in the terms of the hooks' author, for a message."""
         return validator, values
 
+    def try_out(self, carry: Carry, actions: Values) -> None:
+        """Warn, in the preflight, of what only this kind of env can get wrong."""
+
     def check_loaded(self, carry: Carry) -> Carry:
         """A saved carry, ready to go on from, or a `SpecError` if its state does not fit."""
         return carry

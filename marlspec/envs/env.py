@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -41,6 +42,10 @@ def _checked_step(env: Env, tensordict: TensorDictBase) -> TensorDictBase:
 
 
 def _checked_reset(env: Env, tensordict: Any = None, **options: Any) -> TensorDictBase:
+    built_with = driver_of(env).plan.layout
+    if env.layout is not built_with and env.layout != built_with:
+        hint = "pass layout= or sizes to the constructor, or to super().__init__"
+        raise refusal("the layout was replaced after the env was built", hint, code="bad_argument")
     if driver_of(env).untried:
         preflight(env, options)
     return driver_of(env).reset(env, tensordict, options)
@@ -75,8 +80,8 @@ def batches(
     while not isinstance(env, Env) and isinstance(getattr(env, "base_env", None), EnvBase):
         env = env.base_env
 
-    def episode() -> Any:
-        return driver_of(env).carry.episode if isinstance(env, Env) else None
+    def carry() -> Any:
+        return driver_of(env).carry if isinstance(env, Env) else None
 
     while True:
         with torch.no_grad(), set_exploration_type(exploration_type() or ExplorationType.RANDOM):
@@ -87,10 +92,16 @@ def batches(
             else:
                 start = outer.reset() if last is None else outer.maybe_reset(outer.step_mdp(last))
                 batch = run_nonstop(outer, steps, rollout_policy(outer, policy, False), start)
-        last, before = batch[..., -1].clone(), episode()
+        last, before = batch[..., -1].clone(), carry()
         yield batch
-        if episode() is not before:  # the env has moved on from `last`
+        if (now := carry()) is not before:  # `last` no longer shows what the env holds
             last = None
+            if now.episode is before.episode and now.state is not before.state:
+                warnings.warn(
+                    "env.state was set between two batches, so the next starts with a reset, "
+                    "which keeps only what restart() does.",
+                    stacklevel=2,
+                )
 
 
 def _keeps_the_loop(cls: type[Env]) -> bool:
@@ -321,7 +332,7 @@ class Env(HookedEnv):
 
         As in a `Collector`, the policy runs without gradients, and explores unless an
         exploration type is set. Changes to its weights take effect in the next batch. If the env
-        is used between two batches, say for an evaluation, the next one starts with a reset.
+        is played, seeded or loaded between two batches, the next one starts with a reset.
 
         Args:
             policy: A TorchRL policy; by default, random legal actions.

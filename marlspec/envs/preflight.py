@@ -8,7 +8,7 @@ import itertools
 import random
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -19,13 +19,18 @@ from marlspec.envs.drivers.eager import driver_of
 from marlspec.problems import Problem, SpecError
 
 
+def keeping_torch_state() -> AbstractContextManager[None]:
+    """Leave torch's default generators as they were."""
+    in_use = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    return torch.random.fork_rng(in_use)
+
+
 @contextmanager
 def keeping_random_state() -> Iterator[None]:
     """Leave the global generators of torch, NumPy and Python as they were."""
     python, numpy = random.getstate(), np.random.get_state()
-    in_use = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:
-        with torch.random.fork_rng(in_use):
+        with keeping_torch_state():
             yield
     finally:
         random.setstate(python)
@@ -60,7 +65,10 @@ def _try_copy_and_twin(env: Any, reset_options: dict[str, Any]) -> None:
 def _try(env: Any, reset_options: dict[str, Any]) -> None:
     driver_of(env).untried = False
     with torch.no_grad():
-        env._step(env.rand_action(env._reset(None, **reset_options)))
+        data, driver = env.rand_action(env._reset(None, **reset_options)), driver_of(env)
+        env._step(data)
+        actions = driver.plan.action_tree.read(data, {})
+        driver.dynamics(env, driver.plan).try_out(driver.carry, actions)
 
 
 def _try_twin(env: Any) -> None:

@@ -39,7 +39,7 @@ class GraphCalls(LastCall):
         if func in (Tensor.__bool__, *_READS_A_NUMBER, *_LEAVES_TORCH):
             raise RuntimeError("a tensor's values are read")
         if kwargs.get("generator") is not None:
-            raise RuntimeError("it draws from a torch.Generator; the env seeds the default one")
+            raise RuntimeError("it draws from a torch.Generator of its own")
 
 
 def untraceable(error: Exception, function: Any, context: str) -> SpecError:
@@ -56,8 +56,11 @@ def untraceable(error: Exception, function: Any, context: str) -> SpecError:
         message, hint = "a tensor goes through NumPy", "use torch's functions"
     else:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        message = f"this line needs plain tensors: {cause[:200]}"
-        hint = "keep shapes fixed and write out of place: use torch.where, index_put or scatter"
+        message = f"this line needs plain tensors: {cause.split('. ')[0]}"
+        hint = (
+            "keep shapes fixed, write out of place with torch.where, index_put or scatter, "
+            "and draw with torch.rand and its kin from the default generator"
+        )
     return SpecError([Problem("untraceable", message, None, hint, "error", location, context)])
 
 

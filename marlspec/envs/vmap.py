@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from marlspec.envs.core import Carry
 from marlspec.envs.dynamics import Raw
 from marlspec.envs.episodes import Values
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.gate import Gate
 from marlspec.envs.hooks import HookDynamics
+from marlspec.envs.packing.dicts import own
+from marlspec.envs.preflight import keeping_torch_state
 from marlspec.envs.untraceable import LastCall, untraceable
 from marlspec.problems import Key
 from marlspec.validation.rules import TERMINATED, TRUNCATED
@@ -54,6 +58,29 @@ class VmapDynamics(HookDynamics):
         optional = validator.leaves.keys() - set(validator.required)
         first = _first_env(values, len(self.plan.layout.batch_size))
         return Validator(leaves, (), validator.device, optional), first
+
+    def try_out(self, carry: Carry, actions: Values) -> None:
+        """A hook runs once for all envs, so they share any number that torch did not draw."""
+        if self.plan.layout.batch_size.numel() == 1:
+            return
+        gate = Gate(self, carry.steps)
+        calls: dict[str, Callable[[], Any]] = {
+            "initial": lambda: self.initial(gate),
+            "transition": lambda: self.transition(gate, own(carry.state), own(actions)),
+            "observe": lambda: self.observe(gate, own(carry.state)),
+        }
+        for name, call in calls.items():
+            with keeping_torch_state():
+                first = call()
+            try:
+                torch.testing.assert_close(first, call(), equal_nan=True)
+            except AssertionError:
+                warnings.warn(
+                    f"{type(self.env).__name__}.{name} varies in a way that torch's default "
+                    "generator does not explain. Under vmap, every env gets the same such value. "
+                    "Draw with torch.rand and its kin, and keep what changes in the state.",
+                    stacklevel=2,
+                )
 
     def _mapped(self, name: str, hook: Hook, *inputs: Values) -> tuple[Raw, ...]:
         rank = len(self.plan.layout.batch_size)

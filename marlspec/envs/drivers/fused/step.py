@@ -185,7 +185,7 @@ class RolloutStep:
         for key, value in results[0].items():
             if not torch.allclose(value, results[1][key], 1e-3, 1e-4, equal_nan=True):
                 message = f"{dotted(key[1:])} depends on something that changes in Python at each"
-                hint = f"look for a clock, an iterator or a generator; {_KEEP_IN_TENSORS}"
+                hint = "look in the policy and the hooks for a clock, an iterator or a generator"
                 raise refusal(f"{message} step", hint, code="untraceable")
 
 
