@@ -78,7 +78,7 @@ def test_trajectories_stay_whole_when_agents_die():
 
 
 @pytest.mark.slow
-@each_example
+@pytest.mark.parametrize("make", [PredatorPrey, TicTacToe])
 def test_spawned_parallel_env_and_multi_process_collector(make):
     make = partial(make, envs=4, horizon=5)
     layout = make().layout

@@ -24,7 +24,9 @@ def check_endings(tester: EnvTester) -> None:
     if not tester.episodes:
         raise Skip(f"no episode ended within {tester.steps} steps")
     tester.every_row()
-    _check_time_limit(tester)
+    flags = {leaf.key for leaf in tester.specs.of("flag")}
+    if not any(known.key in flags and known.severity == "error" for known in tester.found):
+        _check_time_limit(tester)  # on wrong flags it would only echo that error
     if tester.steers and not tester.resets_itself:
         _check_last_observation(tester)
 
