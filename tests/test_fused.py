@@ -397,3 +397,13 @@ def test_an_mlp_that_is_split_by_rows_gives_the_same_actions(activation, monkeyp
     network = nn.Sequential(nn.Linear(2, 16), activation, nn.Linear(16, 2), nn.Tanh())
     policy = TensorDictModule(network, [SEEN], [ACTION])
     assert_close(rollout(fused(Still(), policy), policy, 2), rollout(Still(), policy, 2))
+
+
+def test_inductor_is_left_as_it_was():
+    from torch._inductor.codegen.cpp import TilingSelect
+
+    usual = TilingSelect.select_tiling
+    with pytest.raises(KeyError), cpu_tuning.vectors_only_where_full():
+        assert TilingSelect.select_tiling is not usual
+        raise KeyError
+    assert TilingSelect.select_tiling is usual

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
@@ -11,7 +14,8 @@ from torch.fx import GraphModule, Node
 
 aten = torch.ops.aten
 
-NARROW, WIDE = 8, 32  # lengths of a last axis
+NARROW, VECTOR = 8, 16  # lengths of a last axis
+VECTOR_LOOP_ELEMENTS = 2048
 BLOCK_ELEMENTS, MOST_BLOCKS = 2**16, 16
 
 # The rational function that Eigen and XLA use, highest power first.
@@ -42,12 +46,31 @@ def tiny_addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float
 DECOMPOSITIONS: dict[Any, Any] = {aten.addmm.default: tiny_addmm, aten.tanh.default: quick_tanh}
 
 
-def settings(module: GraphModule) -> dict[str, Any]:
-    """A C++ caller, and vectors only if some tensor's last axis can fill one."""
-    values = (node.meta.get("val") for node in module.graph.nodes)
-    floats = (x for x in values if isinstance(x, Tensor) and x.ndim > 1 and x.is_floating_point())
-    wide = any(x.shape[-1] >= WIDE for x in floats)
-    return {"cpp_wrapper": True, "cpp.simdlen": None if wide else 1}
+@contextmanager
+def vectors_only_where_full() -> Iterator[None]:
+    """While compiling, leave a loop scalar unless its innermost axis is long enough.
+
+    Inductor vectorises every loop or none. Across the short last axes of envs, such as x and y,
+    it gathers and transposes, which costs more than it gains; a policy's layers need the vectors.
+    """
+    from torch._inductor.codegen.cpp import TilingSelect
+
+    usual = TilingSelect.select_tiling
+
+    def select_tiling(self: Any, functions: Any, sizes: Any) -> Any:
+        factors, axes, *rest = usual(self, functions, sizes)
+        kept, reduced = max(sizes, key=lambda size: len(size[1]))
+        lengths = (*kept, *reduced)
+        is_full = len(axes) == 1 and axes[0] % len(lengths) == len(lengths) - 1
+        is_full = is_full and (lengths[-1] % VECTOR == 0 or lengths[-1] >= 4 * VECTOR)
+        pays = is_full and math.prod(lengths) >= VECTOR_LOOP_ELEMENTS
+        return (factors, axes, *rest) if pays else ([], [], *rest)
+
+    TilingSelect.select_tiling = select_tiling  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        TilingSelect.select_tiling = usual  # type: ignore[method-assign]
 
 
 def split_rows(module: GraphModule) -> None:
@@ -58,7 +81,8 @@ def split_rows(module: GraphModule) -> None:
             continue
         done.update(chain)
         layers = [node.meta["val"] for node in chain if node.target is aten.addmm.default]
-        blocks = min(max(x.numel() for x in layers) // BLOCK_ELEMENTS, MOST_BLOCKS)
+        blocks = min(max(x.numel() for x in layers) // VECTOR_LOOP_ELEMENTS = 2048
+BLOCK_ELEMENTS, MOST_BLOCKS)
         if blocks < 4:
             continue
         rows, results = len(layers[0]), []

@@ -105,12 +105,12 @@ def compile_graph(
         ]
     on_cpu = device.type == "cpu"
     module = make_fx(function, cpu_tuning.DECOMPOSITIONS if on_cpu else {}, "symbolic")(*fakes)
-    with tracing(TracingContext(mode)):
+    with tracing(TracingContext(mode)), cpu_tuning.vectors_only_where_full():
         if backend != "inductor":
             return lookup_backend(backend)(module, fakes)  # type: ignore[return-value]
         settings = torch._inductor.list_mode_options(options.get("mode", "default"))
         settings = settings | {"triton.cudagraphs": False}  # the caller replays whole chunks
-        settings |= {"size_asserts": False} | (cpu_tuning.settings(module) if on_cpu else {})
+        settings |= {"size_asserts": False, "cpp_wrapper": on_cpu}
         return torch._inductor.compile(module, fakes, settings | options.get("options", {}))  # type: ignore[no-any-return]
 
 
