@@ -81,8 +81,7 @@ def split_rows(module: GraphModule) -> None:
             continue
         done.update(chain)
         layers = [node.meta["val"] for node in chain if node.target is aten.addmm.default]
-        blocks = min(max(x.numel() for x in layers) // VECTOR_LOOP_ELEMENTS = 2048
-BLOCK_ELEMENTS, MOST_BLOCKS)
+        blocks = min(max(x.numel() for x in layers) // BLOCK_ELEMENTS, MOST_BLOCKS)
         if blocks < 4:
             continue
         rows, results = len(layers[0]), []
