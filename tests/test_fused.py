@@ -407,3 +407,10 @@ def test_inductor_is_left_as_it_was():
         assert TilingSelect.select_tiling is not usual
         raise KeyError
     assert TilingSelect.select_tiling is usual
+
+
+def test_one_sample_has_the_weights_and_never_draws_a_zero():
+    weights = torch.tensor([0.0, 0.2, 0.8, 0.0])
+    drawn = cpu_tuning.one_sample(weights.expand(20_000, 4), 1).flatten()
+    shares = drawn.bincount(minlength=4) / 20_000
+    torch.testing.assert_close(shares, weights, rtol=0.05, atol=0)

@@ -43,7 +43,26 @@ def tiny_addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float
     return sum((a[:, i : i + 1] * b[i] for i in range(len(b))), bias)
 
 
-DECOMPOSITIONS: dict[Any, Any] = {aten.addmm.default: tiny_addmm, aten.tanh.default: quick_tanh}
+def one_sample(weights: Tensor, count: int, replacement: bool = False, **options: Any) -> Any:
+    """`multinomial` as a race of exponential draws, since the C++ caller cannot call torch's."""
+    if count != 1:
+        return NotImplemented
+    times = -torch.rand(weights.shape, device=weights.device).clamp(min=1e-30).log()
+    return (weights / times).argmax(-1, keepdim=True)
+
+
+DECOMPOSITIONS: dict[Any, Any] = {
+    aten.multinomial.default: one_sample,
+    aten.addmm.default: tiny_addmm,
+    aten.tanh.default: quick_tanh,
+}
+
+
+def settings(module: GraphModule) -> dict[str, Any]:
+    """A C++ caller, and no vector code at all if every tensor is small."""
+    values = (node.meta.get("val") for node in module.graph.nodes)
+    large = any(isinstance(x, Tensor) and x.numel() >= 4 * VECTOR_LOOP_ELEMENTS for x in values)
+    return {"cpp_wrapper": True, "cpp.simdlen": None if large else 1}
 
 
 @contextmanager

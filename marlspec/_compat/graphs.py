@@ -110,7 +110,7 @@ def compile_graph(
             return lookup_backend(backend)(module, fakes)  # type: ignore[return-value]
         settings = torch._inductor.list_mode_options(options.get("mode", "default"))
         settings = settings | {"triton.cudagraphs": False}  # the caller replays whole chunks
-        settings |= {"size_asserts": False, "cpp_wrapper": on_cpu}
+        settings |= {"size_asserts": False} | (cpu_tuning.settings(module) if on_cpu else {})
         return torch._inductor.compile(module, fakes, settings | options.get("options", {}))  # type: ignore[no-any-return]
 
 

@@ -17,7 +17,7 @@ from marlspec.envs.drivers.fused.step import FAULTY, Named, RolloutStep
 from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
 
 # More steps to a graph spread the cost of a call, and take longer to compile.
-MOST_STEPS, MOST_NODES, MOST_ELEMENTS = 10, 2000, 2**20
+MOST_STEPS, MOST_NODES, MOST_ELEMENTS = 8, 2000, 2**20
 HUGE_BYTES = 2**22
 _NEVER_SET = [("data", *flag) for flag in (DONE, TERMINATED, TRUNCATED)]  # on a step's input side
 
