@@ -102,16 +102,16 @@ class VmapDynamics(HookDynamics):
         keys = [list(part) for part in inputs]
         results: list[Raw] = []
 
-        def one_env(env: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        def one_env(*tensors: Tensor) -> tuple[Tensor, ...]:
             given = iter(tensors)
             results.extend(hook(*({key: next(given) for key in part} for part in keys)))
-            return env, *(v for part in results for v in part.values() if isinstance(v, Tensor))
+            return tuple(v for part in results for v in part.values() if isinstance(v, Tensor))
 
         mapped = one_env
         for _ in self.plan.layout.batch_size:
             mapped = torch.vmap(mapped, randomness="different")
-        tensors = (value for part in inputs for value in part.values())
-        outputs = iter(mapped(self.plan.episodes.false, *tensors)[1:])
+        tensors = [value for part in inputs for value in part.values()]
+        outputs = iter(mapped(*tensors or [self.plan.episodes.false]))  # an input gives the count
         return tuple(
             {key: next(outputs) if isinstance(v, Tensor) else v for key, v in part.items()}
             for part in results
