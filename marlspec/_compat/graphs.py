@@ -17,13 +17,12 @@ from marlspec._compat import cpu_tuning
 @contextmanager
 def _as_compiling() -> Iterator[None]:
     """As under `torch.compile`, libraries then leave out checks that read a tensor's values."""
-    compiling, validating = torch.compiler._is_compiling_flag, Distribution._validate_args
-    torch.compiler._is_compiling_flag = True
+    validating = Distribution._validate_args
     Distribution.set_default_validate_args(False)
     try:
-        yield
+        with torch.compiler._compile_session_context():
+            yield
     finally:
-        torch.compiler._is_compiling_flag = compiling
         Distribution.set_default_validate_args(validating)
 
 
