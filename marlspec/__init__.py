@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from marlspec.checks.policy.check import check_policy
     from marlspec.checks.proof.prove import prove
     from marlspec.checks.report import Report
-    from marlspec.checks.validated import validated
     from marlspec.envs.env import Env
     from marlspec.envs.functional import FunctionalEnv
     from marlspec.envs.hooks import Step
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from marlspec.layout.layout import Layout
     from marlspec.problems import Problem, SpecError
     from marlspec.sequences.plan import SequencePlan
+    from marlspec.validation.validated import validated
 
 __version__ = "0.2.0"
 
@@ -51,7 +51,7 @@ _MODULES = {
     "checks.policy.check": ("check_policy",),
     "checks.proof.prove": ("prove",),
     "checks.report": ("Report",),
-    "checks.validated": ("validated",),
+    "validation.validated": ("validated",),
     "envs.env": ("Env",),
     "envs.functional": ("FunctionalEnv",),
     "envs.hooks": ("Step",),

@@ -10,13 +10,16 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent
 _STANDARD = Path(sysconfig.get_path("stdlib")).resolve()
-_LIBRARIES = ("torch", "torchrl", "tensordict", "numpy", "IPython")
+# Each library, with the folder in it that holds no game. PettingZoo's games count as a user's.
+_LIBRARIES = dict.fromkeys(("torch", "torchrl", "tensordict", "numpy", "IPython", "gymnasium"), "")
+_LIBRARIES["pettingzoo"] = "utils"
 
 
 @functools.cache
 def _library_folders() -> list[Path]:
     specs = filter(None, map(importlib.util.find_spec, _LIBRARIES))
-    return [_PACKAGE, *(Path(spec.origin or "").resolve().parent for spec in specs)]
+    folders = (Path(spec.origin or "").resolve().parent / _LIBRARIES[spec.name] for spec in specs)
+    return [_PACKAGE, *folders]
 
 
 @functools.cache
@@ -27,10 +30,14 @@ def owner(file: str) -> str:
         return "user"
     if path.is_relative_to(_PACKAGE / "checks"):
         return "checker"
-    standard = path.is_relative_to(_STANDARD) and "site-packages" not in path.parts
+    standard = path.is_relative_to(_STANDARD) and not is_installed(file)
     generated = file.startswith(("<frozen", "<string>", "<lambda>"))
     inside = any(map(path.is_relative_to, _library_folders()))
     return "library" if standard or generated or inside else "user"
+
+
+def is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def user_frames(error: BaseException) -> list[traceback.FrameSummary]:

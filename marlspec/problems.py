@@ -127,6 +127,12 @@ def refusal(message: str, hint: str, key: Key | None = None, code: str = "bad_la
     return SpecError([Problem(code, message, key, hint)])
 
 
+def describe(error: BaseException) -> str:
+    """An exception in one short line."""
+    text = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {text[:300]}".removesuffix(": ")
+
+
 def dotted(key: Key) -> str:
     return ".".join(map(str, key))
 

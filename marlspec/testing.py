@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from marlspec._extras import require
-from marlspec.checks.diagnose import CHECKS, runner_for
+from marlspec.checks.diagnose import CHECKS, diagnose
 from marlspec.checks.report import Report
-from marlspec.checks.runner import Runner
 from marlspec.checks.snapshot import compare
 from marlspec.checks.targets import layout_of, policy_of
 from marlspec.layout.layout import Layout
@@ -24,11 +23,11 @@ pytest: Any = require("pytest", "test")
 class EnvTests:
     """An env's checks as tests. Subclass it under a name that starts with `Test`, and set `env`.
 
-    There is one test for each check, and each is charged the time of its own. The attributes
-    not listed here are the arguments of `marlspec.diagnose`.
+    There is one test for each check. The first to run plays them all, and each then gives its own
+    check's verdict. The attributes not listed here are the arguments of `marlspec.diagnose`.
 
     Attributes:
-        env: Any TorchRL env, as an instance, a class or a factory.
+        env: A TorchRL, PettingZoo or Gymnasium env, as an instance, a class or a factory.
         policy: A policy, or a class or function that builds one from no arguments.
         snapshot: A layout file, relative to the test's own, that the env must still match.
         strict: Whether warnings fail too.
@@ -42,24 +41,23 @@ class EnvTests:
     ignore: Collection[str] = ()
     strict = False
     seed = 0
-    steps = 200
+    steps: int | None = None
     promises: Collection[str] = ()
     seconds: float | None = None
+    only: Collection[str] | None = None
 
     @classmethod
     @functools.cache
-    def _check_runner(cls) -> Runner:
+    def _report(cls) -> Report:
         if cls.env is None:
             pytest.fail(f"set {cls.__name__}.env to an env, a class or a factory", pytrace=False)
-        options = {
-            name: getattr(cls, name)
-            for name in ("sizes", "kwargs", "ignore", "seed", "steps", "promises", "seconds")
-        }
-        return runner_for(cls.env, policy=policy_of(cls.policy), **options)
+        names = ("sizes", "kwargs", "ignore", "seed", "steps", "promises", "seconds", "only")
+        options = {name: getattr(cls, name) for name in names}
+        return diagnose(cls.env, policy=policy_of(cls.policy), **options)
 
     def _assert_passes(self, check: str, report: Report | None = None) -> None:
         own = report is not None
-        report = report or self._check_runner().run(until=check)
+        report = report or self._report()
         problems = [p for p in report.problems if own or p.check == check]
         if failures := [p for p in problems if self.strict or p.severity == "error"]:
             pytest.fail("\n".join(f"[{p.code}] {p}" for p in failures), pytrace=False)
@@ -68,7 +66,7 @@ class EnvTests:
         if check not in report.ran:
             pytest.skip(report.skipped.get(check, "it does not apply to what is set"))
         for name, reason in report.skipped.items():
-            if name.startswith((f"{check} ", f"{check}:")):
+            if name.startswith(f"{check} "):
                 warnings.warn(f"not run: {name}: {reason}", stacklevel=2)
 
     def test_snapshot(self) -> None:
@@ -97,6 +95,5 @@ def _test_of(check: str) -> Callable[[EnvTests], None]:
     return test
 
 
-# In the checks' own order, so that each test runs one more check and is charged its time.
 for _check in CHECKS:
     setattr(EnvTests, f"test_{_check.name}", _test_of(_check.name))

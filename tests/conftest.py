@@ -2,6 +2,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from marlspec.checks import runner
+
+runner.RAISES_OWN_FAILURES = True
 torch.set_num_threads(1)
 settings.register_profile(
     "seeded",

@@ -10,17 +10,17 @@ from cases.expected import expected
 from games import Drift
 
 import marlspec as ms
-from marlspec.checks.diagnose import runner_for
+from marlspec.checks.diagnose import CHECKS
 from marlspec.examples import PredatorPrey
 
 OF_THE_ENV_AXIS = ("independence", "resets", "seeding", "starts", "endings", "proof")
+OF_THE_ENV_AXIS += ("long_play",)
 
 
 def agent_report(target, sizes=None, promises=(), steps=12):
     """The checks of the agent axis alone, which is quicker."""
-    runner = runner_for(target, sizes, None, None, 0, steps, (), promises, None)
-    runner.pending = [check for check in runner.pending if check.name not in OF_THE_ENV_AXIS]
-    return runner.run()
+    only = [check.name for check in CHECKS if check.name not in OF_THE_ENV_AXIS]
+    return ms.diagnose(target, sizes=sizes, steps=steps, promises=promises, only=only)
 
 
 def forage_report(name, **options):

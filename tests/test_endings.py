@@ -18,12 +18,17 @@ from torchrl.data import (
 )
 from torchrl.envs import EnvBase
 
-from marlspec.checks.diagnose import runner_for
+import marlspec as ms
+from marlspec.checks.diagnose import CHECKS
 
 
-def found(target, until, sizes=None):
-    """The problems, with the checks after `until` left out."""
-    report = runner_for(target, sizes, None, None, 0, 200, (), (), None).run(until)
+def up_to(last):
+    names = [check.name for check in CHECKS]
+    return names[: names.index(last) + 1]
+
+
+def found(target, last):
+    report = ms.diagnose(target, only=up_to(last))
     return [(problem.code, problem.severity) for problem in report.problems]
 
 
@@ -187,6 +192,6 @@ class HandsOutItsState(Plain):
 )
 def test_a_fault_gets_its_line(env, code, line):
     sizes = None if env is Prices else {"num_envs": 4, "n_agents": 3}
-    runner = runner_for(env, sizes, None, None, 0, 6, (), (), None)
-    (problem,) = runner.run("resets" if env is Prices else "sizes").problems
+    only = up_to("resets" if env is Prices else "sizes")
+    (problem,) = ms.diagnose(env, sizes=sizes, steps=6, only=only).problems
     assert problem.code == code and line in linecache.getline(*problem.location)

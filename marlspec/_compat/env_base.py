@@ -111,6 +111,13 @@ def tap(env: EnvBase, method: str, wrapper: Callable[..., Any]) -> None:
     vars(env)[method] = partial(wrapper, getattr(env, method))
 
 
+def untap(env: EnvBase, method: str) -> None:
+    """Undo the last `tap`."""
+    original = vars(env).pop(method).args[0]
+    if getattr(env, method) != original:  # the instance had one of its own
+        vars(env)[method] = original
+
+
 def complete_flags(env: EnvBase, output: TensorDictBase) -> None:
     """Fill in the flags that `_step` left out, as `step` does."""
     env._complete_done(env.full_done_spec, output)
@@ -120,9 +127,12 @@ def may_start_done(env: EnvBase) -> bool:
     return bool(env._allow_done_after_reset)
 
 
+MODULE_TABLES = ("_buffers", "_parameters", "_modules")
+
+
 def module_tables(env: EnvBase) -> list[dict[str, Any]]:
     """Every dict in which a module keeps attributes."""
-    return [vars(env), env._buffers, env._parameters, env._modules]
+    return [vars(env), *(vars(env)[name] for name in MODULE_TABLES)]
 
 
 def own_attributes(env: EnvBase) -> dict[str, Any]:
@@ -164,7 +174,7 @@ def stand_in(env: EnvBase, batch_size: Any, replaced: dict[str, Any]) -> Any:
     """A shallow copy of an env with another batch size, its specs left as they are."""
     double = object.__new__(type(env))
     vars(double).update(vars(env), _batch_size=batch_size, is_closed=True)
-    for table in ("_buffers", "_parameters", "_modules"):
+    for table in MODULE_TABLES:
         vars(double)[table] = {k: v for k, v in vars(env)[table].items() if k not in replaced}
     vars(double).update(replaced)
     return double

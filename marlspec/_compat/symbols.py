@@ -71,8 +71,10 @@ def symbolic(hints: Mapping[str, int], on_guard: Callable[[Any], None]) -> Itera
     shapes.guards = _Guards(lambda condition: on_guard(condition.xreplace(names)))
     log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints each failure it raises
     was_disabled, log.disabled = log.disabled, True
+    mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+    mode.cache_enabled = False  # with symbols, filing a result takes longer than working it out
     try:
-        with FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True), _RefusingNumpy():
+        with mode, _RefusingNumpy():
             yield sizes
     finally:
         log.disabled = was_disabled

@@ -4,13 +4,33 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+
+class _Schema(NamedTuple):
+    name: str
+    defaults: dict[str, Any]
+    written: list[str]
+    is_pointwise: bool
+    is_random: bool
+
+
+@cache  # reading it takes longer than most operations do
+def _schema(operator: Any) -> _Schema:
+    declared = operator._schema.arguments
+    return _Schema(
+        operator.overloadpacket.__name__,
+        {argument.name: argument.default_value for argument in declared},
+        [x.name for x in declared if x.alias_info and x.alias_info.is_write],
+        torch.Tag.pointwise in operator.tags,
+        torch.Tag.nondeterministic_seeded in operator.tags,
+    )
 
 
 class Operation:
@@ -24,25 +44,22 @@ class Operation:
 
     @property
     def name(self) -> str:
-        return str(self._operator.overloadpacket.__name__)
+        return _schema(self._operator).name
 
     @property
     def arguments(self) -> dict[str, Any]:
         """By name, with defaults filled in."""
-        declared = self._operator._schema.arguments
-        given = dict(zip((a.name for a in declared), self._args)) | self._kwargs
-        return {a.name: given.get(a.name, a.default_value) for a in declared}
+        defaults = _schema(self._operator).defaults
+        return defaults | dict(zip(defaults, self._args)) | self._kwargs
 
     @property
     def inputs(self) -> list[Tensor]:
-        return tensors_in((self._args, self._kwargs))
+        return tensors_in([*self._args, *self._kwargs.values()])
 
     @property
     def written(self) -> list[Tensor]:
         """The inputs that it changes in place."""
-        declared = self._operator._schema.arguments
-        names = [a.name for a in declared if a.alias_info and a.alias_info.is_write]
-        return tensors_in([self.arguments[name] for name in names])
+        return tensors_in([self.arguments[name] for name in _schema(self._operator).written])
 
     @property
     def numbers(self) -> list[float]:
@@ -50,11 +67,11 @@ class Operation:
 
     @property
     def is_pointwise(self) -> bool:
-        return torch.Tag.pointwise in self._operator.tags
+        return _schema(self._operator).is_pointwise
 
     @property
     def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in self._operator.tags
+        return _schema(self._operator).is_random
 
     @property
     def reads_scalar(self) -> bool:
@@ -78,7 +95,10 @@ class Watching(TorchDispatchMode):
 
 
 def tensors_in(nested: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+    """Operators take and give tensors alone, or in lists and tuples."""
+    if isinstance(nested, list | tuple):
+        return [tensor for item in nested for tensor in tensors_in(item)]
+    return [nested] if isinstance(nested, Tensor) else []
 
 
 def storage_id(tensor: Tensor) -> int:

@@ -20,8 +20,13 @@ agents_scrambled agents_misrouted agents_collapsed agent_left_out pair_transpose
 stale_output mask_mismatch dead_agent_acts dead_agent_earns dead_agent_seen
 batch_collapsed samples_mixed mask_ignored memory_not_carried memory_not_cleared agents_as_time
 broken_protocol order_dependent
-bad_plan breaking_change layout_changed
+bad_plan breaking_change layout_changed checker_failed
 """.split()  # noqa: SIM905
+SHAPES = (
+    *("missing_env_axis", "missing_agent_axis", "swapped_axes", "missing_trailing_one"),
+    *("extra_axis", "wrong_shape", "size_dependent"),
+)
+OWNERSHIP = ("input_mutated", "output_overwritten")
 
 
 def known_codes(codes: Collection[str] | str) -> set[str]:

@@ -2,33 +2,81 @@
 
 from __future__ import annotations
 
-import importlib
 import math
-import pkgutil
 from collections.abc import Callable, Collection, Mapping
+from contextlib import closing
 from numbers import Real
 from typing import Any
 
-from marlspec.checks import env
-from marlspec.checks.codes import known_codes
-from marlspec.checks.facts import known_promises
-from marlspec.checks.replay.factory import EnvFactory, Target
-from marlspec.checks.replay.tester import EnvTester
-from marlspec.checks.report import Report
-from marlspec.checks.runner import Runner, in_order
-from marlspec.problems import refusal
-
-CHECKS = in_order(
-    importlib.import_module(f"{env.__name__}.{module.name}").CHECK
-    for module in pkgutil.iter_modules(env.__path__)
+from marlspec.checks import (
+    actions,
+    alike,
+    axes,
+    deaths,
+    endings,
+    independence,
+    long_play,
+    masks,
+    outputs,
+    ownership,
+    promises,
+    protocol,
+    resets,
+    routing,
+    sampled_facts,
+    seeding,
+    sizes,
+    specs,
+    starts,
+    tables,
+    timing,
 )
+from marlspec.checks.codes import known_codes
+from marlspec.checks.facts import MEANINGS, fact_in, known_promises
+from marlspec.checks.plays.factory import EnvFactory, Target
+from marlspec.checks.plays.tester import EnvTester, Options
+from marlspec.checks.policy import check as policy
+from marlspec.checks.proof import prove
+from marlspec.checks.report import Report
+from marlspec.checks.runner import run_checks
+from marlspec.envs.preflight import keeping_random_state
+from marlspec.problems import did_you_mean, refusal
+
+# The cheapest and most telling come first, and a check that finds a cause before those that would
+# find its echoes.
+CHECKS = [
+    specs.CHECK,
+    outputs.CHECK,
+    ownership.CHECK,
+    sizes.CHECK,
+    starts.CHECK,
+    independence.CHECK,
+    protocol.PETTINGZOO,
+    protocol.GYMNASIUM,
+    resets.CHECK,
+    seeding.CHECK,
+    endings.CHECK,
+    actions.CHECK,
+    axes.CHECK,
+    routing.CHECK,
+    tables.CHECK,
+    timing.CHECK,
+    masks.CHECK,
+    deaths.CHECK,
+    sampled_facts.CHECK,
+    alike.CHECK,
+    prove.CHECK,
+    policy.CHECK,
+    long_play.CHECK,
+    promises.CHECK,
+]
 
 
 def check(target: Target, *, strict: bool = False, **options: Any) -> Report:
     """`diagnose`, as a test.
 
     Args:
-        target: Any TorchRL or PettingZoo env, as an instance, a class or a factory.
+        target: A TorchRL, PettingZoo or Gymnasium env, as an instance, a class or a factory.
         strict: Whether warnings fail too.
         **options: Those of `diagnose`.
 
@@ -53,26 +101,29 @@ def diagnose(
     kwargs: Mapping[str, Any] | None = None,
     policy: Any = None,
     seed: int = 0,
-    steps: int = 200,
+    steps: int | None = None,
     ignore: Collection[str] | str = (),
     progress: Callable[[str], object] = lambda name: None,
     promises: Collection[str] | str = (),
     seconds: float | None = None,
+    only: Collection[str] | str | None = None,
 ) -> Report:
     """Look for faults in an env, and find out the facts of its game.
 
     Args:
-        target: Any TorchRL or PettingZoo env, as an instance, a class or a factory.
+        target: A TorchRL, PettingZoo or Gymnasium env, as an instance, a class or a factory.
         sizes: The constructor's keywords that may be varied, at your own values.
         kwargs: The constructor's other keywords.
         policy: A policy to check against the env.
-        seed: The same seed gives the same report, unless a time budget cuts it short.
-        steps: The most steps of one episode.
+        seed: The same seed gives the same report, unless time cuts it short.
+        steps: The most steps of one episode. By default that is 200, and more in long play.
         ignore: Codes of problems to leave out.
         progress: A function that is told each check's name as it starts.
         promises: Facts that must hold, such as `"alike"` or `"alike:prey"`. They add to the
             `promises` of an `ms.Env`.
-        seconds: A time budget. The checks that do not fit in it are listed as skipped.
+        seconds: A time budget. Every check gets a small play first, and long play gets what is
+            left. What does not fit is listed as skipped.
+        only: The names of the checks to run. A `policy` and `promises` given here add theirs.
 
     Returns:
         The report. A fault in the env never raises.
@@ -80,30 +131,37 @@ def diagnose(
     Raises:
         SpecError: For a wrong call.
     """
-    runner = runner_for(target, sizes, kwargs, policy, seed, steps, ignore, promises, seconds)
-    return runner.run(progress=progress)
+    _refuse_bad_limits(seed, steps, seconds)
+    options = Options(seed, steps, policy, known_promises(promises))
+    chosen = None if only is None else _known_checks(only, options)
+    factory = EnvFactory(target, sizes, kwargs)
+    tester = EnvTester(factory, options, known_codes(ignore), seconds or math.inf)
+    with keeping_random_state(), closing(tester):
+        report = run_checks(tester, CHECKS, chosen, progress)
+    report.facts = {x: fact_in(report.facts, report.skipped, x) for x in MEANINGS} | report.facts
+    return report
 
 
-def runner_for(
-    target: Target,
-    sizes: Mapping[str, Any] | None,
-    kwargs: Mapping[str, Any] | None,
-    policy: Any,
-    seed: int,
-    steps: int,
-    ignore: Collection[str] | str,
-    promises: Collection[str] | str,
-    seconds: float | None,
-) -> Runner:
-    """The checks of `diagnose`, not yet run."""
-    if not (type(seed) is int and 0 <= seed < 2**31 and type(steps) is int and steps > 0):
+def _refuse_bad_limits(seed: Any, steps: Any, seconds: Any) -> None:
+    are_steps = steps is None or (type(steps) is int and steps > 0)
+    if not (type(seed) is int and 0 <= seed < 2**31 and are_steps):
         hint = "pass a seed from 0 to 2**31 - 1, and at least one step"
         raise refusal(f"cannot use seed={seed!r}, steps={steps!r}", hint, code="bad_argument")
     is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
     if seconds is not None and not (is_number and seconds > 0):
         hint = "pass a positive number, or None for no limit"
         raise refusal(f"cannot use seconds={seconds!r}", hint, code="bad_argument")
-    factory = EnvFactory(target, sizes, kwargs)
-    tester = EnvTester(factory, Report(factory.name), seed, steps)
-    tester.policy, tester.promises = policy, known_promises(promises)
-    return Runner(tester, CHECKS, known_codes(ignore), seconds or math.inf)
+
+
+def _known_checks(only: Collection[str] | str, options: Options) -> list[str]:
+    """The names as a list; a misspelt one, or none, would silently check nothing."""
+    chosen = list(only) if isinstance(only, Collection) and not isinstance(only, str) else [only]
+    names = [check.name for check in CHECKS]
+    if not chosen:
+        raise refusal("only= names no check", "pass None to run them all", code="bad_argument")
+    for name in chosen:
+        if name not in names:
+            hint = did_you_mean(name, names)
+            raise refusal(f"there is no check {name!r}", hint, code="bad_argument")
+    given = {"policy": options.policy is not None, "promises": bool(options.promises)}
+    return [*chosen, *(name for name, is_given in given.items() if is_given)]

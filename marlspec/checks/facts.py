@@ -55,3 +55,20 @@ def of_all(facts: Mapping[str, Fact], absent: str) -> Fact:
     """One fact from those of each group: the first that fails, or else is untried."""
     ranked = sorted(facts.values(), key=lambda fact: (False, None, True).index(fact.holds))
     return ranked[0] if ranked else Fact(None, absent)
+
+
+def named(name: str, fact: Fact, by_group: Mapping[str, Fact], groups: int) -> dict[str, Fact]:
+    """The fact of the whole env and, if it has several groups, those of each."""
+    own = {f"{name}:{group}": x for group, x in by_group.items()} if groups > 1 else {}
+    return {name: fact} | own
+
+
+def fact_in(facts: Mapping[str, Fact], skipped: Mapping[str, str], wanted: str) -> Fact:
+    """What a report knows of a fact, or why it knows nothing."""
+    name, _, group = wanted.partition(":")
+    if wanted in facts:
+        return facts[wanted]
+    if name in facts:
+        return Fact(None, f"it does not apply to {group}")
+    absent = "the env has no group" if name in ("alike", "dead_stay_dead") else "it was not tried"
+    return Fact(None, skipped.get(name) or skipped.get("facts") or absent)

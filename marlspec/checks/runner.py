@@ -1,146 +1,284 @@
-"""A check is a name, what it needs and a function. The runner orders, times and skips checks."""
+"""A check is a name and a generator of findings. The runner gives checks their turns and time."""
 
 from __future__ import annotations
 
+import enum
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 
-from marlspec.checks.blame.frames import describe
+from marlspec.checks.findings import Blocks, Finding, NotRun, enter
 from marlspec.checks.report import Report
 from marlspec.envs.preflight import keeping_random_state
-from marlspec.problems import Problem
+from marlspec.problems import Problem, SpecError, describe
 
 Result = TypeVar("Result")
+OUT_OF_TIME = "it did not fit in the time budget; raise seconds="
+RAISES_OWN_FAILURES = False  # marlspec's own tests set this, so that no broken check passes them
+
+
+class Depth(enum.IntEnum):
+    """How far a check goes. Under a time budget, all checks go to one depth before the next."""
+
+    SMALL = enum.auto()  # a few steps
+    WHOLE = enum.auto()  # each experiment once, through a whole episode
+    THOROUGH = enum.auto()  # each experiment in several styles of play
+    LAST = enum.auto()  # with whatever time is left
+
+
+# Each round's depth, and the share of the time left that one check may take. No check can starve
+# the rest, and one that needed more than its share has a second turn once they have had theirs.
+_ROUNDS = (
+    (Depth.SMALL, 1 / 4),
+    (Depth.WHOLE, 1 / 2),
+    (Depth.WHOLE, 3 / 4),
+    (Depth.THOROUGH, 1 / 3),
+    (Depth.LAST, 1),
+)
+_ROUNDS_WITH_NO_BUDGET = ((Depth.WHOLE, 1), (Depth.LAST, 1))
 
 
 class Skip(Exception):
-    """A check cannot run, for the reason given."""
+    """A check cannot run, for the reason given. It may have made `findings` on the way."""
+
+    def __init__(self, reason: str, findings: Iterable[Finding] = ()) -> None:
+        super().__init__(reason)
+        self.findings = list(findings)
 
 
 class OutOfTime(Skip):
     """A check has used up its share of the time budget."""
 
 
-class Tester:
-    """What the checks of one run share. Once `blocker` gives a reason, the rest are skipped."""
+class OwnFailure(BaseException):
+    """Carries an error of the checker's through the env's code, which must not catch it."""
 
-    def __init__(self, report: Report) -> None:
-        self.report, self.blocker = report, ""
-        self.found: list[Problem] = []
-        self.ignored: set[str] = set()  # codes that the report leaves out
-        self.deadline = math.inf  # of the check that is running
-        self._shared: dict[Callable[..., Any], Any] = {}
+
+@contextmanager
+def own_work() -> Iterator[None]:
+    """For the checker's code within a call of the env, whose crash this would seem to be."""
+    try:
+        yield
+    except Exception as error:
+        raise OwnFailure from error
+
+
+class Clock:
+    """`end` is that of the whole budget, and `deadline` that of the running check's turn."""
+
+    def __init__(self, seconds: float = math.inf) -> None:
+        self.has_budget = seconds < math.inf
+        self.end = self.deadline = time.perf_counter() + seconds
 
     @property
-    def seconds_left(self) -> float:
+    def left_in_all(self) -> float:
+        return self.end - time.perf_counter()
+
+    @property
+    def left(self) -> float:
         return self.deadline - time.perf_counter()
 
-    def keep_time(self, needed: float = 0) -> None:
-        if self.seconds_left <= needed:
-            raise OutOfTime("it did not fit in the time budget; raise seconds=")
+    def start_turn(self, share: float) -> None:
+        self.deadline = time.perf_counter() + share * self.left_in_all
 
-    def if_time(self, find: Callable[..., Result], *arguments: Any) -> Result | None:
-        """A detail that a problem can do without, such as its line."""
-        try:
-            return find(*arguments)
-        except OutOfTime:
-            return None
+    def keep(self, needed: float = 0) -> None:
+        if self.left <= needed:
+            raise OutOfTime(OUT_OF_TIME)
 
-    def shared(self, make: Callable[[Any], Result]) -> Result:
-        """What `make(self)` gives or skips with, worked out for the first check that asks."""
-        if make not in self._shared:
+
+def if_time(find: Callable[..., Result], *arguments: Any) -> Result | None:
+    """A detail that a problem can do without, such as its line."""
+    try:
+        return find(*arguments)
+    except OutOfTime:
+        return None
+
+
+class Tester:
+    """What a check is given.
+
+    Attributes:
+        report: What the checks before this one have found, and this one so far.
+        ignored: The codes that the final report leaves out.
+        depth: How far this turn is to go.
+    """
+
+    def __init__(self, name: str, ignored: Collection[str] = (), seconds: float = math.inf) -> None:
+        self.report, self.ignored, self.clock = Report(name), ignored, Clock(seconds)
+        self.depth = Depth.WHOLE
+        self._shared: dict[tuple[Any, ...], Any] = {}
+
+    def has(self, *codes: str) -> bool:
+        return any(problem.code in codes for problem in self.report.problems)
+
+    def has_error(self, *codes: str) -> bool:
+        return any(problem.code in codes for problem in self.report.errors)
+
+    def shared(self, make: Callable[..., Result], *arguments: Any) -> Result:
+        """What `make(self, *arguments)` gives or skips with, worked out for the first to ask.
+
+        What small turns share is worked out again for the deeper ones.
+        """
+        key = (make, self.depth is Depth.SMALL, *arguments)
+        if key not in self._shared:
             try:
-                self._shared[make] = make(self)
+                self._shared[key] = make(self, *arguments)
+            except OutOfTime:
+                raise
             except Skip as reason:
-                self._shared[make] = reason
-        if isinstance(made := self._shared[make], Skip):
+                self._shared[key] = reason
+        if isinstance(made := self._shared[key], Skip):
             raise made
         return made  # type: ignore[no-any-return]
 
-    def close(self) -> None:
-        """Let go of what the checks shared."""
-        self._shared.clear()
+    def completed(self, problem: Problem) -> Problem:
+        """A problem that a check yielded, with what every problem of this run should say."""
+        return problem
 
 
 @dataclass(frozen=True)
 class Check:
-    """`run` adds problems to the tester, or raises `Skip`. It follows the checks that it `needs`.
+    """One kind of experiment.
 
-    Where it does not apply, as a proof does not to a plain env, the report leaves it out.
-    It may use this `share` of what is left of a time budget. With `always`, nothing skips it.
+    Attributes:
+        run: Yields its findings, or raises `Skip`. It has a turn at each of its `depths`.
+        needs: The earlier checks that it builds on. They run even if `only=` leaves them out.
+        applies: Where it does not, as a proof does not to a plain env, the report leaves it out.
+        always: Whether it runs though time is up, or an earlier check blocks the rest.
     """
 
     name: str
-    run: Callable[[Any], object]
-    needs: tuple[str, ...] = ()
+    run: Callable[[Any], Iterable[Finding]]
+    needs: tuple[str, ...] = ("sizes",)
     applies: Callable[[Any], bool] = lambda tester: True
-    share: float = 0.5
+    depths: tuple[Depth, ...] = (Depth.SMALL, Depth.WHOLE)
     always: bool = False
 
 
-def in_order(checks: Iterable[Check]) -> list[Check]:
-    """Each check after those that it needs, and otherwise as given."""
-    pending, ordered = list(checks), dict[str, Check]()
-    while pending:
-        ready = next((check for check in pending if ordered.keys() >= set(check.needs)), None)
-        if ready is None:
-            raise ValueError(f"the needs of {[check.name for check in pending]} cannot be met")
-        ordered[ready.name] = pending.pop(pending.index(ready))
-    return list(ordered.values())
+EVERY_DEPTH = (Depth.SMALL, Depth.WHOLE, Depth.THOROUGH)
 
 
-class Runner:
-    """Runs checks in order, all at once or a few at a time."""
+@dataclass
+class _Outcome:
+    """Of one check's turns so far.
 
-    def __init__(
-        self,
-        tester: Tester,
-        checks: Iterable[Check],
-        ignored: Iterable[str],
-        seconds: float = math.inf,
-    ) -> None:
-        self.tester, self.pending, self.seconds = tester, in_order(checks), seconds
-        tester.ignored = set(ignored)
+    `depth` is that of the last that it ran to the end, and `settled` that of the last which more
+    time would not change.
+    """
 
-    def run(self, until: str = "", progress: Callable[[str], object] = lambda name: None) -> Report:
-        """The report so far, after every check up to the one named, or after all."""
-        tester, report = self.tester, self.tester.report
-        while self.pending and until in ("", *(check.name for check in self.pending)):
-            if (check := self.pending.pop(0)).applies(tester):
-                progress(check.name)
-                with keeping_random_state(), torch.enable_grad(), warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # every build would repeat them
-                    self._attempt(check)
-        if not self.pending:
-            tester.close()
-        report.problems = [
-            problem for problem in tester.found if problem.code not in tester.ignored
-        ]
-        return report
+    findings: list[Finding] = field(default_factory=list)
+    depth: Depth | None = None
+    settled: Depth | None = None
+    skip: Skip | None = None
+    seconds: float = 0
 
-    def _attempt(self, check: Check) -> None:
-        tester, report, start = self.tester, self.tester.report, time.perf_counter()
-        # A little is held back, since the last call of an env cannot be cut short.
-        left = 0.95 * self.seconds - sum(report.seconds.values())
-        tester.deadline = start + left * check.share
-        try:
-            if tester.blocker and not check.always:
-                raise Skip(tester.blocker)
-            if not check.always:
-                tester.keep_time()
-            check.run(tester)
-            report.ran.append(check.name)
-        except Skip as reason:
-            report.skipped[check.name] = str(reason)
-        except Exception as error:  # the env's own are caught as it plays, so this is a limit
-            if check.always:
-                raise
-            report.skipped[check.name] = f"the checker cannot handle this env: {describe(error)}"
-        report.seconds[check.name] = time.perf_counter() - start
-        tester.found[:] = [replace(p, check=p.check or check.name) for p in tester.found]
+    @property
+    def blocker(self) -> str:
+        return next((x.reason for x in self.findings if isinstance(x, Blocks)), "")
+
+
+def run_checks(
+    tester: Tester,
+    checks: Sequence[Check],
+    only: Collection[str] | None = None,
+    progress: Callable[[str], object] = lambda name: None,
+) -> Report:
+    """Give each check its turns, in order. With `only`, those that these need run unreported."""
+    shown = {check.name for check in checks} if only is None else set(only)
+    wanted = set(shown)
+    for check in reversed(checks):
+        if check.name in wanted:
+            wanted.update(check.needs)
+    checks = [check for check in checks if check.name in wanted]
+    outcomes: dict[str, _Outcome] = {}
+    for depth, share in _ROUNDS if tester.clock.has_budget else _ROUNDS_WITH_NO_BUDGET:
+        tester.depth = depth
+        earlier: dict[str, _Outcome] = {}
+        for check in checks:
+            if _is_due(check, outcomes.get(check.name), tester.depth) and check.applies(tester):
+                if check.name not in outcomes:
+                    progress(check.name)
+                tester.clock.start_turn(share)
+                _take_turn(tester, check, outcomes.setdefault(check.name, _Outcome()), earlier)
+            if check.name in outcomes:
+                earlier[check.name] = outcomes[check.name]
+    shown.update(name for name, outcome in earlier.items() if outcome.blocker)
+    report = _report(tester, {name: x for name, x in earlier.items() if name in shown})
+    report.problems = [problem for problem in report.problems if problem.code not in tester.ignored]
+    for name in [name for name in only or () if name not in outcomes]:
+        report.skipped[name] = "it does not apply to this env"
+    return report
+
+
+def _is_due(check: Check, outcome: _Outcome | None, depth: Depth) -> bool:
+    return depth in check.depths and (outcome is None or outcome.settled is not depth)
+
+
+def _take_turn(
+    tester: Tester, check: Check, outcome: _Outcome, earlier: dict[str, _Outcome]
+) -> None:
+    start, findings, skip = time.perf_counter(), list[Finding](), None
+    tester.report = _report(tester, earlier)
+
+    def take(finding: Finding) -> None:
+        findings.append(tester.completed(finding) if isinstance(finding, Problem) else finding)
+        enter(tester.report, check.name, findings[-1])
+
+    try:
+        if not check.always:
+            if blocker := next((x.blocker for x in earlier.values() if x.blocker), ""):
+                raise Skip(blocker)
+            tester.clock.keep()
+        with keeping_random_state(), torch.enable_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # every build would repeat them
+            for finding in check.run(tester):
+                take(finding)
+    except Skip as reason:
+        skip = reason
+    except (Exception, OwnFailure) as caught:  # the env's own are caught as it is played
+        error = caught.__cause__ if isinstance(caught, OwnFailure) else caught
+        assert error is not None
+        if RAISES_OWN_FAILURES or (check.always and isinstance(error, SpecError)):
+            raise error from error.__cause__
+        skip = _own_failure(check, error)
+    for finding in skip.findings if skip else ():
+        take(finding)
+    if isinstance(skip, OutOfTime):
+        outcome.findings += findings
+    else:  # deeper play may take back a warning or a fact, but an error has been seen
+        errors = [x for x in outcome.findings if isinstance(x, Problem) and x.severity == "error"]
+        outcome.findings = [*findings, *errors]
+        outcome.depth, outcome.settled = None if skip else tester.depth, tester.depth
+    outcome.skip = skip
+    outcome.seconds += time.perf_counter() - start
+
+
+def _own_failure(check: Check, error: BaseException) -> Skip:
+    message = f"marlspec's check {check.name!r} failed, with {describe(error)}"
+    hint = "this is a fault in marlspec, and what the check would find is unknown; please report it"
+    problem = Problem("checker_failed", message, None, hint, "warning")
+    return Skip(f"the checker itself failed: {describe(error)}", [problem])
+
+
+def _report(tester: Tester, outcomes: dict[str, _Outcome]) -> Report:
+    report = Report(tester.report.target)
+    for name, outcome in outcomes.items():
+        report.seconds[name] = outcome.seconds
+        if outcome.depth is None:
+            report.skipped[name] = str(outcome.skip)
+        else:
+            report.ran.append(name)
+        for finding in outcome.findings:
+            enter(report, name, finding)
+        if outcome.skip and outcome.depth is Depth.SMALL:
+            enter(report, name, NotRun("past its first few steps", OUT_OF_TIME))
+        elif outcome.skip and outcome.depth is Depth.WHOLE:
+            reason = "its whole play was done, and time for more ran out; raise seconds="
+            enter(report, name, NotRun("in more styles of play", reason))
+    return report

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from marlspec.checks.replay.factory import EnvFactory, close
+from marlspec.checks.plays.factory import EnvFactory, close
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.layout.layout import Layout
 

@@ -27,7 +27,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="marlspec", description=__doc__)
     parser.add_argument("--version", action="version", version=f"marlspec {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    check = commands.add_parser("check", help="find faults in any TorchRL env")
+    check = commands.add_parser(
+        "check", help="find faults in a TorchRL, PettingZoo or Gymnasium env"
+    )
     proof = commands.add_parser("prove", help="prove a FunctionalEnv's shapes for every size")
     show = commands.add_parser("show", help="print the layout of an env or a layout file")
     diff = commands.add_parser("diff", help="say which changes of layout break a trained policy")
@@ -46,7 +48,8 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--size", **pair, help="a constructor argument that the checker may vary")
     check.add_argument("--policy", metavar="TARGET", help="a policy, or a function that builds one")
     check.add_argument("--seed", type=int, default=0)
-    check.add_argument("--steps", type=int, default=200, help="the most steps of one episode")
+    check.add_argument("--steps", type=int, help="the most steps of one episode")
+    check.add_argument("--only", action="append", metavar="CHECK[,CHECK]", help="run these alone")
     check.add_argument("--seconds", type=float, help="a time budget for each target")
     promise = "a fact that must hold, such as alike, alike:GROUP or zero_sum"
     check.add_argument(
@@ -57,7 +60,11 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--strict", action="store_true", help="exit with 1 for warnings too")
     for command in (check, proof, show, diff):
         command.add_argument("--arg", **pair, help="an argument of the constructor")
-        command.add_argument("--json", action="store_true", help="print JSON alone")
+        formats = ("text", "json") if command is show else ("text", "json", "github")
+        choice = command.add_mutually_exclusive_group()
+        choice.add_argument("--format", choices=formats, help="how to print it; by default as text")
+        short = "short for --format json"
+        choice.add_argument("--json", dest="format", action="store_const", const="json", help=short)
     return parser
 
 

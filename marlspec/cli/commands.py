@@ -12,17 +12,17 @@ from typing import Any
 
 from rich.console import Console
 
-from marlspec.checks.blame.frames import describe
 from marlspec.checks.codes import known_codes
 from marlspec.checks.diagnose import CHECKS, diagnose
 from marlspec.checks.proof.prove import prove
 from marlspec.checks.report import Report
 from marlspec.checks.snapshot import compare
 from marlspec.checks.targets import layout_of, policy_of
+from marlspec.cli.github import workflow_commands
 from marlspec.cli.loading import load
 from marlspec.cli.terminal import show, waiting
 from marlspec.layout.layout import Layout
-from marlspec.problems import SpecError, refusal
+from marlspec.problems import SpecError, describe, refusal
 
 
 def _layout(source: str, kwargs: dict[str, Any]) -> Layout:
@@ -33,7 +33,7 @@ def _layout(source: str, kwargs: dict[str, Any]) -> Layout:
         return layout_of(target, kwargs)
     except SpecError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         message = f"cannot build {source}: {describe(error)}"
         raise refusal(message, "marlspec check gives the traceback", code="bad_argument") from None
 
@@ -56,6 +56,7 @@ def _check(target: Any, options: argparse.Namespace, ignore: set[str]) -> Report
             progress=progress,
             promises=_listed(options.promise),
             seconds=options.seconds,
+            only=options.only and _listed(options.only),
         )
 
 
@@ -82,8 +83,12 @@ def _results(options: argparse.Namespace) -> Iterator[Layout | Report]:
                     raise
                 yield Report(name, error.problems, ["proof"])
             continue
-        with contextlib.suppress(Exception):  # the report says why there is no layout
-            yield from () if options.json else [layout_of(target, kwargs | dict(options.size))]
+        with contextlib.suppress(Exception, SystemExit):  # the report says why there is no layout
+            yield from (
+                ()
+                if options.format not in (None, "text")
+                else [layout_of(target, kwargs | dict(options.size))]
+            )
         yield _check(target, options, ignore)
 
 
@@ -95,14 +100,16 @@ def run(options: argparse.Namespace) -> int:
         with contextlib.redirect_stdout(sys.stderr):  # an env's own prints would spoil the JSON
             for result in _results(options):
                 results.append(result)
-                if not options.json:
+                if options.format in (None, "text"):
                     if isinstance(result, Report) and result.influence:
                         show(console, result.influence)
                     show(console, result)
+                elif options.format == "github" and isinstance(result, Report):
+                    console.file.writelines(f"{line}\n" for line in workflow_commands(result))
     except (SpecError, OSError) as error:
         show(Console(stderr=True), f"marlspec: {error}")
         return 2
-    if options.json:
+    if options.format == "json":
         data = [result.to_dict() for result in results]
         print(json.dumps(data if hasattr(options, "targets") else data[0], indent=2))
     reports = [result for result in results if isinstance(result, Report)]

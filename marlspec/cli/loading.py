@@ -9,9 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from marlspec.checks.blame.frames import describe
 from marlspec.cli import TARGET
-from marlspec.problems import SpecError, did_you_mean, refusal
+from marlspec.problems import SpecError, describe, did_you_mean, refusal
 
 
 def load(target: str) -> Any:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
+from torchrl.envs import EnvBase
 
 from marlspec._compat.env_base import (
     HookedEnv,
@@ -19,6 +18,7 @@ from marlspec._compat.env_base import (
     through_wrappers,
 )
 from marlspec.envs.drivers import saving
+from marlspec.envs.drivers.collecting import batches
 from marlspec.envs.drivers.eager import Driver, driver_of
 from marlspec.envs.drivers.rollouts import run_nonstop, run_until_all_done
 from marlspec.envs.dynamics import Dynamics
@@ -70,38 +70,6 @@ def _eager_driver(env: Env) -> Driver:
     driver = Driver.taking_over(driver_of(env))
     driver.dynamics = env.__marlspec_dynamics__
     return driver
-
-
-def batches(
-    outer: EnvBase, policy: Any, steps: int, after: TensorDictBase | None
-) -> Iterator[TensorDictBase]:
-    """`Env.collect` for any TorchRL env, such as a marlspec env under transforms."""
-    env, last = outer, None if after is None else after.clone()
-    while not isinstance(env, Env) and isinstance(getattr(env, "base_env", None), EnvBase):
-        env = env.base_env
-
-    def carry() -> Any:
-        return driver_of(env).carry if isinstance(env, Env) else None
-
-    while True:
-        with torch.no_grad(), set_exploration_type(exploration_type() or ExplorationType.RANDOM):
-            if isinstance(outer, Env) and driver_of(outer).direct:
-                start = outer.reset() if last is None else driver_of(outer).resume(outer, last)
-                batch = driver_of(outer).run(outer, steps, policy, start)
-                driver_of(outer).settle(outer)
-            else:
-                start = outer.reset() if last is None else outer.maybe_reset(outer.step_mdp(last))
-                batch = run_nonstop(outer, steps, rollout_policy(outer, policy, False), start)
-        last, before = batch[..., -1].clone(), carry()
-        yield batch
-        if (now := carry()) is not before:  # `last` no longer shows what the env holds
-            last = None
-            if now.episode is before.episode and now.state is not before.state:
-                warnings.warn(
-                    "env.state was set between two batches, so the next starts with a reset, "
-                    "which keeps only what restart() does.",
-                    stacklevel=2,
-                )
 
 
 def _keeps_the_loop(cls: type[Env]) -> bool:
@@ -314,8 +282,8 @@ class Env(HookedEnv):
         plain = options.keys() <= {"break_when_any_done", "trust_policy"} and callback is None
         if plain and options.get("break_when_any_done") is False and max_steps > 0:
             driver, trusted = driver_of(self), options.get("trust_policy", False)
-            if driver.direct and driver.fuses(policy):
-                data = driver.run(self, max_steps, policy, self.reset())
+            if driver.direct:
+                data = driver.run(self, max_steps, policy, self.reset(), trusted)
             else:
                 act = rollout_policy(self, policy, trusted)
                 data = run_nonstop(self, max_steps, act, self.reset())

@@ -12,8 +12,8 @@ from marlspec.envs.dynamics import Dynamics, Raw
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.packing.dicts import own
+from marlspec.layout.flat import flatten
 from marlspec.problems import Key, SpecError
-from marlspec.validation.batches import flatten
 from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
 from marlspec.validation.validator import Validator
 

@@ -1,28 +1,19 @@
-"""What the training scripts share: a progress bar, a score and a learning curve."""
+"""What the training scripts share: a score, and a command line that shows the learning curve."""
 
 from __future__ import annotations
 
 import argparse
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from torchrl.record import CSVLogger
 
 import marlspec as ms
 from marlspec._extras import require
 from marlspec.training.rewards import Rewards
-
-T = TypeVar("T")
-
-
-def rounds(batches: Iterable[T], total: int, name: str) -> Iterator[T]:
-    console = Console(stderr=True)
-    return iter(track(batches, name, total, console=console, disable=not console.is_terminal))
 
 
 def episode_return(

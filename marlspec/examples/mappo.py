@@ -18,13 +18,13 @@ from torchrl.objectives.value import GAE
 import marlspec as ms
 from marlspec.examples import Swarm
 from marlspec.examples._progress import run_script
-from marlspec.examples._run import Run, read_env, steps_of, with_memory
 from marlspec.layout.axes import whole
 from marlspec.problems import refusal
 from marlspec.sequences.attached import MemoryEnv
 from marlspec.sequences.memory import memories
 from marlspec.training import Wiring
 from marlspec.training.rewards import RewardWeights
+from marlspec.training.run import Run, read_env, steps_of, with_memory
 
 Networks = Callable[[Wiring], tuple[nn.Module, nn.Module]]
 

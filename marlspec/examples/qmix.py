@@ -17,11 +17,11 @@ from torchrl.objectives import QMixerLoss, SoftUpdate
 import marlspec as ms
 from marlspec.examples import PredatorPrey
 from marlspec.examples._progress import run_script
-from marlspec.examples._run import Run, from_plain, read_env, steps_of, to_plain, with_memory
 from marlspec.layout.axes import whole
 from marlspec.sequences.memory import memories
 from marlspec.training import Wiring
 from marlspec.training.rewards import RewardWeights
+from marlspec.training.run import Run, from_plain, read_env, steps_of, to_plain, with_memory
 from marlspec.validation.rules import align
 
 Networks = Callable[[Wiring], tuple[nn.Module, nn.Module]]

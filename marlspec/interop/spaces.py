@@ -15,9 +15,7 @@ from marlspec.layout.features import Choice, Feature, Flag, Integer, Real
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, refusal
 
-spaces: Any = require("gymnasium.spaces", "pettingzoo")
-
-MASK = "action_mask"  # PettingZoo's name for it, in an observation or an info
+spaces: Any = require("gymnasium.spaces", "gymnasium")
 
 Path = tuple[Any, ...]  # into a value of nested Dict and Tuple spaces
 

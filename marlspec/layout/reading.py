@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,18 +26,16 @@ from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
 from marlspec.layout.bounds import limits
 from marlspec.layout.features import Choice, Feature, Flag, Integer, Real
+from marlspec.layout.flat import flatten
 from marlspec.layout.groups import KEYWORDS
 from marlspec.layout.leaves import Kind, Leaf
 from marlspec.problems import Key, dotted, refusal
 
 
-def spec_items(spec: Composite, prefix: Key = ()) -> Iterator[tuple[Key, TensorSpec]]:
-    """Every leaf spec under its tuple key."""
-    for name in spec.keys():
-        if isinstance(child := spec[name], Composite):
-            yield from spec_items(child, (*prefix, name))
-        elif child is not None:
-            yield (*prefix, name), child
+def base_of(env: EnvBase, *wrappers: type) -> EnvBase:
+    """The env beneath any transforms, and beneath any of these other `wrappers`."""
+    is_wrapper = issubclass(type(env), (TransformedEnv, *wrappers))
+    return base_of(env.base_env, *wrappers) if is_wrapper else env
 
 
 def group_sizes(env: EnvBase) -> dict[str, int]:
@@ -52,8 +50,7 @@ def group_sizes(env: EnvBase) -> dict[str, int]:
 
 def group_map_of(env: EnvBase) -> Mapping[str, Any]:
     """The env's own `group_map`, or an empty one. A batched env would ask its workers."""
-    while isinstance(env, TransformedEnv):
-        env = env.base_env
+    env = base_of(env)
     found = None if isinstance(env, SerialEnv | ParallelEnv) else getattr(env, "group_map", None)
     return found if isinstance(found, Mapping) else {}
 
@@ -117,7 +114,7 @@ def describe_env(env: EnvBase) -> tuple[dict[str, dict[str, Any]], dict[str, Any
         "reward": env.full_reward_spec,
     }
     for kind, root in roots.items():
-        for key, spec in spec_items(root):
+        for key, spec in flatten(root).items():
             if isinstance(spec, NonTensor) or (isinstance(spec, Stacked) and kind == "action"):
                 message = f"{dotted(key)} is left out: a layout cannot hold a {type(spec).__name__}"
                 warnings.warn(message, stacklevel=3)

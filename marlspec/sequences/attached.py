@@ -10,7 +10,8 @@ from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, TransformedEnv
 
 from marlspec._compat.env_base import rollout_policy, through_wrappers
-from marlspec.envs.env import Env, batches
+from marlspec.envs.drivers.collecting import batches
+from marlspec.envs.env import Env
 from marlspec.layout.axes import whole
 from marlspec.problems import refusal
 

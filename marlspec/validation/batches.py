@@ -12,6 +12,7 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import Tensor
 
 from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
+from marlspec.layout.flat import flatten
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import FLAGS, OBSERVED, Leaf
 from marlspec.problems import Key, Problem, SpecError, refusal
@@ -26,17 +27,6 @@ def validate_batch(layout: Layout, data: TensorDictBase) -> None:
         raise refusal(message, "use TensorDict(data, batch_size)", code="bad_argument")
     if problems := _batch_problems(layout, data):
         raise SpecError(problems)
-
-
-def flatten(data: Any, prefix: Key = ()) -> dict[Key, Any]:
-    """The entries of a nested tensordict under tuple keys."""
-    flat = {}
-    for name, value in data.items():
-        if isinstance(value, TensorDictBase):
-            flat.update(flatten(value, (*prefix, name)))
-        else:
-            flat[(*prefix, name)] = value
-    return flat
 
 
 def batch_axes(layout: Layout, batch_size: torch.Size) -> tuple[Axis, ...]:

@@ -3,40 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
-
-import torch
-from torch import Tensor
+from dataclasses import dataclass
 
 from marlspec._compat.tracing import storage_id
+from marlspec._objects import Path
 from marlspec.checks.agents.sample import require_sound
-from marlspec.checks.agents.sizing import many_agents, with_envs
-from marlspec.checks.blame.tape import Op, Value
-from marlspec.checks.replay.actions import Actions
-from marlspec.checks.replay.factory import core
-from marlspec.checks.replay.play import Frame, Play
-from marlspec.checks.replay.recorder import TAPED_CALLS, Watch
-from marlspec.checks.replay.state import Path, State, copied, state_of
-from marlspec.checks.replay.tester import EnvTester
+from marlspec.checks.agents.sizing import distinct_agents, with_envs
+from marlspec.checks.plays.actions import RANDOM
+from marlspec.checks.plays.player import Player
+from marlspec.checks.plays.record import Attention, Frame, last_calls
+from marlspec.checks.plays.state import State, copied, state_of
+from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.runner import Skip
+from marlspec.checks.tape.tape import Op, Tape, Value
+from marlspec.layout.reading import base_of
 from marlspec.problems import Key
+from marlspec.validation.tolerance import EXACT, same
+
+CALLS = 4  # a reset and three steps, by which the state is no longer all zeros
+OUTSIDE_TORCH = "it follows torch's operations, and this env computes outside torch"
 
 
 @dataclass
 class Flow:
-    """`seen` is the frame that the last step acted on. `new` has the state that it changed."""
+    """Of the last step.
 
-    play: Play
+    Attributes:
+        seen: The frame that it acted on, and `last` its own.
+        old: The state before it, and `new` the part that it changed.
+    """
+
+    player: Player
     seen: Frame
+    last: Frame
     old: State
-    new: dict[Path, Value] = field(default_factory=dict)
+    new: dict[Path, Value]
+
+    @property
+    def tape(self) -> Tape:
+        return self.player.monitor.tape
 
     def reads(self, value: Value, stop: Collection[Op] = ()) -> Iterator[tuple[Op, Value]]:
         """What the last step was given and `value` depends on, each with the op that read it."""
         pending, visited = [value.source], set(stop)
         while pending:
             op = pending.pop()
-            if op is not None and op not in visited and op.call == self.play.calls:
+            if op is not None and op not in visited and op.call == self.last.call:
                 visited.add(op)
                 pending += [op.earlier, *(given.source for given in op.inputs)]
                 for given in op.inputs:
@@ -46,38 +58,41 @@ class Flow:
     def actions_in(self, value: Value) -> list[Key]:
         """The actions that a value of the last step depends on."""
         memory = {value.memory, *(given.memory for _, given in self.reads(value))}
-        return [key for key, action in self.play.acted.items() if storage_id(action) in memory]
+        return [key for key, action in self.player.acted.items() if storage_id(action) in memory]
 
 
 def taped_flow(tester: EnvTester) -> Flow:
     require_sound(tester)
-    flows: list[Flow] = []
+    if tester.env.library:
+        raise Skip(OUTSIDE_TORCH)
+    return tester.shared(_taped_flow, tester.is_thorough)
 
-    def script(play: Play) -> Iterator[Frame]:
-        play.reseed()
-        yield (frame := play.reset())
-        while play.calls < TAPED_CALLS - 1:
-            if frame.ended.any():
-                yield (frame := play.reset(frame.ended))
-            else:
-                yield (frame := play.step(Actions()))
-        if frame.ended.any():
-            play.calls -= 1  # so that the tape ends with a step
-            yield (frame := play.reset(frame.ended))
-        flow = Flow(play, frame, state_of(core(play.env)))
-        values = copied(flow.old)
-        yield play.step(Actions())
-        for path, tensor in state_of(core(play.env)).items():
-            if path in values and not _same(tensor, values[path]):
-                flow.new[path] = play.tape.value(tensor)
-        flows.append(flow)
 
-    for sizes in (with_envs(tester, many_agents(tester), 31), tester.sizes):
-        tester.play(script, sizes, Watch(tape_until=TAPED_CALLS))
-        if flows and not flows[-1].play.tape.full:
-            return flows[-1]
+def _taped_flow(tester: EnvTester, is_thorough: bool) -> Flow:
+    # A taped step takes about fifteen times as long, so a slow env has only its last taped.
+    attention = Attention(tape=last_calls(CALLS, CALLS if is_thorough else 1))
+    for sizes in dict.fromkeys((with_envs(tester, distinct_agents(tester), 31), tester.sizes)):
+        with tester.player(sizes, attention) as player:
+            flow = _played(player)
+            if not flow.tape.full:
+                return flow
     raise Skip("a step is too large to be recorded")
 
 
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
+def _played(player: Player) -> Flow:
+    player.seed()
+    frame, monitor = player.reset(), player.monitor
+    while monitor.calls < CALLS - 1:
+        frame = player.reset(frame.ended) if frame.ended.any() else player.step(RANDOM)
+    if frame.ended.any():
+        monitor.calls -= 1  # so that the tape ends with a step
+        frame = player.reset(frame.ended)
+    old = state_of(base_of(player.env))
+    values = copied(old)
+    last = player.step(RANDOM)
+    new = {
+        path: monitor.tape.value(tensor)
+        for path, tensor in state_of(base_of(player.env)).items()
+        if path in values and not same(tensor, values[path], EXACT)
+    }
+    return Flow(player, frame, last, old, new)

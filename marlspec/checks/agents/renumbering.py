@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from marlspec.checks.replay.state import Item, Path
+from marlspec._objects import Item, Path
 from marlspec.layout.leaves import Leaf
+from marlspec.validation.tolerance import REORDERING, unequal
 
 
 @dataclass(frozen=True)
-class Reading:
+class Guess:
     """A guess at where the agents are in an env's tensors.
 
     `axes` is "all" for every axis of the group's size, "first" for the one after the env axes,
@@ -31,10 +32,11 @@ class Reading:
 class Renumbering:
     """The agent that was number `order[i]` becomes number `i`."""
 
+    group: str
     order: Tensor
     names: Sequence[str]
     batch: torch.Size
-    reading: Reading
+    guess: Guess
 
     def along(self, tensor: Tensor, *axes: int) -> Tensor:
         for axis in axes:
@@ -44,13 +46,11 @@ class Renumbering:
     def axes_of(self, tensor: Tensor) -> list[int]:
         start = len(self.batch) if tensor.shape[: len(self.batch)] == self.batch else 0
         axes = [i for i in range(start, tensor.ndim) if tensor.shape[i] == len(self.order)]
-        return {"all": axes, "first": [i for i in axes if i == start], "none": []}[
-            self.reading.axes
-        ]
+        return {"all": axes, "first": [i for i in axes if i == start], "none": []}[self.guess.axes]
 
     def tensor(self, tensor: Tensor) -> Tensor:
         merged = (self.batch.numel() * len(self.order),)
-        if self.batch and self.reading.axes == "all" and tensor.shape[:1] == merged:
+        if self.batch and self.guess.axes == "all" and tensor.shape[:1] == merged:
             return self.tensor(tensor.unflatten(0, (*self.batch, -1))).reshape(tensor.shape)
         return self.along(tensor, *self.axes_of(tensor))
 
@@ -74,16 +74,16 @@ class Renumbering:
 
     def action(self, leaf: Leaf, value: Tensor, is_own: bool, names_agents: bool) -> Tensor:
         value = self.along(value, leaf.lead - 1) if is_own else value
-        if self.reading.in_actions and names_agents and leaf.n:
+        if self.guess.in_actions and names_agents and leaf.n:
             if not leaf.one_hot:
-                return self.numbers(value, self.reading.offset)
+                return self.numbers(value, self.guess.offset)
             return value[..., self._options(value.shape[-1])]
-        if self.reading.axes == "all" and not leaf.one_hot:
+        if self.guess.axes == "all" and not leaf.one_hot:
             value = self.along(value, *(i for i in self.axes_of(value) if i >= leaf.lead))
         return value
 
     def _options(self, count: int) -> Tensor:
-        return self.numbers(torch.arange(count), self.reading.offset).argsort()
+        return self.numbers(torch.arange(count), self.guess.offset).argsort()
 
     def departures(self, leaf: Leaf, old: Tensor, new: Tensor, is_own: bool, grows: bool) -> Tensor:
         """Where an output is not the old one renumbered, as `[row, agent]`.
@@ -93,7 +93,7 @@ class Renumbering:
         """
         shape = (self.batch.numel(), len(self.order) if is_own else 1, -1)
         old = self.along(old, leaf.lead - 1) if is_own else old
-        wrong = differ(old, new).reshape(shape)
+        wrong = unequal(old, new, REORDERING).reshape(shape)  # [row, agent, value]
         if not wrong.any():
             return wrong.any(-1)
         flat = old.reshape(shape)
@@ -101,19 +101,12 @@ class Renumbering:
         if is_label:  # it differs only in values that are the same in every env, such as ids
             return wrong.any(-1)
         axes = [i for i in self.axes_of(old) if i >= leaf.lead]
-        guesses = [self.along(old, *axes)] if axes else []
-        if self.reading.in_state and not old.is_floating_point() and old.dtype is not torch.bool:
-            guesses.append(self.numbers(self.along(old, *axes)))
-        verdicts = [wrong.any(-1), *(differ(x, new).reshape(shape).any(-1) for x in guesses)]
-        if grows and not (axes and self.reading.axes == "all"):
-            ordered = (x.reshape(shape).double().sort(-1).values for x in (old, new))
-            verdicts.append(differ(*ordered).any(-1))
+        forms = [self.along(old, *axes)] if axes else []
+        if self.guess.in_state and not old.is_floating_point() and old.dtype is not torch.bool:
+            forms.append(self.numbers(self.along(old, *axes)))
+        verdicts = [wrong.any(-1)]
+        verdicts += [unequal(form, new, REORDERING).reshape(shape).any(-1) for form in forms]
+        if grows and not (axes and self.guess.axes == "all"):
+            was, now = (x.reshape(shape).double().sort(-1).values for x in (old, new))
+            verdicts.append(unequal(was, now, REORDERING).any(-1))
         return min(verdicts, key=lambda verdict: int(verdict.sum()))
-
-
-def differ(a: Tensor, b: Tensor) -> Tensor:
-    """Sums over the agents round differently in another order."""
-    if a.is_floating_point():
-        slack = max(1e-3, 8 * torch.finfo(a.dtype).eps)
-        return ~torch.isclose(a, b.to(a.dtype), rtol=slack, atol=slack / 10, equal_nan=True)
-    return a != b

@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from marlspec.checks.agents.sizing import many_agents, usual_agents, with_envs
-from marlspec.checks.replay.actions import Actions, Given
-from marlspec.checks.replay.factory import Sizes
-from marlspec.checks.replay.play import Frame, Play
-from marlspec.checks.replay.recorder import Watch
-from marlspec.checks.replay.specs import EnvSpecs
-from marlspec.checks.replay.tester import EnvTester
+from marlspec.checks.evidence import require_repeats
+from marlspec.checks.plays.actions import Actions, Given
+from marlspec.checks.plays.play import Reset, Seed, Sizes, Steps
+from marlspec.checks.plays.player import Player
+from marlspec.checks.plays.record import SUMS, Frame, Record, is_wide
+from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.runner import Skip
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key
+from marlspec.validation.foreign import EnvSpecs
 
 Values = dict[Key, Tensor]
-MAX_ROUNDS = 40
+ROWS = 200  # each has one trial, so a handful of agents get dozens each
+TRIALS_EACH = 10  # where each row takes a round of its own, for each action of each agent
+MAX_ROUNDS = 120
+STEPS = 24
+ROUND_STEPS = 10  # where there are many rounds; enough for a game of turns to go round thrice
 # Every play resets the same envs at the same steps, so these spoil no comparison.
 _OF_RESETS = ("reset_disturbs_others", "reset_incomplete", "episode_leak")
 
@@ -32,7 +36,8 @@ _OF_RESETS = ("reset_disturbs_others", "reset_incomplete", "episode_leak")
 class Sample:
     """Tensors are `[step, row, ...]`. Where the batch is small, several rounds add up the rows.
 
-    `before` is what the agents saw as they acted, and `after` what the step gave.
+    `before` is what the agents saw as they acted, and `after` what the step gave. Wide outputs,
+    such as pictures, are condensed.
     """
 
     sizes: Sizes
@@ -70,17 +75,17 @@ class Sample:
         key, when_alive = self.alive_flags[leaf.group]
         return (values[key].reshape(shape) != 0) == when_alive
 
-    def given(self, values: Values, step: int, turn: int = 0) -> Given:
+    def given(self, values: Values, step: int, round_: int = 0) -> Given:
         """The actions of one step of one round, from `acted` or a changed copy of it."""
-        rows = slice(turn * self.width, (turn + 1) * self.width)
+        rows = slice(round_ * self.width, (round_ + 1) * self.width)
         return Given(
             values={x.key: values[x.key][step, rows].reshape(x.shape) for x in self.actions}
         )
 
-    def reset_as_recorded(self, play: Play, step: int, turn: int = 0) -> None:
-        ended = self.ended[step, turn * self.width : (turn + 1) * self.width]
+    def reset_as_recorded(self, player: Player, step: int, round_: int = 0) -> None:
+        ended = self.ended[step, round_ * self.width : (round_ + 1) * self.width]
         if ended.any():
-            play.reset(ended.reshape(play.all.shape))
+            player.reset(ended.reshape(self.specs.batch_size))
 
 
 def is_per_agent(leaf: Leaf) -> bool:
@@ -89,81 +94,89 @@ def is_per_agent(leaf: Leaf) -> bool:
 
 def require_sound(tester: EnvTester) -> None:
     """The agents are studied only in an env that is otherwise sound."""
-    errors = {problem.code for problem in tester.found if problem.severity == "error"}
-    if errors.difference(_OF_RESETS, tester.ignored):
+    if {problem.code for problem in tester.report.errors}.difference(_OF_RESETS, tester.ignored):
         raise Skip("the errors must be mended first")
-    tester.every_row()
-    if not tester.steers:
+    require_repeats(tester)
+    if not tester.env.steers:
         raise Skip("the env samples its own actions, or has none")
 
 
 def usual_sample(tester: EnvTester) -> Sample:
     """Whole episodes, up to a limit, with about as many agents as the author has."""
     require_sound(tester)
+    return tester.shared(_usual_sample)
+
+
+def _usual_sample(tester: EnvTester) -> Sample:
     choices = [with_envs(tester, sizes, 401) for sizes in (usual_agents(tester), tester.sizes)]
-    return _first_sound(tester, [*choices, tester.sizes], min(tester.length, 24))
-
-
-def crowded_sample(tester: EnvTester) -> Sample:
-    """A few steps with over ten agents; the usual sample if the env takes no such count."""
-    require_sound(tester)
-    if (sizes := many_agents(tester)) != tester.sizes:
-        sample = _record(tester, with_envs(tester, sizes, 251), min(tester.length, 4))
-        if sample:
-            return sample
-        tester.report.skipped["routing with over ten agents"] = "the env does not run with so many"
-    return tester.shared(usual_sample)
-
-
-def _first_sound(tester: EnvTester, choices: Sequence[Sizes], steps: int) -> Sample:
-    for i, sizes in enumerate(choices):
-        if sizes not in choices[:i] and (sample := _record(tester, sizes, steps)):
+    for sizes in dict.fromkeys([*choices, tester.sizes]):
+        if sample := _played(tester, sizes, min(tester.length, STEPS)):
             return sample
     raise Skip("the env failed in a longer play")
 
 
-def _record(tester: EnvTester, sizes: Sizes, steps: int) -> Sample | None:
-    rounds: list[list[tuple[Any, ...]]] = []  # each step's view, actions, outputs and ends
+def crowded_sample(tester: EnvTester) -> Sample | None:
+    """A few steps with over ten agents; None if the env fails with so many."""
+    return _played(tester, with_envs(tester, many_agents(tester), 251), min(tester.length, 4))
 
-    def script(play: Play) -> Iterator[Frame]:
-        width = play.all.numel()
-        count = min(math.ceil(200 / width), MAX_ROUNDS, tester.affordable_calls // 100 + 1)
-        for turn in range(count):
-            play.reseed(turn)
-            yield (frame := play.reset())
-            rounds.append([])
-            for _ in range(steps if count <= 4 else min(steps, 8)):
-                seen = frame.tensors
-                yield (frame := play.step(Actions(salt=turn)))
-                acted = {key: value.to("cpu", copy=True) for key, value in play.acted.items()}
-                rounds[-1].append((seen, acted, frame.tensors, frame.ended))
-                if frame.ended.any():
-                    yield (frame := play.reset(frame.ended))
 
-    play = tester.play(script, sizes, Watch())
-    if play.faults:
-        return None
-    batch, width = play.all.shape, play.all.numel()
+def opening_sample(tester: EnvTester) -> Sample:
+    """The opening, which is narrow but goes on to an episode's end."""
+    tester.frames(tester.opening())
+    return sample_of(tester.record(tester.opening()))
 
-    def gather(part: int, leaves: Sequence[Leaf]) -> Values:
-        gathered = {}
+
+def _played(tester: EnvTester, sizes: Sizes, steps: int) -> Sample | None:
+    frames: list[Frame] = []
+    with tester.player(sizes) as player:
+        rounds, steps = _rounds(tester, player, steps)
+        moves = [(Seed(i), Reset(), Steps(steps, Actions(salt=i), "reset")) for i in range(rounds)]
+        play = tester.play(*(move for one_round in moves for move in one_round), sizes=sizes)
+        frames += player.perform(play)
+    return None if player.monitor.faults else sample_of(player.record(play, frames), rounds)
+
+
+def _rounds(tester: EnvTester, player: Player, steps: int) -> tuple[int, int]:
+    """How many rounds to play, and of how many steps. An unbatched env pays for each row."""
+    width = player.env.batch_size.numel()
+    counts = player.specs.groups
+    actors = sum(counts.get(leaf.group or "", 1) for leaf in player.specs.actions)
+    wanted = min(math.ceil(ROWS / width), max(4 * TRIALS_EACH, TRIALS_EACH * actors), MAX_ROUNDS)
+    steps = steps if wanted <= 4 else min(steps, ROUND_STEPS)
+    affordable = tester.affordable_steps // (2 * steps)  # the trials play it again
+    return 1 if tester.is_small else max(min(wanted, affordable), 1), steps
+
+
+def sample_of(record: Record, rounds: int = 1) -> Sample:
+    """Of a record with as many steps in each round."""
+    specs, outer = record.specs, record.outer_specs
+    assert specs is not None and outer is not None
+    batch, frames = specs.batch_size, record.frames
+    steps = [i for i, frame in enumerate(frames) if not frame.is_reset]
+
+    def stacked(values: list[Tensor]) -> Tensor:
+        """From `[*env, ...]` for each round and step, to `[step, row, ...]`."""
+        rest = values[0].shape[len(batch) :]
+        by_round = torch.stack(values).reshape(rounds, -1, batch.numel(), *rest)
+        return by_round.transpose(0, 1).flatten(1, 2)
+
+    def gathered(held: list[Values], leaves: Sequence[Leaf]) -> Values:
+        found = {}
         for leaf in leaves:
-            held: Any = [[step[part].get(leaf.key) for step in steps] for steps in rounds]
-            fits = all(x is not None and x.shape == leaf.shape for steps in held for x in steps)
+            shapes = {leaf.shape, (*leaf.shape[: leaf.lead], SUMS) if is_wide(leaf) else leaf.shape}
+            fits = all(leaf.key in x and x[leaf.key].shape in shapes for x in held)
             if fits and leaf.shape[: len(batch)] == batch and leaf.shape.numel():
-                shape = (-1, width, *leaf.shape[len(batch) :])
-                gathered[leaf.key] = torch.cat([torch.stack(x).reshape(shape) for x in held], 1)
-        return gathered
+                found[leaf.key] = stacked([x[leaf.key] for x in held])
+        return found
 
-    leaves = list(play.shown.leaves.values())
-    ended = torch.cat([torch.stack([step[3].flatten() for step in steps]) for steps in rounds], 1)
-    acted = gather(1, play.specs.actions)
-    if len(acted) < len(play.specs.actions):
+    leaves = list(specs.leaves.values())
+    acted = gathered([frames[i].acted for i in steps], outer.actions)
+    if len(acted) < len(outer.actions):
         raise Skip("an action does not start with the env axes")
-    sample = Sample(
-        sizes, play.shown, play.specs.actions, gather(0, leaves), acted, gather(2, leaves), ended
-    )
-    for group in sample.specs.groups:
+    before, after = (gathered([frames[i - lag].tensors for i in steps], leaves) for lag in (1, 0))
+    ended = stacked([frames[i].ended for i in steps])
+    sample = Sample(record.play.sizes, specs, outer.actions, before, acted, after, ended)
+    for group in specs.groups:
         if flag := _alive_flag(sample, group):
             sample.alive_flags[group] = flag
     return sample
@@ -197,14 +210,15 @@ def _alive_flag(sample: Sample, group: str) -> tuple[Key, bool] | None:
 
 def _acts_as_alive(sample: Sample, flag: Leaf, was: Tensor, now: Tensor) -> bool:
     """Whether a flag seldom flips, and leaves an agent no choice, no reward or nothing to see."""
-    absent = ~was & ~now
+    absent = ~was & ~now  # [step, row, agent], as are `was` and `now`
     if absent.sum() < max(20, 0.5 * int((~was).sum())) or (was & now).sum() <= 0.5 * was.sum():
         return False
     signs = 0
     for leaf in sample.outputs:
         if leaf.group == flag.group and is_per_agent(leaf) and leaf is not flag:
             value = sample.by_agent(leaf, sample.after[leaf.key]) != 0
-            left = value.sum(-1) > (leaf.kind == "action_mask")
+            least = 2 if leaf.kind == "action_mask" else 1  # one option is no choice
+            left = value.sum(-1) >= least
             if leaf.kind != "flag" and not left[absent].any():
                 signs += bool(left[was & now].float().mean() > 0.5)
     is_lost_for_good = bool(was[0].all()) and not (~was & now).any()

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Collection, Iterator
+import math
 from dataclasses import dataclass
-from itertools import count
 
-from marlspec.checks.replay.factory import Sizes, close
-from marlspec.checks.replay.recorder import own_work
-from marlspec.checks.replay.specs import EnvSpecs
-from marlspec.checks.replay.tester import EnvTester
+from marlspec.checks.plays.play import Sizes, episode
+from marlspec.checks.plays.record import Attention
+from marlspec.checks.plays.resizing import unused_primes
+from marlspec.checks.plays.tester import EnvTester
+from marlspec.checks.runner import Skip
+from marlspec.layout.leaves import Leaf
+from marlspec.validation.foreign import EnvSpecs
 
 MAX_ELEMENTS = 2**20  # in one step's outputs
 MAX_AGENTS = 24  # more would leave too few trials for each
-
-
-def unused_primes(taken: Collection[int], above: int = 2) -> Iterator[int]:
-    """Sizes that no axis has, and that no product of axes can have."""
-    for n in count(above + 1):
-        if n not in taken and all(n % d for d in range(2, int(n**0.5) + 1)):
-            yield n
+ENV_COUNTS = (17, 31, 61, 127, 251, 401)  # primes, each about twice the last
+CALLS = 60  # of the env, in an experiment on many envs
+UNTOLD = "pass the number of agents in sizes=, so that their axis can be told by its size"
 
 
 @dataclass(frozen=True)
@@ -30,57 +27,77 @@ class Keywords:
     envs: str | None
     groups: dict[str, str]
     specs: EnvSpecs  # at the tester's sizes
-    seconds: float  # that it took to build and reset
 
 
 def keywords(tester: EnvTester) -> Keywords:
     """`sizes` gave each keyword a value of its own, which tells the axis that it sets."""
-    tester.keep_time(tester.factory.build_seconds)
-    start = time.perf_counter()
-    env = tester.factory.build(tester.sizes)
-    try:
-        with own_work():
-            env.reset()
-            specs = EnvSpecs(env)
-    finally:
-        close(env)
+    specs = tester.specs_at_sizes
     varied = {n: name for name, n in tester.sizes.items() if n != tester.factory.sizes[name]}
     groups = {group: group for group in tester.factory.resizable}
     groups |= {group: varied[n] for group, n in specs.groups.items() if n in varied}
-    envs = next((varied[n] for n in specs.batch_size if n in varied), None)
-    return Keywords(envs, groups, specs, time.perf_counter() - start)
+    return Keywords(next((varied[n] for n in specs.batch_size if n in varied), None), groups, specs)
 
 
 def with_envs(tester: EnvTester, sizes: Sizes, envs: int) -> Sizes:
-    """`sizes` with up to this many envs, as memory and the time budget allow."""
-    known = tester.shared(keywords)
+    """`sizes` with up to this many envs, as memory and time allow."""
+    known = keywords(tester)
     if known.envs is None:
         return sizes
     now = tester.sizes[known.envs]
-    elements = sum(abs(leaf.shape.numel()) for leaf in known.specs.leaves.values())
-    growth = min(MAX_ELEMENTS / elements, tester.seconds_left / (2 * known.seconds))
-    if (most := int(now * growth)) < envs:
-        envs = max((n for n in (17, 31, 61, 127, 251) if n <= most), default=now)
-    return {**sizes, known.envs: envs}
+    elements = sum(_elements(leaf, known, sizes) for leaf in known.specs.leaves.values())
+    most = min(envs, now * MAX_ELEMENTS / max(elements, 1))
+    seconds = tester.allowance / CALLS
+    if tester.pace * most / tester.factory.sizes[known.envs] > seconds:  # if each env costs alike
+        most = min(most, now + seconds / tester.shared(_seconds_for_each_env, known.envs))
+    return sizes.but({known.envs: max((n for n in ENV_COUNTS if n <= most), default=now)})
+
+
+def _elements(leaf: Leaf, known: Keywords, sizes: Sizes) -> float:
+    """At these group sizes. An axis as long as a group is taken to grow with it."""
+    counts = known.specs.groups
+    growth = {counts[g]: sizes.get(name, counts[g]) / counts[g] for g, name in known.groups.items()}
+    return math.prod(abs(n) * growth.get(n, 1) for n in leaf.shape)
+
+
+def _seconds_for_each_env(tester: EnvTester, keyword: str) -> float:
+    """What one more env adds to a step: next to nothing if it is batched, and much in a loop."""
+    few, more = tester.sizes[keyword], ENV_COUNTS[1]
+    play = tester.play(*episode(2), sizes=tester.sizes.but({keyword: more}))
+    record = tester.record(play, Attention(keep="flags"))
+    usual = min(frame.seconds for frame in tester.frames(tester.opening())[1:])
+    longer = min((frame.seconds for frame in record.frames[1:]), default=math.inf)
+    return max(longer - usual, 1e-9) / max(more - few, 1)
 
 
 def usual_agents(tester: EnvTester) -> Sizes:
     """The author's own agent counts, if they are enough to tell one neighbour from the rest."""
-    known, sizes = tester.shared(keywords), dict(tester.sizes)
-    for group, name in known.groups.items():
+    counts = {}
+    for group, name in keywords(tester).groups.items():
         own = tester.factory.sizes.get(name, tester.specs.groups.get(group, 0))
-        if name in sizes:
-            sizes[name] = min(own, MAX_AGENTS) if own >= 4 else max(sizes[name], 5)
-    return sizes
+        if name in tester.sizes:
+            counts[name] = min(own, MAX_AGENTS) if own >= 4 else max(tester.sizes[name], 5)
+    return tester.sizes.but(counts)
 
 
 def many_agents(tester: EnvTester) -> Sizes:
     """Over ten agents, where names sort differently as text, and as many as no other axis has."""
-    known = tester.shared(keywords)
+    return _at_primes(tester, 10)
+
+
+def distinct_agents(tester: EnvTester) -> Sizes:
+    """Counts that tell each group's axis by its size: many if thorough, and else the fewest."""
+    if tester.is_thorough:
+        return many_agents(tester)
+    specs = tester.specs_at_sizes
+    return tester.sizes if distinct_groups(tester, specs) == specs.groups else _at_primes(tester, 4)
+
+
+def _at_primes(tester: EnvTester, above: int) -> Sizes:
+    known = keywords(tester)
     leaves = [x for s in (tester.specs, known.specs) for x in (*s.leaves.values(), *s.actions)]
     taken = {n for leaf in leaves for n in (*leaf.shape, leaf.n) if isinstance(n, int)}
-    primes = unused_primes({17, 31, 61, *taken}, 10)
-    return {**tester.sizes, **{name: next(primes) for name in dict.fromkeys(known.groups.values())}}
+    primes = unused_primes({*ENV_COUNTS, *taken}, above)
+    return tester.sizes.but({name: next(primes) for name in dict.fromkeys(known.groups.values())})
 
 
 def distinct_groups(tester: EnvTester, specs: EnvSpecs) -> dict[str, int]:
@@ -93,3 +110,9 @@ def distinct_groups(tester: EnvTester, specs: EnvSpecs) -> dict[str, int]:
         for group, n in specs.groups.items()
         if n >= 5 and n not in (*features, *specs.batch_size) and sizes.count(n) == 1
     }
+
+
+def require_distinct(tester: EnvTester) -> None:
+    """Skip a check that follows an agent axis by its size, where no group can be given its own."""
+    if not (keywords(tester).groups or distinct_groups(tester, tester.specs_at_sizes)):
+        raise Skip(UNTOLD)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,15 +9,15 @@ import torch
 from torch import Tensor
 
 from marlspec.checks.agents.sample import Sample, Values, crowded_sample, usual_sample
-from marlspec.checks.blame.finders import unequal
-from marlspec.checks.replay.actions import Actions
-from marlspec.checks.replay.play import Frame, Play
-from marlspec.checks.replay.recorder import Watch
-from marlspec.checks.replay.tester import EnvTester
+from marlspec.checks.plays.actions import Actions
+from marlspec.checks.plays.player import Player
+from marlspec.checks.plays.record import condensed
+from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.runner import Skip
 from marlspec.layout.axes import Axis
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key
+from marlspec.validation.tolerance import same, unequal
 
 LAGS = 3  # the step of the change, and the two after it
 CONTROL_EVERY = 12  # such rows are left alone, and show when a shared random stream has shifted
@@ -50,18 +49,19 @@ class Trials:
         totals = torch.zeros(self.count, *hits.shape[1:])
         return totals.index_add_(0, self.actor[self.living], hits[self.living].float())
 
-    @property
+    @cached_property
     def tried(self) -> Tensor:
+        """`[actor]`"""
         return self.tally(self.living)
 
-    @property
+    @cached_property
     def answered(self) -> Tensor:
-        """Whether a trial changed anything at all."""
+        """`[trial]`, whether it changed anything at all."""
         return torch.stack([hits.flatten(1).any(1) for hits in self.hits.values()]).any(0)
 
     def delay(self, output: Key) -> int | None:
         """The first lag at which an output answers a fair part of the trials that it ever does."""
-        counts = self.hits[output][self.living].flatten(2).any(2).sum(0)
+        counts = self.hits[output][self.living].flatten(2).any(2).sum(0)  # [lag]
         return int((counts >= 0.3 * counts.max()).nonzero()[0]) if counts.any() else None
 
 
@@ -72,18 +72,21 @@ class Study:
 
 
 def usual_study(tester: EnvTester) -> Study:
-    return _study(tester, tester.shared(usual_sample))
+    usual_sample(tester)  # which skips, if errors have been found since the study was made
+    return tester.shared(_usual_study)
 
 
-def crowded_study(tester: EnvTester) -> Study:
-    sample = tester.shared(crowded_sample)
-    if sample is tester.shared(usual_sample):
-        return tester.shared(usual_study)
-    return _study(tester, sample)
+def _usual_study(tester: EnvTester) -> Study:
+    return _study(tester, usual_sample(tester))
+
+
+def crowded_study(tester: EnvTester) -> Study | None:
+    sample = crowded_sample(tester)
+    return _study(tester, sample) if sample else None
 
 
 def _study(tester: EnvTester, sample: Sample) -> Study:
-    which, actor, when, changed = _plan(sample, tester.seed)
+    which, actor, when, changed = _plan(sample, tester.options.seed)
     changes, watched = _replay(tester, sample, when, changed)
     trials = []
     for i, leaf in enumerate(sample.actions):
@@ -94,7 +97,9 @@ def _study(tester: EnvTester, sample: Sample) -> Study:
         count = sample.count(leaf)
         trials.append(Trials(leaf, count, actor[rows], was, ~was & ~now, watched[rows], own))
     if watched[:, 0].sum() < 0.2 * (which >= 0).sum():
-        raise Skip("a change in one env shifts the random numbers of the rest")
+        if sample.width > 1:
+            raise Skip("a change in one env shifts the random numbers of the rest")
+        raise Skip("the env does not repeat a play from its seed, once it has played others")
     return Study(sample, trials)
 
 
@@ -108,16 +113,17 @@ def _plan(sample: Sample, seed: int) -> tuple[Tensor, Tensor, Tensor, Values]:
     order = (~is_control).cumsum(0)
     which, actor = torch.tensor(pairs)[order % len(pairs)].unbind(1)
     which = which.masked_fill(is_control, -1)
-    wants_dead = order // len(pairs) % 5 == 4
+    wants_dead = order // len(pairs) % 5 == 4  # every fifth trial of each actor, to see if it acts
     luck = torch.rand(steps, rows, generator=torch.Generator().manual_seed(seed))
     has_room = ~(sample.ended | sample.ended.roll(-1, 0))
     has_room[max(steps - LAGS + 1, 1) :] = False
     when, changed = torch.full((rows,), steps), {}
     for i, leaf in enumerate(sample.actions):
         acted, other = sample.by_agent(leaf, sample.acted[leaf.key]), _other(sample, leaf, seed)
-        differs = (acted != other).any(-1)[:, index, actor % sample.count(leaf)]
-        living = sample.living(leaf, sample.before)[:, index, actor % sample.count(leaf)]
-        merit, step = (differs * (1 + luck + has_room + 2 * (living != wants_dead))).max(0)
+        own = (slice(None), index, actor % sample.count(leaf))  # gives [step, row]
+        is_wanted = sample.living(leaf, sample.before)[own] != wants_dead
+        merits = 1 + luck + has_room.float() + 2 * is_wanted.float()
+        merit, step = merits.where((acted != other).any(-1)[own], 0).max(0)
         which = which.masked_fill((which == i) & (merit == 0), -1)
         when = step.where(which == i, when)
         at = (when[which == i], index[which == i], actor[which == i])
@@ -140,51 +146,48 @@ def _other(sample: Sample, leaf: Leaf, seed: int) -> Tensor:
 def _replay(
     tester: EnvTester, sample: Sample, when: Tensor, changed: Values
 ) -> tuple[dict[Key, Tensor], Tensor]:
+    """Each output's changes, as `[row, lag, agent, value]`, and `[row, lag]` where seen."""
     steps, rows = sample.ended.shape
-    usual = {leaf.key: sample.by_agent(leaf, sample.after[leaf.key]) for leaf in sample.outputs}
+    # [step, row, agent, value]. Frames hold masks whole, and a game may have thousands of options.
+    usual = {x.key: condensed(sample.by_agent(x, sample.after[x.key]), 3) for x in sample.outputs}
     changes = {key: torch.zeros(rows, LAGS, *value.shape[2:]) for key, value in usual.items()}
     watched = torch.zeros(rows, LAGS, dtype=torch.bool)
 
-    def one_round(play: Play, turn: int) -> Iterator[Frame]:
-        own = torch.arange(turn * sample.width, (turn + 1) * sample.width)
+    def play_round(player: Player, round_: int) -> None:
+        own = torch.arange(round_ * sample.width, (round_ + 1) * sample.width)
         is_open = when[own] < steps
-        play.reseed(turn)
-        yield play.reset()
+        player.seed(round_)
+        player.reset()
         for step in range(steps):
             if not is_open.any():
                 return
-            yield (frame := play.step(sample.given(changed, step, turn)))
+            frame = player.step(sample.given(changed, step, round_))
             lag = step - when[own]
-            due = is_open & (lag >= 0)
-            pairs = {
-                key: (value[step, own], frame.tensors[key].reshape(len(own), *value.shape[2:]))
-                for key, value in usual.items()
-            }
-            if any(_departs(old, new, lag < 0) for old, new in pairs.values()):
+            due, pairs = is_open & (lag >= 0), {}
+            for key, value in usual.items():
+                new = frame.tensors[key].reshape(len(own), value.shape[2], -1)
+                pairs[key] = (value[step, own], condensed(new, 2))
+            if not all(same(old[lag < 0], new[lag < 0]) for old, new in pairs.values()):
                 return
             watched[own[due], lag[due]] = True
-            for key, (old, new) in pairs.items():
+            for key, (old, new) in pairs.items() if due.any() else ():
                 changes[key][own[due], lag[due]] = _relative_change(old[due], new[due])
-            is_open &= ~(
-                due & (frame.ended.flatten() | sample.ended[step, own] | (lag == LAGS - 1))
-            )
+            is_over = frame.ended.flatten() | sample.ended[step, own] | (lag == LAGS - 1)
+            is_open &= ~(due & is_over)
             # Both plays must draw alike, so a row that ends in this one alone is left running.
-            sample.reset_as_recorded(play, step, turn)
+            if is_open.any():
+                sample.reset_as_recorded(player, step, round_)
 
-    def script(play: Play) -> Iterator[Frame]:
-        for turn in range(rows // sample.width):
-            yield from one_round(play, turn)
-
-    tester.play(script, sample.sizes, Watch())  # if such a row makes it fail, the rest is unwatched
+    rounds = list(range(rows // sample.width))
+    while rounds:  # such a row may make the env fail, and then a fresh one plays the next round
+        with tester.player(sample.sizes) as player:
+            while rounds:
+                play_round(player, rounds.pop(0))
     return changes, watched
 
 
-def _departs(old: Tensor, new: Tensor, rows: Tensor) -> bool:
-    old, new = old[rows], new[rows]
-    return not torch.equal(old, new) and bool(unequal(old, new).any())
-
-
 def _relative_change(old: Tensor, new: Tensor) -> Tensor:
+    """Of `[row, agent, value]`, as a share of the most for any agent, and 0 only if none."""
     differs = unequal(old, new)
     change = (old.double() - new.double()).abs().nan_to_num(1, 1).where(differs, 0)
     share = change / change.amax(1, keepdim=True).clamp(min=1e-30)

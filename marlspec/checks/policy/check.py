@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,21 +14,23 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.envs import EnvBase
 
-from marlspec.checks.blame import finders
-from marlspec.checks.blame.tape import Tape
 from marlspec.checks.codes import known_codes
+from marlspec.checks.findings import Blocks, Finding, NotRun
+from marlspec.checks.plays.draws import noting_draws
+from marlspec.checks.plays.factory import name_of
+from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.policy.guard import enlarged, guarded, modules_of
 from marlspec.checks.policy.inputs import Batch, Inputs
 from marlspec.checks.policy.outputs import missing_actions, output_problems
 from marlspec.checks.policy.recurrence import changed, check_memory, check_replay, learn_memory
 from marlspec.checks.policy.tester import PolicyTester
-from marlspec.checks.replay.draws import noting_draws
-from marlspec.checks.replay.factory import name_of
 from marlspec.checks.report import Report
-from marlspec.checks.runner import Check, Runner, Skip
+from marlspec.checks.runner import Check, Depth, Skip, run_checks
+from marlspec.checks.tape import finders
+from marlspec.checks.tape.tape import Tape
 from marlspec.layout.axes import Axis, env_axes
 from marlspec.layout.layout import Layout
-from marlspec.problems import Problem, refusal
+from marlspec.problems import Problem, SpecError, refusal
 from marlspec.validation.rules import align
 
 
@@ -95,7 +97,7 @@ def policy_report(policy: Any, source: Layout | EnvBase, seed: int) -> Report:
     except Skip as reason:
         return Report(name_of(policy), skipped={"acting": str(reason)})
     with guarded(modules):
-        return Runner(tester, _checks(tester), ()).run()
+        return run_checks(tester, _checks(tester))
 
 
 def _checks(tester: PolicyTester) -> list[Check]:
@@ -110,19 +112,23 @@ def _checks(tester: PolicyTester) -> list[Check]:
         "sequences": lambda: _sequences(tester, few, steps),
     }
 
-    @torch.no_grad()
-    def attempt(run: Callable[[], object], tester: PolicyTester) -> None:
+    def attempt(run: Callable[[], object], tester: PolicyTester) -> Iterator[Finding]:
+        known = len(tester.problems)
         try:
-            run()
-        except Skip:
-            raise
-        except Exception as error:  # on inputs of a kind that it had taken before
+            with torch.no_grad():
+                run()
+        except Skip as reason:
+            raise Skip(str(reason), tester.problems[known:]) from None
+        except (Exception, SystemExit) as error:  # on inputs of a kind that it had taken before
+            if error is not tester.last_error and not isinstance(error, SpecError):
+                raise
             tester.crashed(error, {}, minibatch)
+        yield from tester.problems[known:]
         mild = ("out_of_range", "mask_ignored", "input_mutated")
-        if any(p.severity == "error" and p.code not in mild for p in tester.found):
-            tester.blocker = "the errors must be mended first"
+        if any(p.severity == "error" and p.code not in mild for p in tester.problems):
+            yield Blocks("the errors must be mended first")
 
-    return [Check(name, partial(attempt, run)) for name, run in checks.items()]
+    return [Check(name, partial(attempt, run), ()) for name, run in checks.items()]
 
 
 def _acting(tester: PolicyTester) -> None:
@@ -166,7 +172,7 @@ def _independence(tester: PolicyTester, batch: Batch, sequence: bool = False) ->
         a, b = (tester.call(values, batch, sequence=sequence) for values in both)
         if not (mixed := changed(*({k: v[~rows] for k, v in out.items()} for out in (a, b)))):
             continue
-        tapes, draws, outs = (Tape(tester.user), Tape(tester.user)), ([], []), []  # type: ignore[var-annotated]
+        tapes, draws, outs = (Tape(), Tape()), ([], []), []  # type: ignore[var-annotated]
         for values, tape, drawn in zip(both, tapes, draws):
             with noting_draws(tester.policy, drawn):
                 tester.call(values, batch, sequence=sequence)
@@ -187,9 +193,26 @@ def _sequences(tester: PolicyTester, envs: int, steps: int) -> None:
     def batch(envs: int, steps: int) -> Batch:
         return Axis("env", envs, "env"), Axis("time", steps, "time")
 
-    count = len(tester.found)
+    count = len(tester.problems)
     if not _batches(tester, batch(envs, steps), batch(1, steps), batch(envs, 1), sequence=True):
         return
     _independence(tester, batch(envs, steps), sequence=True)
-    if tester.memory and len(tester.found) == count:
+    if tester.memory and len(tester.problems) == count:
         check_replay(tester, batch(envs, steps))
+
+
+def check_given_policy(tester: EnvTester) -> Iterator[Finding]:
+    """The policy that was given with an env."""
+    with tester.player(tester.factory.sizes) as player:
+        inner = policy_report(tester.options.policy, player.env, tester.options.seed)
+        yield from inner.problems
+        yield from (NotRun(name, reason) for name, reason in inner.skipped.items())
+
+
+CHECK = Check(
+    "policy",
+    check_given_policy,
+    ("outputs",),
+    lambda tester: tester.options.policy is not None,
+    (Depth.WHOLE,),
+)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,33 +9,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from marlspec.checks.replay.play import BATCH_NORMS
+from marlspec._objects import Entries, Held, captured, contents, spelt, walk
+from marlspec.checks.plays.factory import BATCH_NORMS
+
+DEPTH = 3  # as from a function, to a global dict, to an object, to its module
 
 
-def modules_of(policy: Any, name: str = "", depth: int = 0) -> dict[nn.Module, str]:
+def modules_of(policy: Any) -> dict[nn.Module, str]:
     """Every module in a policy, or that a callable refers to, with its name."""
-    if isinstance(policy, nn.Module):
-        return {module: path for path, module in policy.named_modules(prefix=name)}
-    held: dict[str, Any] = {}
-    if isinstance(policy, functools.partial):
-        held = {
-            "": policy.func,
-            **{str(i): a for i, a in enumerate(policy.args)},
-            **policy.keywords,
-        }
-    elif inspect.ismethod(policy):
-        held = {"": policy.__self__}
-    elif inspect.isfunction(policy):
-        variables = inspect.getclosurevars(policy)
-        held = {**variables.globals, **variables.nonlocals}
-    elif isinstance(policy, dict | list | tuple):
-        pairs = policy.items() if isinstance(policy, dict) else enumerate(policy)
-        held = {f"{name}[{key}]": value for key, value in pairs if callable(value)}
-    elif not (inspect.ismodule(policy) or inspect.isclass(policy)):
-        held = dict(getattr(policy, "__dict__", {}))
+
+    def entries(held: Held) -> Entries:
+        if isinstance(held.value, nn.Module) or len(held.path) >= DEPTH:
+            return ()
+        return captured(held.value) or contents(held.value)
+
     found: dict[nn.Module, str] = {}
-    for label, value in held.items() if depth < 3 else ():
-        found |= modules_of(value, label, depth + 1)
+    for path, value, _ in (Held((), policy, None), *walk(policy, entries)):
+        if isinstance(value, nn.Module):
+            for name, module in value.named_modules(prefix=spelt(path)):
+                found.setdefault(module, name)
     return found
 
 

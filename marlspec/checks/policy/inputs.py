@@ -10,14 +10,14 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marlspec.checks.agents.sizing import unused_primes
-from marlspec.checks.replay.actions import Actions
-from marlspec.checks.replay.specs import EnvSpecs
+from marlspec.checks.plays.actions import Actions
+from marlspec.checks.plays.resizing import unused_primes
 from marlspec.checks.runner import Skip
 from marlspec.layout.axes import UNBOUNDED, Axis
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import OBSERVED, Leaf
 from marlspec.problems import Key
+from marlspec.validation.foreign import EnvSpecs
 from marlspec.validation.rules import align
 
 Batch = tuple[Axis, ...]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from marlspec.checks.blame.finders import unequal
 from marlspec.checks.policy.inputs import Batch, Values
 from marlspec.checks.policy.tester import PolicyTester
 from marlspec.problems import Key, Problem
+from marlspec.validation.tolerance import REORDERING, same, unequal
 
 
 def changed(a: Values, b: Values) -> list[Key]:
@@ -129,7 +129,7 @@ def check_replay(tester: PolicyTester, batch: Batch) -> None:
 def _near(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Fused kernels round differently, and an argmax may flip on that."""
     if a.is_floating_point():
-        return torch.allclose(a, b, rtol=1e-3, atol=1e-4, equal_nan=True)
+        return same(a, b, REORDERING)
     return bool((a != b).float().mean() < 0.05)
 
 

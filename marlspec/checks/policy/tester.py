@@ -14,18 +14,18 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
 from marlspec._compat.tracing import failed_calls, refused_entry
-from marlspec.checks.blame import finders
-from marlspec.checks.blame.frames import Location, UserCode, describe
-from marlspec.checks.blame.tape import Tape, Value, ancestors
+from marlspec.checks.plays.draws import seed_globals
+from marlspec.checks.plays.factory import name_of
 from marlspec.checks.policy.inputs import IS_INIT, Batch, Inputs, Values
 from marlspec.checks.policy.outputs import output_problems, shape_problem
-from marlspec.checks.replay.draws import seed_globals
-from marlspec.checks.replay.factory import name_of
-from marlspec.checks.report import Report
 from marlspec.checks.runner import Tester
+from marlspec.checks.tape import finders
+from marlspec.checks.tape.lines import Location, raising_line, user_traceback
+from marlspec.checks.tape.tape import Tape, Value, ancestors
 from marlspec.layout.axes import signature
-from marlspec.problems import Key, Problem, SpecError, did_you_mean, dotted
-from marlspec.validation.batches import flatten
+from marlspec.layout.flat import flatten
+from marlspec.problems import Key, Problem, SpecError, describe, did_you_mean, dotted
+from marlspec.validation.tolerance import unequal
 
 
 def _keys(policy: Any, name: str) -> list[Key]:
@@ -43,16 +43,19 @@ class PolicyTester(Tester):
     def __init__(
         self, policy: Callable[..., Any], modules: dict[nn.Module, str], inputs: Inputs, seed: int
     ) -> None:
-        super().__init__(Report(name_of(policy)))
+        super().__init__(name_of(policy))
         self.policy, self.modules, self.inputs, self.seed = policy, modules, inputs, seed
-        self.in_keys, self.user = _keys(policy, "in_keys"), UserCode()
-        self.out_keys = _keys(policy, "out_keys")
+        self.in_keys, self.out_keys = _keys(policy, "in_keys"), _keys(policy, "out_keys")
+        self.problems: list[Problem] = []
+        self.last_error: BaseException | None = None  # of the policy's own
         self.memory: dict[Key, tuple[torch.Size, torch.dtype]] = {}
 
     def add(self, problem: Problem, batch: Batch) -> None:
-        if not any(known.key == problem.key and known.severity == "error" for known in self.found):
+        if not any(
+            known.key == problem.key and known.severity == "error" for known in self.problems
+        ):
             context = f"on a batch of [{', '.join(map(str, batch))}]"
-            self.found.append(replace(problem, context=context, reproduce=f"seed={self.seed}"))
+            self.problems.append(replace(problem, context=context, reproduce=f"seed={self.seed}"))
 
     def draw(self, batch: Batch, salt: int = 0, scale: float = 1) -> Values:
         size, salt = [axis.size for axis in batch], self.seed + salt
@@ -83,7 +86,7 @@ class PolicyTester(Tester):
         mode = ExplorationType.RANDOM if explore else ExplorationType.DETERMINISTIC
         with set_exploration_type(mode), set_recurrent_mode(sequence):
             with tape.watching() if tape else nullcontext():
-                result = self.policy(data)
+                result = self._run(data)
             if not isinstance(result, TensorDictBase | None):
                 hint = "return the tensordict; for a function of tensors, give in_keys and out_keys"
                 message = f"the policy returned {type(result).__name__}, not a tensordict"
@@ -92,7 +95,7 @@ class PolicyTester(Tester):
         self.mutated = [
             key
             for key, value in given.items()
-            if key not in self.out_keys and finders.unequal(value, values[key]).any()
+            if key not in self.out_keys and unequal(value, values[key]).any()
         ]
         return {
             key: value
@@ -100,11 +103,18 @@ class PolicyTester(Tester):
             if isinstance(value, Tensor) and not (key in given and _is_copy(value, given[key]))
         }
 
+    def _run(self, data: TensorDictBase) -> Any:
+        try:
+            return self.policy(data)
+        except (Exception, SystemExit) as error:
+            self.last_error = error
+            raise
+
     def attempt(self, values: Values, batch: Batch, **options: Any) -> Values | None:
         """`call`, with every problem of its outputs noted; None if they are of no further use."""
         try:
             written = self.call(values, batch, **options)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self.crashed(error, values, batch, **options)
             return None
         for key in self.mutated:
@@ -119,12 +129,12 @@ class PolicyTester(Tester):
             )
         return None if misshapen else written
 
-    def crashed(self, error: Exception, values: Values, batch: Batch, **options: Any) -> None:
+    def crashed(self, error: BaseException, values: Values, batch: Batch, **options: Any) -> None:
         for problem in self._crash(error, values or self.draw(batch), batch):
             location = self._locate(problem, values, batch, options, error)
             self.add(replace(problem, location=location), batch)
 
-    def _crash(self, error: Exception, values: Values, batch: Batch) -> Iterator[Problem]:
+    def _crash(self, error: BaseException, values: Values, batch: Batch) -> Iterator[Problem]:
         chain = [error]
         while isinstance(cause := chain[-1].__cause__, Exception) and cause.__traceback__:
             chain.append(cause)
@@ -159,7 +169,7 @@ class PolicyTester(Tester):
                 signature(t.dtype, self.inputs.name(t.shape, batch)) for t in tensors[:3]
             )
         hint = "take any batch: count axes from the end, and flatten for layers that need it"
-        trace = self.user.traceback(error)
+        trace = user_traceback(error)
         yield Problem(
             "crash", f"{who} raised {describe(error)}", None, hint, got=got, traceback=trace
         )
@@ -172,16 +182,16 @@ class PolicyTester(Tester):
         options: dict[str, Any],
         error: BaseException | None = None,
     ) -> Location | None:
-        tape, tensor = Tape(self.user), None
+        tape, tensor = Tape(), None
         try:
             tensor = self.call(values, batch, tape=tape, **options).get(problem.key or ())
-        except Exception as again:
+        except (Exception, SystemExit) as again:
             refused = refused_entry(again)
             tensor = refused[1] if refused else None
         op = None if tensor is None else _blame(problem.code, tape.value(tensor), batch)
-        while error and error.__cause__ and not self.user.raised(error):
+        while error and error.__cause__ and not raising_line(error):
             error = error.__cause__
-        return (op and op.location) or (error and self.user.raised(error)) or None
+        return (op and op.location) or (error and raising_line(error)) or None
 
 
 def _blame(code: str, value: Value, batch: Batch) -> Any:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
@@ -12,33 +10,39 @@ from typing import Any
 import sympy
 
 from marlspec._compat.symbols import NEEDS_VALUES, NeedsNumpy
-from marlspec.checks.agents.sizing import unused_primes
-from marlspec.checks.blame.frames import Location, describe
-from marlspec.checks.env.outputs import tour
-from marlspec.checks.env.sizes import explained
-from marlspec.checks.proof.regions import Undecided, loosened, show, sizes_where
+from marlspec.checks.findings import Finding, Proved
+from marlspec.checks.plays.factory import EnvFactory, Target
+from marlspec.checks.plays.play import STAGGERED, Sizes
+from marlspec.checks.plays.record import Attention
+from marlspec.checks.plays.resizing import explained, is_refused, unused_primes
+from marlspec.checks.plays.tester import EnvTester, Options, Traits
+from marlspec.checks.proof.regions import (
+    FEW_SIZES,
+    Undecided,
+    loosened,
+    sets_of_ones,
+    show,
+    sizes_where,
+)
 from marlspec.checks.proof.tracing import (
     Recipe,
     Untraceable,
     attributes,
     counts_of,
     keywords,
+    layout_at,
     outline,
     recipe,
     trace,
 )
-from marlspec.checks.replay import locating
-from marlspec.checks.replay.factory import EnvFactory, Target
-from marlspec.checks.replay.recorder import Watch
-from marlspec.checks.replay.specs import EnvSpecs
-from marlspec.checks.replay.tester import EnvTester
 from marlspec.checks.report import Report
-from marlspec.checks.runner import Skip
+from marlspec.checks.runner import Check, Clock, Depth, OutOfTime, Skip
+from marlspec.checks.tape.lines import Location, raising_line, user_traceback
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.preflight import arguments_with, keeping_random_state, why_no_twin
-from marlspec.problems import Problem, SpecError, refusal
+from marlspec.problems import Problem, SpecError, describe, refusal
 
 MAX_TRACES = 64
 MAX_REAL_ELEMENTS = 2**25
@@ -66,81 +70,77 @@ def prove(target: Target, *, kwargs: Mapping[str, Any] | None = None) -> Report:
         True
     """
     factory = EnvFactory(target, None, kwargs)
-    report = Report(factory.name)
     with keeping_random_state(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             env = factory.first()
-        except SpecError:
-            raise
-        except Exception as error:
+        except SpecError as error:
+            raise SpecError(error.problems) from None
+        except (Exception, SystemExit) as error:
             found = Problem(
                 "crash", f"building it raised {describe(error)}", None, "see the traceback"
             )
-            trace_back, line = factory.user.traceback(error), factory.user.raised(error)
+            trace_back, line = user_traceback(error), raising_line(error)
             raise SpecError([replace(found, traceback=trace_back, location=line)]) from error
         if not isinstance(env, FunctionalEnv):
             hint = "use ms.check, which tries any env at several sizes"
             raise refusal(f"{factory.name} is not a FunctionalEnv", hint, code="bad_argument")
-        Proof(env, factory.name).into(report)
-    return report.raise_errors()
+        return Proof(env, factory.name, (), Clock()).report().raise_errors()
 
 
-def add_proof(tester: EnvTester) -> None:
+def check_proof(tester: EnvTester) -> Iterator[Finding]:
     """The proof within `check`, which holds a group to its size unless asked to vary it."""
-    if any(problem.severity == "error" for problem in tester.found):
+    if tester.report.errors:
         raise Skip("the errors must be mended first")
-    env = tester.factory.build(tester.factory.sizes)
-    report, unasked = Report(""), env.layout.groups.keys() - tester.factory.sizes.keys()
-    Proof(env, tester.factory.name, deadline=tester.deadline).into(report)
+    env, name = tester.factory.build(tester.factory.sizes), tester.factory.name
+    unasked = env.layout.groups.keys() - tester.factory.sizes.keys()
+    report = Proof(env, name, (), tester.clock).report()
     if report.problems and unasked:
-        held = Report("")
-        Proof(env, tester.factory.name, unasked, tester.deadline).into(held)
         hint = "if the size is fixed by design, raise ValueError in the constructor for any other"
         softened = [replace(p, severity="warning", hint=hint) for p in report.problems]
-        report.problems = held.problems or softened
-    for problem in report.problems:
-        tester.add(problem)
-    tester.report.proved = report.proved
+        report.problems = Proof(env, name, unasked, tester.clock).report().problems or softened
+    yield from report.problems
+    if report.proved:
+        yield Proved()
     if report.skipped:
         raise Skip(report.skipped["proof"])
+
+
+def _is_functional(tester: EnvTester) -> bool:
+    return tester.traits is not None and tester.env.is_functional
+
+
+CHECK = Check("proof", check_proof, ("outputs",), _is_functional, (Depth.WHOLE,))
 
 
 class Proof:
     """Traces the hooks, then the other side of each condition that a trace assumed."""
 
     def __init__(
-        self,
-        env: FunctionalEnv,
-        name: str,
-        pinned: Collection[str] = (),
-        deadline: float = math.inf,
+        self, env: FunctionalEnv, name: str, pinned: Collection[str], clock: Clock
     ) -> None:
-        self.env, self.usual = env, counts_of(env.layout)
+        self.env, self.name, self.usual = env, name, counts_of(env.layout)
         self.pinned = dict.fromkeys(pinned, "its size was not varied")  # with the reason
         factory = EnvFactory(self._build, keywords(env.layout, self.usual), None)
-        factory.name = name
-        self.tester = EnvTester(factory, Report(name), seed=0, steps=2)
-        self.tester.learn(env, EnvSpecs(env))
-        self.user, self.tester.deadline = factory.user, deadline
+        self.tester = EnvTester(factory, Options())
+        self.tester.traits, self.tester.clock = Traits.of(env), clock
 
-    def into(self, report: Report) -> None:
+    def report(self) -> Report:
         try:
             self._explore()
         except SpecError as error:
-            report.problems += error.problems
+            return Report(self.name, error.problems, ["proof"])
+        except OutOfTime:
+            raise
         except Skip as reason:
-            report.skipped["proof"] = f"not proved: {reason}"
-            return
-        if self.pinned and not report.problems:
-            free = [name for name in self.usual if name not in self.pinned]
-            at = ", ".join(f"{name}={self.usual[name]}" for name in self.pinned)
-            scope = f"proved for all counts of {', '.join(free)} at {at}" if free else "not proved"
-            reasons = "; ".join(f"{name}: {why}" for name, why in self.pinned.items())
-            report.skipped["proof"] = f"{scope} ({reasons})"
-            return
-        report.ran.append("proof")
-        report.proved = not report.problems
+            return Report(self.name, skipped={"proof": f"not proved: {reason}"})
+        if not self.pinned:
+            return Report(self.name, ran=["proof"], proved=True)
+        free = [name for name in self.usual if name not in self.pinned]
+        at = ", ".join(f"{name}={self.usual[name]}" for name in self.pinned)
+        scope = f"proved for all counts of {', '.join(free)} at {at}" if free else "not proved"
+        reasons = "; ".join(f"{name}: {why}" for name, why in self.pinned.items())
+        return Report(self.name, skipped={"proof": f"{scope} ({reasons})"})
 
     def _explore(self) -> None:
         if reason := self.env.batch_size and why_no_twin(self.env):
@@ -163,8 +163,8 @@ class Proof:
         for done, (counts, region, condition, line) in enumerate(pending):
             if done == MAX_TRACES:
                 raise Skip(f"the hooks take more than {MAX_TRACES} paths as the sizes vary")
-            self.tester.keep_time()
-            result = trace(self.env, counts, recipes, self.user)
+            self.tester.clock.keep()
+            result = trace(self.env, counts, recipes)
             if result.error or 1 in counts.values():
                 self._confirm(counts, condition, line)
             if result.error:
@@ -193,7 +193,7 @@ class Proof:
         return True
 
     def _starts(self) -> Iterator[tuple[Counts, str]]:
-        """Symbols stand for 2 or more, so each set of sizes that may be 1 is a case of its own."""
+        """Symbols stand for 2 or more, so sizes that are 1 make cases of their own."""
         free = [name for name in self.usual if name not in self.pinned]
         spare = unused_primes(set(self.usual.values()))
         many = {
@@ -201,36 +201,48 @@ class Proof:
         }
         lone = " and ".join(f"{name} == 1" for name in free if self.usual[name] == 1)
         yield many, lone and f"works only when {lone}"
-        for count in range(1, min(len(free), 7) + 1):
-            for ones in itertools.combinations(free, count):
-                condition = " or ".join(f"{name} > 1" for name in ones)
-                yield many | dict.fromkeys(ones, 1), f"works only when {condition}"
+        for ones in sets_of_ones(free):
+            yield many | dict.fromkeys(ones, 1), _not_all_one(ones)
 
     def _read_constructor(self) -> tuple[dict[str, Recipe], list[Counts]]:
         """The constructor is not traced: what it derives from the sizes is read off samples."""
-        primes = unused_primes(set(self.usual.values()), 4)
         own, samples, seen = attributes(self.env), [self.usual], [attributes(self.env)]
-        for name in [name for name in self.usual if name not in self.pinned]:
-            large = LARGE_BATCH if name not in self.env.layout.groups else 4 * self.usual[name] + 23
-            for size in (next(primes), large):
-                counts = self.usual | {name: size}
-                if size == large and not self._affordable(counts):
-                    continue
+        free = [name for name in self.usual if name not in self.pinned]
+        groups = [name for name in free if name in self.env.layout.groups]
+
+        def refusal_of(names: list[str]) -> str:
+            """Add samples that vary these sizes, unless there is a reason that they cannot be."""
+            for counts in self._varied(names):
                 try:
                     other = attributes(self._build(**keywords(self.env.layout, counts)))
                 except Exception as error:
-                    self.pinned[name] = f"the constructor raises {describe(error)}"
-                    break
+                    return f"the constructor raises {describe(error)}"
                 changed = [k for k in own if outline(own[k]) != outline(other.get(k))]
                 values = {k: [held.get(k) for held in (*seen, other)] for k in changed}
                 if lost := [k for k in changed if not recipe(values[k], [*samples, counts])]:
-                    self.pinned[name] = f"the constructor derives self.{lost[0]} from it"
-                    break
+                    return f"the constructor derives self.{lost[0]} from it"
                 samples.append(counts)
                 seen.append(other)
+            return ""
+
+        if len(free) > FEW_SIZES and not refusal_of(groups):  # all at once, each at its own count
+            free = [name for name in free if name not in groups]
+        for name in free:
+            if reason := refusal_of([name]):
+                self.pinned[name] = reason
         varying = [k for k in own if any(outline(held.get(k)) != outline(own[k]) for held in seen)]
         recipes = {k: recipe([held.get(k) for held in seen], samples) for k in varying}
         return {name: made for name, made in recipes.items() if made}, samples[1:]
+
+    def _varied(self, names: list[str]) -> Iterator[Counts]:
+        """With these sizes small, and then past the end of any table that suits the usual ones."""
+        yield self.usual | dict(zip(names, unused_primes(set(self.usual.values()), 4)))
+        large = dict(self.usual)
+        for i, name in enumerate(names):
+            is_group = name in self.env.layout.groups
+            large[name] = 4 * self.usual[name] + 23 + i if is_group else LARGE_BATCH
+        if self._affordable(large):
+            yield large
 
     def _build(self, **sizes: Any) -> FunctionalEnv:
         layout = self.env.layout
@@ -242,31 +254,27 @@ class Proof:
         return env
 
     def _affordable(self, counts: Counts) -> bool:
-        growth = math.prod(max(n / self.usual[name], 1) for name, n in counts.items())
-        return (
-            growth * sum(x.shape.numel() for x in self.env.layout.leaves.values())
-            <= MAX_REAL_ELEMENTS
-            or counts == self.usual
-        )
+        leaves = layout_at(self.env.layout, counts).leaves.values()
+        return counts == self.usual or sum(x.shape.numel() for x in leaves) <= MAX_REAL_ELEMENTS
 
     def _confirm(self, counts: Counts, condition: str, line: Location | None) -> None:
         """Play on real tensors, and raise what fails there."""
-        sizes, script = keywords(self.env.layout, counts), tour({}, [])
-        where = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        sizes = Sizes(keywords(self.env.layout, counts))
         if not self._affordable(counts):
-            raise Skip(f"it seems that it {condition}{_at(line)}, but {where} is too large to try")
-        play = self.tester.play(script, sizes, Watch())
-        error = play.faults[0].error if play.faults and not play.calls else None
-        if not play.faults or (error and (isinstance(error, SpecError) or self.user.meant(error))):
-            return  # sound, or sizes that the constructor refuses
+            raise Skip(f"it seems that it {condition}{_at(line)}, but {sizes} is too large to try")
+        record = self.tester.run(self.tester.play(*STAGGERED, sizes=sizes), Attention(keep="flags"))
+        if not record.faults or is_refused(record):
+            return
         if counts == self.usual:
-            locating.add_faults(self.tester, play, script)
-            raise SpecError(self.tester.found)
-        found = explained(self.tester, play, script, play.faults[0])
-        message = f"it {condition or 'depends on the sizes'}: with {where}, {found.message}"
+            raise SpecError(replace(x, check="proof") for x in self.tester.problems_in(record))
+        if len(ones := [n for n in counts if counts[n] == 1 != self.usual[n]]) > 1:
+            for name in ones:  # one of them alone may be the cause
+                self._confirm(self.usual | {name: 1}, _not_all_one([name]), None)
+        found = explained(self.tester, record, record.faults[0])
+        message = f"it {condition or 'depends on the sizes'}: with {sizes}, {found.message}"
         found = replace(found, code="size_dependent", message=message, severity="error", context="")
         location = line or found.location
-        raise SpecError([replace(found, location=location, reproduce=where, check="proof")])
+        raise SpecError([replace(found, location=location, reproduce=str(sizes), check="proof")])
 
     def _untraceable(self, error: Exception) -> str:
         if isinstance(error, Untraceable):
@@ -276,7 +284,11 @@ class Proof:
             cause = "it branches on a tensor's values, or takes a size from them"
         elif isinstance(error, NeedsNumpy):
             cause = "it goes through NumPy"
-        return f"{cause}{_at(self.user.raised(error))}"
+        return f"{cause}{_at(raising_line(error))}"
+
+
+def _not_all_one(names: Collection[str]) -> str:
+    return "works only when " + " or ".join(f"{name} > 1" for name in names)
 
 
 def _at(line: Location | None) -> str:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
 
 MAX_POINTS = 20_000
+FEW_SIZES = 3  # every set of them takes eight traces, and each further size would double that
 
 
 class Undecided(Exception):
@@ -47,6 +49,21 @@ def sizes_where(conditions: Sequence[Any], near: Mapping[str, int]) -> dict[str,
     if _never(last) or (len(points) < MAX_POINTS and all(map(_is_simple, tied))):
         return None
     raise Undecided(show(sympy.Not(last)))
+
+
+def sets_of_ones(names: Sequence[str]) -> list[tuple[str, ...]]:
+    """Sets of sizes to make 1 together: all sets of a few, and of many enough to cover each pair.
+
+    Any two sizes are then each 1 alone, and both together. That takes about log2 as many sets.
+    """
+    if len(names) <= FEW_SIZES:
+        counts = range(1, len(names) + 1)
+        return [ones for count in counts for ones in itertools.combinations(names, count)]
+    # Each size is 1 in its own half of the sets, so no size's half lies within another's.
+    sets = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= len(names))
+    halves = dict(zip(names, itertools.combinations(range(sets), sets // 2)))
+    covering = [tuple(name for name in names if i in halves[name]) for i in range(sets)]
+    return [*filter(None, covering), tuple(names)]
 
 
 def loosened(guard: Any, region: Sequence[Any], sizes: Mapping[str, int]) -> Any:

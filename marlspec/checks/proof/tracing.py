@@ -13,8 +13,8 @@ from torch import Tensor
 
 from marlspec._compat.env_base import module_tables, stand_in
 from marlspec._compat.symbols import symbolic
-from marlspec.checks.blame.frames import Location, UserCode
-from marlspec.checks.replay.draws import other_states
+from marlspec.checks.plays.draws import other_states
+from marlspec.checks.tape.lines import Location, current_line
 from marlspec.envs import core
 from marlspec.envs.core import Carry
 from marlspec.envs.drivers.eager import driver_of
@@ -22,7 +22,9 @@ from marlspec.envs.dynamics import Raw
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.gate import Gate
+from marlspec.envs.hooks import start_anew
 from marlspec.envs.plan import StepPlan
+from marlspec.envs.vmap import VmapEnv
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, dotted
@@ -106,20 +108,22 @@ def recipe(values: Sequence[Any], samples: Sequence[Counts]) -> Recipe | None:
     return remake if all(parts) else None
 
 
-def trace(
-    env: FunctionalEnv, hints: Counts, recipes: Mapping[str, Recipe], user: UserCode
-) -> Trace:
+def trace(env: FunctionalEnv, hints: Counts, recipes: Mapping[str, Recipe]) -> Trace:
     result = Trace()
+    if isinstance(env, VmapEnv):  # its hooks see one env, however many there are
+        hints = {name: hints[name] for name in env.layout.groups}
     try:
-        with symbolic(hints, lambda guard: result.guards.append((guard, user.current()))) as counts:
-            layout = _symbolic_layout(env.layout, counts)
-            remade = {name: remake(counts) for name, remake in recipes.items()}
+        with symbolic(hints, lambda guard: result.guards.append((guard, current_line()))) as counts:
+            layout = layout_at(env.layout, counts)
+            remade = {
+                name: remake(counts_of(env.layout) | counts) for name, remake in recipes.items()
+            }
             double = stand_in(env, layout.batch_size, {"layout": layout, **remade})
-            before, states = _plain(double), other_states(double)
+            before, states = _plain(double), other_states(env)
             _run_hooks(double, layout)
             if changed := [k for k, v in _plain(double).items() if before.get(k, ()) != v]:
                 raise Untraceable(f"a hook changes self.{changed[0]}; keep it in the state")
-            if other_states(double) != states:
+            if other_states(env) != states:
                 raise Untraceable("a hook draws from NumPy's or Python's generator; use torch's")
     except Exception as error:
         result.error = error
@@ -130,16 +134,16 @@ def _plain(env: Any) -> dict[str, Any]:
     return {name: (id(value), outline(value)) for name, value in attributes(env).items()}
 
 
-def _symbolic_layout(layout: Layout, counts: Counts) -> Any:
-    """As much of a layout as hooks take sizes from."""
+def layout_at(layout: Layout, counts: Counts) -> Any:
+    """As much of a layout as hooks take sizes from. The counts may be symbols."""
     batch = torch.Size([n for name, n in counts.items() if name not in layout.groups])
     groups = {name: counts[name] for name in layout.groups}
 
     def resized(leaf: Leaf) -> Iterator[Any]:
-        for i, axis in enumerate(leaf.axes):
+        yield from (axis._replace(size=size) for axis, size in zip(leaf.axes, batch))
+        for axis in leaf.axes[len(layout.batch_size) :]:
             name = leaf.group if axis.role == "agent" else axis.name
-            size = batch[i] if axis.role == "env" else groups.get(name or "", axis.size)
-            yield axis._replace(size=size)
+            yield axis._replace(size=groups.get(name or "", axis.size))
 
     return SimpleNamespace(
         batch_size=batch,
@@ -171,10 +175,19 @@ class _SymbolicGate(Gate):
 
 
 def _run_hooks(env: FunctionalEnv, layout: Any) -> None:
-    """A reset, a step and a reset of some envs, as the drivers run them."""
+    """A reset, a step and, if it has a hook of its own, a restart, as the drivers run them."""
     plan = StepPlan(layout, env.device, "shapes", ())
-    dynamics = driver_of(env).dynamics(env, plan)
+    dynamics: Any = driver_of(env).dynamics(env, plan)
     gate = _SymbolicGate(dynamics, 0)
+    observe, seen = dynamics.observe, list[Raw]()
+
+    def observe_once(gate: Gate, state: Raw) -> Raw:
+        """The gate holds every state to one form, so one pass speaks for all."""
+        if not seen:
+            seen.append(observe(gate, {key: torch.empty_like(x) for key, x in state.items()}))
+        return dict(seen[0])
+
+    vars(dynamics)["observe"] = observe_once
     carry, _ = core.reset(dynamics, gate, Carry({}, {}))
     # Fresh tensors, so that the proof holds for any state of this form.
     carry = carry._replace(state={key: torch.empty_like(v) for key, v in carry.state.items()})
@@ -184,4 +197,5 @@ def _run_hooks(env: FunctionalEnv, layout: Any) -> None:
         if leaf.kind == "action"
     }
     carry, out = core.step(dynamics, gate, carry, given)
-    core.auto_reset(dynamics, gate, carry, out, EnvMask(out[DONE], eager=False))
+    if type(env).restart is not start_anew:
+        core.auto_reset(dynamics, gate, carry, out, EnvMask(out[DONE], eager=False))

@@ -1,1 +1,1 @@
-"""Building and driving any TorchRL env on behalf of the checks."""
+"""A path that the manual of 0.2.0 gave. The code is in `plays`."""

@@ -117,13 +117,11 @@ class Driver:
             following, cleared = self.auto_reset(env, out)
         return next_inputs(self.plan, stepped, stepped["next"].exclude(*out), following, cleared)
 
-    def fuses(self, policy: Any) -> bool:
-        """Whether `run` has a faster way for this policy than a Python loop."""
-        return False
-
-    def run(self, env: Any, steps: int, policy: Any, start: TensorDictBase) -> TensorDictBase:
+    def run(
+        self, env: Any, steps: int, policy: Any, start: TensorDictBase, trust_policy: bool = False
+    ) -> TensorDictBase:
         """A batch of steps. The envs that finish at the last one are not reset."""
-        return run_nonstop(env, steps, rollout_policy(env, policy, False), start)
+        return run_nonstop(env, steps, rollout_policy(env, policy, trust_policy), start)
 
     def settle(self, env: Any) -> None:
         """Raise any fault that has been recorded and not yet read. This driver keeps none."""

@@ -59,14 +59,13 @@ class FusedDriver(CompiledDriver):
         self.traced: list[tuple[Any, RolloutStep, Chunk]] = []
         self.traces = 0
 
-    def fuses(self, policy: Any) -> bool:
-        return bool(policy == self.policy)  # a bound method is equal to itself, and not the same
-
-    def run(self, env: Any, steps: int, policy: Any, start: TensorDictBase) -> TensorDictBase:
-        carry = self.carry
+    def run(
+        self, env: Any, steps: int, policy: Any, start: TensorDictBase, trust_policy: bool = False
+    ) -> TensorDictBase:
+        is_fused = policy == self.policy  # a bound method is equal to itself, and not the same
         # Only a reset of every env heeds a new seed, and a graph cannot branch on that.
-        if not self.fuses(policy) or (carry.reseeded and type(env).restart is not start_anew):
-            return super().run(env, steps, policy, start)
+        if not is_fused or (self.carry.reseeded and type(env).restart is not start_anew):
+            return super().run(env, steps, policy, start, trust_policy)
         try:
             return self._run_graph(env, steps, start)
         except (IndexError, RuntimeError):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase, is_tensor_collection
+from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
@@ -17,15 +17,17 @@ from marlspec._compat.graphs import trace
 from marlspec._compat.tensordicts import unchecked
 from marlspec.envs import core
 from marlspec.envs.core import Carry
-from marlspec.envs.drivers.fused.watch import Watch
+from marlspec.envs.drivers.fused.watch import FrozenValues
 from marlspec.envs.drivers.marking import MarkingGate
 from marlspec.envs.dynamics import Dynamics
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.packing.steps import next_inputs, start_memory, write_outputs
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.envs.untraceable import GraphCalls, untraceable
+from marlspec.layout.flat import flatten
 from marlspec.problems import Key, SpecError, dotted, refusal
 from marlspec.validation.rules import DONE
+from marlspec.validation.tolerance import REORDERING, unequal
 
 Named = dict[Key, Tensor]
 """A carry and a step's tensordict, under keys that start with "state", "episode" or "data"."""
@@ -45,17 +47,18 @@ def named(carry: Carry, data: Named) -> Named:
     return {(name, *key): v for name, values in parts.items() for key, v in values.items()}
 
 
-def flat(data: TensorDictBase, prefix: Key = ()) -> Named:
-    values = {}
-    for name, value in data.items():
-        if isinstance(value, Tensor):
-            values[(*prefix, name)] = value
-        elif is_tensor_collection(value) and isinstance(value, TensorDictBase):
-            values.update(flat(value, (*prefix, name)))
-        else:
+def flat(data: TensorDictBase) -> Named:
+    values = flatten(data)
+    for key, value in values.items():
+        if not isinstance(value, Tensor) or not _lies_in_tensordicts(data, key):
             message = "a compiled rollout holds only tensors"
-            raise refusal(message, "leave it out", (*prefix, name), "untraceable")
+            raise refusal(message, "leave it out", key, "untraceable")
     return values
+
+
+def _lies_in_tensordicts(data: TensorDictBase, key: Key) -> bool:
+    """Not so in a tensorclass, which `nested` could not build again."""
+    return all(isinstance(data.get(key[:depth]), TensorDictBase) for depth in range(1, len(key)))
 
 
 def nested(like: TensorDictBase, values: Named, steps: int = 0, prefix: Key = ()) -> Any:
@@ -90,10 +93,12 @@ class RolloutStep:
         self.began_with = forms(named(carry, flat(start)))
         roots = {type(dynamics.env).__name__: dynamics.env, "policy": policy}
         with keeping_random_state():
-            with _keeping_values(Watch(roots).tensors):  # lazy modules and caches settle here
+            with _keeping_values(
+                FrozenValues(roots).tensors
+            ):  # lazy modules and caches settle here
                 self.like, example = self.first(carry, start.clone())
             self.names = list(example)
-            self.watch = Watch(roots)
+            self.watch = FrozenValues(roots)
             # Half the envs finish, so that the comparison below covers the reset too.
             done = example[NEXT_DONE]
             example[NEXT_DONE] = (
@@ -183,7 +188,7 @@ class RolloutStep:
                 results.append(step({key: value.clone() for key, value in example.items()}))
         self.watch.undo()
         for key, value in results[0].items():
-            if not torch.allclose(value, results[1][key], 1e-3, 1e-4, equal_nan=True):
+            if unequal(value, results[1][key], REORDERING).any():
                 message = f"{dotted(key[1:])} depends on something that changes in Python at each"
                 hint = "look in the policy and the hooks for a clock, an iterator or a generator"
                 raise refusal(f"{message} step", hint, code="untraceable")

@@ -22,6 +22,7 @@ from torchrl.envs import EnvBase
 from marlspec._compat.env_base import own_attributes
 from marlspec._compat.tensordicts import entries
 from marlspec._frames import owner
+from marlspec._objects import Entries, Held, walk
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
 
@@ -56,25 +57,27 @@ def _same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, _VALUES) and bool(a == b))
 
 
-class Watch:
+class FrozenValues:
     """Every place that can be reached from some named roots. A tensor's values are not watched."""
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self.places: list[Place] = []
         self.tensors: list[Tensor] = []
-        seen: dict[int, Any] = {}
-        queue = deque((name, value, True) for name, value in roots.items())
-        while queue:
-            name, value, users = queue.popleft()
-            if id(value) in seen:
-                continue
-            seen[id(value)] = value
-            if isinstance(value, Tensor):
-                self.tensors.append(value)
-            for place in () if isinstance(value, _CLOSED) else _places(name, value, users):
+        for held in walk(roots, self._entries):
+            if isinstance(held.value, Tensor):
+                self.tensors.append(held.value)
+        self.tensors = list(dict.fromkeys(self.tensors))
+
+    def _entries(self, held: Held) -> Entries:
+        """Notes each place on the way. A name is a full label, and whether the user owns it."""
+        if not held.path:
+            yield from (((name, True), value) for name, value in held.value.items())
+        elif not isinstance(held.value, _CLOSED):
+            name, users = held.path[-1]
+            for place in _places(name, held.value, users):
                 self.places.append(place)
-                held = place.saved.items()
-                queue.extend((place.label.format(key), v, place.users) for key, v in held)
+                for key, value in place.saved.items():
+                    yield (place.label.format(key), place.users), value
 
     def changed(self) -> str | None:
         """The name of a value that has changed, if any has."""

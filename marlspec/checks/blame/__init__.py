@@ -1,1 +1,0 @@
-"""Finding the line behind a fault. Nothing here runs until a fault has been found."""

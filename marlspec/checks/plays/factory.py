@@ -1,0 +1,233 @@
+"""The env under check: how to get a fresh one, at the author's sizes or at others."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeAlias
+
+from torch import nn
+from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv, transforms
+
+from marlspec._compat.env_base import workers_of
+from marlspec.checks.plays.imported import as_torchrl, is_game, written_by_user
+from marlspec.checks.plays.play import Sizes
+from marlspec.checks.runner import Skip
+from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.env import Env
+from marlspec.envs.preflight import arguments_with, why_no_twin
+from marlspec.layout.reading import base_of
+from marlspec.problems import Key, SpecError, describe, did_you_mean, refusal
+from marlspec.validation.foreign import EnvSpecs
+
+Keywords = Mapping[str, Any]
+Target: TypeAlias = EnvBase | Callable[..., EnvBase]
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+# TorchRL's transforms that pool rows, or use time or chance, by design. Older releases lack some.
+_NAMES = (
+    "VecNorm",
+    "VecNormV2",
+    "TrajCounter",
+    "Timer",
+    "NoopResetEnv",
+    "RandomTruncationTransform",
+)
+_POOLING = [getattr(transforms, name) for name in _NAMES if hasattr(transforms, name)]
+
+
+def name_of(target: Any) -> str:
+    if is_game(target):
+        return str(target)  # its class is usually a wrapper
+    target = target.func if isinstance(target, partial) else target
+    return str(
+        target.__name__
+        if inspect.isroutine(target) or inspect.isclass(target)
+        else type(target).__name__
+    )
+
+
+def layers(env: EnvBase) -> Iterator[EnvBase]:
+    """An env, then everything that it wraps."""
+    yield env
+    if isinstance(env, TransformedEnv):
+        yield from layers(env.base_env)
+    elif isinstance(env, SerialEnv):
+        for worker in workers_of(env):
+            yield from layers(worker)
+
+
+def transforms_of(env: EnvBase) -> list[nn.Module]:
+    return list(env.transform.modules()) if isinstance(env, TransformedEnv) else []
+
+
+def pools_rows(env: EnvBase) -> bool:
+    return any(isinstance(part, (*_POOLING, *BATCH_NORMS)) for part in transforms_of(env))
+
+
+class EnvFactory:
+    """Builds the env.
+
+    Attributes:
+        sizes: The keywords that may vary, at the author's values.
+        instance: The caller's own env, which is copied and never run.
+        resizable: The groups that `build` can resize unasked.
+        build_seconds: The least that a build has taken.
+        disowned: Observations that were presumed to be masks, and have turned out not to be.
+        heeds_lookalikes: Whether flags in a mask's shape, whatever their name, limit the actions.
+    """
+
+    def __init__(self, target: Target, sizes: Keywords | None, kwargs: Keywords | None) -> None:
+        self.name, self.sizes, self.kwargs = name_of(target), Sizes(sizes or {}), dict(kwargs or {})
+        self.instance = target if isinstance(target, EnvBase) else None
+        self.resizable: Collection[str] = ()
+        self.build_seconds = 0.0
+        self.disowned: set[Key] = set()
+        self.heeds_lookalikes = False
+        self._make: Callable[..., Any] = target
+        self._usual: dict[str, Any] = {}  # the sizes that `build` can change unasked
+        if is_game(target):
+            self._refuse_sizes()
+            self._make = target = partial(_copy_of, target)
+        self._check_call(target)
+
+    def _refuse_sizes(self) -> None:
+        if self.sizes or self.kwargs:
+            hint = "pass the class, or a function that builds the env"
+            raise refusal("an instance cannot be rebuilt with sizes", hint, code="bad_argument")
+
+    def _check_call(self, target: Any) -> None:
+        if self.instance is not None:
+            self._refuse_sizes()
+        if not callable(target):
+            message = f"expected an env, its class or a factory, got {type(target).__name__}"
+            raise refusal(message, "pass one of those", code="bad_argument")
+        for name, size in self.sizes.items():
+            counts = size if isinstance(size, tuple) else [size]
+            if not all(type(count) is int and count > 0 for count in counts):
+                hint = "pass other arguments of the constructor as kwargs="
+                raise refusal(f"the size {name}={size!r} is not a count", hint, code="bad_argument")
+        if self.instance is None:
+            # EnvBase's metaclass hides the signature of __init__, and takes keywords of its own.
+            is_class = inspect.isclass(target)
+            signature = inspect.signature(partial(target.__init__, None) if is_class else target)
+            given = self.kwargs | self.sizes
+            try:
+                signature.bind(**{k: v for k, v in given.items() if k != "spec_locked"})
+            except TypeError as error:
+                unknown = [name for name in given if name not in signature.parameters]
+                hint = "pass its arguments as sizes= or kwargs="
+                hint = did_you_mean(unknown[0], signature.parameters) if unknown else hint
+                raise refusal(
+                    f"cannot call {self.name}: {error}", hint, code="bad_argument"
+                ) from None
+
+    def first(self) -> EnvBase:
+        """An env whose specs may be read. From it, the factory learns how to build more."""
+        env = self.instance
+        if env is None:
+            env = self._call(self.sizes)
+            again = env if inspect.isclass(self._make) else self._call(self.sizes)
+            is_kept = written_by_user(base_of(again)) is written_by_user(base_of(env))
+            if is_kept and not inspect.isclass(self._make):  # as by `lambda: env`
+                self.instance = env
+                self.sizes.clear()
+            elif again is not env:
+                close(again)
+        varies = isinstance(env, Env) and env.batch_size and not why_no_twin(env)
+        groups = env.layout.groups if varies else ()
+        given = [size for name, size in self.sizes.items() if name not in groups]
+        if varies and env.layout.envs not in given:
+            self.sizes["envs"] = self._usual["envs"] = env.layout.envs
+        if varies and all(name == "envs" or name in groups for name in self.sizes):
+            self.resizable = [name for name in groups if name not in self.sizes]
+            self._usual |= {name: env.layout.groups[name] for name in self.resizable}
+        return env
+
+    def build(self, sizes: Keywords) -> EnvBase:
+        """A fresh env that runs in this process. The checks take the place of its preflight."""
+        own = {name: size for name, size in sizes.items() if name not in self._usual}
+        unasked = {
+            name: size for name, size in sizes.items() if self._usual.get(name, size) != size
+        }
+        if self.instance is None and inspect.isclass(self._make):
+            own, unasked = own | unasked, {}
+        env = self._call(own) if self.instance is None else _replica(self.instance)
+        if unasked:
+            args, kwargs = arguments_with(env, **unasked)
+            close(env)
+            env = type(env)(*args, **kwargs)
+        if self.instance is None and isinstance(base_of(env), ParallelEnv):
+            built, env = env, _replica(env)
+            close(built)
+        for layer in layers(env):
+            if isinstance(layer, Env):
+                driver_of(layer.eager()).untried = False
+        return env
+
+    def specs_of(self, env: EnvBase) -> EnvSpecs:
+        specs = EnvSpecs(env)
+        for mask in self.disowned.intersection(specs.leaves):
+            specs.disown(mask)
+        if self.heeds_lookalikes:
+            specs.heed_lookalikes()
+        return specs
+
+    def _call(self, sizes: Keywords) -> EnvBase:
+        start = time.perf_counter()
+        env = self._make(**(self.kwargs | dict(sizes)))
+        self.build_seconds = min(self.build_seconds or math.inf, time.perf_counter() - start)
+        if is_game(env):
+            return _imported(env)
+        if not isinstance(env, EnvBase):
+            message = f"{self.name} returned {type(env).__name__}, which is no env"
+            raise _wrong_call(message, "return a TorchRL, PettingZoo or Gymnasium env")
+        return env
+
+
+class NotAnEnv(SpecError):
+    """The caller's mistake, not the env's."""
+
+
+def _wrong_call(message: str, hint: str) -> NotAnEnv:
+    return NotAnEnv(refusal(message, hint, code="bad_argument").problems)
+
+
+def _imported(game: Any) -> EnvBase:
+    try:
+        return as_torchrl(game)
+    except SpecError as error:
+        if error.problems[0].code == "bad_argument":
+            raise NotAnEnv(error.problems) from None
+        raise
+
+
+def _copy_of(env: Any) -> Any:
+    try:
+        return copy.deepcopy(env)
+    except Exception as error:
+        message = f"the instance cannot be copied ({describe(error)})"
+        raise _wrong_call(message, "pass a factory") from None
+
+
+def _replica(env: EnvBase) -> EnvBase:
+    if isinstance(env, SerialEnv | ParallelEnv):
+        makers, options = env.create_env_fn, env.create_env_kwargs
+        return SerialEnv(env.num_workers, makers, create_env_kwargs=options, device=env.device)
+    try:
+        if isinstance(env, TransformedEnv):
+            return TransformedEnv(_replica(env.base_env), copy.deepcopy(env.transform.clone()))
+        return copy.deepcopy(env)
+    except Skip:
+        raise
+    except Exception as error:
+        raise Skip(f"the instance cannot be copied ({describe(error)}); pass a factory") from None
+
+
+def close(env: EnvBase) -> None:
+    if isinstance(base_of(env), SerialEnv | ParallelEnv) and base_of(env).is_closed:
+        return  # never started
+    env.close()

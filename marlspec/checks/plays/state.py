@@ -1,0 +1,117 @@
+"""What an env holds between steps, wherever it keeps them."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, TypeGuard
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import TensorSpec
+
+from marlspec._objects import ATOMS, Entries, Held, Item, Path, contents, walk
+from marlspec.layout.layout import Layout
+from marlspec.layout.leaves import Leaf
+
+MAX_OBJECTS = 5000  # a simulator's own state is near its root; beyond lie whole libraries
+_CLOSED = (Tensor, np.ndarray, TensorSpec, Layout, Leaf)
+
+State = dict[Path, Tensor]
+
+
+class Length(int):
+    """Stands for a list or a dict, whose items have paths of their own."""
+
+
+def reachable(root: object, avoid: Collection[int] = ()) -> Iterator[Held]:
+    """What can be reached through attributes and containers, nearest first."""
+
+    def entries(held: Held) -> Entries:
+        return () if isinstance(held.value, _CLOSED) else contents(held.value)
+
+    return walk(root, entries, avoid, MAX_OBJECTS)
+
+
+def state_of(root: object, avoid: Collection[int] = ()) -> State:
+    """The tensors themselves, not copies. An array comes as a tensor on the same memory."""
+    state = {}
+    for path, item, _ in reachable(root, avoid):
+        if isinstance(item, np.ndarray):
+            is_usable = item.dtype.kind in "biuf" and item.flags.writeable
+            if is_usable and item.dtype.isnative and min(item.strides, default=0) >= 0:
+                state[path] = torch.from_numpy(item)
+        elif is_dense(item):
+            state[path] = item
+    return state
+
+
+def is_dense(value: Any) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and not value.is_nested and value.layout is torch.strided
+
+
+def members_of(root: object, names: Collection[str]) -> State:
+    """The state of envs that keep an object for each agent, under paths from its name."""
+    objects = [x for x in reachable(root) if not isinstance(x.value, (*ATOMS, *_CLOSED, type))]
+    members: dict[str, Held] = {}
+    for held in objects:
+        name = getattr(held.value, "name", None)
+        if isinstance(name, str) and name in names:
+            members.setdefault(name, held)
+    depth = min((len(held.path) for held in members.values()), default=0)
+    avoid = {id(root), *(id(held.value) for held in members.values())}
+    avoid |= {id(held.value) for held in objects if len(held.path) < depth}
+    return {
+        (name, *path): tensor
+        for name, member in members.items()
+        for path, tensor in state_of(member.value, avoid).items()
+    }
+
+
+def attributes_of(root: object) -> dict[Path, Any]:
+    """Copies of every number, text, set and tensor that an env holds, and each list's length."""
+    found: dict[Path, Any] = {}
+    for path, item, _ in reachable(root):
+        if isinstance(item, (*ATOMS, set, np.generic)):
+            found[path] = copy.copy(item)
+        elif isinstance(item, list | deque | dict):
+            found[path] = Length(len(item))
+    return found | copied(state_of(root))
+
+
+def assign(root: object, paths: Collection[Path], source: object) -> None:
+    """Give `root` a copy of what `source` holds at these paths, where both have such a place."""
+    own, other = ({x.path: x for x in reachable(env) if x.path in paths} for env in (root, source))
+    for path in own.keys() & other.keys():
+        value, holder = other[path].value, own[path].holder
+        value = value.detach().clone() if is_dense(value) else copy.deepcopy(value)
+        name: Any = path[-1].position if isinstance(path[-1], Item) else path[-1]
+        if isinstance(holder, dict | list | deque | TensorDictBase):
+            holder[name] = value
+        elif not isinstance(holder, tuple):
+            object.__setattr__(holder, name, value)
+
+
+def copied(state: Mapping[Path, Tensor]) -> State:
+    return {path: tensor.detach().clone() for path, tensor in state.items()}
+
+
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """Change a tensor where it lies, so that whoever holds it sees the value."""
+    is_expanded = any(n > 1 and not stride for n, stride in zip(tensor.shape, tensor.stride()))
+    if is_expanded or tensor.shape != value.shape:
+        tensor.data = value.to(tensor.device, copy=True)
+    else:
+        tensor.detach().copy_(value)
+
+
+def name_in(path: Path) -> str:
+    """What the env's author calls a tensor."""
+    return next((part for part in reversed(_flat(path)) if isinstance(part, str)), "state")
+
+
+def _flat(path: Path) -> list[Any]:
+    return [x for part in path for x in (part if type(part) is tuple else [part])]

@@ -1,0 +1,37 @@
+"""Each fact that was promised must have been tried, and must hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from marlspec.checks.facts import MEANINGS, fact_in
+from marlspec.checks.findings import Finding
+from marlspec.checks.plays.tester import EnvTester
+from marlspec.checks.runner import Check, Depth
+from marlspec.problems import Problem
+
+
+def check_promises(tester: EnvTester) -> Iterator[Finding]:
+    report = tester.report
+    groups = tester.specs.groups if tester.traits else {}
+    for promise in tester.promises:
+        name = promise.partition(":")[0]
+        fact = fact_in(report.facts, report.skipped, name if len(groups) == 1 else promise)
+        if fact.holds is None:
+            message = f"the promise {promise!r} could not be tried: {fact.message}"
+            hint = "remove the cause, or the promise"
+        else:
+            message = f"the promise {promise!r} is broken: {fact.message}"
+            hint = f"it means that {MEANINGS[name]}; mend the env, or remove the promise"
+        if not fact.holds:
+            yield Problem("broken_promise", message, fact.key, hint, location=fact.location)
+
+
+CHECK = Check(
+    "promises",
+    check_promises,
+    ("facts", "alike"),
+    lambda tester: bool(tester.promises),
+    (Depth.LAST,),
+    always=True,
+)

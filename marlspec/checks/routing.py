@@ -1,0 +1,100 @@
+"""Each agent's action should reach that agent, and each output should be that agent's own.
+
+The evidence is a study: random play in many envs, and the same again with one action of one agent
+changed in each. `agents/routes.py` reads whose outputs then change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from marlspec.checks.agents.routes import PEAK_HITS, routing_problems
+from marlspec.checks.agents.sample import is_per_agent
+from marlspec.checks.agents.sizing import keywords, many_agents
+from marlspec.checks.agents.trials import Study, Trials, crowded_study, usual_study
+from marlspec.checks.findings import Finding, NotRun
+from marlspec.checks.influence import Influence, Reach
+from marlspec.checks.plays.tester import EnvTester, has_groups
+from marlspec.checks.runner import EVERY_DEPTH, OUT_OF_TIME, Check, Skip
+from marlspec.problems import Problem
+
+LEAST_AGENTS = 3  # with two, acting on the other is no sign of a mistake
+MAX_CROWDED_GROUPS = 3  # more, of over ten agents each, would leave too few trials for each agent
+
+
+def check_routing(tester: EnvTester) -> Iterator[Finding]:
+    studies = [usual := usual_study(tester)]
+    yield Influence(list(_reaches(usual)))
+    if _is_worth_crowding(tester, usual):
+        if crowded := tester.shared(crowded_study):
+            studies.append(crowded)
+        else:
+            yield NotRun("with over ten agents", "the env does not run with so many")
+    judged = [(study, group) for study in studies for group in _judged_groups(study)]
+    if not judged:
+        raise Skip(_why_unjudged(tester, usual))
+    if tester.has("action_ignored"):  # each rule would only repeat that
+        return
+    for study, group in judged:
+        if problem := next(_problems(study, group), None):
+            yield tester.found_at(study.sample.sizes, problem)
+            return
+
+
+def _is_worth_crowding(tester: EnvTester, usual: Study) -> bool:
+    """It costs a second study, so it waits for thorough play unless nothing else can be judged."""
+    if many_agents(tester) == tester.sizes or len(usual.sample.specs.groups) > MAX_CROWDED_GROUPS:
+        return False
+    return tester.is_thorough or not (tester.is_small or _judged_groups(usual))
+
+
+def _why_unjudged(tester: EnvTester, study: Study) -> str:
+    if all(trials.count < LEAST_AGENTS for trials in study.trials):
+        return "it takes three agents in a group; if it can have more, pass their number in sizes="
+    if tester.specs.batch_size and keywords(tester).envs is None:
+        return "each agent had too few trials; pass the number of envs in sizes="
+    if tester.is_small:
+        return OUT_OF_TIME
+    return "each agent had too few trials; allow more time with seconds=, or check fewer agents"
+
+
+def _judged_groups(study: Study) -> list[str]:
+    enough = (t for t in study.trials if t.count >= LEAST_AGENTS and t.tried.median() >= PEAK_HITS)
+    return list(dict.fromkeys(trials.action.group or "" for trials in enough))
+
+
+def _problems(study: Study, group: str) -> Iterator[Problem]:
+    yield from routing_problems(study, group)
+    for trials in study.trials:
+        if trials.action.group == group and is_per_agent(trials.action):
+            yield from _sometimes_ignored(trials)
+
+
+def _sometimes_ignored(trials: Trials) -> Iterator[Problem]:
+    whole = trials.watched.all(1)  # [trial]
+    silent, tried = trials.tally(whole & ~trials.answered), trials.tally(whole)  # [actor]
+    rates = silent / tried.clamp(min=1)
+    (worst, runner_up), agent = rates.topk(2).values, int(rates.argmax())
+    if worst >= 0.2 and worst >= 5 * runner_up and silent[agent] >= 8 and tried.min() >= PEAK_HITS:
+        message = f"the action of agent {agent} changed nothing on {silent[agent]:.0f} of "
+        message += f"{tried[agent]:.0f} steps, though the others' nearly always counted"
+        hint = "see that _step reads this key, for every agent, on every path"
+        yield Problem("agent_left_out", message, trials.action.key, hint, "warning")
+
+
+def _reaches(study: Study) -> Iterator[Reach]:
+    for trials in study.trials:
+        for leaf in study.sample.outputs:
+            if leaf.kind != "flag" and (delay := trials.delay(leaf.key)) is not None:
+                totals = trials.tally(
+                    trials.changes[leaf.key][:, delay].mean(-1)
+                )  # [actor, receiver]
+                counts = trials.tally(trials.watched[:, delay]).tolist()
+                shares = [
+                    [round(total / count, 4) if count else None for total in row]
+                    for row, count in zip(totals.tolist(), counts)
+                ]
+                yield Reach(trials.action.key, leaf.key, delay, shares)
+
+
+CHECK = Check("routing", check_routing, ("actions",), has_groups, EVERY_DEPTH)

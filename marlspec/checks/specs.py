@@ -1,0 +1,59 @@
+"""Whether the env can be built, and the faults that show in its specs alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from marlspec.checks.findings import Blocks, Finding
+from marlspec.checks.plays.draws import seed_globals
+from marlspec.checks.plays.factory import NotAnEnv, close
+from marlspec.checks.plays.monitor import Monitor
+from marlspec.checks.plays.record import USUAL
+from marlspec.checks.plays.tester import EnvTester, Traits
+from marlspec.checks.runner import Check, Skip
+from marlspec.checks.tape.lines import raising_line
+from marlspec.problems import SpecError, did_you_mean, refusal
+from marlspec.validation.spec_problems import spec_problems
+
+_UNBUILT = "the env could not be built"
+
+
+def check_specs(tester: EnvTester) -> Iterator[Finding]:
+    if tester.traits is None:
+        tester.traits = _traits(tester)
+    for promise in tester.promises:
+        _, colon, group = promise.partition(":")
+        if colon and group not in tester.specs.groups:
+            message = f"cannot promise {promise!r}: the env has no group {group!r}"
+            raise refusal(message, did_you_mean(group, tester.specs.groups), code="bad_argument")
+    for problem in spec_problems(tester.specs):
+        yield tester.found_at(tester.factory.sizes, problem)
+        if problem.severity == "error" and problem.code not in ("group_map", "group_shape"):
+            yield Blocks("the env's specs must be mended first")
+
+
+def _traits(tester: EnvTester) -> Traits:
+    factory = tester.factory
+    seed_globals(tester.options.seed)
+    try:
+        env = factory.first()
+    except NotAnEnv as error:
+        raise SpecError(error.problems) from None
+    except (Exception, SystemExit) as error:
+        is_refusal = isinstance(error, SpecError) and error.problems[0].code == "bad_argument"
+        if is_refusal and (factory.sizes or factory.kwargs):
+            raise
+        monitor = Monitor(USUAL)
+        monitor.crashed(error)
+        problems = [fault.problem for fault in monitor.faults]
+        problems = [replace(x, location=x.location or raising_line(error)) for x in problems]
+        raise Skip(_UNBUILT, [*problems, Blocks(_UNBUILT)]) from None
+    try:
+        return Traits.of(env)
+    finally:
+        if factory.instance is None:
+            close(env)
+
+
+CHECK = Check("specs", check_specs, (), always=True)

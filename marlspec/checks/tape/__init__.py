@@ -1,0 +1,1 @@
+"""The operations that torch ran, the axes that they carry, and the line behind a value."""

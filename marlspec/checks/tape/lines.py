@@ -1,0 +1,60 @@
+"""The user's own line, in the running stack or in a traceback."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import linecache
+import traceback
+from types import FrameType
+
+from marlspec._frames import is_installed, owner
+from marlspec.problems import describe
+
+Location = tuple[str, int]
+
+
+def current_line() -> Location | None:
+    """The user's line that is running now, under a call from the checker."""
+    frame = inspect.currentframe()
+    while frame and owner(frame.f_code.co_filename) == "checker":
+        frame = frame.f_back
+    while frame and (whose := owner(frame.f_code.co_filename)) != "checker":
+        if whose == "user":
+            return frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return None
+
+
+def raising_line(error: BaseException) -> Location | None:
+    """The innermost of the user's lines; in an installed package only if all of them are."""
+    lines = [(frame.f_code.co_filename, line) for frame, line in _user_frames(error)]
+    own = [line for line in lines if not is_installed(line[0])]
+    return next(reversed(own or lines), None)
+
+
+def user_traceback(error: BaseException) -> str:
+    """The user's frames, or the last few where none is theirs."""
+    frames = _user_frames(error) or list(traceback.walk_tb(error.__traceback__))[-3:]
+    lines = traceback.StackSummary.extract(iter(frames[-20:])).format()
+    return "".join(lines) + describe(error)
+
+
+def is_meant(error: BaseException) -> bool:
+    """Whether the user's own `raise` or `assert` threw it."""
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    if owner(frame.f_code.co_filename) != "user":
+        return False
+    try:
+        module = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
+    except SyntaxError:  # a notebook's cell may hold more than Python
+        module = ast.parse("")
+    if not module.body:
+        return isinstance(error, ValueError | AssertionError)
+    throws = (node for node in ast.walk(module) if isinstance(node, ast.Raise | ast.Assert))
+    return any(node.lineno <= line <= (node.end_lineno or 0) for node in throws)
+
+
+def _user_frames(error: BaseException) -> list[tuple[FrameType, int]]:
+    walked = traceback.walk_tb(error.__traceback__)
+    return [(frame, line) for frame, line in walked if owner(frame.f_code.co_filename) == "user"]

@@ -1,0 +1,1 @@
+"""Games in another library's interface, played one after another as one batched `Env`."""

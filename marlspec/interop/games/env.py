@@ -1,0 +1,120 @@
+"""Several games as one batched `Env`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.env import Env
+from marlspec.interop.games.batch import Batch
+from marlspec.interop.games.game import Game
+from marlspec.interop.games.layout import Part, read_spaces
+from marlspec.interop.spaces import assembled, spaces
+from marlspec.layout.layout import Envs, Layout
+from marlspec.problems import Key, refusal
+
+
+class ImportedEnv(Env):
+    """What `from_parallel_env` and `from_gymnasium` return. It steps its `games` in turn."""
+
+    def __init__(
+        self,
+        make: Callable[[], Any],
+        as_game: Callable[[Any], Game],
+        envs: Envs = 1,
+        state: bool = True,
+        *,
+        horizon: int | None = None,
+        **options: Any,
+    ) -> None:
+        empty = Layout(envs, horizon)
+        games = _new_games(make, as_game, empty.batch_size.numel())
+        first = games[0]
+        first.reset(None, None)  # only a running env shows whether it has a state, or masks in info
+        state_space = first.state_space() if state else None
+        mapped = read_spaces(
+            first.spaces(), empty, state_space, first.last.infos, True, first.turns
+        )
+        # The games never see the env axis, so a preflight has nothing to find.
+        super().__init__(mapped.layout, **{"preflight": False, **options})
+        self.games, self.batch = games, Batch(mapped)
+        self.renders = getattr(first.env, "render_mode", None) == "rgb_array"
+        self._seeds: dict[int, int] = {}
+        self._seats = {a: (g, i) for g in mapped.groups for i, a in enumerate(g.agents)}
+
+    def _set_seed(self, seed: int | None) -> None:
+        rows = range(len(self.games))  # NumPy's global generator takes no seed past 32 bits
+        self._seeds = {} if seed is None else {row: (seed + row) % 2**32 for row in rows}
+
+    def _reset(self, tensordict: TensorDictBase | None, **options: Any) -> dict[Key, Tensor]:
+        for row in _rows(self.reset_mask(tensordict)):
+            self.games[row].reset(self._seeds.pop(row, None), options or None)
+            self.batch.write(row, self.games[row])
+        return self.batch.tensors(self.device, stepped=False)
+
+    def _step(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
+        count, rank = len(self.games), len(self.batch_size)
+        actions = {}
+        for group in self.batch.groups:
+            for part in group.actions:
+                values = tensordict.get(part.key).numpy(force=True)
+                masked = self.layout.leaves[part.key].mask is not None
+                actions[part.key] = _in_space(
+                    values.reshape(count, *values.shape[rank:]), part, masked
+                )
+        chosen = driver_of(self).chosen(tensordict, "_step")
+        self.batch.clear_rewards()
+        for row in range(count) if chosen is None else _rows(chosen.envs):
+            game = self.games[row]
+            if game.living:
+                game.step({agent: self._action(actions, row, agent) for agent in game.acting})
+                self.batch.write(row, game)
+        return self.batch.tensors(self.device, stepped=True)
+
+    def _action(self, actions: Mapping[Key, np.ndarray], row: int, agent: Any) -> Any:
+        group, seat = self._seats[agent]
+        parts = {}
+        for key, path, space in group.actions:
+            value = actions[key][row, seat]
+            parts[path] = int(value) if isinstance(space, spaces.Discrete) else value
+        return assembled(group.action_space, parts)
+
+    def render(self, index: int = 0) -> Tensor:
+        """One env's picture, as `uint8[height, width, 3]`."""
+        if not self.renders:
+            message, hint = "the env gives no picture", 'build it with render_mode="rgb_array"'
+            raise refusal(message, hint, code="bad_argument")
+        if not -(count := len(self.games)) <= index < count:
+            message, hint = f"there is no env {index} to draw", f"use an index below {count}"
+            raise refusal(message, hint, code="bad_argument")
+        return torch.from_numpy(np.array(self.games[index].env.render(), order="C"))
+
+    def close(self, **options: Any) -> None:
+        for game in self.games:
+            game.env.close()
+        super().close(**options)
+
+
+def _new_games(make: Callable[[], Any], as_game: Callable[[Any], Game], count: int) -> list[Game]:
+    hint = "pass a function that builds a new env at each call"
+    if not callable(make):
+        raise refusal(f"cannot call a {type(make).__name__}", hint, code="bad_argument")
+    games = [as_game(make()) for _ in range(count)]
+    if len({id(game.env.unwrapped) for game in games}) < count:
+        raise refusal("the same env was returned twice", hint, code="bad_argument")
+    return games
+
+
+def _rows(mask: Tensor) -> list[int]:
+    return mask.flatten().nonzero().flatten().tolist()
+
+
+def _in_space(values: np.ndarray, part: Part, masked: bool) -> np.ndarray:
+    """A copy in the space's own dtype and numbering."""
+    return (values + part.space.start if masked else values).astype(part.space.dtype)

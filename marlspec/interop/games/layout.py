@@ -1,0 +1,150 @@
+"""A layout from a game's spaces, and where each leaf lies in that game's values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from marlspec.envs.packing.dicts import nest
+from marlspec.interop.games.game import AgentSpaces
+from marlspec.interop.spaces import Path, can_be_masked, feature_of, parts_of, spaces
+from marlspec.layout.features import Feature, Flag, Real
+from marlspec.layout.groups import check_group_name
+from marlspec.layout.layout import Layout
+from marlspec.problems import Key, SpecError, refusal
+from marlspec.validation.foreign import MASK
+
+TURN = "turn"
+
+
+class Part(NamedTuple):
+    """A leaf's key, its path in one agent's value, and the space at that path."""
+
+    key: Key
+    path: Path
+    space: Any
+
+
+class GroupSpaces(NamedTuple):
+    """`agents` are the env's own ids. A mask's path leads into the observation, or the info."""
+
+    name: str
+    agents: list[Any]
+    action_space: Any
+    observations: list[Part]
+    actions: list[Part]
+    masks: list[Part]
+    masks_in_info: bool
+
+
+class MappedLayout(NamedTuple):
+    layout: Layout
+    groups: list[GroupSpaces]
+    state: list[Part]
+
+
+def read_spaces(
+    by_agent: Mapping[Any, AgentSpaces],
+    layout: Layout,
+    state_space: Any,
+    infos: Mapping[Any, Any] | None = None,
+    mortal: bool = False,
+    turns: bool = False,
+) -> MappedLayout:
+    """Add the agents' groups to `layout`. `infos`, from a reset, may show that they hold masks."""
+    groups = []
+    for name, agents in _grouped(by_agent).items():
+        seen, action_space, reward_space = by_agent[agents[0]]
+        paid = {} if reward_space is None else {"reward": _reward(reward_space, name)}
+        observed, acted = parts_of(seen), parts_of(action_space)
+        info_masks = (_mask_in((infos or {}).get(agent)) for agent in agents)
+        info_mask = next((mask for mask in info_masks if mask is not None), None)
+        in_info = info_mask is not None and not any(path[:1] == (MASK,) for path in observed)
+        offered = _paths_in(info_mask, (MASK,)) if in_info else list(observed)
+        masked = [p for p in acted if can_be_masked(acted[p]) and _under((MASK, *p), offered)]
+        for path in masked:
+            observed = {p: x for p, x in observed.items() if not _under((MASK, *path), [p])}
+        for nested in (False, True):  # observations and actions share their group's keys
+            observations = _parts((name,), "observation", observed, nested)
+            actions = _parts((name,), "action", acted, nested)
+            observe = _features(observations, 1) | ({TURN: Flag(1)} if turns else {})
+            act, names = _features(actions, 1, masked), list(map(str, agents))
+            try:
+                layout = layout.group(
+                    name, names, observe=observe or None, act=act or None, mortal=mortal, **paid
+                )
+                break
+            except SpecError:
+                if nested:
+                    raise
+        mask_keys = {part: layout.leaves[part].mask for part, *_ in actions}
+        masks = [Part(mask, (MASK, *p), x) for key, p, x in actions if (mask := mask_keys[key])]
+        groups.append(
+            GroupSpaces(name, agents, action_space, observations, actions, masks, in_info)
+        )
+    state = [] if state_space is None else _parts((), "state", parts_of(state_space), True)
+    return MappedLayout(layout.shared(_features(state, 0) or None), groups, state)
+
+
+def _reward(space: Any, group: str) -> Feature:
+    """One number for each objective. The bounds take in 0, which is what an absent agent gets."""
+    if not isinstance(space, spaces.Box):
+        message, hint = f"its space is a {type(space).__name__}", "make reward_space a Box"
+        raise refusal(message, hint, (group, "reward"), "bad_argument")
+    low, high = (bound.ravel().astype(np.float32) for bound in (space.low, space.high))
+    return Real(len(low), np.minimum(low, 0), np.maximum(high, 0))
+
+
+def _grouped(by_agent: Mapping[Any, AgentSpaces]) -> dict[str, list[Any]]:
+    kinds: list[tuple[str, AgentSpaces]] = []
+    members: list[list[Any]] = []
+    for agent, own in by_agent.items():
+        kind = (re.sub(r"[_-]?\d+$", "", str(agent)) or "agents", own)
+        if kind not in kinds:
+            kinds.append(kind)
+            members.append([])
+        members[kinds.index(kind)].append(agent)
+    stems = [kind[0] for kind in kinds]
+    names = (str(own[0]) if stems.count(stem) > 1 else stem for stem, own in zip(stems, members))
+    return dict(zip(map(_allowed, names), members))
+
+
+def _allowed(name: str) -> str:
+    """The env's author did not know which names TorchRL and marlspec keep for themselves."""
+    try:
+        check_group_name(name)
+    except SpecError:
+        return f"{name.replace('.', '_').lstrip('_')}_group"
+    return "state_group" if name == "state" else name
+
+
+def _mask_in(info: Any) -> Any:
+    return info.get(MASK) if isinstance(info, Mapping) else None
+
+
+def _paths_in(mask: Any, path: Path) -> list[Path]:
+    if not isinstance(mask, Mapping | tuple):
+        return [] if mask is None else [path]
+    children = mask.items() if isinstance(mask, Mapping) else enumerate(mask)
+    return [found for name, child in children for found in _paths_in(child, (*path, name))]
+
+
+def _under(prefix: Path, paths: Collection[Path]) -> bool:
+    return any(path[: len(prefix)] == prefix for path in paths)
+
+
+def _parts(owner: Key, kind: str, parts: Mapping[Path, spaces.Space], nested: bool) -> list[Part]:
+    return [
+        Part((*owner, *[kind] * (nested or not path), *map(str, path)), path, space)
+        for path, space in parts.items()
+    ]
+
+
+def _features(parts: list[Part], start: int, masked: Collection[Path] = ()) -> dict[str, Any]:
+    features: dict[Key, Feature] = {
+        key[start:]: feature_of(space, key, path in masked) for key, path, space in parts
+    }
+    return nest(features)

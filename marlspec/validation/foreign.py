@@ -1,0 +1,175 @@
+"""What an env's specs promise, as leaves, and its tensordicts read in the same terms."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torchrl.data import Composite, NonTensor, Stacked, StackedComposite, TensorSpec
+from torchrl.envs import EnvBase
+
+from marlspec._compat.env_base import HookedEnv
+from marlspec.layout.flat import flatten
+from marlspec.layout.leaves import Kind, Leaf
+from marlspec.layout.reading import base_of, group_map_of, group_sizes, read_leaf
+from marlspec.problems import Key
+
+_MEMBER = re.compile(r"#\d+")
+MASK = "action_mask"  # the key that TorchRL and PettingZoo give that meaning
+# In envs with no layout, masks also go by names such as "legal_moves" and "avail_actions".
+_PERMISSION = {"mask", "masks", "legal", "avail", "available", "valid", "allowed"}
+_CHOICES = {"action", "actions", "move", "moves"}
+
+
+def public(key: Key) -> Key:
+    """A key without the numbers of a stacked spec's members."""
+    return tuple(part for part in key if not _MEMBER.fullmatch(part))
+
+
+class EnvSpecs:
+    """The members of a stacked spec, which may differ, are keyed `(group, "#0", ...)`.
+
+    `opaque` holds the entries whose values cannot be checked, such as non-tensor ones.
+    `lookalikes` has, for an action with no mask, an observation of flags in a mask's shape.
+    """
+
+    def __init__(self, env: EnvBase) -> None:
+        self.batch_size, self.groups = env.batch_size, group_sizes(env)
+        inner = base_of(env)
+        self.declared = inner.layout.leaves if isinstance(inner, HookedEnv) else {}
+        self.leaves: dict[Key, Leaf] = {}
+        self.opaque: dict[Key, Kind] = {}
+        self.splits: dict[Key, int] = {}
+        self.lookalikes: dict[Key, Key] = {}
+        self.group_map = group_map_of(env)
+        self.roots: dict[Kind, Composite] = {
+            "observation": env.full_observation_spec,
+            "action": env.full_action_spec,
+            "reward": env.full_reward_spec,
+            "flag": env.full_done_spec,
+        }
+        for root in self.roots.values():
+            self.splits.update(_stacks(root, ()))
+        self.actions: list[Leaf] = []
+        for kind, root in self.roots.items():
+            for key, spec in self.read(root).items():
+                if isinstance(spec, NonTensor | Stacked) or spec.dtype is None:
+                    self.opaque[key] = kind
+                    continue
+                groups = {} if key[:1] in self.splits else self.groups
+                leaf = read_leaf(key, kind, spec, env.batch_size, groups)
+                if kind == "observation":
+                    leaf = replace(leaf, kind=self._observed_kind(leaf))
+                if kind == "action":  # apart, since an env may observe its last action
+                    self.actions.append(leaf)
+                else:
+                    self.leaves[key] = leaf
+        self.inputs = {*self.read(env.full_state_spec), *self.read(env.full_action_spec)}
+        self.actions = [self._with_mask(action) for action in self.actions]
+
+    def of(self, kind: Kind) -> list[Leaf]:
+        return [leaf for leaf in self.leaves.values() if leaf.kind == kind]
+
+    def is_info(self, key: Key | None) -> bool:
+        return key in self.leaves and self.leaves[key].kind == "info"
+
+    def _observed_kind(self, leaf: Leaf) -> Kind:
+        """A layout says what is info. Other envs keep it in their own or a group's "info"."""
+        if leaf.key in self.declared:
+            return "info" if self.declared[leaf.key].kind == "info" else "observation"
+        *parents, _ = path = public(leaf.key)
+        return "info" if "info" in (*parents[:2], path[0]) else "observation"
+
+    def read(self, data: Any) -> dict[Key, Any]:
+        """The entries of a tensordict, or of a spec, under tuple keys."""
+        return flatten(data, self.splits)
+
+    def ranked(self, keys: Mapping[Key, Any]) -> list[Key]:
+        """Keys in the order that values usually derive from one another."""
+
+        def rank(key: Key) -> tuple[int, bool, bool]:
+            kind = self.leaves[key].kind if key in self.leaves else "info"
+            order = ("observation", "action_mask", "reward", "flag", "info")
+            return order.index(kind), key[-1] == "done", (len(key) == 1) != (kind == "flag")
+
+        return sorted(keys, key=rank)
+
+    def is_presumed(self, mask: Key) -> bool:
+        """Whether only its shape and a customary name speak for its being a mask."""
+        return mask not in self.declared and MASK not in mask
+
+    def disown(self, mask: Key) -> None:
+        """Take a presumed mask for the plain observation that it has turned out to be."""
+        leaf = replace(self.leaves[mask], n=None)
+        self.leaves[mask] = replace(leaf, kind=self._observed_kind(leaf))
+        self.actions = [replace(x, mask=None) if x.mask == mask else x for x in self.actions]
+
+    def heed_lookalikes(self) -> None:
+        """Choose among the options that these flags allow, though nothing says that one must."""
+        self.actions = [replace(x, mask=self.lookalikes.get(x.key, x.mask)) for x in self.actions]
+
+    def _with_mask(self, action: Leaf) -> Leaf:
+        declared = self.declared.get(action.key)
+        mask = declared.mask if declared else self._find_mask(action)
+        if not action.n or mask not in self.leaves:
+            return action
+        self.leaves[mask] = replace(self.leaves[mask], kind="action_mask", n=action.n)
+        return replace(action, mask=mask)
+
+    def _find_mask(self, action: Leaf) -> Key | None:
+        """The observation that has a mask's shape, and whose name says only what is permitted."""
+        own_words, named = _words(action.key, action), {}
+        for leaf in self._shaped_as_mask(action):
+            words = _words(leaf.key, action)
+            is_flag = leaf.dtype is torch.bool or bool(words & {"mask", "masks", "avail"})
+            if is_flag and words & _PERMISSION and words <= _PERMISSION | _CHOICES | own_words:
+                named[leaf.key] = len(words & own_words)
+            elif MASK in leaf.key[-1:] or (is_flag and MASK in leaf.key):
+                named[leaf.key] = 0
+            elif is_flag:
+                self.lookalikes.setdefault(action.key, leaf.key)
+        if named:
+            self.lookalikes.pop(action.key, None)
+        return max(named, key=named.__getitem__, default=None)
+
+    def _shaped_as_mask(self, action: Leaf) -> Iterator[Leaf]:
+        if not action.n:
+            return
+        options = sum(action.n) if isinstance(action.n, tuple) else action.n
+        slots = action.slot_shape
+        shapes = {(*slots, options), (*slots[:-1], options) if slots[-1:] == (1,) else None}
+        for leaf in (*self.of("observation"), *self.of("info"), *self.of("action_mask")):
+            same_owner = len(action.key) == 1 or leaf.key[0] == action.key[0] or len(leaf.key) == 1
+            same_member = _members(leaf.key) == _members(action.key)
+            if same_owner and same_member and tuple(leaf.shape) in shapes:
+                yield leaf
+
+
+def _members(key: Key) -> list[str]:
+    return [part for part in key if _MEMBER.fullmatch(part)]
+
+
+def _words(key: Key, action: Leaf) -> set[str]:
+    """The words of a key, less the group that it shares with the action, and "info"."""
+    path = public(key)
+    if len(action.key) > 1 and key[0] == action.key[0]:
+        path = path[1:]
+    return set("_".join(path).lower().split("_")) - {"info", "observation"}
+
+
+def reset_rows(inputs: dict[Key, Any], batch: torch.Size) -> torch.Tensor | None:
+    """The envs that a reset with these inputs restarts; None for all."""
+    masks = [value for key, value in inputs.items() if key[-1] == "_reset"]
+    mask = inputs.get(("_reset",), masks[0] if masks else None)
+    return None if mask is None else mask.reshape(*batch, -1).any(-1)
+
+
+def _stacks(spec: TensorSpec, prefix: Key) -> Iterator[tuple[Key, int]]:
+    if isinstance(spec, StackedComposite):
+        yield prefix, spec.stack_dim
+    elif isinstance(spec, Composite):
+        for name, child in spec.items():
+            yield from _stacks(child, (*prefix, name))
