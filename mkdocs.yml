@@ -19,7 +19,7 @@ nav:
       - Go fast: speed.md
       - Train: training.md
       - Use sequences and memory: sequences.md
-      - Use BenchMARL, PettingZoo and Ray: interop.md
+      - Use BenchMARL, PettingZoo, Gymnasium and Ray: interop.md
   - Reference:
       - Layouts: layouts.md
       - Layout files: files.md

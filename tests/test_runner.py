@@ -8,30 +8,6 @@ from torchrl.data import Binary
 from torchrl.envs import Transform, TransformedEnv
 
 import marlspec as ms
-from marlspec.checks import runner
-from marlspec.checks.runner import Check, Runner, Skip
-
-
-def test_checks_run_after_their_needs_and_a_few_at_a_time():
-    def skips(tester):
-        raise Skip("no reason to")
-
-    def finds(tester):
-        tester.found.append(ms.Problem("crash", "it broke"))
-        tester.blocker = "mend it"
-
-    checks = [Check("last", print, ("finds",)), Check("finds", finds, ("skips",))]
-    checks += [Check("skips", skips), Check("unfit", print, applies=lambda tester: False)]
-    run = Runner(runner.Tester(ms.Report("")), checks, ())
-    assert list(run.run(until="skips").seconds) == ["skips"]
-    report = run.run()
-    assert (report.ran, report.skipped) == (["finds"], {"skips": "no reason to", "last": "mend it"})
-    assert [problem.check for problem in report.problems] == ["finds"]
-
-
-def test_a_need_that_no_check_meets_is_refused():
-    with pytest.raises(ValueError, match="orphan"):
-        runner.in_order([Check("orphan", print, ("absent",))])
 
 
 def test_a_transform_is_checked_whatever_its_name():

@@ -30,10 +30,12 @@ class NeedsNumpy(Exception):
     """A fake tensor was turned into an array."""
 
 
-class _RefusingNumpy(TorchFunctionMode):
+class _OnFakeTensors(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (Tensor.numpy, Tensor.__array__):
             raise NeedsNumpy
+        if func is Tensor.clone and not kwargs:  # there are no values to copy, and this is faster
+            return args[0].detach()
         return func(*args, **(kwargs or {}))
 
 
@@ -74,7 +76,7 @@ def symbolic(hints: Mapping[str, int], on_guard: Callable[[Any], None]) -> Itera
     mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
     mode.cache_enabled = False  # with symbols, filing a result takes longer than working it out
     try:
-        with mode, _RefusingNumpy():
+        with mode, _OnFakeTensors():
             yield sizes
     finally:
         log.disabled = was_disabled

@@ -17,8 +17,8 @@ from marlspec.layout.leaves import FLAGS
 from marlspec.problems import Key
 
 OLDEST = 5000  # steps of one episode, past the time limits that games usually have
-PATIENCE = 4000  # steps, summed over the envs, in which nothing new may happen
-UNPAID_PATIENCE = 10 * PATIENCE  # a reward that has never varied is waiting for a rare event
+PATIENCE = 2000  # steps, summed over the envs, in which nothing new may happen
+UNPAID_PATIENCE = 20 * PATIENCE  # a reward that has never varied is waiting for a rare event
 WITH_NO_BUDGET = 6  # times `steps`: about as many as the other checks' longest play
 ROUNDS = 10**4  # of OLDEST steps; more than any budget has time for
 

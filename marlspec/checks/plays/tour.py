@@ -26,6 +26,8 @@ def longest_episode(tester: EnvTester) -> int:
 def _limits(tester: EnvTester) -> dict[Style, int]:
     """Random play ends an episode by an event, and idle play by the time limit."""
     whole = longest_episode(tester)
+    if tester.is_thorough and tester.specs.batch_size.numel() >= 2 * len(STYLES):
+        return {"mixed": whole, "idle": whole}
     if tester.is_thorough:
         return dict.fromkeys(STYLES, max(whole // 4, 1)) | {"random": whole, "idle": whole}
     if tester.specs.batch_size.numel() > 2:

@@ -17,7 +17,6 @@ from marlspec.checks.plays.record import Attention
 from marlspec.checks.plays.resizing import explained, is_refused, unused_primes
 from marlspec.checks.plays.tester import EnvTester, Options, Traits
 from marlspec.checks.proof.regions import (
-    FEW_SIZES,
     Undecided,
     loosened,
     sets_of_ones,
@@ -164,6 +163,9 @@ class Proof:
             if done == MAX_TRACES:
                 raise Skip(f"the hooks take more than {MAX_TRACES} paths as the sizes vary")
             self.tester.clock.keep()
+            if done and set(counts.values()) == {1}:  # no size is a symbol, so a run is its proof
+                self._confirm(counts, condition, line)
+                continue
             result = trace(self.env, counts, recipes)
             if result.error or 1 in counts.values():
                 self._confirm(counts, condition, line)
@@ -225,7 +227,7 @@ class Proof:
                 seen.append(other)
             return ""
 
-        if len(free) > FEW_SIZES and not refusal_of(groups):  # all at once, each at its own count
+        if len(groups) > 1 and not refusal_of(groups):  # all at once, each at its own count
             free = [name for name in free if name not in groups]
         for name in free:
             if reason := refusal_of([name]):

@@ -10,7 +10,6 @@ from typing import Any
 import sympy
 
 MAX_POINTS = 20_000
-FEW_SIZES = 3  # every set of them takes eight traces, and each further size would double that
 
 
 class Undecided(Exception):
@@ -52,18 +51,15 @@ def sizes_where(conditions: Sequence[Any], near: Mapping[str, int]) -> dict[str,
 
 
 def sets_of_ones(names: Sequence[str]) -> list[tuple[str, ...]]:
-    """Sets of sizes to make 1 together: all sets of a few, and of many enough to cover each pair.
+    """Sets of sizes to make 1 together, so that any two are each 1 alone, and both together.
 
-    Any two sizes are then each 1 alone, and both together. That takes about log2 as many sets.
+    That takes about log2 as many sets as there are sizes, where all sets would double with each.
     """
-    if len(names) <= FEW_SIZES:
-        counts = range(1, len(names) + 1)
-        return [ones for count in counts for ones in itertools.combinations(names, count)]
     # Each size is 1 in its own half of the sets, so no size's half lies within another's.
     sets = next(n for n in itertools.count(2) if math.comb(n, n // 2) >= len(names))
     halves = dict(zip(names, itertools.combinations(range(sets), sets // 2)))
     covering = [tuple(name for name in names if i in halves[name]) for i in range(sets)]
-    return [*filter(None, covering), tuple(names)]
+    return list(filter(None, dict.fromkeys([*covering, tuple(names)])))
 
 
 def loosened(guard: Any, region: Sequence[Any], sizes: Mapping[str, int]) -> Any:
