@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from numbers import Number
 from typing import Any, NamedTuple
 
-from tensordict import TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase
 
 Path = tuple[Any, ...]
 Entries = Iterable[tuple[Any, Any]]  # each a name, and what is held under it
@@ -57,6 +57,8 @@ def walk(
 
 def contents(value: Any) -> Entries:
     """The items of a container, or the attributes of an instance."""
+    if isinstance(value, LazyStackedTensorDict):  # its members hold the tensors, which may differ
+        return [("tensordicts", value.tensordicts)]
     if isinstance(value, dict | TensorDictBase):
         return list(value.items())
     if isinstance(value, list | tuple | deque):

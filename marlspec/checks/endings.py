@@ -91,8 +91,13 @@ def _unlike_runs(tester: EnvTester) -> list[list[Frame]]:
         plays = (episode(steps), episode(steps, Actions("held"), 1))
         return [list(tester.stream(tester.play(*x), Attention(keep="raw"))) for x in plays]
     if opening[0].ended.numel() > 2 and not tester.is_thorough:
-        return [opening[: steps + 1], tester.frames(tester.opening_with_others_changed())]
+        return [opening[: steps + 1], _with_others_changed(tester)]
     return [opening, tester.frames(tester.play(*episode(steps, Actions("held"), 1)), fresh=False)]
+
+
+def _with_others_changed(tester: EnvTester) -> list[Frame]:
+    """`independence` has played it already."""
+    return tester.frames(tester.opening_with_others_changed(), fresh=False)
 
 
 def _last_observation(tester: EnvTester) -> Iterator[Problem]:
@@ -102,7 +107,7 @@ def _last_observation(tester: EnvTester) -> Iterator[Problem]:
     if last < 2 or not ended.any():
         return
     if len(ended) > 1 and not tester.is_thorough:  # a record that is at hand may settle it
-        other = tester.frames(tester.opening_with_others_changed())
+        other = _with_others_changed(tester)
         if len(other) == len(frames) and _answers(tester, frames[-1], other[-1], ended)[0]:
             return
 

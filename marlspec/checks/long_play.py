@@ -7,8 +7,9 @@ from contextlib import suppress
 
 import torch
 
+from marlspec.checks.agents.sizing import with_envs
 from marlspec.checks.findings import Finding, NotRun
-from marlspec.checks.plays.actions import STYLES, Actions
+from marlspec.checks.plays.actions import Actions
 from marlspec.checks.plays.play import Play, Reset, Seed, Steps
 from marlspec.checks.plays.record import VALIDATING, Attention, Frame
 from marlspec.checks.plays.tester import STEPS, EnvTester
@@ -19,7 +20,9 @@ from marlspec.problems import Key
 OLDEST = 5000  # steps of one episode, past the time limits that games usually have
 PATIENCE = 2000  # steps, summed over the envs, in which nothing new may happen
 UNPAID_PATIENCE = 20 * PATIENCE  # a reward that has never varied is waiting for a rare event
-WITH_NO_BUDGET = 6  # times `steps`: about as many as the other checks' longest play
+ENVS = 31  # which cost little more than one
+# With no budget, in times `steps`. Either takes about as long as the other checks together.
+BATCHED_LENGTH, UNBATCHED_LENGTH = 1.5, 6
 ROUNDS = 10**4  # of OLDEST steps; more than any budget has time for
 
 
@@ -50,12 +53,16 @@ def check_long_play(tester: EnvTester) -> Iterator[Finding]:
 
 
 def _long_play(tester: EnvTester) -> Play:
-    """Random actions reach the most events. A wide batch can spare envs for the other styles."""
-    is_wide = tester.specs.batch_size.numel() >= 4 * len(STYLES)
-    actions, oldest = Actions("mixed" if is_wide else "random", 9), tester.options.steps or OLDEST
-    total = ROUNDS * oldest if tester.clock.has_budget else WITH_NO_BUDGET * tester.steps
-    one_round = (Reset(), Steps(min(oldest, total), actions, "reset"))
-    return tester.play(Seed(9), *one_round * max(total // oldest, 1), sizes=tester.factory.sizes)
+    """Random actions reach the most events, and a batch plays many envs for the price of few."""
+    sizes, envs = tester.factory.sizes, tester.specs.batch_size.numel()
+    if 1 < envs < ENVS // 2:
+        sizes = with_envs(tester, sizes, ENVS)
+    oldest = tester.options.steps or OLDEST
+    total = ROUNDS * oldest
+    if not tester.clock.has_budget:
+        total = int(tester.steps * (BATCHED_LENGTH if envs > 1 else UNBATCHED_LENGTH))
+    one_round = (Reset(), Steps(min(oldest, total), Actions(salt=9), "reset"))
+    return tester.play(Seed(9), *one_round * max(total // oldest, 1), sizes=sizes)
 
 
 class _Events:
@@ -85,4 +92,4 @@ class _Events:
         return step > STEPS and step - self.latest > max(patience, self.latest)
 
 
-CHECK = Check("long_play", check_long_play, ("outputs",), depths=(Depth.LAST,))
+CHECK = Check("long_play", check_long_play, depths=(Depth.LAST,))

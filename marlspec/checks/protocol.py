@@ -33,9 +33,12 @@ def check_protocol(tester: EnvTester) -> Iterator[Finding]:
     with tester.player(play.sizes, Attention(keep="flags")) as player:
         env = base_of(player.env)
         watcher = Watcher(game := games_of(env)[0], env.batch)
+        told: set[str] = set()  # one agent's breach speaks for the others'
         for frame in player.perform(play):
             for problem in watcher.problems(frame.is_reset):
-                yield replace(problem, context=frame.when)
+                if problem.message not in told or problem.code != "broken_protocol":
+                    told.add(problem.message)
+                    yield replace(problem, context=frame.when)
     if player.monitor.faults:
         tester.fail(player.record(play, []))
     if game.library == "pettingzoo" and not game.turns:  # the others take no dict of actions
