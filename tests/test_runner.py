@@ -1,6 +1,5 @@
 """The runner, and the checker's decisions by what a thing is rather than by its name."""
 
-import pytest
 import torch
 from cases.small import Plain, errors
 from games import Drift

@@ -10,7 +10,7 @@ from marlspec.checks.agents.sample import require_sound
 from marlspec.checks.agents.sizing import distinct_agents, distinct_groups, with_envs
 from marlspec.checks.agents.symmetry import Symmetry
 from marlspec.checks.facts import MEANINGS, Fact, named, of_all
-from marlspec.checks.findings import Facts, Finding
+from marlspec.checks.findings import Facts, Finding, NotRun
 from marlspec.checks.plays.state import name_in
 from marlspec.checks.plays.tester import EnvTester, has_groups
 from marlspec.checks.runner import EVERY_DEPTH, OUT_OF_TIME, Check, Skip, if_time
@@ -38,7 +38,12 @@ def check_alike(tester: EnvTester) -> Iterator[Finding]:
     if tester.is_small:
         unsure = Fact(None, f"it held for a few steps, but for more {OUT_OF_TIME}")
         facts = {group: unsure if fact.holds else fact for group, fact in facts.items()}
-    yield Facts(named("alike", of_all(facts, "the env has no group"), facts, len(facts)))
+    whole = of_all(facts, "the env has no group")
+    yield Facts(named("alike", whole, facts, len(facts)))
+    if all(fact.holds is None for fact in facts.values()):
+        raise Skip(whole.message)
+    for group in (group for group, fact in facts.items() if fact.holds is None):
+        yield NotRun(f"for {group}", facts[group].message)
 
 
 def _plainly_alike(symmetry: Symmetry, groups: list[str]) -> list[str]:

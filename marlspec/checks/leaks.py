@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from marlspec._compat.env_base import MODULE_TABLES
 from marlspec._objects import Path, spelt
 from marlspec.checks.evidence import Difference, Twins, departure, first_difference
 from marlspec.checks.findings import Finding, NotRun
+from marlspec.checks.plays.actions import ALL
 from marlspec.checks.plays.record import Attention, Frame, last_calls
 from marlspec.checks.plays.state import Length, assign, name_in
 from marlspec.checks.plays.tester import EnvTester
@@ -86,6 +87,8 @@ def _beyond_chance(
             if offset == 0:
                 return None
         elif not watched.drew_alike:
+            if twins.rows == ALL and _cause(tester, watched):  # such as a start that must be free
+                return watched
             if shifted_before or not watched.drew_by_torch:
                 return _SHIFTED
         elif watched.drew_by_torch:
@@ -146,34 +149,53 @@ def _mixer(tester: EnvTester, twins: Twins, found: Difference) -> Op | None:
 
 def _survivors(tester: EnvTester, watched: _Watched) -> str:
     """The attributes that brought the past through the reset with which both plays begin."""
-    twins, found = watched.twins, watched.found
+    suspects = _suspects(watched)
+    likeliest = [x for x in suspects if x.rank == suspects[0].rank]
+    is_minor = tester.specs.is_info(watched.found.keys[0]) and not tester.is_thorough
+    if len(suspects) > 1 and not is_minor and (cause := _cause(tester, watched)):
+        likeliest = [cause]
+    names = [_attribute(suspect.paths[0]) for suspect in likeliest]
+    if len(names) > 1:
+        return f"among what outlasts the reset are {', '.join(names[:3])}"
+    return f"{names[0]} outlasts the reset" if names else ""
+
+
+class _Suspect(NamedTuple):
+    """An attribute, with each agent's copy of it. A lower `rank` is likelier."""
+
+    rank: tuple[bool, bool]
+    paths: list[Path]
+
+
+def _suspects(watched: _Watched) -> list[_Suspect]:
+    """What differs between the twins on both sides of their reset, the likeliest cause first."""
     (first_before, first), (second_before, second) = (run[0].states for run in watched.runs)
-    rows = twins.rows.mask(found.frames[0].ended.shape)
+    rows = watched.twins.rows.mask(watched.found.frames[0].ended.shape)
 
     def differs(a: dict[Path, Any], b: dict[Path, Any], path: Path) -> bool:
         return _differs(a[path], b[path], rows)
 
-    suspects = [x for x in second if all(x in y for y in (first, first_before, second_before))]
-    suspects = [x for x in suspects if differs(first, second, x)]
-    suspects = [x for x in suspects if differs(first_before, second_before, x)]
-    # What the reset worked out from a survivor differs too, but the reset has changed it.
-    kept = [path for path in suspects if not differs(second_before, second, path)]
-    suspects = kept or suspects
-    # A container that has only grown is more often a cache than a cause.
-    suspects.sort(key=lambda path: (isinstance(second[path], Length), len(path)))
-    kinds: dict[str, list[Path]] = {}  # each agent's copy of an attribute is the same suspect
-    for path in suspects:
-        kinds.setdefault(name_in(path), []).append(path)
-    named = list(kinds.values())
-    if len(named) > 1 and (tester.is_thorough or not tester.specs.is_info(found.keys[0])):
-        causes = (x for x in named[:MAX_SUSPECTS] if _is_cause(tester, twins, found, x))
-        named = list(islice(causes, 1)) or named
-    if not any(isinstance(second[paths[0]], Length) for paths in named[:1]):
-        named = [paths for paths in named if not isinstance(second[paths[0]], Length)]
-    names = [_attribute(paths[0]) for paths in named]
-    if len(names) > 1:
-        return f"among what outlasts the reset are {', '.join(names[:3])}"
-    return f"{names[0]} outlasts the reset" if names else ""
+    by_name: dict[str, list[Path]] = {}
+    for path in sorted(second, key=len):
+        is_in_all = all(path in state for state in (first, first_before, second_before))
+        if is_in_all and differs(first_before, second_before, path):
+            by_name.setdefault(name_in(path), []).append(path)
+    suspects = []
+    for paths in by_name.values():
+        if lasting := [path for path in paths if differs(first, second, path)]:
+            # What the reset worked out from a survivor differs too, but the reset has changed it.
+            is_rewritten = all(differs(second_before, second, path) for path in lasting)
+            # A container that has only grown is more often a cache than a cause.
+            has_grown = isinstance(second[lasting[0]], Length)
+            suspects.append(
+                _Suspect((is_rewritten, has_grown), list(dict.fromkeys(lasting + paths)))
+            )
+    return sorted(suspects, key=lambda suspect: suspect.rank)
+
+
+def _cause(tester: EnvTester, watched: _Watched) -> _Suspect | None:
+    twins, found, suspects = watched.twins, watched.found, _suspects(watched)[:MAX_SUSPECTS]
+    return next((x for x in suspects if _is_cause(tester, twins, found, x.paths)), None)
 
 
 def _differs(a: Any, b: Any, rows: Tensor) -> bool:

@@ -45,7 +45,8 @@ def _is_worth_crowding(tester: EnvTester, usual: Study) -> bool:
     """It costs a second study, so it waits for thorough play unless nothing else can be judged."""
     if many_agents(tester) == tester.sizes or len(usual.sample.specs.groups) > MAX_CROWDED_GROUPS:
         return False
-    return tester.is_thorough or not (tester.is_small or _judged_groups(usual))
+    are_too_few = all(trials.count < LEAST_AGENTS for trials in usual.trials)
+    return tester.is_thorough or (are_too_few and not tester.is_small)
 
 
 def _why_unjudged(tester: EnvTester, study: Study) -> str:

@@ -93,11 +93,14 @@ def _repeats(tester: EnvTester) -> Iterator[Finding]:
             yield _at(_UNSEEDED, found)
             return
         rerun = noisy.but(past=episode(past))
-        if draws(tester, usual, again.index) != draws(tester, rerun, again.index):
+        if not (tester.env.carries_state or tester.has("episode_leak")):
+            yield from (
+                x for x in leaks(tester, _REMEMBERS, [Twins(usual, rerun)]) if type(x) is Problem
+            )
+        drew_alike = draws(tester, usual, again.index) == draws(tester, rerun, again.index)
+        if not (drew_alike or tester.has("episode_leak")):
             yield _at(_NOT_AGAIN, again)
             return
-        if not (tester.env.carries_state or tester.has("episode_leak")):
-            yield from leaks(tester, _REMEMBERS, [Twins(usual, rerun)])
     if found := departure(tester, repetition(tester)):
         yield _at(_OWN_CONSTANTS, found)
 
@@ -149,9 +152,11 @@ def _keeps_apart(tester: EnvTester) -> Iterator[Problem]:
 
 def _keeps_off_globals(tester: EnvTester) -> Iterator[Problem]:
     """torch's is left out: TorchRL seeds it with the env, and envs rely on that."""
-    then = (Steps(tester.few(10)), Reset())  # a game that is seeded in its reset shows at the next
-    quiet, noisy = tester.play(Seed(), Reset(), *then), tester.play(Seed(), Reset(), Noise(), *then)
-    twins = Twins(quiet, noisy)
+    steps = Steps(tester.few(10))
+    twins = Twins(tester.opening(), tester.play(Seed(), Noise(), Reset(), steps))
+    if tester.env.library:  # it is seeded in its reset, so what a reset draws shows at the next
+        start, then = (Seed(), Reset()), (steps, Reset())
+        twins = Twins(tester.play(*start, *then), tester.play(*start, Noise(), *then))
     if departure(tester, twins, fresh=False) and (found := departure(tester, twins)):
         yield _at(_GLOBAL_STREAM, found)
 

@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from marlspec.checks.agents.sizing import many_agents, usual_agents, with_envs
+from marlspec.checks.agents.sizing import ENV_COUNTS, many_agents, usual_agents, with_envs
 from marlspec.checks.evidence import require_repeats
 from marlspec.checks.plays.actions import Actions, Given
 from marlspec.checks.plays.play import Reset, Seed, Sizes, Steps
@@ -24,6 +24,7 @@ from marlspec.validation.foreign import EnvSpecs
 
 Values = dict[Key, Tensor]
 ROWS = 200  # each has one trial, so a handful of agents get dozens each
+TRIALS_IN_BRIEF = 30  # for each action of each agent, in a batch, unless play is thorough
 TRIALS_EACH = 10  # where each row takes a round of its own, for each action of each agent
 MAX_ROUNDS = 120
 STEPS = 24
@@ -108,7 +109,9 @@ def usual_sample(tester: EnvTester) -> Sample:
 
 
 def _usual_sample(tester: EnvTester) -> Sample:
-    choices = [with_envs(tester, sizes, 401) for sizes in (usual_agents(tester), tester.sizes)]
+    wanted = math.inf if tester.is_thorough else TRIALS_IN_BRIEF * _actors(tester.specs_at_sizes)
+    envs = next((count for count in ENV_COUNTS if count >= wanted), ENV_COUNTS[-1])
+    choices = [with_envs(tester, sizes, envs) for sizes in (usual_agents(tester), tester.sizes)]
     for sizes in dict.fromkeys([*choices, tester.sizes]):
         if sample := _played(tester, sizes, min(tester.length, STEPS)):
             return sample
@@ -136,12 +139,16 @@ def _played(tester: EnvTester, sizes: Sizes, steps: int) -> Sample | None:
     return None if player.monitor.faults else sample_of(player.record(play, frames), rounds)
 
 
+def _actors(specs: EnvSpecs) -> int:
+    """Each action of each agent counts."""
+    return sum(specs.groups.get(leaf.group or "", 1) for leaf in specs.actions)
+
+
 def _rounds(tester: EnvTester, player: Player, steps: int) -> tuple[int, int]:
     """How many rounds to play, and of how many steps. An unbatched env pays for each row."""
-    width = player.env.batch_size.numel()
-    counts = player.specs.groups
-    actors = sum(counts.get(leaf.group or "", 1) for leaf in player.specs.actions)
-    wanted = min(math.ceil(ROWS / width), max(4 * TRIALS_EACH, TRIALS_EACH * actors), MAX_ROUNDS)
+    width, actors = player.env.batch_size.numel(), _actors(player.specs)
+    rows = ROWS if tester.is_thorough else min(ROWS, TRIALS_IN_BRIEF * actors)
+    wanted = min(math.ceil(rows / width), max(4 * TRIALS_EACH, TRIALS_EACH * actors), MAX_ROUNDS)
     steps = steps if wanted <= 4 else min(steps, ROUND_STEPS)
     affordable = tester.affordable_steps // (2 * steps)  # the trials play it again
     return 1 if tester.is_small else max(min(wanted, affordable), 1), steps

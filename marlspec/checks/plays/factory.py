@@ -147,7 +147,7 @@ class EnvFactory:
             self._usual |= {name: env.layout.groups[name] for name in self.resizable}
         return env
 
-    def build(self, sizes: Keywords) -> EnvBase:
+    def build(self, sizes: Keywords, first_seed: int = 0) -> EnvBase:
         """A fresh env that runs in this process. The checks take the place of its preflight."""
         own = {name: size for name, size in sizes.items() if name not in self._usual}
         unasked = {
@@ -155,7 +155,7 @@ class EnvFactory:
         }
         if self.instance is None and inspect.isclass(self._make):
             own, unasked = own | unasked, {}
-        env = self._call(own) if self.instance is None else _replica(self.instance)
+        env = self._call(own, first_seed) if self.instance is None else _replica(self.instance)
         if unasked:
             args, kwargs = arguments_with(env, **unasked)
             close(env)
@@ -176,12 +176,12 @@ class EnvFactory:
             specs.heed_lookalikes()
         return specs
 
-    def _call(self, sizes: Keywords) -> EnvBase:
+    def _call(self, sizes: Keywords, first_seed: int = 0) -> EnvBase:
         start = time.perf_counter()
         env = self._make(**(self.kwargs | dict(sizes)))
         self.build_seconds = min(self.build_seconds or math.inf, time.perf_counter() - start)
         if is_game(env):
-            return _imported(env)
+            return _imported(env, first_seed)
         if not isinstance(env, EnvBase):
             message = f"{self.name} returned {type(env).__name__}, which is no env"
             raise _wrong_call(message, "return a TorchRL, PettingZoo or Gymnasium env")
@@ -196,9 +196,9 @@ def _wrong_call(message: str, hint: str) -> NotAnEnv:
     return NotAnEnv(refusal(message, hint, code="bad_argument").problems)
 
 
-def _imported(game: Any) -> EnvBase:
+def _imported(game: Any, first_seed: int) -> EnvBase:
     try:
-        return as_torchrl(game)
+        return as_torchrl(game, first_seed)
     except SpecError as error:
         if error.problems[0].code == "bad_argument":
             raise NotAnEnv(error.problems) from None

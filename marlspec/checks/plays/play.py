@@ -110,6 +110,6 @@ STAGGERED: Moves = (Seed(), Reset(), _STEP, Reset(FIRST), _STEP, Reset(REST), _S
 
 
 def in_styles(limits: Mapping[Style, int]) -> Moves:
-    """In each style, up to so many steps or until every env has ended, and then a reset."""
-    pairs = ((Steps(limit, Actions(style), "finish"), Reset()) for style, limit in limits.items())
-    return tuple(move for pair in pairs for move in pair)
+    """In each style, up to so many steps or until every env has ended, with a reset between."""
+    pairs = ((Reset(), Steps(limit, Actions(style), "finish")) for style, limit in limits.items())
+    return tuple(move for pair in pairs for move in pair)[1:]

@@ -62,7 +62,7 @@ class Player:
     def rewind(self, seed: int) -> None:
         """Count from the start again, for another play on the same env."""
         self._seed, self._steps, self._steps_since_seed, self._in_past = seed, 0, 0, False
-        self.monitor.calls = 0
+        self._latest_seed, self.monitor.calls = seed, 0
 
     def __enter__(self) -> Player:
         return self
@@ -82,7 +82,7 @@ class Player:
         self.clock.keep(self.factory.build_seconds)
         seed_globals(self._seed)
         with self._guarded(), self.monitor.taping():
-            env = self.factory.build(self.sizes)
+            env = self.factory.build(self.sizes, self._latest_seed)
         self.specs = self.factory.specs_of(env)
         self._zeros = env.full_action_spec.zero()
         self._age = torch.zeros(env.batch_size, dtype=torch.long)
@@ -147,7 +147,8 @@ class Player:
                 return
 
     def seed(self, salt: int = 0, noise: int = 0) -> None:
-        env, seed = self.env, self._seed + 1000 * salt  # apart from the seeds of a batch's workers
+        self._latest_seed = seed = self._seed + 1000 * salt  # apart from those of a batch's workers
+        env = self.env
         seed_globals(seed + 77 * noise + 1)
         self.monitor.when, self._steps_since_seed = "set_seed", 0
         with self._guarded():

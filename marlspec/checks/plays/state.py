@@ -74,12 +74,19 @@ def members_of(root: object, names: Collection[str]) -> State:
 def attributes_of(root: object) -> dict[Path, Any]:
     """Copies of every number, text, set and tensor that an env holds, and each list's length."""
     found: dict[Path, Any] = {}
-    for path, item, _ in reachable(root):
-        if isinstance(item, (*ATOMS, set, np.generic)):
+    for path, item, holder in reachable(root):
+        if _is_plain_tuple(holder):
+            continue
+        if isinstance(item, (*ATOMS, set, np.generic)) or _is_plain_tuple(item):
             found[path] = copy.copy(item)
         elif isinstance(item, list | deque | dict):
             found[path] = Length(len(item))
     return found | copied(state_of(root))
+
+
+def _is_plain_tuple(value: Any) -> bool:
+    """Such as a position, which is assigned as a whole."""
+    return isinstance(value, tuple) and all(isinstance(item, ATOMS) for item in value)
 
 
 def assign(root: object, paths: Collection[Path], source: object) -> None:

@@ -31,12 +31,14 @@ class ImportedEnv(Env):
         state: bool = True,
         *,
         horizon: int | None = None,
+        first_seed: int | None = None,
         **options: Any,
     ) -> None:
         empty = Layout(envs, horizon)
         games = _new_games(make, as_game, empty.batch_size.numel())
         first = games[0]
-        first.reset(None, None)  # only a running env shows whether it has a state, or masks in info
+        # Only a running env shows whether it has a state, or masks in its info.
+        first.reset(first_seed, None)
         state_space = first.state_space() if state else None
         mapped = read_spaces(
             first.spaces(), empty, state_space, first.last.infos, True, first.turns
