@@ -197,3 +197,33 @@ def test_env_tests_take_one():
 
     with pytest.raises(pytest.fail.Exception, match="order_dependent"):
         Suite().test_pettingzoo()
+
+
+def test_a_game_of_turns_has_true_facts_and_no_advice_about_envs():
+    report = ms.diagnose(Nim, only=["facts", "routing", "resets"], steps=10)
+    assert report.facts["zero_sum"].holds and report.facts["cooperative"].holds is False
+    assert list(report.skipped) == ["routing"] and "three agents" in report.skipped["routing"]
+
+
+def test_flags_of_any_dtype_are_in_a_multi_binary_space():
+    class Flags(Tanks):
+        views = spaces.MultiBinary(2)
+
+        def view(self, i):
+            return np.int64([self.level[i, 0] > 1, 1])
+
+    assert ms.diagnose(Flags, only="pettingzoo").problems == []
+
+
+def test_a_reward_may_have_several_objectives():
+    class Objectives(Tanks):
+        def reward_space(self, agent):
+            return spaces.Box(0, 20, (2,))
+
+        def step(self, actions):
+            seen, rewards, *rest = super().step(actions)
+            return seen, {a: np.float32([r, self.t]) for a, r in rewards.items()}, *rest
+
+    reward = from_parallel_env(Objectives).rollout(2)["next", "tank", "reward"]
+    assert reward[0, :, 0, 1].tolist() == [1, 2]
+    assert ms.diagnose(Objectives, only=["outputs", "pettingzoo"]).problems == []

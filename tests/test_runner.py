@@ -1,43 +1,146 @@
-"""The runner, and the checker's decisions by what a thing is rather than by its name."""
+"""The order of the checks' turns, the time budget, and what a report says of itself."""
 
-import torch
-from cases.small import Plain, errors
+import sys
+
+import pytest
+from cases.small import Plain
 from games import Drift
-from torchrl.data import Binary
-from torchrl.envs import Transform, TransformedEnv
 
 import marlspec as ms
+from marlspec.checks import runner, starts
+from marlspec.checks.findings import Blocks
+from marlspec.checks.runner import EVERY_DEPTH, Check, Depth, Skip, run_checks
+from marlspec.cli import main
+from marlspec.testing import EnvTests
 
 
-def test_a_transform_is_checked_whatever_its_name():
-    class TimerBonus(Transform):
-        def _step(self, tensordict, after):
-            after["team", "reward"] = after["team", "reward"] - after["team", "reward"].mean(0)
-            return after
+class Watch:
+    """A clock that only the env under test moves, so that no test waits or depends on speed."""
 
-    found = errors(lambda: TransformedEnv(Plain(), TimerBonus()), steps=4)
-    assert [problem.code for problem in found] == ["envs_mixed"]
+    now = 0.0
 
-
-def test_an_observed_flag_is_no_action_mask():
-    class Sensors(Plain):
-        def view_specs(self):
-            flags = Binary(3, (*self.agents, 3), dtype=torch.bool)
-            return super().view_specs() | {"valid_sensors": flags}
-
-        def views(self):
-            return super().views() | {"valid_sensors": self.x[..., :1] < torch.arange(3) / 9}
-
-    assert ms.diagnose(Sensors, steps=4).problems == []
+    def __call__(self):
+        return self.now
 
 
-def test_a_declared_observation_is_no_info():
-    class Market(Drift):
-        layout = ms.Layout(envs=4, horizon=2).group(
-            "team", 3, observe={"market": {"info": ms.Real(2)}}, act=ms.Real(2, low=-1, high=1)
-        )
+@pytest.fixture
+def watch(monkeypatch):
+    monkeypatch.setattr("time.perf_counter", clock := Watch())
+    return clock
 
-        def observe(self, state):
-            return {"team": {"market": {"info": state["x"] - state["x"].mean(0)}}}
 
-    assert [problem.code for problem in errors(Market)] == ["envs_mixed"]
+def test_a_problem_stays_with_its_check_and_a_skip_with_its_reason():
+    def skips(tester):
+        raise Skip("no reason to")
+
+    def finds(tester):
+        return [ms.Problem("crash", "it broke"), Blocks("mend it")]
+
+    checks = [Check("skips", skips), Check("finds", finds), Check("last", print)]
+    checks += [Check("unfit", print, applies=lambda tester: False)]
+    report = run_checks(runner.Tester(""), checks)
+    assert (report.ran, report.skipped) == (["finds"], {"skips": "no reason to", "last": "mend it"})
+    assert [problem.check for problem in report.problems] == ["finds"]
+
+
+def test_under_a_budget_every_check_has_a_small_turn_before_any_has_a_larger():
+    turns = []
+
+    def noting(name):
+        return Check(name, lambda t: turns.append((t.depth, name)) or (), depths=EVERY_DEPTH)
+
+    run_checks(runner.Tester("", seconds=1e6), [noting("a"), noting("b")])
+    assert turns == [(depth, name) for depth in EVERY_DEPTH for name in "ab"]
+
+
+def test_a_check_that_would_take_all_the_time_starves_no_other(watch):
+    def greedy(tester):
+        while True:
+            tester.clock.keep()
+            watch.now += 1
+
+    checks = [Check("greedy", greedy), Check("modest", lambda tester: ())]
+    report = run_checks(runner.Tester("", seconds=100), checks)
+    assert report.ran == ["modest"] and "time budget" in report.skipped["greedy"]
+
+
+@pytest.mark.parametrize("seconds", [3, 40, 300])
+def test_a_budget_is_kept_to_within_one_call_of_the_env(watch, seconds):
+    class Slow(Plain):
+        def _step(self, tensordict):
+            watch.now += 1
+            return super()._step(tensordict)
+
+    report = ms.diagnose(Slow, sizes={"num_envs": 4, "n_agents": 3}, seconds=seconds)
+    assert watch.now <= seconds + 1 and report.problems == []
+    assert seconds < 300 or {"independence", "resets", "seeding", "facts"} <= set(report.ran)
+
+
+def test_a_check_that_crashes_says_so_and_fails_strict(monkeypatch):
+    monkeypatch.setattr(starts, "_starts", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        ms.diagnose(Drift, only="starts")
+    monkeypatch.setattr(runner, "RAISES_OWN_FAILURES", False)
+    report = ms.check(Drift, only="starts")
+    assert [problem.code for problem in report.warnings] == ["checker_failed"]
+    assert report.ran == [] and "ZeroDivisionError" in report.skipped["starts"]
+    with pytest.raises(ms.SpecError, match="ZeroDivisionError"):
+        report.raise_errors(strict=True)
+
+
+@pytest.mark.parametrize("hook", ["__init__", "initial", "transition", "observe"])
+def test_an_env_that_exits_fails(hook):
+    quits = type("Quits", (Drift,), {hook: lambda *arguments, **options: sys.exit()})
+    assert [problem.code for problem in ms.diagnose(quits).errors] == ["crash"]
+
+
+class Centred(Drift):
+    def move(self, x, push):
+        return x + push - push.mean(0)
+
+
+def test_only_runs_the_named_checks():
+    assert ms.diagnose(Centred, only="starts").problems == []
+    report = ms.diagnose(Centred, only=["independence", "pettingzoo"])
+    assert report.ran == ["independence"] and list(report.skipped) == ["pettingzoo"]
+    assert [problem.code for problem in report.errors] == ["envs_mixed"]
+
+
+def test_only_drops_no_promise():
+    report = ms.diagnose(Drift, only="specs", promises="zero_sum")
+    assert [problem.code for problem in report.errors] == ["broken_promise"]
+
+
+@pytest.mark.parametrize("only", [[], "reset", ["resets", 3]])
+def test_only_refuses_what_would_check_nothing(only):
+    with pytest.raises(ms.SpecError) as caught:
+        ms.diagnose(Drift, only=only)
+    assert caught.value.problems[0].code == "bad_argument"
+
+
+def test_github_gets_each_problem_at_its_line(capsys, request, monkeypatch):
+    monkeypatch.setenv("GITHUB_WORKSPACE", str(request.path.parents[1]))
+    assert main(["check", "test_runner:Centred", "--only=independence", "--format=github"]) == 1
+    error, summary = capsys.readouterr().out.splitlines()
+    line = Centred.move.__code__.co_firstlineno + 1
+    assert error.startswith(f"::error file=tests/test_runner.py,line={line},title=Centred%3A envs")
+    assert summary.startswith("::notice ")
+
+
+def test_env_tests_fail_in_the_check_that_found_the_problem():
+    class Suite(EnvTests):
+        env, only = Centred, ["starts", "independence"]
+
+    Suite().test_starts()
+    with pytest.raises(pytest.fail.Exception, match="envs_mixed"):
+        Suite().test_independence()
+
+
+def test_a_check_that_has_only_had_a_small_turn_says_so():
+    def shallow(tester):
+        if tester.depth is not Depth.SMALL:
+            tester.clock.keep(needed=1e9)
+        return ()
+
+    report = run_checks(runner.Tester("", seconds=1e6), [Check("shallow", shallow)])
+    assert "time budget" in report.skipped["shallow past its first few steps"]
