@@ -1,6 +1,6 @@
 """What the checker costs with no budget, in CPU seconds and in the process's peak memory.
 
-Usage: python benchmarks/checker_cost.py example|pixels|groups|vmas    (vmas needs: pip install vmas)
+Usage: python benchmarks/checker_cost.py example|pixels|groups|vmas
 """
 
 import resource

@@ -106,7 +106,9 @@ def _heat_map(levels: Levels) -> str:
         cells.append(cell(i))
         for j, level in enumerate(row):
             tint = f"{_TINTS['agent']}{round(55 + 200 * level):02x}" if level else "#8882"
-            cells.append(cell("?" * (level is None), f"background:{tint}", f"{i} acts on {j}"))
+            cells.append(
+                cell("?" if level is None else "", f"background:{tint}", f"{i} acts on {j}")
+            )
     grid = f"display:grid;grid-template-columns:repeat({len(levels[0]) + 1},16px);gap:1px"
     grid += ";font-size:10px;line-height:16px;text-align:center"
     return f'<div style="{grid}">{"".join(cells)}</div>'

@@ -88,7 +88,7 @@ def _draw(row: Sequence[Any], leaf: Leaf, steps: TensorDictBase, agents: Sequenc
                 axes.axhline(level, color="grey", linestyle="--", linewidth=1)
         for end in steps["next", "done"].flatten().nonzero().flatten().tolist():
             axes.axvline(end + 0.5, color="grey", linestyle=":", linewidth=1)
-        index = f"[{i}] of {series.shape[-1]}" * (series.shape[-1] > 1)
+        index = f"[{i}] of {series.shape[-1]}" if series.shape[-1] > 1 else ""
         axes.set_title(f"{dotted(leaf.key)}{index}", fontsize=9, parse_math=False)
         axes.tick_params(labelbottom=True, labelsize=8)
         if leaf.group and not i:

@@ -49,8 +49,9 @@ class Report:
     def summary(self) -> str:
         """One line that counts the problems and the checks."""
         counts = {"error": len(self.errors), "warning": len(self.warnings)}
-        found = ", ".join(f"{n} {word}{'s' * (n != 1)}" for word, n in counts.items())
-        found += ", shapes proved" * self.proved
+        found = ", ".join(f"{n} {word}{'' if n == 1 else 's'}" for word, n in counts.items())
+        if self.proved:
+            found += ", shapes proved"
         return f"{self.target}: {found}; checks run: {len(self.ran)}, not run: {len(self.skipped)}"
 
     def raise_errors(self, strict: bool = False) -> Report:

@@ -119,7 +119,7 @@ def build_layout(make: Callable[..., L], data: Any, place: Place = lambda keys: 
         with reader.at(path):
             layout = layout.group(name, group.agents, mortal=group.mortal, **features)
     features = reader.features_of(reader.parse(_Shared, top.shared or {}, ("shared",)), ("shared",))
-    with reader.at(("shared",) * bool(top.shared)):
+    with reader.at(("shared",) if top.shared else ()):
         layout = layout.shared(**features)
     with reader.at(()):
         layout.leaves  # noqa: B018 - it refuses an axis that never got a size

@@ -47,8 +47,8 @@ def _branches(indent: str, rows: Sequence[tuple[str, ...]]) -> list[tuple[str, .
 
 def members(group: Group) -> str:
     names = group.names or ()
-    listed = f" ({', '.join(names[:6])}{', ...' * (len(names) > 6)})" if names else ""
-    return f"{group.size} agent{'s' * (group.size > 1)}{listed}"
+    listed = f" ({', '.join(names[:6])}{', ...' if len(names) > 6 else ''})" if names else ""
+    return f"{group.size} agent{'s' if group.size > 1 else ''}{listed}"
 
 
 def remarks(leaf: Leaf) -> str:
@@ -57,7 +57,7 @@ def remarks(leaf: Leaf) -> str:
     if leaf.n and leaf.kind != "action_mask":
         sizes = list(leaf.n) if isinstance(leaf.n, tuple) else leaf.n
         among = f" of {leaf.points_at}" if leaf.points_at else ""
-        return f"{kind}, {'one-hot, ' * leaf.one_hot}{sizes} choices{among}"
+        return f"{kind}, {'one-hot, ' if leaf.one_hot else ''}{sizes} choices{among}"
     if leaf.low is None and leaf.high is None:
         return kind
     return f"{kind} in [{_span(leaf.low, '-inf')}, {_span(leaf.high, 'inf')}]"

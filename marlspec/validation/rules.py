@@ -50,7 +50,10 @@ class Rule:
         index = tuple(map(int, torch.unravel_index(first, faults.shape))) if faults.ndim else ()
         place = ", ".join(f"{a.name or 'feature'} {i}" for a, i in zip(self.leaf.axes, index))
         code, message, hint = self.explain(values, index)
-        message += f" at {place}" * bool(place) + f", and in {count - 1} more" * (count > 1)
+        if place:
+            message += f" at {place}"
+        if count > 1:
+            message += f", and in {count - 1} more"
         return Problem(code, message, self.key, hint)
 
     def explain(self, values: Values, index: tuple[int, ...]) -> tuple[str, str, str]:

@@ -80,7 +80,8 @@ class ValidatedEnv(WrappingEnv):
         inputs = {} if tensordict is None else self._specs.read(tensordict)
         rows = reset_rows(inputs, self.batch_size)
         output = self.reset_base(tensordict, options)
-        self._check(output, "reset", rows, f"reset after step {self._steps}" * bool(self._steps))
+        when = f"reset after step {self._steps}" if self._steps else ""
+        self._check(output, "reset", rows, when)
         if rows is None or rows.all():
             self._steps = 0
         return output

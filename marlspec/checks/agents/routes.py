@@ -13,6 +13,7 @@ from marlspec.checks.agents.trials import Study, Trials
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem, dotted
 
+# A value answers in one row alone if it has so many hits there, which are this share of all.
 PEAK_HITS, PEAK_SHARE = 6, 0.85
 _ORDER = "keep the agents in the order of the specs; look for a sort, a flip or an index off by one"
 
@@ -39,7 +40,7 @@ class Route:
     @property
     def leans_own(self) -> bool:
         """Whether each actor's row answers well before any other's, if not alone."""
-        hits = self.trials.tally(self.reached)
+        hits = self.trials.tally(self.reached)  # [actor, receiver]
         own, other = hits.diagonal(), hits.clone().fill_diagonal_(0).amax(1)
         return bool(own.sum() >= 4 * PEAK_HITS and own.sum() >= 2 * other.sum())
 
@@ -55,7 +56,7 @@ class Route:
     @property
     def pairs(self) -> str:
         shown = [f"{actor} to {receiver}" for actor, receiver in list(self.moved.items())[:4]]
-        return ", ".join(shown) + ", ..." * (len(self.moved) > 4)
+        return ", ".join([*shown, "..."] if len(self.moved) > len(shown) else shown)
 
 
 def routing_problems(study: Study, group: str) -> Iterator[Problem]:
@@ -81,17 +82,18 @@ def routing_problems(study: Study, group: str) -> Iterator[Problem]:
 def _route(trials: Trials, output: Leaf) -> Route | None:
     if (delay := trials.delay(output.key)) is None:
         return None
-    hits = trials.hits[output.key]
+    hits = trials.hits[output.key]  # [trial, lag, receiver, value], as are the next two
     # Through a mean over the agents every row changes a little, and one stands out.
     changes = trials.changes[output.key]
     stands_out = changes > 1.5 * changes.median(2, keepdim=True).values
     hits = torch.cat([stands_out, hits, hits.any(-1, keepdim=True)], -1)
-    counts = trials.tally(torch.cat([*hits.unbind(1), hits.any(1)], -1))
-    peaks = ((counts >= PEAK_HITS) & (counts >= PEAK_SHARE * counts.sum(1, keepdim=True))).sum(-1)
+    counts = trials.tally(torch.cat([*hits.unbind(1), hits.any(1)], -1))  # [actor, receiver, value]
+    is_peak = (counts >= PEAK_HITS) & (counts >= PEAK_SHARE * counts.sum(1, keepdim=True))
+    peaks = is_peak.sum(-1)  # [actor, receiver]
     own = peaks.diagonal().nonzero().flatten().tolist()
     moved = {i: int(row.argmax()) for i, row in enumerate(peaks) if row.any() and i not in own}
     # An order may reach the neighbour at once, and come back to the actor a step later.
-    ever = trials.tally(stands_out.any(1)).sum(-1)
+    ever = trials.tally(stands_out.any(1)).sum(-1)  # [actor, receiver]
     moved = {i: j for i, j in moved.items() if ever[i, i] <= 0.5 * ever[i, j]}
     return Route(trials, output, counts, hits[:, delay, :, -1], own, moved)
 
@@ -104,13 +106,16 @@ def _is_message(route: Route) -> bool:
     """Whether the receiver only sees the action for one step, as it would a message."""
     trials = route.trials
     receiver = torch.tensor([route.moved.get(i, i) for i in range(trials.count)])[trials.actor]
-    lags = trials.hits[route.output.key].any(-1)[torch.arange(len(receiver)), :, receiver].sum(1)
+    hits = trials.hits[route.output.key].any(-1)  # [trial, lag, agent]
+    lags = hits[torch.arange(len(receiver)), :, receiver].sum(1)  # [trial]
     is_brief = (lags == 1).sum() >= 0.8 * (lags > 0).sum()
     return route.output.kind == "observation" and bool(is_brief)
 
 
 def _takes_turns(sample: Sample, mask: Leaf) -> bool:
-    has_choice = (sample.by_agent(mask, sample.after[mask.key]) != 0).sum(-1) > 1
+    has_choice = (sample.by_agent(mask, sample.after[mask.key]) != 0).sum(
+        -1
+    ) > 1  # [step, row, agent]
     return bool(has_choice.sum(-1).float().mean() <= 1)
 
 
@@ -154,10 +159,10 @@ def _misrouted_output(sample: Sample, own: list[Route], others: list[Route]) -> 
 def _is_blind(route: Route) -> bool | None:
     """Whether the rows that answer have nothing to do with who acted; None on scant evidence."""
     trials = route.trials
-    answered = route.reached.any(1) & trials.living
+    answered = route.reached.any(1) & trials.living  # [trial]
     if answered.sum() < 30:
         return None
-    reached = route.reached[answered].float()
+    reached = route.reached[answered].float()  # [trial, receiver]
     own = reached.gather(1, trials.actor[answered].unsqueeze(1)).mean()
     other = (reached.sum(1).mean() - own) / (trials.count - 1)
     return bool(own < 0.6 and 0.5 * other <= own <= 1.7 * other and reached.mean(0).max() < 0.8)
@@ -167,7 +172,7 @@ def _hubs(route: Route) -> Tensor:
     """For each actor, how many values it changes in all the others far more often than they do."""
     count, tried = route.trials.count, route.trials.tried.clamp(min=1)
     others = route.counts[~torch.eye(count, dtype=torch.bool)].reshape(count, count - 1, -1)
-    reach = others.mean(1) / tried.unsqueeze(1)
+    reach = others.mean(1) / tried.unsqueeze(1)  # [actor, value], of [actor, other, value]
     best, runner_up = reach.topk(2, 0).values
     return ((reach == best) & (best > 2 * runner_up) & (others.amin(1) >= 3)).sum(1)
 
@@ -184,7 +189,7 @@ def _one_for_all(sample: Sample, own: list[Route], others: list[Route]) -> Itera
         if leaf.kind != "reward":  # all rows are one agent's, whose own action changes most of it
             hits = route.trials.hits[leaf.key][:, route.trials.delay(leaf.key) or 0]
             rates = route.trials.tally(hits.sum(-1)) / route.trials.tried.clamp(min=1).unsqueeze(1)
-        reach = (rates.sum(1) - rates.diagonal()) / (count - 1)
+        reach = (rates.sum(1) - rates.diagonal()) / (count - 1)  # [actor]
         (best, runner_up), hub = reach.topk(2).values, int(reach.argmax())
         if (
             best < 2 * runner_up
@@ -206,9 +211,11 @@ def _one_for_all(sample: Sample, own: list[Route], others: list[Route]) -> Itera
 
 def _left_out(own: list[Route]) -> Iterator[Problem]:
     leaf = own[0].output
-    hits = sum(r.trials.tally(r.trials.hits[leaf.key].any(-1).any(1)).diagonal() for r in own)
-    chances = sum(r.trials.tally(r.trials.answered) for r in own)
-    assert isinstance(hits, Tensor) and isinstance(chances, Tensor)
+    hits, chances = torch.zeros(2, own[0].trials.count)  # each [actor]
+    for trials in (route.trials for route in own):
+        reached = trials.hits[leaf.key].any(-1).any(1)  # [trial, receiver], by any value and lag
+        hits += trials.tally(reached).diagonal()
+        chances += trials.tally(trials.answered)
     silent = (hits == 0).nonzero().flatten().tolist()
     if len(silent) == 1 and leaf.kind != "action_mask":
         rate = (hits / chances.clamp(min=1))[hits > 0].min()

@@ -41,7 +41,8 @@ def _forms(inputs: Inputs, key: Key, batch: Batch) -> list[tuple[Axis, ...]]:
         elif key[-1] in _PER_OPTION and len(own) == 1 and isinstance(own[0].n, int):
             options = Axis("choice", own[0].n)
             forms += [(*slots[0], options), (*slots[0], Axis("atom", -1), options)]
-            forms += [(*lead, options)] * (slots[0][len(lead) :] == (_ONE,))
+            if slots[0][len(lead) :] == (_ONE,):
+                forms.append((*lead, options))
     return forms
 
 

@@ -138,7 +138,7 @@ def _under(prefix: Path, paths: Collection[Path]) -> bool:
 
 def _parts(owner: Key, kind: str, parts: Mapping[Path, spaces.Space], nested: bool) -> list[Part]:
     return [
-        Part((*owner, *[kind] * (nested or not path), *map(str, path)), path, space)
+        Part((*owner, *([kind] if nested or not path else []), *map(str, path)), path, space)
         for path, space in parts.items()
     ]
 

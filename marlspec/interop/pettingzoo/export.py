@@ -53,7 +53,8 @@ class ExportedEnv(_ParallelEnv):
         self.keep_dead, self.departed = keep_dead, set[str]()
         self.env, self.layout, self.filler = env, env.layout, RandomPolicy(env)
         self.render_mode = "rgb_array" if env.renders else None
-        self.metadata = {"name": type(env).__name__, "render_modes": ["rgb_array"] * env.renders}
+        modes = ["rgb_array"] if env.renders else []
+        self.metadata = {"name": type(env).__name__, "render_modes": modes}
         self.seats = {a: (g, i) for g, names in env.group_map.items() for i, a in enumerate(names)}
         self.possible_agents, self.agents = list(self.seats), list[str]()
         self.observation_spaces, self.action_spaces, self.leaf_spaces = {}, {}, {}

@@ -63,7 +63,7 @@ def _lies_in_tensordicts(data: TensorDictBase, key: Key) -> bool:
 
 def nested(like: TensorDictBase, values: Named, steps: int = 0, prefix: Key = ()) -> Any:
     """`values` in the nesting of `like`, with a time axis after the envs' if there are `steps`."""
-    return _nested(like, values, (steps,) * bool(steps), like.ndim, prefix)
+    return _nested(like, values, (steps,) if steps else (), like.ndim, prefix)
 
 
 def _nested(like: Any, values: Named, time: tuple[int, ...], dim: int, prefix: Key) -> Any:
