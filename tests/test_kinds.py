@@ -5,10 +5,11 @@ import torch
 from cases.small import Plain, errors
 from games import Drift
 from tensordict import TensorDict
-from torchrl.data import Binary, Categorical, Composite, Unbounded
+from torchrl.data import Binary, Bounded, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase, Transform, TransformedEnv
 
 import marlspec as ms
+from marlspec.validation.foreign import EnvSpecs
 
 
 def test_a_transform_is_checked_whatever_its_name():
@@ -84,3 +85,11 @@ def test_flags_in_the_shape_of_a_mask_are_an_observation_whatever_their_name(nam
 
 def test_an_empty_mask_under_its_own_key_is_still_an_error():
     assert [p.code for p in errors(lambda: RockPaperScissors("action_mask"))] == ["empty_mask"]
+
+
+def test_a_bounded_spec_may_have_an_empty_axis():
+    """As a list of the other agents has, when an agent is alone."""
+    env = Plain()
+    shape = (*env.batch_size, 0, 3)
+    env.observation_spec = env.observation_spec.clone().set("others", Bounded(-1, 1, shape))
+    assert EnvSpecs(env).leaves["others",].shape == shape

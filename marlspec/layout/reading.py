@@ -85,7 +85,7 @@ def read_leaf(
 def _compact(bound: Tensor) -> Tensor:
     while bound.ndim and bound.numel() and (bound == bound[:1]).all():
         bound = bound[0]
-    for dim in range(1, bound.ndim):
+    for dim in range(1, bound.ndim if bound.numel() else 0):
         if (bound == bound.narrow(dim, 0, 1)).all():
             bound = bound.narrow(dim, 0, 1)
     return bound.to("cpu", copy=True)
