@@ -63,6 +63,41 @@ def test_a_game_in_another_style(case):
     assert [(p.code, p.severity, p.key) for p in report.problems] == wanted
 
 
+def with_an_unused_action(shift):
+    class Waves(ms.FunctionalEnv):
+        layout = ms.Layout(envs=4, horizon=5).group(
+            "agents", 4, observe=ms.Real(2), act={"push": ms.Real(2, -1, 1), "wave": ms.Choice(3)}
+        )
+
+        def initial(self):
+            return {"x": torch.rand(*self.shape_of("agents"), 2)}
+
+        def transition(self, state, action):
+            x = state["x"] + action["agents"]["push"].roll(shift, -2)
+            return ms.Step({"x": x}, {"agents": x.sum(-1, keepdim=True)})
+
+        def observe(self, state):
+            return {"agents": state["x"]}
+
+    return Waves
+
+
+@pytest.mark.parametrize(("shift", "codes"), [(0, []), (1, ["agents_misrouted"])])
+def test_an_unused_action_is_listed_and_the_others_are_still_judged(shift, codes):
+    report = ms.diagnose(with_an_unused_action(shift), only="routing")
+    assert [problem.code for problem in report.problems] == codes
+    assert report.ran == ["routing"] and list(report.skipped) == ["routing of agents.wave"]
+
+
+def test_routing_is_skipped_where_the_only_action_is_one_agents():
+    class Obedient(Drift):
+        def move(self, x, push):
+            return x + push[..., :1, :]
+
+    report = ms.diagnose(Obedient, only="routing", ignore="action_ignored")
+    assert report.ran == [] and "is ignored" in report.skipped["routing"]
+
+
 class Shifted(Drift):
     promises = ("deterministic",)
 

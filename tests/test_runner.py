@@ -12,6 +12,7 @@ from marlspec.checks.findings import Blocks
 from marlspec.checks.runner import EVERY_DEPTH, Check, Depth, Skip, run_checks
 from marlspec.cli import main
 from marlspec.testing import EnvTests
+from marlspec.validation.foreign import EnvSpecs
 
 
 class Watch:
@@ -41,6 +42,22 @@ def test_a_problem_stays_with_its_check_and_a_skip_with_its_reason():
     report = run_checks(runner.Tester(""), checks)
     assert (report.ran, report.skipped) == (["finds"], {"skips": "no reason to", "last": "mend it"})
     assert [problem.check for problem in report.problems] == ["finds"]
+
+
+def test_a_check_that_would_never_run_with_no_budget_is_refused():
+    with pytest.raises(ValueError, match="never run"):
+        Check("deep", print, depths=(Depth.SMALL, Depth.THOROUGH))
+
+
+@pytest.mark.parametrize("finding", [ms.Problem("crash", "it broke", severity="warn"), "it broke"])
+def test_a_finding_that_no_report_could_show_is_the_checks_own_failure(finding):
+    with pytest.raises((ValueError, TypeError), match=r"severity|Finding"):
+        run_checks(runner.Tester(""), [Check("careless", lambda tester: [finding])])
+
+
+def test_a_misspelt_kind_of_leaf_is_refused():
+    with pytest.raises(ValueError, match="did you mean 'observation'"):
+        EnvSpecs(Drift()).of("observations")
 
 
 def test_under_a_budget_every_check_has_a_small_turn_before_any_has_a_larger():

@@ -116,4 +116,4 @@ def _doubt(symmetry: Symmetry, group: str, is_distinct: bool) -> str:
     return ""
 
 
-CHECK = Check("alike", check_alike, ("facts",), has_groups, EVERY_DEPTH)
+CHECK = Check("alike", check_alike, needs=("facts",), applies=has_groups, depths=EVERY_DEPTH)

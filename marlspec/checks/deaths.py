@@ -170,4 +170,4 @@ def _may_have_deaths(tester: EnvTester) -> bool:
     return any(leaf.shape[leaf.lead :].numel() == 1 for leaf in leaves)
 
 
-CHECK = Check("deaths", check_deaths, ("routing",), applies=_may_have_deaths)
+CHECK = Check("deaths", check_deaths, needs=("routing",), applies=_may_have_deaths)

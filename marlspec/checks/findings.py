@@ -57,10 +57,14 @@ def enter(report: Report, check: str, finding: Finding) -> None:
         report.influence = finding
     elif isinstance(finding, Proved):
         report.proved = True
+    elif not isinstance(finding, Blocks):  # which only the runner reads
+        raise TypeError(f"a check yields a Finding, not {type(finding).__name__}")
 
 
 def _enter_problem(report: Report, new: Problem) -> None:
     """Keep one problem for each cause."""
+    if new.severity not in ("error", "warning"):  # a report would list it under neither
+        raise ValueError(f"a problem's severity is 'error' or 'warning', not {new.severity!r}")
     if not any(
         _explains(known, new) and not _names_better(new, known) for known in report.problems
     ):

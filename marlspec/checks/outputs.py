@@ -68,4 +68,4 @@ def _limits_met(tester: EnvTester) -> Iterator[NotRun]:
         yield NotRun(f"of two plays compared past step {tester.length}", for_time)
 
 
-CHECK = Check("outputs", check_outputs, ("specs",), depths=EVERY_DEPTH)
+CHECK = Check("outputs", check_outputs, needs=("specs",), depths=EVERY_DEPTH)

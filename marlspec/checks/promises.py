@@ -30,8 +30,8 @@ def check_promises(tester: EnvTester) -> Iterator[Finding]:
 CHECK = Check(
     "promises",
     check_promises,
-    ("facts", "alike"),
-    lambda tester: bool(tester.promises),
-    (Depth.LAST,),
+    needs=("facts", "alike"),
+    applies=lambda tester: bool(tester.promises),
+    depths=(Depth.LAST,),
     always=True,
 )

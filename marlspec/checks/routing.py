@@ -9,14 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from marlspec.checks.agents.routes import PEAK_HITS, routing_problems
-from marlspec.checks.agents.sample import is_per_agent
 from marlspec.checks.agents.sizing import keywords, many_agents
-from marlspec.checks.agents.trials import Study, Trials, crowded_study, usual_study
+from marlspec.checks.agents.trials import Study, crowded_study, usual_study
 from marlspec.checks.findings import Finding, NotRun
 from marlspec.checks.influence import Influence, Reach
 from marlspec.checks.plays.tester import EnvTester, has_groups
 from marlspec.checks.runner import EVERY_DEPTH, OUT_OF_TIME, Check, Skip
-from marlspec.problems import Problem
+from marlspec.problems import Key, Problem, dotted
 
 LEAST_AGENTS = 3  # with two, acting on the other is no sign of a mistake
 MAX_CROWDED_GROUPS = 3  # more, of over ten agents each, would leave too few trials for each agent
@@ -33,10 +32,13 @@ def check_routing(tester: EnvTester) -> Iterator[Finding]:
     judged = [(study, group) for study in studies for group in _judged_groups(study)]
     if not judged:
         raise Skip(_why_unjudged(tester, usual))
-    if tester.has("action_ignored"):  # each rule would only repeat that
-        return
+    ignored = [x.key for x in tester.report.problems if x.code == "action_ignored" and x.key]
+    reason = "it is ignored, for one agent or for all; see the check `actions`"
+    if not any(_judged_groups(study.without(ignored)) for study in studies):
+        raise Skip(f"{dotted(ignored[0])} cannot be judged: {reason}")
+    yield from (NotRun(f"of {dotted(key)}", reason) for key in ignored)
     for study, group in judged:
-        if problem := next(_problems(study, group), None):
+        if problem := next(_problems(study, group, ignored), None):
             yield tester.found_at(study.sample.sizes, problem)
             return
 
@@ -64,38 +66,25 @@ def _judged_groups(study: Study) -> list[str]:
     return list(dict.fromkeys(trials.action.group or "" for trials in enough))
 
 
-def _problems(study: Study, group: str) -> Iterator[Problem]:
-    yield from routing_problems(study, group)
-    for trials in study.trials:
-        if trials.action.group == group and is_per_agent(trials.action):
-            yield from _sometimes_ignored(trials)
-
-
-def _sometimes_ignored(trials: Trials) -> Iterator[Problem]:
-    whole = trials.watched.all(1)  # [trial]
-    silent, tried = trials.tally(whole & ~trials.answered), trials.tally(whole)  # [actor]
-    rates = silent / tried.clamp(min=1)
-    (worst, runner_up), agent = rates.topk(2).values, int(rates.argmax())
-    if worst >= 0.2 and worst >= 5 * runner_up and silent[agent] >= 8 and tried.min() >= PEAK_HITS:
-        message = f"the action of agent {agent} changed nothing on {silent[agent]:.0f} of "
-        message += f"{tried[agent]:.0f} steps, though the others' nearly always counted"
-        hint = "see that _step reads this key, for every agent, on every path"
-        yield Problem("agent_left_out", message, trials.action.key, hint, "warning")
+def _problems(study: Study, group: str, ignored: list[Key]) -> Iterator[Problem]:
+    """An ignored action's trials may clear an output, but to accuse one would be an echo."""
+    for problem in routing_problems(study, group):
+        if problem in routing_problems(study.without(ignored), group):
+            yield problem
 
 
 def _reaches(study: Study) -> Iterator[Reach]:
     for trials in study.trials:
         for leaf in study.sample.outputs:
             if leaf.kind != "flag" and (delay := trials.delay(leaf.key)) is not None:
-                totals = trials.tally(
-                    trials.changes[leaf.key][:, delay].mean(-1)
-                )  # [actor, receiver]
+                changes = trials.changes[leaf.key][:, delay].mean(-1)  # [trial, receiver]
+                totals = trials.tally(changes)  # [actor, receiver]
                 counts = trials.tally(trials.watched[:, delay]).tolist()
                 shares = [
-                    [round(total / count, 4) if count else None for total in row]
-                    for row, count in zip(totals.tolist(), counts)
+                    [round(total / count, 4) if count else None for total in of_actor]
+                    for of_actor, count in zip(totals.tolist(), counts)
                 ]
                 yield Reach(trials.action.key, leaf.key, delay, shares)
 
 
-CHECK = Check("routing", check_routing, ("actions",), has_groups, EVERY_DEPTH)
+CHECK = Check("routing", check_routing, needs=("actions",), applies=has_groups, depths=EVERY_DEPTH)

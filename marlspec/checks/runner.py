@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -150,15 +150,22 @@ class Check:
         run: Yields its findings, or raises `Skip`. It has a turn at each of its `depths`.
         needs: The earlier checks that it builds on. They run even if `only=` leaves them out.
         applies: Where it does not, as a proof does not to a plain env, the report leaves it out.
+        depths: With no time budget, only `WHOLE` and `LAST` have a turn.
         always: Whether it runs though time is up, or an earlier check blocks the rest.
     """
 
     name: str
     run: Callable[[Any], Iterable[Finding]]
+    _: KW_ONLY
     needs: tuple[str, ...] = ("sizes",)
     applies: Callable[[Any], bool] = lambda tester: True
     depths: tuple[Depth, ...] = (Depth.SMALL, Depth.WHOLE)
     always: bool = False
+
+    def __post_init__(self) -> None:
+        if not any(depth in self.depths for depth, _ in _ROUNDS_WITH_NO_BUDGET):
+            reason = "with no budget it would never run; add Depth.WHOLE or Depth.LAST"
+            raise ValueError(f"the depths of the check {self.name!r} are too few: {reason}")
 
 
 EVERY_DEPTH = (Depth.SMALL, Depth.WHOLE, Depth.THOROUGH)

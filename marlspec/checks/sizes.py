@@ -87,4 +87,4 @@ def _findings(tester: EnvTester, record: Record) -> Iterator[Finding]:
         yield tester.found_at(sizes, replace(problem, context=context))
 
 
-CHECK = Check("sizes", check_sizes, ("outputs",), depths=EVERY_DEPTH)
+CHECK = Check("sizes", check_sizes, needs=("outputs",), depths=EVERY_DEPTH)

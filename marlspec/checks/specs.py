@@ -56,4 +56,4 @@ def _traits(tester: EnvTester) -> Traits:
             close(env)
 
 
-CHECK = Check("specs", check_specs, (), always=True)
+CHECK = Check("specs", check_specs, needs=(), always=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torchrl.data import Composite, NonTensor, Stacked, StackedComposite, TensorSpec
@@ -15,7 +15,7 @@ from marlspec._compat.env_base import HookedEnv
 from marlspec.layout.flat import flatten
 from marlspec.layout.leaves import Kind, Leaf
 from marlspec.layout.reading import base_of, group_map_of, group_sizes, read_leaf
-from marlspec.problems import Key
+from marlspec.problems import Key, did_you_mean
 
 _MEMBER = re.compile(r"#\d+")
 MASK = "action_mask"  # the key that TorchRL and PettingZoo give that meaning
@@ -71,6 +71,10 @@ class EnvSpecs:
         self.actions = [self._with_mask(action) for action in self.actions]
 
     def of(self, kind: Kind) -> list[Leaf]:
+        if kind not in get_args(Kind):
+            raise ValueError(
+                f"no leaf is of the kind {kind!r}; {did_you_mean(kind, get_args(Kind))}"
+            )
         return [leaf for leaf in self.leaves.values() if leaf.kind == kind]
 
     def is_info(self, key: Key | None) -> bool:

@@ -70,6 +70,9 @@ class Study:
     sample: Sample
     trials: list[Trials]
 
+    def without(self, actions: list[Key]) -> Study:
+        return Study(self.sample, [x for x in self.trials if x.action.key not in actions])
+
 
 def usual_study(tester: EnvTester) -> Study:
     usual_sample(tester)  # which skips, if errors have been found since the study was made

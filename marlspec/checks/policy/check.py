@@ -128,7 +128,7 @@ def _checks(tester: PolicyTester) -> list[Check]:
         if any(p.severity == "error" and p.code not in mild for p in tester.problems):
             yield Blocks("the errors must be mended first")
 
-    return [Check(name, partial(attempt, run), ()) for name, run in checks.items()]
+    return [Check(name, partial(attempt, run), needs=()) for name, run in checks.items()]
 
 
 def _acting(tester: PolicyTester) -> None:
@@ -212,7 +212,7 @@ def check_given_policy(tester: EnvTester) -> Iterator[Finding]:
 CHECK = Check(
     "policy",
     check_given_policy,
-    ("outputs",),
-    lambda tester: tester.options.policy is not None,
-    (Depth.WHOLE,),
+    needs=("outputs",),
+    applies=lambda tester: tester.options.policy is not None,
+    depths=(Depth.WHOLE,),
 )

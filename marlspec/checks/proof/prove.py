@@ -109,7 +109,9 @@ def _is_functional(tester: EnvTester) -> bool:
     return tester.traits is not None and tester.env.is_functional
 
 
-CHECK = Check("proof", check_proof, ("outputs",), _is_functional, (Depth.WHOLE,))
+CHECK = Check(
+    "proof", check_proof, needs=("outputs",), applies=_is_functional, depths=(Depth.WHOLE,)
+)
 
 
 class Proof:
