@@ -116,9 +116,27 @@ class AvoidsLastCells(Boats):
         return np.array(cells, float)
 
 
+class FlagsByName(Boats):
+    def sunk(self):
+        return {"agent_0": False, "agent_1": False, "agent_2": False}
+
+
+class FlagsInLists(Boats):
+    def sunk(self):
+        return [[False]] * 3
+
+
+class MasksOnlyInSteps(Boats):
+    def step(self, actions):
+        return *super().step(actions)[:4], {"action_mask": np.ones((3, 3), np.int8)}
+
+
 @pytest.mark.parametrize(
     ("env", "code", "words"),
     [
+        (FlagsByName, "broken_protocol", "a dict as its terminated"),
+        (FlagsInLists, "broken_protocol", "a list as an agent's flag"),
+        (MasksOnlyInSteps, "broken_protocol", "that of reset() has not"),
         (ShortOfRewards, "broken_protocol", "2 values as its rewards, for 3 agents"),
         (UsesGlobals, "shared_state", "global generator"),
         (AvoidsLastCells, "episode_leak", "self.cells outlasts the reset"),
@@ -127,3 +145,51 @@ class AvoidsLastCells(Boats):
 def test_a_fault_is_named(env, code, words):
     (problem,) = ms.diagnose(env, only="seeding", steps=8).problems
     assert problem.code == code and words in problem.message
+
+
+@pytest.mark.parametrize(
+    ("space", "mask", "first"),
+    [
+        (gym.spaces.Discrete(3, start=1), np.int8([0, 0, 1]), 3),
+        (gym.spaces.MultiDiscrete([2, 3]), (np.int8([0, 1]), np.int8([0, 0, 1])), [1, 2]),
+    ],
+)
+def test_an_agent_that_has_left_is_given_its_first_legal_option(space, mask, first):
+    class Masked(Boats):
+        def __init__(self):
+            super().__init__()
+            self.action_space = gym.spaces.Tuple([space] * 3)
+
+        def reset(self, seed=None, options=None):
+            return super().reset(seed)[0], {"action_mask": [mask] * 3}
+
+        def step(self, actions):
+            self.given = actions
+            return self.seen(), [0] * 3, [True, False, False], False, {"action_mask": [mask] * 3}
+
+    (env := from_gymnasium(Masked)).rollout(3)
+    assert np.array_equal(env.games[0].env.given[0], first)
+
+
+def test_a_step_after_a_load_is_refused_until_the_games_are_reset():
+    used, fresh = (from_gymnasium(Boats, envs=2) for _ in range(2))
+    start = used.reset()
+    fresh.load_state_dict(used.state_dict())
+    with pytest.raises(ms.SpecError, match="call reset"):
+        fresh.rand_step(start)
+    assert fresh.rollout(4)["next", "truncated"][:, -1].all()
+
+
+def test_play_goes_on_past_an_ignored_bound_and_names_a_leak_from_a_class_default():
+    class Rich(Boats):
+        purse = 0
+
+        def seen(self):
+            return tuple(x + 1000 for x in super().seen())
+
+        def paid(self):
+            self.purse += 1
+            return [self.purse] * 3
+
+    (problem,) = ms.diagnose(Rich, only="resets", ignore="out_of_range").problems
+    assert problem.code == "episode_leak" and "self.purse outlasts" in problem.message

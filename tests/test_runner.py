@@ -3,8 +3,10 @@
 import sys
 
 import pytest
+import torch
 from cases.small import Plain
 from games import Drift
+from torchrl.envs import SerialEnv, StepCounter, TransformedEnv
 
 import marlspec as ms
 from marlspec.checks import runner, starts
@@ -105,10 +107,32 @@ def test_a_check_that_crashes_says_so_and_fails_strict(monkeypatch):
         report.raise_errors(strict=True)
 
 
-@pytest.mark.parametrize("hook", ["__init__", "initial", "transition", "observe"])
+@pytest.mark.parametrize("hook", ["__init__", "initial", "transition", "observe", "close"])
 def test_an_env_that_exits_fails(hook):
     quits = type("Quits", (Drift,), {hook: lambda *arguments, **options: sys.exit()})
     assert [problem.code for problem in ms.diagnose(quits).errors] == ["crash"]
+
+
+def test_an_env_that_cannot_be_closed_has_one_crash():
+    stuck = type("Stuck", (Drift,), {"close": lambda self: self.viewer.close()})
+    (problem,) = ms.diagnose(stuck, only="starts").problems
+    assert (problem.code, problem.context) == ("crash", "close")
+
+
+def test_a_constructor_may_refuse_a_size_by_exiting():
+    def three_only(n_agents):
+        return Plain(4, n_agents) if n_agents == 3 else sys.exit("three, please")
+
+    report = ms.diagnose(three_only, sizes={"n_agents": 3}, only="sizes")
+    assert report.problems == [] and "no other size" in report.skipped["sizes"]
+
+
+def test_an_ignored_crash_is_named_by_the_checks_that_it_stops():
+    broken = type("Broken", (Drift,), {"move": lambda *arguments: 1 / 0})
+    report = ms.diagnose(broken, ignore="crash")
+    assert (
+        report.problems == [] and "past crash, though that is ignored" in report.skipped["resets"]
+    )
 
 
 class Centred(Drift):
@@ -121,6 +145,39 @@ def test_only_runs_the_named_checks():
     report = ms.diagnose(Centred, only=["independence", "pettingzoo"])
     assert report.ran == ["independence"] and list(report.skipped) == ["pettingzoo"]
     assert [problem.code for problem in report.errors] == ["envs_mixed"]
+
+
+def test_a_check_that_stops_at_an_ignored_problem_says_so():
+    report = ms.diagnose(Centred, only="independence", ignore="envs_mixed")
+    assert list(report.skipped) == ["independence past envs_mixed"]
+
+
+def test_only_shows_an_error_of_a_check_that_the_named_one_needs():
+    class Fixed(Drift):
+        def move(self, x, push):
+            return x + push * torch.ones(3, 1)
+
+    assert [problem.check for problem in ms.diagnose(Fixed, only="starts").errors] == ["sizes"]
+
+
+class Promising(Drift):
+    promises = ("zero_sum",)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: SerialEnv(2, Promising),
+        lambda: ms.validated(TransformedEnv(Promising(), StepCounter())),
+    ],
+)
+def test_an_envs_promises_are_tried_under_any_wrapper(make):
+    (problem,) = ms.diagnose(make, only="promises").problems
+    assert "'zero_sum' is broken" in problem.message
+
+
+def test_only_says_that_it_left_out_the_envs_own_promises():
+    assert list(ms.diagnose(Promising, only="specs").skipped) == ["promises"]
 
 
 def test_only_drops_no_promise():

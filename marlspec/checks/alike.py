@@ -29,7 +29,9 @@ def check_alike(tester: EnvTester) -> Iterator[Finding]:
     else:
         raise Skip("the env failed in a larger batch")
     specs = symmetry.player.specs
-    distinct = [] if specs.splits else list(distinct_groups(tester, specs))
+    distinct = (
+        [] if specs.splits or tester.env.takes_turns else list(distinct_groups(tester, specs))
+    )
     plain = _plainly_alike(symmetry, distinct) if len(distinct) > 2 else []
     facts = {
         group: Fact(True, MEANINGS["alike"]) if group in plain else _alike(tester, symmetry, group)
@@ -64,6 +66,8 @@ def _alike(tester: EnvTester, symmetry: Symmetry, group: str) -> Fact:
         return Fact(None, "the envs in the batch have different specs")
     if specs.groups[group] == 1:
         return Fact(True, "a lone agent has no other number")
+    if tester.env.takes_turns:  # a replay would hand the mover a waiting agent's action
+        return Fact(None, "the game keeps whose turn it is where it cannot be renumbered")
     is_distinct = group in distinct_groups(tester, specs)
     failures = []
     for guess in _guesses(symmetry, group, is_distinct):

@@ -138,6 +138,8 @@ def diagnose(
     tester = EnvTester(factory, options, known_codes(ignore), seconds or math.inf)
     with keeping_random_state(), closing(tester):
         report = run_checks(tester, CHECKS, chosen, progress)
+    if tester.promises and "promises" not in (*report.ran, *report.skipped):
+        report.skipped["promises"] = "only= leaves out those that the env declares"
     report.facts = {x: fact_in(report.facts, report.skipped, x) for x in MEANINGS} | report.facts
     return report
 

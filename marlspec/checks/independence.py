@@ -38,7 +38,9 @@ def check_independence(tester: EnvTester) -> Iterator[Finding]:
         yield from leaks(tester, _MIXED, _with_other_actions(tester))
     else:
         yield NotRun("of actions", "the env samples its own actions")
-    if not tester.has_error("envs_mixed"):
+    if tester.has_error("envs_mixed"):
+        yield from tester.hidden_by("envs_mixed")
+    else:
         yield from leaks(tester, _DISTURBED, _with_others_reset(tester))
 
 

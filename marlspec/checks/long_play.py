@@ -46,9 +46,11 @@ def check_long_play(tester: EnvTester) -> Iterator[Finding]:
     record = player.record(play, [])
     record.faults = [x for x in record.faults if (x.problem.code, x.problem.key) not in known]
     yield from tester.problems_in(record)
-    if not (record.halted or steps):
+    if record.halted:
+        yield NotRun(f"past step {steps}", "the env fails there")
+    elif not steps:
         raise Skip("the other checks left no time for it; raise seconds=")
-    if not record.halted and tester.clock.left <= 0 and steps <= min(tester.steps, STEPS):
+    elif tester.clock.left <= 0 and steps <= min(tester.steps, STEPS):
         yield NotRun(f"past step {steps}", "the other checks left no more time; raise seconds=")
 
 

@@ -38,6 +38,7 @@ def check_resets(tester: EnvTester) -> Iterator[Finding]:
     require_repeats(tester)
     yield from leaks(tester, _LEAK, _after_an_episode(tester))
     if tester.has_error("episode_leak"):
+        yield from tester.hidden_by("episode_leak")
         return
     # Another first seed shows what a reset never draws again.
     clean = _second_episode(tester, None, RANDOM, tester.few(SHORT))

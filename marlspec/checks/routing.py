@@ -40,6 +40,7 @@ def check_routing(tester: EnvTester) -> Iterator[Finding]:
     for study, group in judged:
         if problem := next(_problems(study, group, ignored), None):
             yield tester.found_at(study.sample.sizes, problem)
+            yield from tester.hidden_by(problem.code)
             return
 
 

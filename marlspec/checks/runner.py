@@ -120,6 +120,12 @@ class Tester:
     def has_error(self, *codes: str) -> bool:
         return any(problem.code in codes for problem in self.report.errors)
 
+    def hidden_by(self, *codes: str) -> Iterator[NotRun]:
+        """For a check that stops at these problems. If one is ignored, nothing else says so."""
+        for code in codes:
+            if code in self.ignored and self.has(code):
+                yield NotRun(f"past {code}", "that is ignored, but the rest would only echo it")
+
     def shared(self, make: Callable[..., Result], *arguments: Any) -> Result:
         """What `make(self, *arguments)` gives or skips with, worked out for the first to ask.
 
@@ -186,6 +192,10 @@ class _Outcome:
     seconds: float = 0
 
     @property
+    def errors(self) -> list[Problem]:
+        return [x for x in self.findings if isinstance(x, Problem) and x.severity == "error"]
+
+    @property
     def blocker(self) -> str:
         return next((x.reason for x in self.findings if isinstance(x, Blocks)), "")
 
@@ -196,7 +206,10 @@ def run_checks(
     only: Collection[str] | None = None,
     progress: Callable[[str], object] = lambda name: None,
 ) -> Report:
-    """Give each check its turns, in order. With `only`, those that these need run unreported."""
+    """Give each check its turns, in order.
+
+    With `only`, the checks that these need run too, and are reported if they find an error.
+    """
     shown = {check.name for check in checks} if only is None else set(only)
     wanted = set(shown)
     for check in reversed(checks):
@@ -215,7 +228,7 @@ def run_checks(
                 _take_turn(tester, check, outcomes.setdefault(check.name, _Outcome()), earlier)
             if check.name in outcomes:
                 earlier[check.name] = outcomes[check.name]
-    shown.update(name for name, outcome in earlier.items() if outcome.blocker)
+    shown.update(name for name, outcome in earlier.items() if outcome.blocker or outcome.errors)
     report = _report(tester, {name: x for name, x in earlier.items() if name in shown})
     report.problems = [problem for problem in report.problems if problem.code not in tester.ignored]
     for name in [name for name in only or () if name not in outcomes]:
@@ -239,8 +252,7 @@ def _take_turn(
 
     try:
         if not check.always:
-            if blocker := next((x.blocker for x in earlier.values() if x.blocker), ""):
-                raise Skip(blocker)
+            _require_unblocked(tester, earlier)
             tester.clock.keep()
         with keeping_random_state(), torch.enable_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # every build would repeat them
@@ -248,7 +260,7 @@ def _take_turn(
                 take(finding)
     except Skip as reason:
         skip = reason
-    except (Exception, OwnFailure) as caught:  # the env's own are caught as it is played
+    except (Exception, SystemExit, OwnFailure) as caught:  # plays catch the env's own
         error = caught.__cause__ if isinstance(caught, OwnFailure) else caught
         assert error is not None
         if RAISES_OWN_FAILURES or (check.always and isinstance(error, SpecError)):
@@ -259,18 +271,27 @@ def _take_turn(
     if isinstance(skip, OutOfTime):
         outcome.findings += findings
     else:  # deeper play may take back a warning or a fact, but an error has been seen
-        errors = [x for x in outcome.findings if isinstance(x, Problem) and x.severity == "error"]
-        outcome.findings = [*findings, *errors]
+        outcome.findings = [*findings, *outcome.errors]
         outcome.depth, outcome.settled = None if skip else tester.depth, tester.depth
     outcome.skip = skip
     outcome.seconds += time.perf_counter() - start
+
+
+def _require_unblocked(tester: Tester, earlier: dict[str, _Outcome]) -> None:
+    for outcome in earlier.values():
+        if outcome.blocker:
+            codes = dict.fromkeys(problem.code for problem in outcome.errors)
+            if codes and all(code in tester.ignored for code in codes):
+                raise Skip(f"no play gets past {' and '.join(codes)}, though that is ignored")
+            raise Skip(outcome.blocker)
 
 
 def _own_failure(check: Check, error: BaseException) -> Skip:
     message = f"marlspec's check {check.name!r} failed, with {describe(error)}"
     hint = "this is a fault in marlspec, and what the check would find is unknown; please report it"
     problem = Problem("checker_failed", message, None, hint, "warning")
-    return Skip(f"the checker itself failed: {describe(error)}", [problem])
+    reason = f"the checker itself failed: {describe(error)}"
+    return Skip(reason, [problem, Blocks(reason)] if check.always else [problem])
 
 
 def _report(tester: Tester, outcomes: dict[str, _Outcome]) -> Report:

@@ -26,6 +26,7 @@ from marlspec.envs.preflight import keeping_random_state
 from marlspec.problems import Problem
 
 TRIES = 12  # a fair coin gives the same start this often once in 4,096 checks
+_SPOIL_COMPARISON = ("seed_ignored", "episodes_repeat", "shared_state")
 _SEED_ALL = "when the env is seeded, seed every generator that it draws from"
 _UNSEEDED = Problem("seed_ignored", "one seed gives two different runs", hint=_SEED_ALL)
 _NOT_AGAIN = Problem(
@@ -70,7 +71,8 @@ _GLOBAL_STREAM = Problem(
 def check_seeding(tester: EnvTester) -> Iterator[Finding]:
     for experiment in (_repeats, _varies, _keeps_apart, _keeps_off_globals):
         yield from experiment(tester)
-        if tester.has("seed_ignored", "episodes_repeat", "shared_state"):
+        if experiment is not _keeps_off_globals and tester.has(*_SPOIL_COMPARISON):
+            yield from tester.hidden_by(*_SPOIL_COMPARISON)
             return
 
 

@@ -33,10 +33,12 @@ def check_sizes(tester: EnvTester) -> Iterator[Finding]:
             if not record.halted:
                 accepted = accepted.but({name: distinct[name]})
             elif tester.has(*SHAPES):
+                yield from tester.hidden_by(*SHAPES)
                 return
     if accepted != usual:
         yield from _findings(tester, record := _tried(tester, accepted, "random", "idle"))
         if record.halted:
+            yield from tester.hidden_by(*(problem.code for problem in tester.report.errors))
             return
         tester.sizes = accepted
     elif not set(tester.report.problems) - before:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from marlspec.checks.findings import Blocks, Finding
 from marlspec.checks.plays.draws import seed_globals
-from marlspec.checks.plays.factory import NotAnEnv, close
+from marlspec.checks.plays.factory import NotAnEnv, declared_promises, discard
 from marlspec.checks.plays.monitor import Monitor
 from marlspec.checks.plays.record import USUAL
 from marlspec.checks.plays.tester import EnvTester, Traits
@@ -34,15 +34,16 @@ def check_specs(tester: EnvTester) -> Iterator[Finding]:
 
 
 def _traits(tester: EnvTester) -> Traits:
-    factory = tester.factory
+    factory, env = tester.factory, None
     seed_globals(tester.options.seed)
     try:
         env = factory.first()
+        promises = declared_promises(env)
     except NotAnEnv as error:
         raise SpecError(error.problems) from None
     except (Exception, SystemExit) as error:
         is_refusal = isinstance(error, SpecError) and error.problems[0].code == "bad_argument"
-        if is_refusal and (factory.sizes or factory.kwargs):
+        if is_refusal and (env is not None or factory.sizes or factory.kwargs):
             raise
         monitor = Monitor(USUAL)
         monitor.crashed(error)
@@ -50,10 +51,10 @@ def _traits(tester: EnvTester) -> Traits:
         problems = [replace(x, location=x.location or raising_line(error)) for x in problems]
         raise Skip(_UNBUILT, [*problems, Blocks(_UNBUILT)]) from None
     try:
-        return Traits.of(env)
+        return Traits.of(env, promises)
     finally:
         if factory.instance is None:
-            close(env)
+            discard(env)
 
 
 CHECK = Check("specs", check_specs, needs=(), always=True)

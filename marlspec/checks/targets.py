@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from marlspec.checks.plays.factory import EnvFactory, close
+from marlspec.checks.plays.factory import EnvFactory, discard
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.layout.layout import Layout
 
@@ -22,7 +22,7 @@ def layout_of(target: Any, kwargs: Mapping[str, Any]) -> Layout:
         return Layout.from_env(env)
     finally:
         if factory.instance is None:
-            close(env)
+            discard(env)
 
 
 def policy_of(target: Any) -> Any:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
 
 from marlspec._extras import require
 from marlspec.envs.env import Env
+from marlspec.interop.games.batch import flat_mask
 from marlspec.interop.games.env import ImportedEnv
 from marlspec.interop.games.game import AgentSpaces, Game, Outcome, unpacked
-from marlspec.interop.spaces import assembled, parts_of, spaces
+from marlspec.interop.spaces import Path, assembled, parts_of, spaces
 from marlspec.layout.layout import Envs
 from marlspec.problems import refusal
 from marlspec.validation.foreign import MASK
@@ -66,6 +69,7 @@ class GymnasiumGame(Game):
         self._spaces = {
             f"agent_{i}": AgentSpaces(*own) for i, own in enumerate(zip(views, choices, objectives))
         }
+        self._starts_masked = False
         self._shares_reward_space = not _is_sequence(paid)
         self._present = self.possible
 
@@ -87,22 +91,32 @@ class GymnasiumGame(Game):
     def _reset(self, seed: int | None, options: Any) -> Outcome:
         result = self.env.reset(seed=seed, **({"options": options} if options else {}))
         seen, info = unpacked(result, "reset", 2, "return the observations and an info dict")
-        self._present = self.possible
-        return Outcome(self._each(seen, "observations"), {}, {}, {}, self._infos(info))
+        self._present, infos = self.possible, self._infos(info)
+        self._starts_masked = _has_masks(infos)
+        return Outcome(self._each(seen, "observations"), {}, {}, {}, infos)
 
     def _step(self, actions: dict[Any, Any]) -> Outcome:
-        given = [actions[a] if a in actions else _idle(x.action) for a, x in self._spaces.items()]
+        given = [actions[a] if a in actions else self._idle_action(a) for a in self._spaces]
         result = self.env.step(given if isinstance(self.env.action_space, list) else tuple(given))
         hint = "return observations, rewards, terminated, truncated and an info dict"
         seen, rewards, terminated, truncated, info = unpacked(result, "step", 5, hint)
-        self._present = self.before
+        self._present, infos = self.before, self._infos(info)
+        if _has_masks(infos) and not self._starts_masked:
+            message = f"the info of step() has {MASK!r}, and that of reset() has not"
+            raise refusal(message, "return the masks from reset() too", code="broken_protocol")
         return Outcome(
             self._each(seen, "observations"),
             self._each(rewards, "rewards", self._is_one_reward(rewards)),
             self._each(terminated, "terminated", not _is_sequence(terminated)),
             self._each(truncated, "truncated", not _is_sequence(truncated)),
-            self._infos(info),
+            infos,
         )
+
+    def _idle_action(self, agent: Any) -> Any:
+        """What the env is given for an agent that has left."""
+        holders = (self.last.observations[agent], self.last.infos[agent])
+        masks = (x[MASK] for x in holders if isinstance(x, Mapping) and MASK in x)
+        return _idle(self._spaces[agent].action, next(masks, None))
 
     def _is_one_reward(self, rewards: Any) -> bool:
         """Whether it is one number, or one vector of objectives, for all agents."""
@@ -113,7 +127,7 @@ class GymnasiumGame(Game):
         return bool(is_vector) and not any(map(_is_sequence, rewards))
 
     def _each(self, values: Any, name: str, is_shared: bool = False) -> dict[Any, Any]:
-        if is_shared:
+        if is_shared and not isinstance(values, Mapping):
             return dict.fromkeys(self._spaces, values)
         if not _is_sequence(values) or len(values) != len(self._spaces):
             got = f"{len(values)} values" if _is_sequence(values) else f"a {type(values).__name__}"
@@ -138,6 +152,10 @@ def _is_sequence(value: Any) -> bool:
     return not isinstance(value, spaces.Space) and getattr(value, "ndim", 0) > 0
 
 
+def _has_masks(infos: Mapping[Any, Any]) -> bool:
+    return any(isinstance(info, Mapping) and info.get(MASK) is not None for info in infos.values())
+
+
 def _by_agent(env: Any, name: str) -> list[Any]:
     space = env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
     if not _is_sequence(space) or not len(space):  # type: ignore[arg-type]
@@ -147,16 +165,28 @@ def _by_agent(env: Any, name: str) -> list[Any]:
     return list(space)  # type: ignore[arg-type]
 
 
-def _idle(space: Any) -> Any:
-    """The first option of each choice, and the allowed numbers nearest zero."""
+def _idle(space: Any, mask: Any) -> Any:
+    """The first legal option of each choice, and the allowed numbers nearest zero."""
     parts: dict[Any, Any] = {}
     for path, part in parts_of(space).items():
         if isinstance(part, spaces.Discrete):
-            parts[path] = int(part.start)
+            parts[path] = int(part.start + _first_legal(mask, path, part.n))
         elif isinstance(part, spaces.MultiDiscrete):
-            parts[path] = part.start.copy()
+            parts[path] = part.start + _first_legal(mask, path, part.nvec).astype(part.dtype)
         elif isinstance(part, spaces.Box):
             parts[path] = np.zeros(part.shape, part.dtype).clip(part.low, part.high)
         else:
             parts[path] = np.zeros(part.shape, part.dtype)
     return assembled(space, parts)
+
+
+def _first_legal(mask: Any, path: Path, options: Any) -> np.ndarray:
+    """For each slot of the choice at `path`, whose counts of `options` give the shape."""
+    try:
+        legal = flat_mask(reduce(getitem, path, mask))
+    except (KeyError, IndexError, TypeError):  # this choice has no mask
+        legal = np.empty(0)
+    if mask is None or legal.size != np.sum(options):
+        return np.zeros_like(options)
+    slots = np.split(legal, np.cumsum(options)[:-1])
+    return np.reshape([slot.argmax() for slot in slots], np.shape(options))

@@ -7,13 +7,15 @@ import inspect
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
 from torch import nn
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv, transforms
 
-from marlspec._compat.env_base import workers_of
+from marlspec._compat.env_base import WrappingEnv, workers_of
+from marlspec.checks.facts import known_promises
 from marlspec.checks.plays.imported import as_torchrl, is_game, written_by_user
 from marlspec.checks.plays.play import Sizes
 from marlspec.checks.runner import Skip
@@ -64,6 +66,18 @@ def transforms_of(env: EnvBase) -> list[nn.Module]:
     return list(env.transform.modules()) if isinstance(env, TransformedEnv) else []
 
 
+def declared_promises(env: EnvBase) -> list[str]:
+    """Those of the marlspec envs beneath any transforms, wrappers and batches of workers."""
+    base = base_of(env, WrappingEnv)
+    if not isinstance(base, SerialEnv | ParallelEnv):
+        return known_promises(base.promises) if isinstance(base, Env) else []
+    replica = _replica(base)  # the caller's own is never started
+    try:
+        return [promise for worker in workers_of(replica) for promise in declared_promises(worker)]
+    finally:
+        discard(replica)
+
+
 def pools_rows(env: EnvBase) -> bool:
     return any(isinstance(part, (*_POOLING, *BATCH_NORMS)) for part in transforms_of(env))
 
@@ -78,6 +92,7 @@ class EnvFactory:
         build_seconds: The least that a build has taken.
         disowned: Observations that were presumed to be masks, and have turned out not to be.
         heeds_lookalikes: Whether flags in a mask's shape, whatever their name, limit the actions.
+        game_validation: How far an imported game validates itself, which halts it at a fault.
     """
 
     def __init__(self, target: Target, sizes: Keywords | None, kwargs: Keywords | None) -> None:
@@ -87,6 +102,7 @@ class EnvFactory:
         self.build_seconds = 0.0
         self.disowned: set[Key] = set()
         self.heeds_lookalikes = False
+        self.game_validation = "full"
         self._make: Callable[..., Any] = target
         self._usual: dict[str, Any] = {}  # the sizes that `build` can change unasked
         if is_game(target):
@@ -136,7 +152,7 @@ class EnvFactory:
                 self.instance = env
                 self.sizes.clear()
             elif again is not env:
-                close(again)
+                discard(again)
         varies = isinstance(env, Env) and env.batch_size and not why_no_twin(env)
         groups = env.layout.groups if varies else ()
         given = [size for name, size in self.sizes.items() if name not in groups]
@@ -158,11 +174,11 @@ class EnvFactory:
         env = self._call(own, first_seed) if self.instance is None else _replica(self.instance)
         if unasked:
             args, kwargs = arguments_with(env, **unasked)
-            close(env)
+            discard(env)
             env = type(env)(*args, **kwargs)
         if self.instance is None and isinstance(base_of(env), ParallelEnv):
             built, env = env, _replica(env)
-            close(built)
+            discard(built)
         for layer in layers(env):
             if isinstance(layer, Env):
                 driver_of(layer.eager()).untried = False
@@ -181,7 +197,7 @@ class EnvFactory:
         env = self._make(**(self.kwargs | dict(sizes)))
         self.build_seconds = min(self.build_seconds or math.inf, time.perf_counter() - start)
         if is_game(env):
-            return _imported(env, first_seed)
+            return _imported(env, first_seed, self.game_validation)
         if not isinstance(env, EnvBase):
             message = f"{self.name} returned {type(env).__name__}, which is no env"
             raise _wrong_call(message, "return a TorchRL, PettingZoo or Gymnasium env")
@@ -196,9 +212,9 @@ def _wrong_call(message: str, hint: str) -> NotAnEnv:
     return NotAnEnv(refusal(message, hint, code="bad_argument").problems)
 
 
-def _imported(game: Any, first_seed: int) -> EnvBase:
+def _imported(game: Any, first_seed: int, validate: str) -> EnvBase:
     try:
-        return as_torchrl(game, first_seed)
+        return as_torchrl(game, first_seed=first_seed, validate=validate)
     except SpecError as error:
         if error.problems[0].code == "bad_argument":
             raise NotAnEnv(error.problems) from None
@@ -231,3 +247,9 @@ def close(env: EnvBase) -> None:
     if isinstance(base_of(env), SerialEnv | ParallelEnv) and base_of(env).is_closed:
         return  # never started
     env.close()
+
+
+def discard(env: EnvBase) -> None:
+    """Close an env that was never played. If closing fails, the first play will report that."""
+    with suppress(Exception, SystemExit):
+        close(env)

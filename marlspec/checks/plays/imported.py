@@ -19,15 +19,15 @@ def is_game(env: Any) -> bool:
     return _is_pettingzoo(env) or (library is not None and isinstance(env, library.Env))
 
 
-def as_torchrl(env: Any, first_seed: int) -> EnvBase:
+def as_torchrl(env: Any, **options: Any) -> EnvBase:
     """One game, with no env axis, since it has none to get wrong. Importing resets it once."""
     if _is_pettingzoo(env):
         from marlspec.interop.pettingzoo import from_parallel_env
 
-        return from_parallel_env(lambda: env, envs=None, first_seed=first_seed)
+        return from_parallel_env(lambda: env, envs=None, **options)
     from marlspec.interop.gymnasium import from_gymnasium
 
-    return from_gymnasium(lambda: env, envs=None, first_seed=first_seed)
+    return from_gymnasium(lambda: env, envs=None, **options)
 
 
 def games_of(env: EnvBase) -> list[Any]:

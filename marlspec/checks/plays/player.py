@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marlspec._compat.env_base import complete_flags
+from marlspec._compat.env_base import WrappingEnv, complete_flags
 from marlspec.checks.plays.actions import Actions
 from marlspec.checks.plays.draws import noting_draws, seed_globals, shift_globals
 from marlspec.checks.plays.factory import EnvFactory, close, layers, pools_rows
@@ -287,5 +287,8 @@ class Player:
 
 def samples_itself(env: EnvBase, specs: EnvSpecs) -> bool:
     """Whether only the env knows its legal actions: it has a sampler of its own, and no mask."""
-    overrides = type(base_of(env)).rand_action not in (EnvBase.rand_action, legal_action)
+    overrides = type(base_of(env, WrappingEnv)).rand_action not in (
+        EnvBase.rand_action,
+        legal_action,
+    )
     return overrides and not any(leaf.mask for leaf in specs.actions)

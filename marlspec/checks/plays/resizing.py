@@ -30,7 +30,7 @@ def unused_primes(taken: Collection[int], above: int = 2) -> Iterator[int]:
 def is_refused(record: Record) -> bool:
     """Whether the constructor turned these sizes down on purpose."""
     error = record.build_error
-    return error is not None and (isinstance(error, SpecError) or is_meant(error))
+    return error is not None and (isinstance(error, SpecError | SystemExit) or is_meant(error))
 
 
 def explained(tester: EnvTester, record: Record, fault: Fault) -> Problem:

@@ -74,7 +74,7 @@ def members_of(root: object, names: Collection[str]) -> State:
 def attributes_of(root: object) -> dict[Path, Any]:
     """Copies of every number, text, set and tensor that an env holds, and each list's length."""
     found: dict[Path, Any] = {}
-    for path, item, holder in reachable(root):
+    for path, item, holder in _with_class_defaults(root):
         if _is_plain_tuple(holder):
             continue
         if isinstance(item, (*ATOMS, set, np.generic)) or _is_plain_tuple(item):
@@ -84,6 +84,15 @@ def attributes_of(root: object) -> dict[Path, Any]:
     return found | copied(state_of(root))
 
 
+def _with_class_defaults(root: object) -> Iterator[Held]:
+    """`self.count += 1` may start from a value in the class, which the instance does not hold."""
+    defaults = {name: x for cls in reversed(type(root).__mro__) for name, x in vars(cls).items()}
+    for name, value in defaults.items():
+        if name not in vars(root) and (isinstance(value, ATOMS) or _is_plain_tuple(value)):
+            yield Held((name,), value, root)
+    yield from reachable(root)
+
+
 def _is_plain_tuple(value: Any) -> bool:
     """Such as a position, which is assigned as a whole."""
     return isinstance(value, tuple) and all(isinstance(item, ATOMS) for item in value)
@@ -91,7 +100,9 @@ def _is_plain_tuple(value: Any) -> bool:
 
 def assign(root: object, paths: Collection[Path], source: object) -> None:
     """Give `root` a copy of what `source` holds at these paths, where both have such a place."""
-    own, other = ({x.path: x for x in reachable(env) if x.path in paths} for env in (root, source))
+    own, other = (
+        {x.path: x for x in _with_class_defaults(env) if x.path in paths} for env in (root, source)
+    )
     for path in own.keys() & other.keys():
         value, holder = other[path].value, own[path].holder
         value = value.detach().clone() if is_dense(value) else copy.deepcopy(value)

@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 from torchrl.envs import AutoResetTransform, EnvBase
 
 from marlspec._frames import owner
-from marlspec.checks.facts import known_promises
 from marlspec.checks.findings import Blocks
 from marlspec.checks.plays.actions import RANDOM, REST, Actions, Change, Style
 from marlspec.checks.plays.factory import EnvFactory, transforms_of
@@ -49,6 +48,7 @@ class Traits:
         steers: Whether the checker chooses the actions; not so where only the env knows the
             legal ones.
         carries_state: Whether it says that it keeps values across episodes.
+        takes_turns: Whether it is an imported game in which one agent moves at a time.
     """
 
     specs: EnvSpecs
@@ -58,10 +58,11 @@ class Traits:
     carries_state: bool
     resets_itself: bool
     validates_itself: bool
-    promises: Any
+    takes_turns: bool
+    promises: list[str]
 
     @classmethod
-    def of(cls, env: EnvBase) -> Traits:
+    def of(cls, env: EnvBase, promises: list[str]) -> Traits:
         specs, base = EnvSpecs(env), base_of(env)
         restarts = (
             isinstance(base, FunctionalEnv) and type(base).restart is not FunctionalEnv.restart
@@ -74,7 +75,8 @@ class Traits:
             carries_state=restarts,
             resets_itself=any(isinstance(x, AutoResetTransform) for x in transforms_of(env)),
             validates_itself=isinstance(env, Env) and driver_of(env).plan.level == "full",
-            promises=getattr(base, "promises", ()) if isinstance(base, Env) else (),
+            takes_turns=any(game.turns for game in games_of(base)),
+            promises=promises,
         )
 
 
@@ -115,6 +117,8 @@ class EnvTester(Tester):
     ) -> None:
         super().__init__(factory.name, ignored, seconds)
         self.factory, self.options = factory, options
+        if "out_of_range" in ignored:  # then the monitor alone judges values, and lets play go on
+            factory.game_validation = "shapes"
         self.traits: Traits | None = None
         self.episodes: list[Episode] = []
         self.sizes = factory.sizes
@@ -139,7 +143,7 @@ class EnvTester(Tester):
 
     @property
     def promises(self) -> list[str]:
-        own = known_promises(self.traits.promises) if self.traits else []
+        own = self.traits.promises if self.traits else []
         return list(dict.fromkeys([*own, *self.options.promises]))
 
     def completed(self, problem: Problem) -> Problem:

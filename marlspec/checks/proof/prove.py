@@ -124,7 +124,7 @@ class Proof:
         self.pinned = dict.fromkeys(pinned, "its size was not varied")  # with the reason
         factory = EnvFactory(self._build, keywords(env.layout, self.usual), None)
         self.tester = EnvTester(factory, Options())
-        self.tester.traits, self.tester.clock = Traits.of(env), clock
+        self.tester.traits, self.tester.clock = Traits.of(env, promises=[]), clock
 
     def report(self) -> Report:
         try:

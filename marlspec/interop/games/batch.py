@@ -16,6 +16,11 @@ from marlspec.layout.specs import closed_bounds
 from marlspec.problems import Key, Problem, SpecError, refusal
 from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
 
+_SHAPE_HINTS = {
+    "reward": "return one number, or declare a reward_space for a vector",
+    "action_mask": "give each agent its own mask, with a flag for each option",
+}
+
 
 class Batch:
     """Each array has one env axis, whatever the layout's batch size."""
@@ -112,7 +117,7 @@ class Batch:
             message = f"{owner} gave {value!r:.60}, which is not a number or an array of them"
             raise refusal(message, "return a value of its space", key, "not_a_tensor")
         if given.shape != shape:
-            hint = "return the shape that the space declares; a vector reward needs a reward_space"
+            hint = _SHAPE_HINTS.get(self.leaves[key].kind, "return the shape that its space has")
             problem = Problem("wrong_shape", f"the value of {owner} has the wrong shape", key, hint)
             raise SpecError([replace(problem, expected=str(shape), got=str(given.shape))])
         array[place] = given

@@ -48,6 +48,7 @@ class ImportedEnv(Env):
         self.games, self.batch = games, Batch(mapped)
         self.renders = getattr(first.env, "render_mode", None) == "rgb_array"
         self._seeds: dict[int, int] = {}
+        self._started: set[int] = set()  # the rows that have been reset
         self._seats = {a: (g, i) for g in mapped.groups for i, a in enumerate(g.agents)}
 
     def _set_seed(self, seed: int | None) -> None:
@@ -57,11 +58,15 @@ class ImportedEnv(Env):
     def _reset(self, tensordict: TensorDictBase | None, **options: Any) -> dict[Key, Tensor]:
         for row in _rows(self.reset_mask(tensordict)):
             self.games[row].reset(self._seeds.pop(row, None), options or None)
+            self._started.add(row)
             self.batch.write(row, self.games[row])
         return self.batch.tensors(self.device, stepped=False)
 
     def _step(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
         count, rank = len(self.games), len(self.batch_size)
+        if len(self._started) < count:  # as after load_state_dict, which starts marlspec's clocks
+            message = "the games have not been reset, and a state_dict does not hold their state"
+            raise refusal(message, "call reset() first", code="bad_argument")
         actions = {}
         for group in self.batch.groups:
             for part in group.actions:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from marlspec.problems import did_you_mean, refusal
@@ -94,6 +94,10 @@ class Game:
         raise NotImplementedError
 
     def _accept(self, outcome: Outcome, method: str) -> None:
+        for flag in (*outcome.terminations.values(), *outcome.truncations.values()):
+            if isinstance(flag, Iterable) and not hasattr(flag, "ndim"):  # [False] would be true
+                message = f"{method}() gave a {type(flag).__name__} as an agent's flag"
+                raise refusal(message, "give each agent one bool", code="broken_protocol")
         living = [agent for agent in self.listed if not outcome.ends(agent)]
         for agent in set(living).difference(self.possible):
             hint = did_you_mean(agent, map(str, self.possible))
