@@ -155,7 +155,7 @@ def test_a_check_that_stops_at_an_ignored_problem_says_so():
 def test_only_shows_an_error_of_a_check_that_the_named_one_needs():
     class Fixed(Drift):
         def move(self, x, push):
-            return x + push * torch.ones(3, 1)
+            return x + push * torch.ones(4, 1, 1)
 
     assert [problem.check for problem in ms.diagnose(Fixed, only="starts").errors] == ["sizes"]
 
