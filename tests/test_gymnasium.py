@@ -116,6 +116,12 @@ class AvoidsLastCells(Boats):
         return np.array(cells, float)
 
 
+class ForgetsItsSeed(Boats):
+    def reset(self, seed=None, options=None):
+        self.np_random = np.random.default_rng(seed)
+        return super().reset()
+
+
 class FlagsByName(Boats):
     def sunk(self):
         return {"agent_0": False, "agent_1": False, "agent_2": False}
@@ -138,6 +144,7 @@ class MasksOnlyInSteps(Boats):
         (FlagsInLists, "broken_protocol", "a list as an agent's flag"),
         (MasksOnlyInSteps, "broken_protocol", "that of reset() has not"),
         (ShortOfRewards, "broken_protocol", "2 values as its rewards, for 3 agents"),
+        (ForgetsItsSeed, "seed_ignored", "not the same play after them"),
         (UsesGlobals, "shared_state", "global generator"),
         (AvoidsLastCells, "episode_leak", "self.cells outlasts the reset"),
     ],

@@ -52,6 +52,12 @@ _REPEATS = Problem(
     "seeds differ, but under one seed every episode is the same",
     hint="seed only when a seed is given, not at every reset",
 )
+_LATER_UNSEEDED = Problem(
+    "seed_ignored",
+    "one seed gives the same first steps, but not the same play after them",
+    hint="keep the seeded generator when reset() is given no seed",
+    severity="warning",
+)
 _OWN_COPY = "create it in __init__, not as a class attribute, a global or a default argument"
 _SHARED = Problem("shared_state", "it changes when another instance runs", hint=_OWN_COPY)
 _SHARED_STREAM = Problem(
@@ -160,7 +166,10 @@ def _keeps_off_globals(tester: EnvTester) -> Iterator[Problem]:
         start, then = (Seed(), Reset()), (steps, Reset())
         twins = Twins(tester.play(*start, *then), tester.play(*start, Noise(), *then))
     if departure(tester, twins, fresh=False) and (found := departure(tester, twins)):
-        yield _at(_GLOBAL_STREAM, found)
+        # Seeded twice, so that it is played again and not read from the first's record.
+        again = twins.first.but(moves=(Seed(), *twins.first.moves))
+        differs_anyway = departure(tester, Twins(twins.first, again))
+        yield _at(_LATER_UNSEEDED if differs_anyway else _GLOBAL_STREAM, found)
 
 
 CHECK = Check("seeding", check_seeding, depths=EVERY_DEPTH)
