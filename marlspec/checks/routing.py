@@ -70,7 +70,7 @@ def _judged_groups(study: Study) -> list[str]:
 def _problems(study: Study, group: str, ignored: list[Key]) -> Iterator[Problem]:
     """An ignored action's trials may clear an output, but to accuse one would be an echo."""
     for problem in routing_problems(study, group):
-        if problem in routing_problems(study.without(ignored), group):
+        if not ignored or problem in routing_problems(study.without(ignored), group):
             yield problem
 
 

@@ -75,11 +75,12 @@ _GLOBAL_STREAM = Problem(
 
 
 def check_seeding(tester: EnvTester) -> Iterator[Finding]:
-    for experiment in (_repeats, _varies, _keeps_apart, _keeps_off_globals):
+    for experiment in (_repeats, _varies, _keeps_apart):
         yield from experiment(tester)
-        if experiment is not _keeps_off_globals and tester.has(*_SPOIL_COMPARISON):
+        if tester.has(*_SPOIL_COMPARISON):
             yield from tester.hidden_by(*_SPOIL_COMPARISON)
             return
+    yield from _keeps_off_globals(tester)
 
 
 def _at(problem: Problem, found: Difference) -> Problem:

@@ -43,6 +43,7 @@ def _traits(tester: EnvTester) -> Traits:
         raise SpecError(error.problems) from None
     except (Exception, SystemExit) as error:
         is_refusal = isinstance(error, SpecError) and error.problems[0].code == "bad_argument"
+        # The caller's mistake: a promise that is no fact, or arguments that the env refuses.
         if is_refusal and (env is not None or factory.sizes or factory.kwargs):
             raise
         monitor = Monitor(USUAL)

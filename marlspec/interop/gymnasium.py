@@ -14,6 +14,7 @@ from marlspec.envs.env import Env
 from marlspec.interop.games.batch import flat_mask
 from marlspec.interop.games.env import ImportedEnv
 from marlspec.interop.games.game import AgentSpaces, Game, Outcome, unpacked
+from marlspec.interop.games.layout import mask_in
 from marlspec.interop.spaces import Path, assembled, parts_of, spaces
 from marlspec.layout.layout import Envs
 from marlspec.problems import refusal
@@ -115,7 +116,7 @@ class GymnasiumGame(Game):
     def _idle_action(self, agent: Any) -> Any:
         """What the env is given for an agent that has left."""
         holders = (self.last.observations[agent], self.last.infos[agent])
-        masks = (x[MASK] for x in holders if isinstance(x, Mapping) and MASK in x)
+        masks = (mask for mask in map(mask_in, holders) if mask is not None)
         return _idle(self._spaces[agent].action, next(masks, None))
 
     def _is_one_reward(self, rewards: Any) -> bool:
@@ -140,7 +141,7 @@ class GymnasiumGame(Game):
         """Of the info, only the agents' masks are read."""
         if _is_sequence(info):
             return self._each(info, "infos")
-        masks = info.get(MASK) if isinstance(info, Mapping) else None
+        masks = mask_in(info)
         if masks is None:
             return {agent: {} for agent in self._spaces}
         return {agent: {MASK: mask} for agent, mask in self._each(masks, MASK).items()}
@@ -153,7 +154,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _has_masks(infos: Mapping[Any, Any]) -> bool:
-    return any(isinstance(info, Mapping) and info.get(MASK) is not None for info in infos.values())
+    return any(mask_in(info) is not None for info in infos.values())
 
 
 def _by_agent(env: Any, name: str) -> list[Any]:

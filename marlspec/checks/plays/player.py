@@ -287,8 +287,6 @@ class Player:
 
 def samples_itself(env: EnvBase, specs: EnvSpecs) -> bool:
     """Whether only the env knows its legal actions: it has a sampler of its own, and no mask."""
-    overrides = type(base_of(env, WrappingEnv)).rand_action not in (
-        EnvBase.rand_action,
-        legal_action,
-    )
+    sampler = type(base_of(env, WrappingEnv)).rand_action
+    overrides = sampler not in (EnvBase.rand_action, legal_action)
     return overrides and not any(leaf.mask for leaf in specs.actions)

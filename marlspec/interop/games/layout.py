@@ -60,7 +60,7 @@ def read_spaces(
         seen, action_space, reward_space = by_agent[agents[0]]
         paid = {} if reward_space is None else {"reward": _reward(reward_space, name)}
         observed, acted = parts_of(seen), parts_of(action_space)
-        info_masks = (_mask_in((infos or {}).get(agent)) for agent in agents)
+        info_masks = (mask_in((infos or {}).get(agent)) for agent in agents)
         info_mask = next((mask for mask in info_masks if mask is not None), None)
         in_info = info_mask is not None and not any(path[:1] == (MASK,) for path in observed)
         offered = _paths_in(info_mask, (MASK,)) if in_info else list(observed)
@@ -121,8 +121,9 @@ def _allowed(name: str) -> str:
     return "state_group" if name == "state" else name
 
 
-def _mask_in(info: Any) -> Any:
-    return info.get(MASK) if isinstance(info, Mapping) else None
+def mask_in(holder: Any) -> Any:
+    """Of an info or an observation; None if it has none."""
+    return holder.get(MASK) if isinstance(holder, Mapping) else None
 
 
 def _paths_in(mask: Any, path: Path) -> list[Path]:
