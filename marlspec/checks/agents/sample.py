@@ -30,7 +30,7 @@ MAX_ROUNDS = 120
 STEPS = 24
 ROUND_STEPS = 10  # where there are many rounds; enough for a game of turns to go round thrice
 # Every play resets the same envs at the same steps, so these spoil no comparison.
-_OF_RESETS = ("reset_disturbs_others", "reset_incomplete", "episode_leak")
+OF_RESETS = ("reset_disturbs_others", "reset_incomplete", "episode_leak")
 
 
 @dataclass
@@ -93,9 +93,14 @@ def is_per_agent(leaf: Leaf) -> bool:
     return any(axis.role == "agent" for axis in leaf.axes)
 
 
+def has_choice(mask: Tensor) -> Tensor:
+    """Of `[..., option]`. An agent that waits or is dead has one option at most."""
+    return (mask != 0).sum(-1) > 1
+
+
 def require_sound(tester: EnvTester) -> None:
     """The agents are studied only in an env that is otherwise sound."""
-    if {problem.code for problem in tester.report.errors}.difference(_OF_RESETS, tester.ignored):
+    if {problem.code for problem in tester.report.errors}.difference(OF_RESETS, tester.ignored):
         raise Skip("the errors must be mended first")
     require_repeats(tester)
     if not tester.env.steers:

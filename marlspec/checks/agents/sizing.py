@@ -86,8 +86,10 @@ def many_agents(tester: EnvTester) -> Sizes:
 
 def distinct_agents(tester: EnvTester) -> Sizes:
     """Counts that tell each group's axis by its size: many if thorough, and else the fewest."""
-    if tester.is_thorough:
-        return many_agents(tester)
+    return many_agents(tester) if tester.is_thorough else few_distinct_agents(tester)
+
+
+def few_distinct_agents(tester: EnvTester) -> Sizes:
     specs = tester.specs_at_sizes
     return tester.sizes if distinct_groups(tester, specs) == specs.groups else _at_primes(tester, 4)
 

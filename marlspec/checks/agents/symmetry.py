@@ -1,280 +1,329 @@
-"""Whether a group's agents are alike: each step is replayed from its state, renumbered."""
+"""Recorded rounds of play, and their twins, in which the agents are renumbered after the reset."""
 
 from __future__ import annotations
 
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from itertools import islice
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from marlspec._compat.tracing import Operation, Watching
-from marlspec._objects import Path
-from marlspec.checks.agents.renumbering import Guess, Renumbering
-from marlspec.checks.agents.sample import is_per_agent
-from marlspec.checks.plays.actions import RANDOM, Given
+from marlspec.checks.agents.matching import Output
+from marlspec.checks.agents.renumbering import OF_DRAWS, Renumbering
+from marlspec.checks.agents.sample import OF_RESETS, has_choice, is_per_agent
+from marlspec.checks.agents.seats import Group, Guess, Question, renumbered
+from marlspec.checks.agents.survey import Survey, holdings_of
+from marlspec.checks.facts import Fact
+from marlspec.checks.plays.actions import Actions, Given
+from marlspec.checks.plays.factory import layers
 from marlspec.checks.plays.play import Sizes
 from marlspec.checks.plays.player import Player
-from marlspec.checks.plays.record import Attention, Frame, last_calls
-from marlspec.checks.plays.state import State, copied, members_of, overwrite, state_of
-from marlspec.checks.plays.tester import EnvTester
+from marlspec.checks.plays.record import Attention, Frame
+from marlspec.checks.plays.tester import MAX_KEPT_BYTES, EnvTester
 from marlspec.checks.tape.lines import Location, current_line
-from marlspec.checks.tape.tape import Op, origin
-from marlspec.layout.leaves import Leaf
-from marlspec.layout.reading import base_of
+from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.env import Env
+from marlspec.envs.plan import StepPlan
 from marlspec.problems import Key
 from marlspec.validation.tolerance import REORDERING, unequal
 
-TOLERATED = 0.01  # of the steps of all envs: rounding may tip a threshold
-_RAW = Attention(keep="raw")
+RAW = Attention(keep="raw")
+STARTS = 32  # enough to tell a start that is drawn from one that is not
+SURVEYED_ROUNDS = 3  # after their first two steps and their last
+# Sums round differently in another order, and play lets that grow. An env that is off by more
+# than DRIFT is followed no further. Once rounding has shown, only a JUMP is a departure.
+DRIFT, JUMP = REORDERING / 10, 30 * REORDERING
+Orders = dict[str, Tensor]  # by group: the agent that was number `order[i]` becomes number `i`
+Draws = dict[Location | None, list[Tensor]]  # of one step, by line
 
 
-@dataclass
-class Moment:
-    """One step: the state before it, the numbers that torch drew in it, and its frame."""
+@dataclass(eq=False)
+class Round:
+    """Random play from the seed with this `salt`. Each env counts until its episode ends."""
 
-    state: State
-    draws: list[Any]
-    frame: Frame
+    salt: int
+    start: Frame
+    steps: list[Frame] = field(default_factory=list)
+    draws: list[Draws] = field(default_factory=list)  # torch's, once a guess has needed them
 
 
 @dataclass
 class Departure:
-    """Where renumbered play first went its own way. `key` is None if the env failed."""
+    """The first step in which some envs of a twin went their own way.
 
-    key: Key | None
-    step: int = 0
-    agents: tuple[int, int] | None = None
+    Attributes:
+        key: The likeliest cause among the outputs; None if the env failed.
+        wrong: `[row, agent, value]`, of that output.
+        values: How many were wrong, in all outputs.
+    """
+
+    round: Round
+    step: int
+    key: Key | None = None
+    wrong: Tensor = field(default_factory=lambda: torch.ones(1, 1, 1, dtype=torch.bool))
+    rows: int = 2
+    values: float = torch.inf
 
 
 class Symmetry:
-    """A recorded play, and replays of it in which some groups' agents have other numbers.
-
-    Attributes:
-        has_members: Whether the env keeps an object for each agent.
-        moving: The paths of the state, as opposed to the rules. It is known after a replay.
+    """Attributes:
+    is_exact: Whether every twin so far that agreed did so to the last bit.
+    takes_turns: Whether no two agents ever had a choice at once.
     """
 
-    def __init__(self, tester: EnvTester, sizes: Sizes, steps: int, is_random: bool) -> None:
-        self.tester, self.sizes, self.is_random = tester, sizes, is_random
-        self.moments: list[Moment] = []
-        self.moving: set[Path] = set()
-        with tester.player(sizes, _RAW) as self.player:
-            self.moments = self._record(self.player, steps)
+    def __init__(self, tester: EnvTester, sizes: Sizes) -> None:
+        self.tester, self.sizes = tester, sizes
+        self.rounds: list[Round] = []
+        self.is_exact, self.has_failed = True, True
+        leaks = (x for x in tester.report.problems if x.code in OF_RESETS)
+        self._is_leaky = tester.env.carries_state or not all(tester.specs.is_info(x.key) for x in leaks)
+        self._used: Player | None = None
 
-    def _state(self, player: Player) -> State:
-        """With the tensordict, in which a stateless env keeps it."""
-        env = base_of(player.env)
-        state = state_of({0: env, 1: player.data})
-        names = [name for group in self.names.values() for name in group]
-        return state | members_of(env, names) if self.has_members else state
-
-    def _record(self, player: Player, steps: int) -> list[Moment]:
-        player.seed()
-        player.reset()
-        self.batch = player.specs.batch_size
-        self.names = {g: list(map(str, x)) for g, x in player.specs.group_map.items()}
-        names = {name for group in self.names.values() for name in group}
-        self.has_members = bool(members_of(base_of(player.env), names))
-        moments: list[Moment] = []
-        for _ in range(steps):
-            if moments and moments[-1].frame.ended.any():
-                player.reset(moments[-1].frame.ended)
-            state, draws = copied(self._state(player)), list[Any]()
-            with self._drawing(lambda operation, drawn, draws=draws: _noted(drawn, draws)):
-                moments.append(Moment(state, draws, player.step(RANDOM)))
-        return moments
-
-    def _drawing(self, change: Callable[..., Tensor]) -> Any:
-        """Within it, each of torch's draws in the user's code goes through `change`."""
-
-        def handle(operation: Operation) -> Any:
-            drawn = operation.run()
-            if operation.is_random and isinstance(drawn, Tensor) and current_line():
-                drawn.copy_(change(operation, drawn))
-            return drawn
-
-        return Watching(handle) if self.is_random else nullcontext()
-
-    def _renumbering(self, group: str, guess: Guess | None, step: int) -> Renumbering:
-        count = self.player.specs.groups[group]
-        generator = torch.Generator().manual_seed(self.tester.options.seed + step)
-        order = torch.randperm(count, generator=generator)
-        if guess is None or torch.equal(order, torch.arange(count)):
-            order = torch.arange(count).roll(0 if guess is None else 1)
-        names = self.names.get(group, [])
-        names = names if len(names) == count else []
-        return Renumbering(group, order, names, self.batch, guess or Guess("none"))
-
-    def _varying(self, other: State) -> set[Path]:
-        """What is the same in every env, step and seed belongs to the rules, not to the state."""
-        found, states = set(), [other, *(moment.state for moment in self.moments)]
-        for path, value in self.moments[0].state.items():
-            later = [state.get(path, value) for state in states]
-            if self.batch and value.shape[: len(self.batch)] == self.batch:
-                later.append(value.roll(1, 0))
-            if not all(x.shape == value.shape and torch.equal(x, value) for x in later):
-                found.add(path)
-        return found
-
-    def _replay(
-        self, player: Player, groups: Sequence[str], guess: Guess | None
-    ) -> Iterator[tuple[list[Renumbering], Frame]]:
-        """Each recorded step again, from its own state renumbered."""
-        player.seed(1)  # so that nothing is the same unless it was carried over
-        player.reset()
-        self.moving = self._varying(self._state(player))
-        for index, moment in enumerate(self.moments):
-            if index and (ended := self.moments[index - 1].frame.ended).any():
-                player.reset(ended)
-            changes = [self._renumbering(group, guess, index) for group in groups]
-            self._transplant(player, moment, changes)
-            actions = {x.key: self._action(x, moment, changes) for x in player.specs.actions}
-            draws = iter(moment.draws)
-            with self._drawing(lambda op, drawn, d=draws, c=changes: _redrawn(op, drawn, d, c)):
-                frame = player.step(Given(values=actions, vetted=True))
-            yield changes, frame
-
-    def _transplant(self, player: Player, moment: Moment, changes: list[Renumbering]) -> None:
-        for path, tensor in self._state(player).items():
-            source = path
-            for new in changes:
-                source = new.source(source, not self.has_members and new.guess.axes != "none")
-            source = source if source in moment.state else path
-            if source in moment.state and (path in self.moving or source in self.moving):
-                value = moment.state[source]
-                for new in changes:
-                    value = new.tensor(value)
-                    if new.guess.in_state and self.holds_numbers(source, len(new.order)):
-                        value = new.numbers(value)
-                if value.dtype == tensor.dtype:
-                    overwrite(tensor, value)
-
-    def holds_numbers(self, path: Path, count: int) -> bool:
-        """Whether a tensor's values run over the agents' numbers, and differ between envs."""
-        values = [moment.state[path] for moment in self.moments if path in moment.state]
-        if values[0].dtype not in (torch.int64, torch.int32) or not values[0].numel():
-            return False
-        most, least = max(int(x.max()) for x in values), min(int(x.min()) for x in values)
-        is_clock = bool((values[0] == 0).all()) and len(values) > 1 and int(values[1].max()) <= 1
-        return least >= -1 and count - 1 <= most <= count and not is_clock
-
-    def _action(self, leaf: Leaf, moment: Moment, changes: list[Renumbering]) -> Tensor:
-        value = moment.frame.acted[leaf.key]
-        for new in changes:
-            is_own = leaf.group == new.group and is_per_agent(leaf)
-            names_agents = new.guess.in_actions and self.names_agents(leaf, new.group)
-            value = new.action(leaf, value, is_own, names_agents)
-        return value
-
-    def names_agents(self, action: Leaf, group: str) -> bool:
-        """Whether a choice may have an option for each agent of the group."""
-        count = self.player.specs.groups[group]
-        usual = next((x for x in self.tester.specs.actions if x.key == action.key), action)
-        if not isinstance(action.n, int) or action.n < count:
-            return False
-        return action.n != usual.n or (count == self.tester.specs.groups[group] == action.n)
-
-    def _grows(self, leaf: Leaf, group: str) -> bool:
-        usual, count = self.tester.specs.leaves.get(leaf.key, leaf), self.player.specs.groups[group]
-        if count == self.tester.specs.groups[group]:  # there is no other size to compare with
-            return leaf.kind == "observation"
-        return leaf.shape[leaf.lead :] != usual.shape[usual.lead :]
-
-    def departure(self, groups: Sequence[str], guess: Guess | None) -> Departure | None:
-        """With no guess the agents keep their numbers, which tests that all state was found."""
-        specs, firsts, counts = self.player.shown, dict[Key, Departure](), dict[Key, int]()
-        allowed = TOLERATED * len(self.moments) * self.batch.numel()
-        with self.tester.player(self.sizes, _RAW) as player:
-            for index, (changes, frame) in enumerate(self._replay(player, groups, guess)):
-                for key, wrong, agents in self._wrong(self.moments[index].frame, frame, changes):
-                    counts[key] = counts.get(key, 0) + wrong
-                    firsts.setdefault(key, Departure(key, index, agents))
-                if max(counts.values(), default=0) > 3 * allowed + 2:  # enough to rank the keys by
-                    break
+    def record(self, lengths: dict[int, int], resized: Sizes) -> None:
+        """Play a round for each salt, of up to so many steps."""
+        with self.player() as player:
+            self.width = player.env.batch_size.numel()
+            self.specs, self.actions = player.shown, player.specs.actions
+            self._resized = player.specs
         if player.monitor.faults:
-            return Departure(None)
-        most = max(counts.values(), default=0)
-        if most <= allowed:
-            return None
-        return firsts[specs.ranked({key: n for key, n in counts.items() if n >= most / 2})[0]]
+            return
+        names = {str(name) for group in self.specs.group_map.values() for name in group}
+        self.survey, kept = Survey(self.specs.batch_size, names), 0
+        for salt, steps in lengths.items():
+            if kept < MAX_KEPT_BYTES and not self._record(salt, steps):
+                return
+            kept += sum(x.nbytes for f in self.rounds[-1].steps for x in f.tensors.values())
+        spare = STARTS // self.width - len(self.rounds)
+        if not (self._is_leaky or self.tester.is_small):
+            for _ in range(min(spare, self.tester.affordable_steps // STARTS)):
+                self._record(0, 0)
+        if resized != self.sizes:
+            with self.tester.player(resized) as player:
+                player.seed()
+                player.reset()
+                self.survey.note_resized(player)
+                self._resized = player.specs
+        self.outputs = list(self._outputs())
+        self.takes_turns = self.tester.env.takes_turns or self._has_one_mover()
+        self.has_failed = False
 
-    def _wrong(
-        self, usual: Frame, frame: Frame, changes: list[Renumbering]
-    ) -> Iterator[tuple[Key, int, tuple[int, int] | None]]:
-        """Each output that departs, in how many envs, and an agent's old and new number."""
-        for key, old in usual.tensors.items():
-            leaf, now = self.player.shown.leaves[key], frame.tensors.get(key)
-            if leaf.kind == "info" or now is None or not old.shape == now.shape == leaf.shape:
+    def _record(self, salt: int, steps: int) -> bool:
+        with self.player() as player:
+            if steps:
+                player.seed(salt)
+            round_, is_over = Round(salt, player.reset()), torch.zeros(self.width, dtype=torch.bool)
+            if len(self.survey.starts) < STARTS:
+                self.survey.note(player, True)
+            for step in range(steps):
+                round_.steps.append(frame := player.step(Actions(salt=salt)))
+                is_over |= frame.ended.flatten()
+                is_last = step == steps - 1 or bool(is_over.any() if self._is_leaky else is_over.all())
+                if len(self.rounds) < SURVEYED_ROUNDS and (step < 2 or is_last):
+                    self.survey.note(player, False)
+                if is_last:
+                    self.rounds.append(round_)
+                    break
+                if frame.ended.any():
+                    player.reset(frame.ended)
+        return not player.monitor.faults
+
+    def _outputs(self) -> Iterator[Output]:
+        frames = [frame for round_ in self.rounds for frame in round_.steps]
+        for key in self.specs.ranked(frames[0].tensors):
+            leaf, values = self.specs.leaves[key], [frame.tensors.get(key) for frame in frames]
+            if leaf.kind == "info" or not leaf.shape.numel() or leaf.shape.numel() % self.width:
                 continue
-            own = next((x for x in changes if x.group == leaf.group and is_per_agent(leaf)), None)
-            new = own or changes[0]
-            for other in changes:
-                old = old if other is new else other.along(old, *other.axes_of(old))
-            wrong = new.departures(leaf, old, now, own is not None, self._grows(leaf, new.group))
-            if wrong.any():  # [row, agent]
-                agent = int(wrong.nonzero()[0, 1])
-                yield key, int(wrong.any(-1).sum()), (int(new.order[agent]), agent) if own else None
+            if all(value is not None and value.shape == leaf.shape for value in values):
+                shape = (self.width, leaf.shape[leaf.lead - 1] if is_per_agent(leaf) else 1, -1)
+                first = frames[0].tensors[key].reshape(shape)[0]
+                is_constant = torch.ones_like(first, dtype=torch.bool)
+                for frame in frames:
+                    is_constant &= (frame.tensors[key].reshape(shape) == first).all(0)
+                yield Output(leaf, self._resized.leaves.get(key, leaf), self.width, is_constant)
 
-    def locate(self, group: str, guess: Guess, found: Departure) -> Location | None:
-        """The first operation whose result is not its twin's renumbered, though its inputs are."""
-        call = self.moments[found.step].frame.call
-        attention = Attention(
-            keep="flags", tape=last_calls(call, 4 if self.tester.is_thorough else 1)
+    def _has_one_mover(self) -> bool:
+        masks = [x for x in self.outputs if x.leaf.kind == "action_mask" and is_per_agent(x.leaf)]
+        frames = (frame for round_ in self.rounds for frame in round_.steps)
+        movers = (
+            torch.cat([has_choice(x.flat(frame.tensors[x.leaf.key])) for x in masks], 1).sum(1)
+            for frame in frames
         )
-        with self.tester.player(self.sizes, attention) as usual:
-            self._record(usual, found.step + 1)
-        value = None
-        with self.tester.player(self.sizes, attention) as player:
-            *_, ((new,), frame) = islice(self._replay(player, [group], guess), found.step + 1)
-            value = frame.values.get(found.key or ())
-        if usual.monitor.faults or player.monitor.faults or value is None:
-            return None
+        return bool(masks) and all(count.max() <= 1 for count in movers)
 
-        def departs(op: Op, i: int, data: Tensor) -> bool:
-            twin = usual.monitor.tape.marked.get(op.mark)
-            if (
-                twin is None
-                or len(twin.inputs) != len(op.inputs)
-                or len(twin.outputs) != len(op.outputs)
-            ):
-                return False
-            old = twin.inputs[i].data if i >= 0 else twin.outputs[-1 - i]
-            if old.shape != data.shape:
-                return False
-            moved = new.tensor(old)
-            forms = [old, moved, new.numbers(moved) if old.dtype is torch.int64 else old]
-            return all(unequal(form, data, REORDERING).any() for form in forms)
+    def group(self, name: str) -> Group:
+        return Group.of(name, self.specs, self._resized)
 
-        op = origin(value, departs)
-        if op is None or op.name == "unbind":
-            return None
-        in_loop = (
-            sum(x.mark[:3] == op.mark[:3] for x in player.monitor.tape.ops) >= len(new.order) - 1
-        )
-        return None if in_loop else op.location
+    def order(self, name: str, round_: Round, kept: int | None = None) -> Tensor:
+        """One cycle through all agents but the `kept` one. Only turns keep their rotation."""
+        count = self.specs.groups[name]
+        seats = torch.arange(count)
+        if self.takes_turns:
+            return seats.roll(1)
+        if count <= 4 and self.rounds.index(round_) % 2 and kept is None:
+            kept = -1  # so few have no cycle that would show a ring, but an exchange does
+        generator = torch.Generator().manual_seed(self.tester.options.seed + round_.salt)
+        while True:
+            cycle = torch.randperm(count, generator=generator)
+            cycle = cycle[:2] if kept == -1 else cycle[cycle != kept] if kept is not None else cycle
+            order = seats.index_put((cycle,), cycle.roll(1))
+            if count <= 4 or len(((order - seats) % count).unique()) > 1:
+                return order
+
+    @contextmanager
+    def player(self) -> Iterator[Player]:
+        """One env serves all rounds, unless it has failed or its resets are at fault."""
+        player, self._used = self._used or self.tester.player(self.sizes, RAW), None
+        try:
+            with player.going_on():
+                yield player
+        finally:
+            if self._is_leaky or player.monitor.faults:
+                player.close()
+            else:
+                self._used = player
+
+    def close(self) -> None:
+        if self._used:
+            self._used.close()
+        self._used = None
+
+    def changes(self, orders: Orders, guess: Guess) -> list[Renumbering]:
+        return [Renumbering(self.group(x), order, guess, self.survey) for x, order in orders.items()]
+
+    def replay(
+        self,
+        player: Player,
+        round_: Round,
+        changes: Sequence[Renumbering] = (),
+        around: Callable[[int], Any] = lambda step: nullcontext(),
+    ) -> Iterator[Frame]:
+        """A round's steps again. `around` gives a context for the step with that number."""
+        way = self._way_of_drawing(changes)
+        if way and not round_.draws:
+            self._note_draws(round_)
+        player.seed(round_.salt)
+        player.reset()
+        with ExitStack() as undoing:
+            for change in changes:
+                change.apply(undoing.enter_context(holdings_of(player)))
+            _trust_actions(player)
+            resized = {leaf.key: leaf for leaf in self._resized.actions}
+            for step, usual in enumerate(round_.steps):
+                actions = dict(usual.acted)
+                for change, leaf in ((c, x) for c in changes for x in self.actions):
+                    actions[leaf.key] = change.action(leaf, actions[leaf.key], resized.get(leaf.key, leaf))
+                is_redrawn = way and step < len(round_.draws)
+                drawing = _redrawing(round_.draws[step], changes, way) if is_redrawn else nullcontext()
+                with drawing, around(step):  # the masks that it holds are those of the old seats
+                    frame = player.step(Given(values=actions, vetted=not step))
+                yield frame
+                if (ended := frame.ended | usual.ended).any() and usual is not round_.steps[-1]:
+                    player.reset(ended)
+
+    def departures(self, round_: Round, orders: Orders, guess: Guess) -> list[Departure]:
+        """Those of a twin, until two envs have departed."""
+        found: list[Departure] = []
+        changes, step = self.changes(orders, guess), 0
+        is_open, is_exact = torch.ones(2, self.width, dtype=torch.bool)
+        with self.player() as player, closing(self.replay(player, round_, changes)) as frames:  # type: ignore[type-var]
+            for step, (usual, frame) in enumerate(zip(round_.steps, frames)):
+                wrong, drifts, rounds = self._compared(usual, frame, changes, is_exact)
+                wrong = {key: x & is_open[:, None, None] for key, x in wrong.items()}
+                departs = torch.zeros_like(is_open)
+                for values in wrong.values():
+                    departs |= values.flatten(1).any(1)
+                if departs.any():
+                    key = _likeliest(wrong)
+                    values = sum(int(x.sum()) for x in wrong.values())
+                    found.append(Departure(round_, step, key, wrong[key], int(departs.sum()), values))
+                self.is_exact &= not (rounds & is_open & ~departs).any()
+                is_exact &= ~rounds
+                is_open &= ~(drifts | departs | usual.ended.flatten())
+                if sum(x.rows for x in found) >= 2 or not is_open.any():
+                    break
+        return found or ([Departure(round_, step)] if player.monitor.faults else [])
+
+    def _compared(
+        self, usual: Frame, frame: Frame, changes: list[Renumbering], is_exact: Tensor
+    ) -> tuple[dict[Key, Tensor], Tensor, Tensor]:
+        """The wrong values of each output; and, as `[row]`, which envs drift or differ at all."""
+        wrong, (drifts, differs) = {}, torch.zeros(2, self.width, dtype=torch.bool)
+        for output in self.outputs:
+            key = output.leaf.key
+            if frame.tensors[key].shape != output.leaf.shape:
+                continue
+            expected, got = output.closest(usual.tensors[key], frame.tensors[key], changes, DRIFT)
+            if not torch.equal(expected, got):
+                jumps = unequal(expected, got, JUMP)
+                wrong[key] = unequal(expected, got, REORDERING).where(is_exact[:, None, None], jumps)
+                drifts |= unequal(expected, got, DRIFT).flatten(1).any(1)
+                differs |= (expected != got).flatten(1).any(1)
+        return wrong, drifts, differs
+
+    def _way_of_drawing(self, changes: Sequence[Renumbering]) -> str:
+        is_settled = self.tester.report.facts.get("deterministic", Fact(None, "")).holds
+        if not changes or is_settled or self.tester.env.library:
+            return ""
+        ways = ["", "axes", "numbers", "first axis", "loop"]
+        return changes[0].guess.choose(Question(OF_DRAWS, None), ways)
+
+    def _note_draws(self, round_: Round) -> None:
+        def noting(step: int) -> Watching:
+            round_.draws.append(defaultdict(list))
+            return _on_draws(lambda _, line, drawn: round_.draws[step][line].append(drawn.clone()))
+
+        with self.tester.player(self.sizes, RAW) as player:
+            list(self.replay(player, round_, around=noting))
 
 
-def _noted(drawn: Tensor, draws: list[Any]) -> Tensor:
-    draws.append(drawn.clone())
-    return drawn
+def _likeliest(wrong: dict[Key, Tensor]) -> Key:
+    """The first output, in their ranking, of those that depart in at least half as many envs."""
+    rows = {key: int(values.flatten(1).any(1).sum()) for key, values in wrong.items()}
+    return next(key for key, count in rows.items() if 2 * count >= max(rows.values()))
 
 
-def _redrawn(
-    operation: Operation, drawn: Tensor, draws: Iterator[Tensor], changes: list[Renumbering]
-) -> Tensor:
-    """The draw that the recorded play made here, renumbered."""
-    old = next(draws, drawn)
-    if old.shape != drawn.shape:
+def _trust_actions(player: Player) -> None:
+    """A marlspec env would vet the first actions against the masks of the old seats."""
+    for layer in layers(player.env):
+        if isinstance(layer, Env) and (plan := driver_of(layer).plan).level == "full":
+            driver_of(layer).plan = StepPlan(plan.layout, plan.device, "shapes", plan.track)
+
+
+def _on_draws(handle: Callable[[Operation, Location, Tensor], object]) -> Watching:
+    """Within it, each of torch's draws in the user's code is shown to `handle`."""
+
+    def run(operation: Operation) -> Any:
+        drawn = operation.run()
+        if operation.is_random and isinstance(drawn, Tensor) and (line := current_line()):
+            handle(operation, line, drawn)
         return drawn
-    for new in changes:
-        count = len(new.order)
-        if operation.name == "randperm":
-            old = new.numbers(old) if len(old) == count else old
-        else:
-            picks_agent = operation.arguments.get("high") == count and new.guess.axes == "all"
-            old = new.numbers(new.tensor(old)) if picks_agent else new.tensor(old)
-    return old
+
+    return Watching(run)
+
+
+def _redrawing(draws: Draws, changes: Sequence[Renumbering], way: str) -> Watching:
+    """Each agent gets the numbers that it drew in the usual play: along an axis, or in a loop."""
+    due = {line: deque(made) for line, made in draws.items()}
+    for line, new in ((line, x) for line in due for x in changes if way == "loop"):
+        each, left = divmod(len(made := due[line]), new.group.count)
+        if not left:
+            due[line] = deque(made[i * each + j] for i in new.order.tolist() for j in range(each))
+
+    def redraw(operation: Operation, line: Location, drawn: Tensor) -> None:
+        if not due.get(line) or (old := due[line].popleft()).shape != drawn.shape:
+            return
+        for new in changes if way != "loop" else ():
+            count = new.group.count
+            if operation.name == "randperm":
+                old = renumbered(old, new.order) if len(old) == count else old
+                continue
+            old = new.by_size(old, 1 if way == "first axis" else None)
+            if way == "numbers" and operation.arguments.get("high") == count:
+                old = renumbered(old, new.order)
+        drawn.copy_(old)
+
+    return _on_draws(redraw)

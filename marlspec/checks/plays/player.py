@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -70,6 +70,10 @@ class Player:
     def __exit__(self, kind: object, error: object, traceback: object) -> bool:
         self.close()
         return isinstance(error, Halt)
+
+    def going_on(self) -> AbstractContextManager[None]:
+        """A block that ends if the env fails, and leaves it open."""
+        return suppress(Halt)
 
     def close(self) -> None:
         if self.is_built:

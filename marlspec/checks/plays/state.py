@@ -18,7 +18,7 @@ from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
 
 MAX_OBJECTS = 5000  # a simulator's own state is near its root; beyond lie whole libraries
-_CLOSED = (Tensor, np.ndarray, TensorSpec, Layout, Leaf)
+CLOSED = (Tensor, np.ndarray, TensorSpec, Layout, Leaf)
 
 State = dict[Path, Tensor]
 
@@ -27,48 +27,34 @@ class Length(int):
     """Stands for a list or a dict, whose items have paths of their own."""
 
 
-def reachable(root: object, avoid: Collection[int] = ()) -> Iterator[Held]:
+def reachable(root: object) -> Iterator[Held]:
     """What can be reached through attributes and containers, nearest first."""
 
     def entries(held: Held) -> Entries:
-        return () if isinstance(held.value, _CLOSED) else contents(held.value)
+        return () if isinstance(held.value, CLOSED) else contents(held.value)
 
-    return walk(root, entries, avoid, MAX_OBJECTS)
+    return walk(root, entries, limit=MAX_OBJECTS)
 
 
-def state_of(root: object, avoid: Collection[int] = ()) -> State:
+def state_of(root: object) -> State:
     """The tensors themselves, not copies. An array comes as a tensor on the same memory."""
     state = {}
-    for path, item, _ in reachable(root, avoid):
-        if isinstance(item, np.ndarray):
-            is_usable = item.dtype.kind in "biuf" and item.flags.writeable
-            if is_usable and item.dtype.isnative and min(item.strides, default=0) >= 0:
-                state[path] = torch.from_numpy(item)
-        elif is_dense(item):
-            state[path] = item
+    for path, item, _ in reachable(root):
+        if (tensor := as_tensor(item)) is not None:
+            state[path] = tensor
     return state
+
+
+def as_tensor(value: Any) -> Tensor | None:
+    """A dense tensor itself, or one on the memory of an array of numbers that can be written."""
+    if isinstance(value, np.ndarray):
+        is_usable = value.dtype.kind in "biuf" and value.flags.writeable and value.dtype.isnative
+        return torch.from_numpy(value) if is_usable and min(value.strides, default=0) >= 0 else None
+    return value if is_dense(value) else None
 
 
 def is_dense(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and not value.is_nested and value.layout is torch.strided
-
-
-def members_of(root: object, names: Collection[str]) -> State:
-    """The state of envs that keep an object for each agent, under paths from its name."""
-    objects = [x for x in reachable(root) if not isinstance(x.value, (*ATOMS, *_CLOSED, type))]
-    members: dict[str, Held] = {}
-    for held in objects:
-        name = getattr(held.value, "name", None)
-        if isinstance(name, str) and name in names:
-            members.setdefault(name, held)
-    depth = min((len(held.path) for held in members.values()), default=0)
-    avoid = {id(root), *(id(held.value) for held in members.values())}
-    avoid |= {id(held.value) for held in objects if len(held.path) < depth}
-    return {
-        (name, *path): tensor
-        for name, member in members.items()
-        for path, tensor in state_of(member.value, avoid).items()
-    }
 
 
 def attributes_of(root: object) -> dict[Path, Any]:

@@ -1,0 +1,284 @@
+"""Whether a group's agents are alike and, if not, who stands apart, in what way and where."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from marlspec.checks.agents.renumbering import OF_RULES
+from marlspec.checks.agents.sample import is_per_agent, require_sound
+from marlspec.checks.agents.seat_lines import Evidence, line_behind
+from marlspec.checks.agents.seats import Guess, Question
+from marlspec.checks.agents.sizing import few_distinct_agents, many_agents, with_envs
+from marlspec.checks.agents.survey import holdings_of
+from marlspec.checks.agents.symmetry import RAW, Departure, Round, Symmetry
+from marlspec.checks.agents.unplaced import odd_start
+from marlspec.checks.facts import MEANINGS, Fact
+from marlspec.checks.plays.draws import shift_generators
+from marlspec.checks.plays.play import Sizes
+from marlspec.checks.plays.player import Player
+from marlspec.checks.plays.state import name_in
+from marlspec.checks.plays.tester import QUICK, EnvTester
+from marlspec.checks.runner import Skip, if_time
+from marlspec.validation.tolerance import REORDERING, unequal
+
+ENVS = 61
+STEPS = 24  # of a round, when thorough; else half as many
+ROW_STEPS = 600  # over all rounds of a narrow batch, when thorough; else a third as many
+MAX_GUESSES = 48
+MAX_RULES = 6  # fixed attributes that are tried as the cause, at a play each
+# By chance, REDRAWS values all lie beyond as many others once in 6,435 times.
+REDRAWS, WATCHED_VALUES = 8, 32
+ALIKE = Fact(True, MEANINGS["alike"])
+
+
+def usual_likeness(tester: EnvTester) -> dict[str, Fact]:
+    """The fact `alike` of each group."""
+    require_sound(tester)
+    return tester.shared(_usual_likeness, tester.is_thorough)
+
+
+def _usual_likeness(tester: EnvTester, is_thorough: bool) -> dict[str, Fact]:
+    is_batched = tester.specs.batch_size.numel() > 1
+    # Names sort differently as text with over ten agents, but so many take time.
+    can_crowd = is_thorough and is_batched and tester.pace < QUICK
+    agents = many_agents(tester) if can_crowd else few_distinct_agents(tester)
+    steps = min(tester.length, STEPS if is_thorough else STEPS // 2)
+    for counts in dict.fromkeys((agents, tester.sizes)):
+        sizes = with_envs(tester, counts, ENVS)
+        if facts := likeness(tester, sizes, dict.fromkeys(range(_rounds(tester, sizes, steps)), steps)):
+            return facts
+    raise Skip("the env failed in a larger batch")
+
+
+def _rounds(tester: EnvTester, sizes: Sizes, steps: int) -> int:
+    width = tester.specs_at_sizes.batch_size.numel()
+    width = max([width, *(n for k, n in sizes.items() if tester.sizes.get(k) == width > 1)])
+    is_few = any(2 < n <= 4 for n in tester.specs_at_sizes.groups.values())
+    wanted = (ROW_STEPS if tester.is_thorough else ROW_STEPS // 3) // (width * steps)
+    affordable = tester.affordable_steps // (4 * steps)  # a twin, at more agents than usual
+    return 1 if tester.is_small else max(min(wanted, affordable), 1 + is_few)
+
+
+def likeness(tester: EnvTester, sizes: Sizes, lengths: dict[int, int]) -> dict[str, Fact]:
+    """From a round for each salt, of up to so many steps. It is empty if the env fails in them."""
+    usual, envs = tester.factory.sizes, tester.specs_at_sizes.batch_size
+    unasked = {name: tester.specs.groups[name] for name in tester.factory.resizable}
+    others = {
+        name: tester.sizes.get(name, size + 1) if sizes.get(name, size) == size else size
+        for name, size in (usual | unasked).items()
+        if tester.sizes.get(name) not in (*envs, tuple(envs))
+    }
+    with closing(Symmetry(tester, sizes)) as symmetry:
+        symmetry.record(lengths, sizes.but(others))
+        if symmetry.has_failed:
+            return {}
+        groups = [symmetry.group(name) for name in symmetry.specs.groups]
+        told = [x.name for x in groups if x.is_resized and not symmetry.specs.splits]
+        plain = _plainly_alike(symmetry, told) if len(told) > 2 else []
+        return {x.name: ALIKE if x.name in plain else _fact(symmetry, x.name) for x in groups}
+
+
+def _plainly_alike(symmetry: Symmetry, groups: list[str]) -> list[str]:
+    """Many groups are renumbered in one twin, and split in halves only if it departs."""
+    if len(groups) < 2:
+        return []
+    if not _departures(symmetry, groups, Guess(), symmetry.rounds):
+        return [] if odd_start(symmetry, groups, Guess()) else groups
+    half = len(groups) // 2
+    return _plainly_alike(symmetry, groups[:half]) + _plainly_alike(symmetry, groups[half:])
+
+
+def _departures(
+    symmetry: Symmetry, groups: Sequence[str], guess: Guess, rounds: Sequence[Round]
+) -> list[Departure]:
+    """It takes two envs, since rounding may tip a threshold in one, unless nothing was rounded."""
+    found: list[Departure] = []
+    for round_ in rounds:
+        orders = {name: symmetry.order(name, round_) for name in groups}
+        found += symmetry.departures(round_, orders, guess)
+        if sum(x.rows for x in found) >= 2:
+            return found
+    return found if symmetry.is_exact or len(rounds) < len(symmetry.rounds) else []
+
+
+def _fact(symmetry: Symmetry, group: str) -> Fact:
+    specs = symmetry.specs
+    if (group,) in specs.splits:
+        return Fact(False, "its agents have different specs", (group,))
+    if () in specs.splits:
+        return Fact(None, "the envs in the batch have different specs")
+    if specs.groups[group] == 1:
+        return Fact(True, "a lone agent has no other number")
+    guess, found = _best_guess(symmetry, group)
+    if found:
+        return _Case(symmetry, group, guess, found[0]).fact()
+    if (odd := odd_start(symmetry, [group], guess)) is None:
+        return ALIKE
+    evidence = Evidence(symmetry, group, guess, Departure(symmetry.rounds[0], 0), odd.agent, odd.name)
+    return Fact(False, odd.message, (group,), if_time(line_behind, evidence))
+
+
+def _best_guess(symmetry: Symmetry, group: str) -> tuple[Guess, list[Departure]]:
+    """Change one answer at a time, as long as the twin then agrees for longer or in more values."""
+
+    def merit(found: list[Departure]) -> tuple[float, float]:
+        return (found[-1].step, -found[-1].values) if found else (torch.inf, 0)
+
+    guess, tried, played = Guess(), list[object](), []
+    while found := _departures(symmetry, [group], guess, symmetry.rounds):
+        played.append((guess, found))
+        first, round_ = guess, found[0].round
+        best = merit([x for x in found if x.round is round_])
+        for question, answer in _other_answers(first):
+            other = guess.but(question, answer)
+            if other.answers in tried or len(tried) >= MAX_GUESSES or best[0] == torch.inf:
+                continue
+            tried.append(other.answers)
+            orders = {group: symmetry.order(group, round_)}
+            departures = symmetry.departures(round_, orders, other)
+            is_stray = sum(x.rows for x in departures) < 2 <= symmetry.width
+            if (new := merit([] if is_stray and found[-1].rows > 1 else departures)) > best:
+                guess, best = other, new
+        if guess is first:
+            break
+    else:
+        return guess, []
+    # A wrong answer may mend a few values by luck, but hardly a whole step.
+    guess, found = max(played, key=lambda x: (symmetry.rounds.index(x[1][0].round), x[1][0].step))
+    if len(tried) >= MAX_GUESSES and found[0].step == 0:
+        guess.doubts.append("there are too many ways in which it may keep its agents")
+    return guess, found
+
+
+def _other_answers(guess: Guess) -> Iterator[tuple[Question, int]]:
+    for question, count in sorted(guess.asked.items(), key=lambda asked: asked[0].rank):
+        if question.rank < OF_RULES:
+            given = guess.answers.get(question, 0)
+            yield from ((question, answer) for answer in range(count) if answer != given)
+
+
+@dataclass
+class _Case:
+    """A departure that no guess takes away."""
+
+    symmetry: Symmetry
+    group: str
+    guess: Guess
+    found: Departure
+
+    @property
+    def order(self) -> Tensor:
+        return self.symmetry.order(self.group, self.found.round)
+
+    def fact(self) -> Fact:
+        if doubt := self._doubt():
+            return Fact(None, doubt)
+        found, key = self.found, self.found.key
+        assert key is not None
+        leaf = self.symmetry.specs.leaves[key]
+        message = f"the {leaf.kind.replace('_', ' ')} changes when the agents are renumbered"
+        if leaf.group == self.group and is_per_agent(leaf):
+            seat = next((i for i in self._seats() if self.order[i] != i), None)
+            if seat is not None:
+                message = f"agent {int(self.order[seat])} gets another {leaf.kind.replace('_', ' ')}"
+                message += f" when it is numbered {seat}"
+        message += f", at step {found.step + 1}"
+        agent, rule = if_time(self._odd_agent), if_time(self._rule)
+        if agent is not None or rule:
+            who = "the agents differ" if agent is None else f"agent {agent} stands apart"
+            message = f"{who}{f' in the attribute {rule}' if rule else ''}: {message}"
+        evidence = Evidence(self.symmetry, self.group, self.guess, found, agent, rule)
+        return Fact(False, message, key, if_time(line_behind, evidence))
+
+    def _seats(self) -> list[int]:
+        return self.found.wrong.any(-1).any(0).nonzero().flatten().tolist()
+
+    def _agrees(self, order: Tensor, guess: Guess) -> bool:
+        """Through the step that departed."""
+        round_ = replace(self.found.round, steps=self.found.round.steps[: self.found.step + 1])
+        return not self.symmetry.departures(round_, {self.group: order}, guess)
+
+    def _odd_agent(self) -> int | None:
+        """The one agent who may be kept in place for the rest to be alike."""
+        count = len(self.order)
+        if count < 3 or self.symmetry.takes_turns:
+            return None
+        suspects = [x for seat in self._seats()[:2] for x in (seat, int(self.order[seat]))]
+        odd = [
+            agent
+            for agent in dict.fromkeys([0, count - 1, *suspects])
+            if self._agrees(self.symmetry.order(self.group, self.found.round, agent), self.guess)
+        ]
+        return odd[0] if len(odd) == 1 else None
+
+    def _rule(self) -> str | None:
+        """The fixed attribute that may move with its agent for the twin to agree."""
+        rules = [x for x in self.guess.asked if x.rank == OF_RULES][:MAX_RULES]
+        causes = (x for x in rules if self._agrees(self.order, self.guess.but(x, 1)))
+        return next((str(x.subject) for x in causes), None)
+
+    def _doubt(self) -> str:
+        """Why the departure may be the checker's doing."""
+        symmetry, found = self.symmetry, self.found
+        # A first step that agrees shows that the renumbering reached the state.
+        if self.guess.doubts and (found.step == 0 or symmetry.takes_turns):
+            return self.guess.doubts[0]
+        if found.key is None:
+            return "the env fails when its agents are renumbered"
+        with symmetry.tester.player(symmetry.sizes, replace(RAW, draws=True)) as player:
+            with closing(symmetry.replay(player, found.round)) as steps:  # type: ignore[type-var]
+                frames = list(islice(steps, found.step + 1))
+                hidden = holdings_of(player).unreadable
+            if hidden:
+                return f"{name_in(hidden[0])} may hold state that cannot be renumbered"
+            usual = found.round.steps[found.step].tensors[found.key]
+            repeats = not unequal(frames[-1].tensors[found.key], usual, REORDERING).any()
+            sources = {source for frame in frames for source, _ in frame.draws}
+        symmetry.close()  # so that the next twin is a fresh env too
+        if player.monitor.faults or not repeats or self._agrees(self.order, self.guess):
+            return "the env does not repeat a play from its seed, once it has played others"
+        # torch's earlier draws were matched to the agents, or the twin would have departed then.
+        if sources and not self._is_beyond_chance(0 if "other" in sources else found.step):
+            return "it draws random numbers that cannot be matched to agents"
+        return ""
+
+    def _is_beyond_chance(self, since: int) -> bool:
+        """Whether some value lies apart in the twin, whatever numbers are drawn from this step on."""
+        symmetry, found = self.symmetry, self.found
+        output = next(x for x in symmetry.outputs if x.leaf.key == found.key)
+        guess = Guess({q: a for q, a in self.guess.answers.items() if q.subject is not None})
+        watched = found.wrong.nonzero()
+        watched = watched[:: -(-len(watched) // WATCHED_VALUES)].unbind(1)
+        seen: list[Tensor] = []  # each [play, value], of the usual play and the twin
+        for redraw in range(REDRAWS):
+            changes, values = symmetry.changes({self.group: self.order}, guess), []
+            for salt, own in enumerate(([], changes), 2 * redraw + 1):
+                with symmetry.player() as player:
+                    around = lambda step, p=player, s=salt: _reseeding(p, s if step == since else 0)  # noqa: E731
+                    with closing(symmetry.replay(player, found.round, own, around)) as steps:  # type: ignore[type-var]
+                        *_, frame = islice(steps, found.step + 1)
+                    values.append(frame.tensors[output.leaf.key])
+            if len(values) < 2:
+                return False
+            pair = output.closest(values[0], values[1], changes, REORDERING)
+            seen.append(torch.stack([x[watched].double() for x in pair]))
+            least, most = torch.stack(seen).aminmax(dim=0)  # each [play, value]
+            is_apart = (least > most.flip(0)) & unequal(least, most.flip(0), REORDERING)
+            if not is_apart.any():
+                return False
+        return True
+
+
+@contextmanager
+def _reseeding(player: Player, salt: int) -> Iterator[None]:
+    if salt:
+        player.seed(1000 + salt)
+        for _ in range(salt):
+            shift_generators(player.own_object)
+    yield

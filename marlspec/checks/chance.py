@@ -1,0 +1,45 @@
+"""The one significance test, for what only counting can tell."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+FALSE_ALARMS = 0.01  # of whole reports
+RULES = 20  # more than the checker has that count; each gets an equal part of that rate
+STRAY = 0.01  # how often an exact comparison may err, as when rounding tips a threshold
+
+Counts = Tensor | float
+
+
+def is_beyond_chance(hits: Counts, tries: Counts, chance: Counts, looks: float = 1) -> Tensor:
+    """Whether so many hits are too many for independent tries, each with this chance.
+
+    It is the binomial test, with Bonferroni's correction. Each element of the arguments is one
+    test, and `looks` is how many such calls the rule makes for one report.
+    """
+    hits, tries, chance = torch.broadcast_tensors(
+        *(torch.as_tensor(x, dtype=torch.float64) for x in (hits, tries, chance))
+    )
+    limit = math.log(FALSE_ALARMS / RULES / max(hits.numel(), 1)) - math.log(looks)
+    verdicts = hits > tries * chance
+    if verdicts.any():
+        tail = _log_tail(hits[verdicts], tries[verdicts], chance[verdicts])
+        verdicts = verdicts.masked_scatter(verdicts, tail <= limit)
+    return verdicts
+
+
+def is_regular(hits: Counts, tries: Counts, looks: float = 1) -> Tensor:
+    """Whether something that should never happen does so too often for stray comparisons."""
+    return is_beyond_chance(hits, tries, STRAY, looks)
+
+
+def _log_tail(hits: Tensor, tries: Tensor, chance: Tensor) -> Tensor:
+    """The logarithm of the chance of at least so many hits. Each argument is `[test]`."""
+    counts = hits + torch.arange(int((tries - hits).max()) + 1).unsqueeze(1)  # [count, test]
+    misses = (tries - counts).clamp(min=0)
+    ways = (tries + 1).lgamma() - (counts + 1).lgamma() - (misses + 1).lgamma()
+    terms = ways + counts.xlogy(chance) + misses.xlogy(1 - chance)
+    return terms.masked_fill(counts > tries, -math.inf).logsumexp(0)

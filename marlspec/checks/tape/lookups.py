@@ -1,0 +1,134 @@
+"""Which places in the user's Python look up which agent, by its object or by its index."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from numbers import Integral
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from marlspec.checks.tape.following import is_users, on_calls
+from marlspec.checks.tape.lines import Location
+
+
+class Site(NamedTuple):
+    """One instruction. Of several on a line, one may go through the agents and another not."""
+
+    location: Location
+    offset: int
+
+
+@dataclass
+class Noted:
+    """Attributes:
+    objects: How often each site took the object with this id, and `indices` this entry.
+    stores: The line that last set each attribute of a watched object.
+    """
+
+    objects: defaultdict[Site, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+    indices: defaultdict[Site, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+    stores: dict[str, Location] = field(default_factory=dict)
+
+    def of_one_seat(self, seats: Mapping[int, int]) -> Counter[tuple[Site, int]]:
+        """The sites that took the same agent every time, given the seat of each object's id."""
+        picks = Counter[tuple[Site, int]]()
+        for site, counts in self.objects.items():
+            if len(known := [(seats[x], n) for x, n in counts.items() if x in seats]) == 1:
+                picks[site, known[0][0]] = known[0][1]
+        for site, counts in self.indices.items():
+            if len(counts) == 1:
+                picks[site, next(iter(counts))] = counts.total()
+        return picks
+
+
+class Lookups:
+    """Gives single objects a subclass that reports. The env is good for nothing else afterwards."""
+
+    def __init__(self, classes: Collection[str]) -> None:
+        self._classes = classes  # by name, since some libraries load their classes for each env
+        self._subclasses: dict[type, type] = {}
+        self._watched: list[object] = []  # held, so that each id stays its own
+        self._noted: Noted | None = None
+
+    @contextmanager
+    def noting(self) -> Iterator[Noted]:
+        """New objects of the classes are watched from their construction on."""
+
+        def watch_new(frame: FrameType, event: str, result: Any) -> None:
+            code = frame.f_code
+            if event == "return" and code.co_name == "__init__" and code.co_argcount:
+                if type(made := frame.f_locals.get(code.co_varnames[0])).__qualname__ in self._classes:
+                    self.watch(made)
+
+        self._noted = noted = Noted()
+        try:
+            with on_calls(watch_new):
+                yield noted
+        finally:
+            self._noted = None
+
+    def watch(self, member: object) -> None:
+        if (cls := type(member)) not in self._subclasses.values():
+            with suppress(TypeError):  # a class of C, or one that refuses subclasses
+                if cls not in self._subclasses:
+                    self._subclasses[cls] = self._reporting(cls)
+                object.__setattr__(member, "__class__", self._subclasses[cls])
+                self._watched.append(member)
+
+    def watched_copy(self, entries: Any) -> Any:
+        """A list, or a view of an array, that reports the indices that it is read at."""
+        if not isinstance(entries, list | np.ndarray):
+            return entries
+        base, count = type(entries), len(entries)
+
+        def read(this: Any, index: Any) -> Any:
+            first = index[0] if isinstance(index, tuple) and index else index
+            if self._noted and len(this) == count and isinstance(first, Integral):
+                if is_users(frame := sys._getframe(1)):
+                    self._noted.indices[_site(frame)][int(first) % count] += 1
+            item = base.__getitem__(this, index)
+            return item.view(base) if isinstance(item, np.ndarray) else item
+
+        cls = type(base.__name__, (base,), {"__getitem__": read})
+        return cls(entries) if isinstance(entries, list) else entries.view(cls)
+
+    def _reporting(self, cls: Any) -> type:
+        def read(member: Any, name: str) -> Any:
+            self._note(sys._getframe(1), member)
+            return cls.__getattribute__(member, name)
+
+        def write(member: Any, name: str, value: Any) -> None:
+            self._note(frame := sys._getframe(1), member)
+            if self._noted and is_users(frame):
+                self._noted.stores[name] = _site(frame).location
+            cls.__setattr__(member, name, value)
+
+        def equals(member: Any, other: Any) -> Any:
+            if not _holds(frame := sys._getframe(1), other):
+                self._note(frame, member, goes_up=False)
+            return cls.__eq__(member, other)
+
+        methods = {"__getattribute__": read, "__setattr__": write, "__eq__": equals}
+        return type(cls.__name__, (cls,), {**methods, "__hash__": cls.__hash__, "__slots__": ()})
+
+    def _note(self, frame: FrameType | None, member: object, goes_up: bool = True) -> None:
+        """Code that has the object in a variable was handed it, or is going through them all."""
+        while self._noted and frame and is_users(frame):
+            if not _holds(frame, member):
+                self._noted.objects[_site(frame)][id(member)] += 1
+                return
+            frame = frame.f_back if goes_up else None
+
+
+def _holds(frame: FrameType, value: object) -> bool:
+    return any(local is value for local in frame.f_locals.values())
+
+
+def _site(frame: FrameType) -> Site:
+    return Site((frame.f_code.co_filename, frame.f_lineno), frame.f_lasti)
