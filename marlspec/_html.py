@@ -73,10 +73,10 @@ def report_html(
     problems: Sequence[str],
     ran: Sequence[str],
     skipped: Mapping[str, str],
-    facts: Sequence[str],
+    notes: Sequence[str],
 ) -> str:
     """`problems` are HTML already."""
-    lines = [*(f"fact {fact}" for fact in facts), f"ran: {', '.join(ran) or 'nothing'}"]
+    lines = [*notes, f"ran: {', '.join(ran) or 'nothing'}"]
     lines += [f"not run: {name}: {reason}" for name, reason in skipped.items()]
     body = "<br>".join([f"<b>{escape(summary)}</b>", *map(escape, lines)])
     return "".join(problems) + _BOX.format("", body)

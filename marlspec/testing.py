@@ -63,6 +63,11 @@ class EnvTests:
             pytest.fail("\n".join(f"[{p.code}] {p}" for p in failures), pytrace=False)
         for problem in problems:
             warnings.warn(f"[{problem.code}] {problem}", stacklevel=2)
+        if check == "alike" and report.facts["alike"].holds is False:
+            warnings.warn(
+                f"the agents are not alike: {str(report.facts['alike']).removeprefix('no: ')}",
+                stacklevel=2,
+            )
         if check not in report.ran:
             pytest.skip(report.skipped.get(check, "it does not apply to what is set"))
         for name, reason in report.skipped.items():

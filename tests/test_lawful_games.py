@@ -43,7 +43,7 @@ class PublicGoods(Game):
 
 
 class RandomPartners(Game):
-    alike = False  # only on average: the same draws pair other agents
+    alike = None  # only on average: the same draws pair other agents
 
     def rules(self, stock, news, gift):
         partner = torch.rand_like(stock).argsort(-2)

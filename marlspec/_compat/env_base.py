@@ -240,3 +240,8 @@ class WrappingEnv(EnvBase, metaclass=_Portable):
 
 
 _PASSING_ON = (TransformedEnv.__getattr__.__code__, WrappingEnv.__getattr__.__code__)
+
+
+def key_cache(env: EnvBase) -> object:
+    """Where TorchRL keeps what it has worked out from an env's specs."""
+    return env._cache

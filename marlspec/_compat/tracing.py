@@ -42,6 +42,10 @@ class Operation:
     def run(self) -> Any:
         return self._operator(*self._args, **self._kwargs)
 
+    def run_on(self, first: Tensor) -> Any:
+        """With another first operand."""
+        return self._operator(first, *self._args[1:], **self._kwargs)
+
     @property
     def name(self) -> str:
         return _schema(self._operator).name

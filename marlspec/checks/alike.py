@@ -24,4 +24,6 @@ def check_alike(tester: EnvTester) -> Iterator[Finding]:
         yield NotRun(f"for {group}", facts[group].message)
 
 
-CHECK = Check("alike", check_alike, needs=("resets", "facts"), applies=has_groups, depths=EVERY_DEPTH)
+CHECK = Check(
+    "alike", check_alike, needs=("resets", "facts"), applies=has_groups, depths=EVERY_DEPTH
+)

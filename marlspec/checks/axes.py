@@ -5,9 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from marlspec.checks.agents.flow import Flow, taped_flow
-from marlspec.checks.agents.sizing import UNTOLD, distinct_groups, require_distinct
+from marlspec.checks.agents.flow import CALLS, Flow, flow_at, taped_flow
+from marlspec.checks.agents.sizing import (
+    ENV_COUNTS,
+    UNTOLD,
+    distinct_groups,
+    keywords,
+    require_distinct,
+)
 from marlspec.checks.findings import Finding
+from marlspec.checks.plays.resizing import unused_primes
 from marlspec.checks.plays.tester import EnvTester, has_groups
 from marlspec.checks.runner import EVERY_DEPTH, Check, Skip
 from marlspec.checks.tape.scrambles import scrambles
@@ -43,8 +50,21 @@ def check_axes(tester: EnvTester) -> Iterator[Finding]:
         usual = tester.specs.groups.get(group, count)
         for problem, op, value in _misuses(flow, count, usual):
             if op.location and (found := _with_key(flow, problem, op, value)):
-                yield tester.found_at(flow.player.sizes, found)
-                break
+                if _recurs(tester, flow, group, found):
+                    yield tester.found_at(flow.player.sizes, found)
+                    break
+
+
+def _recurs(tester: EnvTester, flow: Flow, group: str, problem: Problem) -> bool:
+    """At another prime, an axis that only happened to have the group's size is told from it."""
+    counts, keyword = flow.player.specs.groups, keywords(tester).groups.get(group)
+    if problem.code != _SCRAMBLED.code or keyword is None:
+        return True
+    count = next(unused_primes({*ENV_COUNTS, *counts.values()}, counts[group]))
+    other = tester.shared(flow_at, flow.player.sizes.but({keyword: count}), CALLS)
+    return other is None or any(
+        x.location == problem.location for x, _ in scrambles(other.tape, count)
+    )
 
 
 def _misuses(flow: Flow, agents: int, usual: int) -> Iterator[tuple[Problem, Op, Value]]:
@@ -60,8 +80,7 @@ def _misuses(flow: Flow, agents: int, usual: int) -> Iterator[tuple[Problem, Op,
             if is_same and is_pairwise and _axes(a) == _axes(b) and len(_axes(a)) == 1:
                 yield _CANCELS, op, op.inputs[0]
         elif op.name == "div" and sums[0] and op.numbers[:1] == [usual]:
-            is_count = agents != usual > 2 and usual not in (10, 100)  # else more likely a scale
-            if is_count:
+            if agents != usual > 2:  # a half is more likely a scale than a count
                 message = _DIVISOR.message.format(number=usual)
                 yield replace(_DIVISOR, message=message), op, op.inputs[0]
 

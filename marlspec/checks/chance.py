@@ -10,6 +10,7 @@ from torch import Tensor
 FALSE_ALARMS = 0.01  # of whole reports
 RULES = 20  # more than the checker has that count; each gets an equal part of that rate
 STRAY = 0.01  # how often an exact comparison may err, as when rounding tips a threshold
+FAR = 3  # one count far outnumbers another if its rate is surely over so many times as high
 
 Counts = Tensor | float
 
@@ -34,6 +35,11 @@ def is_beyond_chance(hits: Counts, tries: Counts, chance: Counts, looks: float =
 def is_regular(hits: Counts, tries: Counts, looks: float = 1) -> Tensor:
     """Whether something that should never happen does so too often for stray comparisons."""
     return is_beyond_chance(hits, tries, STRAY, looks)
+
+
+def far_outnumbers(many: Counts, few: Counts, looks: float = 1) -> Tensor:
+    """Of two counts that had the same opportunities."""
+    return is_beyond_chance(many, many + few, FAR / (FAR + 1), looks)
 
 
 def _log_tail(hits: Tensor, tries: Tensor, chance: Tensor) -> Tensor:

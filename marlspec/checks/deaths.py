@@ -12,6 +12,7 @@ from marlspec.checks.agents.flow import taped_flow
 from marlspec.checks.agents.sample import Sample, is_per_agent
 from marlspec.checks.agents.sizing import distinct_groups
 from marlspec.checks.agents.trials import Study, usual_study
+from marlspec.checks.chance import is_regular
 from marlspec.checks.findings import Finding, NotRun
 from marlspec.checks.plays.record import Frame
 from marlspec.checks.plays.state import overwrite, state_of
@@ -21,8 +22,6 @@ from marlspec.layout.leaves import Leaf
 from marlspec.layout.reading import base_of
 from marlspec.problems import Problem
 from marlspec.validation.tolerance import unequal
-
-ENOUGH = 4
 
 
 def check_deaths(tester: EnvTester) -> Iterator[Finding]:
@@ -50,8 +49,7 @@ def _acting(study: Study, group: str) -> Iterator[Problem]:
         if trials.action.group == group:
             at_once = torch.stack([x[:, 0].flatten(1).any(1) for x in trials.hits.values()]).any(0)
             acted = at_once & trials.dead
-            share = at_once[trials.living].float().mean()
-            if acted.sum() >= max(3, 0.3 * float(share * trials.dead.sum())):
+            if is_regular(acted.sum(), trials.dead.sum(), len(study.trials)):
                 message = (
                     f"agent {int(trials.actor[acted][0])} is dead, and its action still counts"
                 )
@@ -70,8 +68,8 @@ def _earning(sample: Sample, leaves: list[Leaf], dead: Tensor) -> Iterator[Probl
         in_team = (~apart.flatten(0, 1).any(0)).sum(1) > 1  # [agent]: always paid as another is
         paid = dead & (reward != 0) & ~in_team
         unlike = paid & (apart & dead.unsqueeze(-2)).any(-1)
-        is_bonus = paid.sum() >= ENOUGH and (reward[dead] == reward[dead].max()).all()
-        if unlike.sum() >= ENOUGH or (is_bonus and reward[dead].max() > 0):
+        is_paid, is_unlike = is_regular(torch.stack([paid.sum(), unlike.sum()]), dead.sum())
+        if is_unlike or (is_paid and 0 < reward[dead].min() == reward[dead].max()):
             step, row, agent = (unlike if unlike.any() else paid).nonzero()[0].tolist()
             message = f"agent {agent} is dead, and still gets {reward[step, row, agent]:.3g}"
             hint = "multiply every term of the reward by the alive flag"
@@ -82,7 +80,7 @@ def _seen(tester: EnvTester, sample: Sample, flag: Leaf, dead: Tensor) -> Iterat
     """Let the dead exchange their state. No living agent should notice."""
     step = int(dead[:, : sample.width].sum((1, 2)).argmax())
     chosen = dead[step, : sample.width]  # [row, agent]
-    if chosen.sum() < 2 * ENOUGH:
+    if not is_regular(rows := chosen.any(-1).sum(), rows):
         return
     if tester.env.library or not (paths := _per_agent_state(tester, flag)):
         yield NotRun("as others see them", "no state with an agent axis was found")
@@ -98,12 +96,11 @@ def _seen(tester: EnvTester, sample: Sample, flag: Leaf, dead: Tensor) -> Iterat
             if noticed[~chosen.any(-1)].any():
                 return  # the random stream has shifted
             # Where it takes one certain agent's death, that agent is a landmark to the rest.
-            is_general = (noticed.unsqueeze(-1) & ~chosen).sum(0).min() >= ENOUGH / 2
-            if (
-                is_general
-                and noticed.sum() >= ENOUGH
-                and not _shows_the_dead(sample, leaf, flag, dead)
-            ):
+            is_general = (noticed.unsqueeze(-1) & ~chosen).any(0).all()
+            # A view that the dead themselves still have is not meant to hide them.
+            value = sample.by_agent(leaf, sample.after[leaf.key])
+            is_blanked = leaf.group == flag.group and (value[dead] == value[dead][:1]).all()
+            if is_general and is_blanked and is_regular(noticed.sum(), rows, len(sample.outputs)):
                 living[leaf.key] = int(noticed.sum())
     if living:
         message = "for the living it depends on the state of agents that are dead"
@@ -147,18 +144,6 @@ def _is_drawn(tensor: Tensor, rank: int) -> bool:
     """Whether it differs between envs, unlike a table of ids or roles."""
     rows = tensor.reshape(-1, *tensor.shape[rank:])
     return bool((rows != rows[:1]).any())
-
-
-def _shows_the_dead(sample: Sample, leaf: Leaf, flag: Leaf, dead: Tensor) -> bool:
-    """Whether it tells who is dead and blanks nothing for them, so that they are seen by design."""
-    value = sample.by_agent(leaf, sample.after[leaf.key])
-    if leaf.group == flag.group and (value[dead] == value[dead][:1]).all():
-        return False
-    alive, watching = sample.living(flag, sample.after), sample.living(leaf, sample.after)[..., 0]
-    told = (value[watching][:, 0] != 0).unsqueeze(-1) == alive[watching].unsqueeze(1)
-    is_flag = ((value[watching][:, 0] == 0) | (value[watching][:, 0] == 1)).all(0)
-    varies = ~alive[watching].all(0)
-    return bool(((told.all(0) | ~told.any(0)) & varies)[is_flag].any())
 
 
 def _may_have_deaths(tester: EnvTester) -> bool:

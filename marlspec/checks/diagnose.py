@@ -21,6 +21,7 @@ from marlspec.checks import (
     ownership,
     promises,
     protocol,
+    reductions,
     resets,
     routing,
     sampled_facts,
@@ -30,6 +31,8 @@ from marlspec.checks import (
     starts,
     tables,
     timing,
+    updates,
+    views,
 )
 from marlspec.checks.codes import known_codes
 from marlspec.checks.facts import MEANINGS, fact_in, known_promises
@@ -57,10 +60,13 @@ CHECKS = [
     seeding.CHECK,
     endings.CHECK,
     actions.CHECK,
+    reductions.CHECK,
     axes.CHECK,
+    updates.CHECK,
     routing.CHECK,
     tables.CHECK,
     timing.CHECK,
+    views.CHECK,
     masks.CHECK,
     deaths.CHECK,
     sampled_facts.CHECK,
@@ -140,6 +146,7 @@ def diagnose(
         report = run_checks(tester, CHECKS, chosen, progress)
     if tester.promises and "promises" not in (*report.ran, *report.skipped):
         report.skipped["promises"] = "only= leaves out those that the env declares"
+    report.unseen = list(tester.sightings.unseen(tester.specs)) if tester.traits else []
     report.facts = {x: fact_in(report.facts, report.skipped, x) for x in MEANINGS} | report.facts
     return report
 

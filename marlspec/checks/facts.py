@@ -34,7 +34,9 @@ class Fact:
 
     def __str__(self) -> str:
         verdict = {True: "yes", False: "no", None: "not tried"}[self.holds]
-        return f"{verdict}: {f'{dotted(self.key)}: ' if self.key else ''}{self.message}"
+        key = f"{dotted(self.key)}: " if self.key else ""
+        line = " (at {}:{})".format(*self.location) if self.location else ""
+        return f"{verdict}: {key}{self.message}{line}"
 
 
 def known_promises(promises: Collection[str] | str) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from marlspec.checks.evidence import Twins, require_repeats
 from marlspec.checks.findings import Finding, NotRun
-from marlspec.checks.leaks import MIXED_HINT, leaks
+from marlspec.checks.leaks import MIXED, leaks
 from marlspec.checks.plays.actions import FIRST, IDLE, RANDOM, REST, Actions, Change, Rows
 from marlspec.checks.plays.play import episode, interrupted
 from marlspec.checks.plays.tester import EnvTester
@@ -14,11 +14,6 @@ from marlspec.checks.runner import EVERY_DEPTH, Check, Skip
 from marlspec.problems import Problem
 
 SHORT = 20  # steps, for the experiments that need not reach the end
-_MIXED = Problem(
-    "envs_mixed",
-    "it changed in {row} when only other envs acted differently",
-    hint=MIXED_HINT,
-)
 _DISTURBED = Problem(
     "reset_disturbs_others",
     "it changed in {row} when only other envs were reset",
@@ -35,7 +30,7 @@ def check_independence(tester: EnvTester) -> Iterator[Finding]:
         raise Skip("the envs in the batch have different specs")
     require_repeats(tester)
     if tester.env.steers:
-        yield from leaks(tester, _MIXED, _with_other_actions(tester))
+        yield from leaks(tester, MIXED, _with_other_actions(tester))
     else:
         yield NotRun("of actions", "the env samples its own actions")
     if tester.has_error("envs_mixed"):

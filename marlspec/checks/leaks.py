@@ -16,17 +16,33 @@ from marlspec.checks.evidence import Difference, Twins, departure, first_differe
 from marlspec.checks.findings import Finding, NotRun
 from marlspec.checks.plays.actions import ALL
 from marlspec.checks.plays.record import Attention, Frame, last_calls
+from marlspec.checks.plays.reset_lines import disturbing_line, skipped_assignment
 from marlspec.checks.plays.state import Length, assign, name_in
 from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.runner import if_time
 from marlspec.checks.tape import finders
+from marlspec.checks.tape.lines import Location
 from marlspec.checks.tape.tape import Op
 from marlspec.problems import Problem
 from marlspec.validation.tolerance import same
 
 SEEDS = 5  # under which a difference is sought, while chance may explain it
 MAX_SUSPECTS = 6  # attributes that are tried as the cause of a leak, at a play each
-MIXED_HINT = "reduce over the agent or feature axis, and swap axes with permute, not reshape"
+MIXED = Problem(
+    "envs_mixed",
+    "it changed in {row} when only other envs acted differently",
+    hint="reduce over the agent or feature axis, and swap axes with permute, not reshape",
+)
+LEAK = Problem(
+    "episode_leak",
+    "after a reset it depends on the last episode, in {row}",
+    hint="restore all state in the reset; for a curriculum, ignore this code",
+)
+INCOMPLETE = Problem(
+    "reset_incomplete",
+    "after a reset it depends on the episode that it cut short, in {row}",
+    hint="write to every row of the mask; x[mask].copy_() writes to a temporary copy",
+)
 _SHIFTED = NotRun(
     "past a shifted random stream",
     "how many random numbers the env draws depends on the play, so two plays part by chance",
@@ -114,16 +130,26 @@ def _explained(tester: EnvTester, problem: Problem, watched: _Watched) -> Proble
     message = problem.message.format(row=found.row)
     problem = replace(problem, key=found.keys[0], message=message, context=found.when)
     if problem.code in ("episode_leak", "reset_incomplete"):
-        if names := if_time(_survivors, tester, watched):
-            problem = replace(problem, message=f"{message}: {names}")
+        survivors = if_time(_survivors, tester, watched) or []
+        names = [_attribute(path) for path in survivors]
+        if len(names) > 1:
+            message += f": among what outlasts the reset are {', '.join(names[:3])}"
+        elif names:
+            message += f": {names[0]} outlasts the reset"
+        problem = replace(problem, message=message)
+        if len(names) == 1 and twins.rows == ALL and not tester.specs.is_info(problem.key):
+            line = if_time(skipped_assignment, tester, twins.second, name_in(survivors[0]))
+            problem = replace(problem, location=line)
     elif problem.code == "envs_mixed":
         op = if_time(_mixer, tester, twins, found)
         problem = replace(problem, location=op.location if op else None)
-    elif problem.code == "reset_disturbs_others" and tester.is_thorough:
-        op = if_time(_mixer, tester, twins, found)
+    elif problem.code == "reset_disturbs_others":
+        if not tester.specs.is_info(problem.key):
+            problem = replace(problem, location=if_time(_disturber, tester, twins, found))
+        op = if_time(_mixer, tester, twins, found) if tester.is_thorough else None
         if op and op.call in (frame.call for frame in found.frames):  # a step mixes, not the reset
             message = f"it changed in {found.row} when only other envs were in another state"
-            problem = replace(problem, code="envs_mixed", message=message, hint=MIXED_HINT)
+            problem = replace(problem, code="envs_mixed", message=message, hint=MIXED.hint)
             problem = replace(problem, location=op.location)
     if tester.specs.is_info(problem.key):
         problem = replace(problem, severity="warning")
@@ -147,17 +173,30 @@ def _mixer(tester: EnvTester, twins: Twins, found: Difference) -> Op | None:
     return None
 
 
-def _survivors(tester: EnvTester, watched: _Watched) -> str:
+def _disturber(tester: EnvTester, twins: Twins, found: Difference) -> Location | None:
+    def is_mended(frames: list[Frame]) -> bool:
+        steps = list(twins.compared(frames))[found.index : found.index + 1]
+        return bool(steps) and not _differ_in(tester, found.frames[1], steps[0], found, twins)
+
+    moves = twins.first.moves
+    play = twins.first.but(moves=(*moves[:-1], replace(moves[-1], count=found.index + 1)))  # type: ignore[call-arg]
+    return disturbing_line(tester, play, twins.rows.mask(found.frames[0].ended.shape), is_mended)
+
+
+def _differ_in(tester: EnvTester, old: Frame, new: Frame, found: Difference, twins: Twins) -> bool:
+    """In the key and the rows of the difference that was found."""
+    only_that = replace(old, tensors={found.keys[0]: old.tensors[found.keys[0]]})
+    return first_difference(tester.specs, [only_that], [new], twins.rows, True) is not None
+
+
+def _survivors(tester: EnvTester, watched: _Watched) -> list[Path]:
     """The attributes that brought the past through the reset with which both plays begin."""
     suspects = _suspects(watched)
     likeliest = [x for x in suspects if x.rank == suspects[0].rank]
     is_minor = tester.specs.is_info(watched.found.keys[0]) and not tester.is_thorough
     if len(suspects) > 1 and not is_minor and (cause := _cause(tester, watched)):
         likeliest = [cause]
-    names = [_attribute(suspect.paths[0]) for suspect in likeliest]
-    if len(names) > 1:
-        return f"among what outlasts the reset are {', '.join(names[:3])}"
-    return f"{names[0]} outlasts the reset" if names else ""
+    return [suspect.paths[0] for suspect in likeliest]
 
 
 class _Suspect(NamedTuple):
@@ -217,10 +256,8 @@ def _is_cause(tester: EnvTester, twins: Twins, found: Difference, paths: list[Pa
         list(player.perform(replace(second, moves=())))
         assign(player.own_object, paths, model.own_object)
         frames = list(islice(player.perform(replace(second, past=())), found.index + 1))
-        key, last = found.keys[0], found.frames[0]
-        only_that = replace(last, tensors={key: last.tensors[key]})
-        is_same = not first_difference(tester.specs, [only_that], frames[-1:], twins.rows, True)
-        return len(frames) == found.index + 1 and is_same
+        is_whole = len(frames) == found.index + 1
+        return is_whole and not _differ_in(tester, found.frames[0], frames[-1], found, twins)
     return False
 
 

@@ -10,6 +10,7 @@ from marlspec._compat.tracing import storage_id
 from marlspec.checks.agents.flow import OUTSIDE_TORCH, Flow, taped_flow
 from marlspec.checks.agents.sample import Sample
 from marlspec.checks.agents.trials import Trials, usual_study
+from marlspec.checks.chance import is_regular
 from marlspec.checks.findings import Finding, NotRun
 from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.runner import Check
@@ -86,7 +87,7 @@ def _forbids_nothing(sample: Sample, trials: Trials, mask: Leaf) -> Problem | No
     allowed = sample.by_agent(mask, sample.before[mask.key])[sample.living(mask, sample.before)]
     counted = trials.living & trials.watched.all(1)
     void = int((counted & ~trials.answered).sum())
-    if allowed.all() and 3 <= void < counted.sum():
+    if allowed.all() and void < counted.sum() and is_regular(void, counted.sum()):
         message = "it never forbids a living agent anything, yet choosing another option changed "
         message += f"nothing in {void} of {int(counted.sum())} tries"
         return Problem("mask_mismatch", message, mask.key, _HINT, "warning")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -24,6 +25,7 @@ class Report:
         seconds: The time that each check took.
         facts: What is so of the game, by name, and by `"name:group"` if it has several groups.
         influence: Whose action reaches whose output, and how soon.
+        unseen: What no play showed, and so no check has tried.
     """
 
     target: str
@@ -34,6 +36,7 @@ class Report:
     seconds: dict[str, float] = field(default_factory=dict, compare=False)
     facts: dict[str, Fact] = field(default_factory=dict)
     influence: Influence = field(default_factory=Influence)
+    unseen: list[str] = field(default_factory=list)
 
     @property
     def errors(self) -> list[Problem]:
@@ -47,12 +50,14 @@ class Report:
 
     @property
     def summary(self) -> str:
-        """One line that counts the problems and the checks."""
+        """One line that counts the problems and the checks, and says if agents are not alike."""
         counts = {"error": len(self.errors), "warning": len(self.warnings)}
         found = ", ".join(f"{n} {word}{'' if n == 1 else 's'}" for word, n in counts.items())
         if self.proved:
             found += ", shapes proved"
-        return f"{self.target}: {found}; checks run: {len(self.ran)}, not run: {len(self.skipped)}"
+        line = f"{self.target}: {found}; checks run: {len(self.ran)}, not run: {len(self.skipped)}"
+        is_unlike = "alike" in self.facts and self.facts["alike"].holds is False
+        return f"{line}; the agents are not alike" if is_unlike else line
 
     def raise_errors(self, strict: bool = False) -> Report:
         """Turn the report into a test.
@@ -78,17 +83,24 @@ class Report:
         """
         return asdict(self)
 
-    def _fact_lines(self) -> list[str]:
-        return [f"{name}: {fact}" for name, fact in self.facts.items() if fact.holds is not None]
+    def _notes(self) -> list[str]:
+        """The facts, the line that would promise those that hold, and what was never seen."""
+        lines = [f"fact {name}: {x}" for name, x in self.facts.items() if x.holds is not None]
+        held = [name for name, fact in self.facts.items() if fact.holds]
+        # A fact of the whole env covers its groups, except that rewards may cancel across them.
+        implied = [x for x in held if ":" in x and x.partition(":")[0] in set(held) - {"zero_sum"}]
+        if promises := [name for name in held if name not in implied]:
+            lines.append(
+                f"to keep what holds: promises = {json.dumps(promises, ensure_ascii=False)}"
+            )
+        return [*lines, *(f"never seen: {line}" for line in self.unseen)]
 
     def __repr__(self) -> str:
         found = [f"{p.severity} [{p.code}] {p}" for p in self.problems]
         unrun = [f"not run: {name}: {reason}" for name, reason in self.skipped.items()]
-        return "\n".join(
-            [*found, *(f"fact {line}" for line in self._fact_lines()), *unrun, self.summary]
-        )
+        return "\n".join([*found, *self._notes(), *unrun, self.summary])
 
     def _repr_html_(self) -> str:
         problems = [problem._repr_html_() for problem in self.problems]
-        text = report_html(self.summary, problems, self.ran, self.skipped, self._fact_lines())
+        text = report_html(self.summary, problems, self.ran, self.skipped, self._notes())
         return text + (self.influence._repr_html_() if self.influence else "")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from marlspec.checks.evidence import Twins, require_repeats
 from marlspec.checks.findings import Finding, NotRun
-from marlspec.checks.leaks import leaks
+from marlspec.checks.leaks import INCOMPLETE, LEAK, leaks
 from marlspec.checks.plays.actions import ALL, FIRST, IDLE, RANDOM, REST, Actions, Rows
 from marlspec.checks.plays.play import Play, Reset, Seed, Steps, episode, interrupted
 from marlspec.checks.plays.tester import EnvTester
@@ -14,21 +14,11 @@ from marlspec.checks.runner import EVERY_DEPTH, Check, Skip
 from marlspec.problems import Problem
 
 SHORT = 10  # steps after the reset, for the experiments that need not reach the end
-_LEAK = Problem(
-    "episode_leak",
-    "after a reset it depends on the last episode, in {row}",
-    hint="restore all state in the reset; for a curriculum, ignore this code",
-)
 _STALE = Problem(
     "episode_leak",
     "after a reset it depends on an earlier reset, in {row}",
     hint="draw it again in the reset, unless it is meant to last across episodes",
     severity="warning",
-)
-_INCOMPLETE = Problem(
-    "reset_incomplete",
-    "after a reset it depends on the episode that it cut short, in {row}",
-    hint="write to every row of the mask; x[mask].copy_() writes to a temporary copy",
 )
 
 
@@ -36,7 +26,7 @@ def check_resets(tester: EnvTester) -> Iterator[Finding]:
     if tester.env.carries_state:
         raise Skip("the env defines restart(), which may keep values across episodes")
     require_repeats(tester)
-    yield from leaks(tester, _LEAK, _after_an_episode(tester))
+    yield from leaks(tester, LEAK, _after_an_episode(tester))
     if tester.has_error("episode_leak"):
         yield from tester.hidden_by("episode_leak")
         return
@@ -50,7 +40,7 @@ def check_resets(tester: EnvTester) -> Iterator[Finding]:
         yield NotRun("of some envs", "the envs must be independent first")
     else:
         salt = 2 if len(tester.report.problems) == known else 0
-        yield from leaks(tester, _INCOMPLETE, _after_some_steps(tester, salt))
+        yield from leaks(tester, INCOMPLETE, _after_some_steps(tester, salt))
 
 
 def _second_episode(tester: EnvTester, rows: Rows | None, then: Actions, steps: int) -> Play:

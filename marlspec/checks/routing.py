@@ -1,16 +1,18 @@
 """Each agent's action should reach that agent, and each output should be that agent's own.
 
 The evidence is a study: random play in many envs, and the same again with one action of one agent
-changed in each. `agents/routes.py` reads whose outputs then change.
+changed in each. `agents/routes.py` reads whose outputs then change, and `agents/misroutes.py` judges that.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from marlspec.checks.agents.routes import PEAK_HITS, routing_problems
+from marlspec.checks.agents.likeness import usual_likeness
+from marlspec.checks.agents.misroutes import count_routes, routing_problems
 from marlspec.checks.agents.sizing import keywords, many_agents
 from marlspec.checks.agents.trials import Study, crowded_study, usual_study
+from marlspec.checks.chance import is_beyond_chance
 from marlspec.checks.findings import Finding, NotRun
 from marlspec.checks.influence import Influence, Reach
 from marlspec.checks.plays.tester import EnvTester, has_groups
@@ -38,7 +40,7 @@ def check_routing(tester: EnvTester) -> Iterator[Finding]:
         raise Skip(f"{dotted(ignored[0])} cannot be judged: {reason}")
     yield from (NotRun(f"of {dotted(key)}", reason) for key in ignored)
     for study, group in judged:
-        if problem := next(_problems(study, group, ignored), None):
+        if problem := next(_problems(tester, study, group, ignored), None):
             yield tester.found_at(study.sample.sizes, problem)
             yield from tester.hidden_by(problem.code)
             return
@@ -63,14 +65,27 @@ def _why_unjudged(tester: EnvTester, study: Study) -> str:
 
 
 def _judged_groups(study: Study) -> list[str]:
-    enough = (t for t in study.trials if t.count >= LEAST_AGENTS and t.tried.median() >= PEAK_HITS)
+    """Those with so many trials that an action which always went to a neighbour would show."""
+    looks = count_routes(study)
+    enough = (
+        t
+        for t in study.trials
+        if t.count >= LEAST_AGENTS
+        and is_beyond_chance(
+            t.tried.sum(), t.tried.sum(), 1 / (t.count - 1), looks * t.count**t.count
+        )
+    )
     return list(dict.fromkeys(trials.action.group or "" for trials in enough))
 
 
-def _problems(study: Study, group: str, ignored: list[Key]) -> Iterator[Problem]:
+def _problems(tester: EnvTester, study: Study, group: str, ignored: list[Key]) -> Iterator[Problem]:
     """An ignored action's trials may clear an output, but to accuse one would be an echo."""
-    for problem in routing_problems(study, group):
-        if not ignored or problem in routing_problems(study.without(ignored), group):
+
+    def is_alike() -> bool:
+        return usual_likeness(tester)[group].holds is True
+
+    for problem in routing_problems(study, group, is_alike):
+        if not ignored or problem in routing_problems(study.without(ignored), group, is_alike):
             yield problem
 
 
@@ -78,7 +93,7 @@ def _reaches(study: Study) -> Iterator[Reach]:
     for trials in study.trials:
         for leaf in study.sample.outputs:
             if leaf.kind != "flag" and (delay := trials.delay(leaf.key)) is not None:
-                changes = trials.changes[leaf.key][:, delay].mean(-1)  # [trial, receiver]
+                changes = trials.shares[leaf.key][:, delay].mean(-1)  # [trial, receiver]
                 totals = trials.tally(changes)  # [actor, receiver]
                 counts = trials.tally(trials.watched[:, delay]).tolist()
                 shares = [

@@ -15,6 +15,7 @@ from marlspec.checks.agents.sizing import (
     require_distinct,
     with_envs,
 )
+from marlspec.checks.chance import is_beyond_chance, is_regular
 from marlspec.checks.findings import Finding
 from marlspec.checks.plays.play import Reset, Seed, Sizes, Steps
 from marlspec.checks.plays.record import Attention
@@ -86,19 +87,28 @@ def _of_first(table: Tensor) -> Tensor:
         low = table.masked_fill(~shown, torch.inf).amin(2)  # [row, agent, feature]
         several = shown.sum(2) > 1
         is_constant = ((high == low) | ~several).flatten(0, 1).all(0)
-        verdicts.append(is_constant & ((high.amax(1) > low.amin(1)) & several.any(1)).sum(0).ge(10))
+        varies = ((high.amax(1) > low.amin(1)) & several.any(1)).sum(
+            0
+        )  # [feature], in how many rows
+        verdicts.append(is_constant & is_regular(varies, len(table)))
     return verdicts[0] | verdicts[1]
 
 
 def _wrong_lookups(source: Key, table: Tensor, seen: dict[Key, Tensor]) -> Iterator[Problem]:
     """An output that is always an entry of the table should come from the agent's own row."""
     for key, value in seen.items():  # [row, agent, feature]
-        if value.shape[-1] == table.shape[-1] > 1 and (shown := value.any(-1)).sum() >= 30:
+        if value.shape[-1] == table.shape[-1] > 1:
+            shown = value.any(-1)
             in_row, in_column = (
-                (t == value.unsqueeze(2)).all(-1).any(-1)[shown].float().mean()
+                (t == value.unsqueeze(2)).all(-1).any(-1)[shown]
                 for t in (table, table.transpose(1, 2))
             )
-            if in_column > 0.99 and in_row < 0.5:
+            is_always = not is_regular((~in_column).sum(), len(in_column))
+            if (
+                is_always
+                and is_beyond_chance((~in_row).sum(), len(in_row), 0.5, len(seen))
+                and in_column.any()
+            ):
                 message = f"it is another agent's view of this one, from {dotted(source)}"
                 hint = "index the table as [own, other], not [other, own]"
                 yield Problem("pair_transposed", message, key, hint, "warning")

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from marlspec._compat.tracing import storage_id
 from marlspec._objects import Path
-from marlspec.checks.agents.flow import OUTSIDE_TORCH, Flow, taped_flow
+from marlspec.checks.agents.flow import Flow, is_in_torch, taped_flow
 from marlspec.checks.agents.sample import Sample
 from marlspec.checks.agents.trials import Study, usual_study
+from marlspec.checks.chance import far_outnumbers, is_beyond_chance
 from marlspec.checks.findings import Finding
 from marlspec.checks.plays.state import name_in
 from marlspec.checks.plays.tester import EnvTester
@@ -24,13 +25,8 @@ from marlspec.checks.tape.tape import Op, Value, ancestors, copies_behind
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Problem
 
-ENOUGH = 12
-_QUEUES = ("cat", "stack", "roll")
-
 
 def check_timing(tester: EnvTester) -> Iterator[Finding]:
-    if tester.env.library:
-        raise Skip(OUTSIDE_TORCH)
     study = usual_study(tester)
     if len(study.sample.ended) < 2:
         raise Skip("it takes plays of two steps or more; raise steps=")
@@ -47,8 +43,12 @@ def check_timing(tester: EnvTester) -> Iterator[Finding]:
             yield tester.found_at(study.sample.sizes, problem)
 
 
-def _far_fewer(early: Tensor, late: Tensor) -> Tensor:
-    return (late >= ENOUGH) & (early <= 0.15 * late)
+def _is_late(early: Tensor, late: Tensor) -> Tensor:
+    return far_outnumbers(late, early) | ((early == 0) & is_beyond_chance(late, late, 0.5))
+
+
+def _is_prompt(early: Tensor, late: Tensor) -> Tensor:
+    return is_beyond_chance(early, early, 0.5) & ~is_beyond_chance(late, early + late, 2 / 3)
 
 
 def _starts_late(sample: Sample, leaf: Leaf) -> bool:
@@ -57,7 +57,7 @@ def _starts_late(sample: Sample, leaf: Leaf) -> bool:
         return False
     changed = sample.by_agent(leaf, sample.before[leaf.key][:2] != sample.after[leaf.key][:2])
     first, second = changed[:, ~sample.ended[0]].sum((1, 2))  # [value], over the rows and agents
-    return bool(_far_fewer(first, second).any())
+    return bool(_is_late(first, second).any())
 
 
 def _answers_late(study: Study, leaf: Leaf) -> bool:
@@ -67,9 +67,9 @@ def _answers_late(study: Study, leaf: Leaf) -> bool:
         # [lag, value]: the trials in which it changed for any agent, at once and a step later
         counts = {k: v[trials.watched[:, 1], :2].any(2).sum(0) for k, v in trials.hits.items()}
         early = early + counts[leaf.key][0]
-        if any((now >= (0.5 * then).clamp(min=ENOUGH)).any() for now, then in counts.values()):
+        if any(_is_prompt(now, then).any() for now, then in counts.values()):
             late = late + counts[leaf.key][1]
-    return bool(_far_fewer(early, late).any())
+    return bool(_is_late(early, late).any())
 
 
 def _read_too_soon(flow: Flow, leaf: Leaf) -> tuple[Path, Op] | None:
@@ -92,9 +92,19 @@ def _read_too_soon(flow: Flow, leaf: Leaf) -> tuple[Path, Op] | None:
 
 def _evolves(flow: Flow, path: Path, new: Value) -> bool:
     """Whether a tensor is updated from its own past, unlike a buffer that delays by design."""
-    is_queue = any(op.name in _QUEUES for op in copies_behind(new))
     memory = storage_id(flow.old[path])
-    return not is_queue and any(given.memory == memory for _, given in flow.reads(new))
+    is_fed_back = any(given.memory == memory for _, given in flow.reads(new))
+    return is_fed_back and not _is_shifted(flow.old_values[path], new.data)
 
 
-CHECK = Check("timing", check_timing)
+def _is_shifted(old: Tensor, new: Tensor) -> bool:
+    """Whether values only move along some axis, to make room for others."""
+    for axis, size in enumerate(old.shape if old.shape == new.shape else ()):
+        for by in range(1, size // 2 + 1):
+            for a, b in ((old, new), (new, old)):
+                if torch.equal(a.narrow(axis, by, size - by), b.narrow(axis, 0, size - by)):
+                    return True
+    return False
+
+
+CHECK = Check("timing", check_timing, applies=is_in_torch)

@@ -639,3 +639,4 @@ CASES: list[Case] = [
 
 # The correct envs in which no agent's index matters. Gusty and Respawning draw noise as they step.
 ALIKE = {"base", "team_reward", "gusty", "delayed_move", "respawning", "death_penalty"}
+ALIKE |= {"others_only", "gifts_by_index", "sorted_neighbours"}

@@ -10,6 +10,7 @@ from marlspec._objects import Path
 from marlspec.checks.agents.sample import require_sound
 from marlspec.checks.agents.sizing import distinct_agents, with_envs
 from marlspec.checks.plays.actions import RANDOM
+from marlspec.checks.plays.play import Sizes
 from marlspec.checks.plays.player import Player
 from marlspec.checks.plays.record import Attention, Frame, last_calls
 from marlspec.checks.plays.state import State, copied, state_of
@@ -30,13 +31,14 @@ class Flow:
 
     Attributes:
         seen: The frame that it acted on, and `last` its own.
-        old: The state before it, and `new` the part that it changed.
+        old: The state before it, `old_values` a copy of that, and `new` the part that it changed.
     """
 
     player: Player
     seen: Frame
     last: Frame
     old: State
+    old_values: State
     new: dict[Path, Value]
 
     @property
@@ -61,6 +63,10 @@ class Flow:
         return [key for key, action in self.player.acted.items() if storage_id(action) in memory]
 
 
+def is_in_torch(tester: EnvTester) -> bool:
+    return tester.traits is None or not tester.env.library
+
+
 def taped_flow(tester: EnvTester) -> Flow:
     require_sound(tester)
     if tester.env.library:
@@ -70,13 +76,18 @@ def taped_flow(tester: EnvTester) -> Flow:
 
 def _taped_flow(tester: EnvTester, is_thorough: bool) -> Flow:
     # A taped step takes about fifteen times as long, so a slow env has only its last taped.
-    attention = Attention(tape=last_calls(CALLS, CALLS if is_thorough else 1))
     for sizes in dict.fromkeys((with_envs(tester, distinct_agents(tester), 31), tester.sizes)):
-        with tester.player(sizes, attention) as player:
-            flow = _played(player)
-            if not flow.tape.full:
-                return flow
+        if flow := flow_at(tester, sizes, CALLS if is_thorough else 1):
+            return flow
     raise Skip("a step is too large to be recorded")
+
+
+def flow_at(tester: EnvTester, sizes: Sizes, taped: int) -> Flow | None:
+    """With so many of its calls taped; None if the env fails, or the tape fills up."""
+    with tester.player(sizes, Attention(tape=last_calls(CALLS, taped))) as player:
+        flow = _played(player)
+        return None if flow.tape.full else flow
+    return None
 
 
 def _played(player: Player) -> Flow:
@@ -95,4 +106,4 @@ def _played(player: Player) -> Flow:
         for path, tensor in state_of(base_of(player.env)).items()
         if path in values and not same(tensor, values[path], EXACT)
     }
-    return Flow(player, frame, last, old, new)
+    return Flow(player, frame, last, old, values, new)

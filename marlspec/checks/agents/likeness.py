@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 import torch
@@ -16,7 +17,7 @@ from marlspec.checks.agents.seat_lines import Evidence, line_behind
 from marlspec.checks.agents.seats import Guess, Question
 from marlspec.checks.agents.sizing import few_distinct_agents, many_agents, with_envs
 from marlspec.checks.agents.survey import holdings_of
-from marlspec.checks.agents.symmetry import RAW, Departure, Round, Symmetry
+from marlspec.checks.agents.symmetry import RAW, Departure, Lengths, Symmetry
 from marlspec.checks.agents.unplaced import odd_start
 from marlspec.checks.facts import MEANINGS, Fact
 from marlspec.checks.plays.draws import shift_generators
@@ -25,6 +26,7 @@ from marlspec.checks.plays.player import Player
 from marlspec.checks.plays.state import name_in
 from marlspec.checks.plays.tester import QUICK, EnvTester
 from marlspec.checks.runner import Skip, if_time
+from marlspec.validation.foreign import EnvSpecs
 from marlspec.validation.tolerance import REORDERING, unequal
 
 ENVS = 61
@@ -48,25 +50,28 @@ def _usual_likeness(tester: EnvTester, is_thorough: bool) -> dict[str, Fact]:
     # Names sort differently as text with over ten agents, but so many take time.
     can_crowd = is_thorough and is_batched and tester.pace < QUICK
     agents = many_agents(tester) if can_crowd else few_distinct_agents(tester)
-    steps = min(tester.length, STEPS if is_thorough else STEPS // 2)
     for counts in dict.fromkeys((agents, tester.sizes)):
-        sizes = with_envs(tester, counts, ENVS)
-        if facts := likeness(tester, sizes, dict.fromkeys(range(_rounds(tester, sizes, steps)), steps)):
+        if facts := likeness(tester, with_envs(tester, counts, ENVS), partial(_lengths, tester)):
             return facts
     raise Skip("the env failed in a larger batch")
 
 
-def _rounds(tester: EnvTester, sizes: Sizes, steps: int) -> int:
-    width = tester.specs_at_sizes.batch_size.numel()
-    width = max([width, *(n for k, n in sizes.items() if tester.sizes.get(k) == width > 1)])
-    is_few = any(2 < n <= 4 for n in tester.specs_at_sizes.groups.values())
-    wanted = (ROW_STEPS if tester.is_thorough else ROW_STEPS // 3) // (width * steps)
-    affordable = tester.affordable_steps // (4 * steps)  # a twin, at more agents than usual
-    return 1 if tester.is_small else max(min(wanted, affordable), 1 + is_few)
+def _lengths(tester: EnvTester, specs: EnvSpecs) -> dict[int, int]:
+    steps = min(tester.length, STEPS if tester.is_thorough else STEPS // 2)
+    wanted = (ROW_STEPS if tester.is_thorough else ROW_STEPS // 3) // (
+        specs.batch_size.numel() * steps
+    )
+    affordable = tester.affordable_steps // (4 * steps)  # with a twin, and more agents than usual
+    least = 2 if {3, 4}.intersection(specs.groups.values()) else 1  # for both kinds of order
+    return dict.fromkeys(
+        range(least if tester.is_small else max(min(wanted, affordable), least)), steps
+    )
 
 
-def likeness(tester: EnvTester, sizes: Sizes, lengths: dict[int, int]) -> dict[str, Fact]:
-    """From a round for each salt, of up to so many steps. It is empty if the env fails in them."""
+def likeness(
+    tester: EnvTester, sizes: Sizes, lengths: Lengths, ends_in_event: bool = False
+) -> dict[str, Fact]:
+    """The fact of each group, from rounds of these lengths; none if the env fails in them."""
     usual, envs = tester.factory.sizes, tester.specs_at_sizes.batch_size
     unasked = {name: tester.specs.groups[name] for name in tester.factory.resizable}
     others = {
@@ -74,7 +79,7 @@ def likeness(tester: EnvTester, sizes: Sizes, lengths: dict[int, int]) -> dict[s
         for name, size in (usual | unasked).items()
         if tester.sizes.get(name) not in (*envs, tuple(envs))
     }
-    with closing(Symmetry(tester, sizes)) as symmetry:
+    with closing(Symmetry(tester, sizes, ends_in_event)) as symmetry:
         symmetry.record(lengths, sizes.but(others))
         if symmetry.has_failed:
             return {}
@@ -88,23 +93,22 @@ def _plainly_alike(symmetry: Symmetry, groups: list[str]) -> list[str]:
     """Many groups are renumbered in one twin, and split in halves only if it departs."""
     if len(groups) < 2:
         return []
-    if not _departures(symmetry, groups, Guess(), symmetry.rounds):
+    if not _departures(symmetry, groups, Guess()):
         return [] if odd_start(symmetry, groups, Guess()) else groups
     half = len(groups) // 2
     return _plainly_alike(symmetry, groups[:half]) + _plainly_alike(symmetry, groups[half:])
 
 
-def _departures(
-    symmetry: Symmetry, groups: Sequence[str], guess: Guess, rounds: Sequence[Round]
-) -> list[Departure]:
+def _departures(symmetry: Symmetry, groups: Sequence[str], guess: Guess) -> list[Departure]:
     """It takes two envs, since rounding may tip a threshold in one, unless nothing was rounded."""
     found: list[Departure] = []
-    for round_ in rounds:
+    for round_ in symmetry.rounds:
         orders = {name: symmetry.order(name, round_) for name in groups}
         found += symmetry.departures(round_, orders, guess)
         if sum(x.rows for x in found) >= 2:
             return found
-    return found if symmetry.is_exact or len(rounds) < len(symmetry.rounds) else []
+    is_event = symmetry.ends_in_event and any(x.step == len(x.round.steps) - 1 for x in found)
+    return found if symmetry.is_exact or is_event else []
 
 
 def _fact(symmetry: Symmetry, group: str) -> Fact:
@@ -120,7 +124,9 @@ def _fact(symmetry: Symmetry, group: str) -> Fact:
         return _Case(symmetry, group, guess, found[0]).fact()
     if (odd := odd_start(symmetry, [group], guess)) is None:
         return ALIKE
-    evidence = Evidence(symmetry, group, guess, Departure(symmetry.rounds[0], 0), odd.agent, odd.name)
+    evidence = Evidence(
+        symmetry, group, guess, Departure(symmetry.rounds[0], 0), odd.agent, odd.name
+    )
     return Fact(False, odd.message, (group,), if_time(line_behind, evidence))
 
 
@@ -131,7 +137,7 @@ def _best_guess(symmetry: Symmetry, group: str) -> tuple[Guess, list[Departure]]
         return (found[-1].step, -found[-1].values) if found else (torch.inf, 0)
 
     guess, tried, played = Guess(), list[object](), []
-    while found := _departures(symmetry, [group], guess, symmetry.rounds):
+    while found := _departures(symmetry, [group], guess):
         played.append((guess, found))
         first, round_ = guess, found[0].round
         best = merit([x for x in found if x.round is round_])
@@ -186,7 +192,9 @@ class _Case:
         if leaf.group == self.group and is_per_agent(leaf):
             seat = next((i for i in self._seats() if self.order[i] != i), None)
             if seat is not None:
-                message = f"agent {int(self.order[seat])} gets another {leaf.kind.replace('_', ' ')}"
+                message = (
+                    f"agent {int(self.order[seat])} gets another {leaf.kind.replace('_', ' ')}"
+                )
                 message += f" when it is numbered {seat}"
         message += f", at step {found.step + 1}"
         agent, rule = if_time(self._odd_agent), if_time(self._rule)

@@ -35,6 +35,8 @@ class Output:
         """What was expected and what came, for each agent in the form in which they agree best."""
         forms = self.forms(usual, got, changes)
         expected, seen = next(forms)
+        if torch.equal(expected, seen):
+            return expected, seen
         fewest = unequal(expected, seen, slack).sum(-1, keepdim=True)
         while fewest.any() and (form := next(forms, None)):
             wrong = unequal(*form, slack).sum(-1, keepdim=True)
@@ -51,16 +53,16 @@ class Output:
             if new.group.name == leaf.group and is_per_agent(leaf):
                 usual = usual.index_select(leaf.lead - 1, new.order)
                 is_constant = is_constant & is_constant[new.order]
-        moved, got = self.flat(usual), self.flat(got)
-        yield moved, got
-        if leaf.kind in ("reward", "flag"):
-            return
         listed = usual
-        for new in changes:
+        for new in changes if leaf.kind not in ("reward", "flag") else ():
             for axis in self._axes_of(new.group):
                 listed = listed.index_select(axis, new.order)
+        moved, got = self.flat(usual), self.flat(got)
+        yield self.flat(listed), got
+        if leaf.kind in ("reward", "flag"):
+            return
         if listed is not usual:
-            yield self.flat(listed), got
+            yield moved, got
         if leaf.dtype is not torch.bool and len(changes) == 1:
             # Among many zeros and ones, an exchange of the two is no sign of agents' numbers.
             for first in (0, 1) if changes[0].group.count > 2 or got.shape[-1] == 1 else (1,):

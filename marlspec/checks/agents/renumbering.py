@@ -72,7 +72,9 @@ class Renumbering:
         for axis in range(leaf.lead, value.ndim - leaf.one_hot):
             size, other = value.shape[axis], resized.shape[axis]
             question = Question(OF_ACTIONS, (group.name, leaf.key, axis))
-            if (seats := self.guess.choose(question, group.seatings(size, other, False))) is not None:
+            if (
+                seats := self.guess.choose(question, group.seatings(size, other, False))
+            ) is not None:
                 value = value.index_select(axis, sources(seats, size, order))
             if group.is_odd(size, other):
                 self.guess.doubts.append("an action grows with the agents in an unknown way")
@@ -261,7 +263,9 @@ class Renumbering:
             changes += [lambda turn: (turn == 0).to(turn.dtype)] * is_single
         elif high <= count:
             changes += [torch.neg] * (count == 2 and (low, high) == (-1, 1))
-            changes += [partial(renumbered, order=order, first=x) for x in (0, 1) if high < count + x]
+            changes += [
+                partial(renumbered, order=order, first=x) for x in (0, 1) if high < count + x
+            ]
         elif value.ndim > 2 and len(value) <= MAX_PLANES and not self.survey.is_batched(value):
             planes = [i for i, plane in enumerate(value) if plane.max() == count]
             changes += [partial(_in_plane, order=order, plane=i) for i in planes]

@@ -40,7 +40,9 @@ class Evidence:
 
     def change(self, moves: bool = True) -> Renumbering:
         order = self.symmetry.order(self.group, self.found.round)
-        return self.symmetry.changes({self.group: order if moves else order.sort().values}, self.guess)[0]
+        return self.symmetry.changes(
+            {self.group: order if moves else order.sort().values}, self.guess
+        )[0]
 
 
 def line_behind(evidence: Evidence) -> Location | None:
@@ -103,7 +105,9 @@ def _picks(
             player.reset()
         early = picks.of_one_seat({id(x): i for i, x in _members(holdings_of(player), where)})
         around = lambda step: watching(player) if step == found.step else nullcontext()  # noqa: E731
-        with closing(symmetry.replay(player, found.round, [evidence.change(moves)], around)) as steps:  # type: ignore[type-var]
+        with closing(
+            symmetry.replay(player, found.round, [evidence.change(moves)], around)
+        ) as steps:  # type: ignore[type-var]
             list(islice(steps, found.step + 1))
     return early, late, picks.stores
 
@@ -138,7 +142,10 @@ def _first_to_depart(evidence: Evidence) -> Location | None:
 
     def departs(op: Op, i: int, data: Tensor) -> bool:
         twin = usual.marked.get(op.mark)
-        if twin is None or (len(twin.inputs), len(twin.outputs)) != (len(op.inputs), len(op.outputs)):
+        if twin is None or (len(twin.inputs), len(twin.outputs)) != (
+            len(op.inputs),
+            len(op.outputs),
+        ):
             return False
         old = twin.inputs[i].data if i >= 0 else twin.outputs[-1 - i]
         if old.shape != data.shape:

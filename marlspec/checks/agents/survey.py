@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from marlspec._compat.env_base import key_cache
 from marlspec._objects import Path
 from marlspec.checks.plays.factory import layers
 from marlspec.checks.plays.holdings import Holdings, are_equal
@@ -27,10 +28,13 @@ def holdings_of(player: Player) -> Holdings:
     """With the tensordict, in which a stateless env keeps its state."""
     games = games_of(base := base_of(player.env))
     echoes = {id(base.batch), *(id(game.last) for game in games)} if games else set()
+    echoes |= {id(key_cache(layer)) for layer in layers(player.env)}
     carries = [driver_of(x).carry for x in layers(player.env) if isinstance(x, Env)]
     own = {"env": player.own_object} | {f"state {i}": x.state for i, x in enumerate(carries)}
     episodes = {f"episode {i}": carry.episode for i, carry in enumerate(carries)}
-    return Holdings({OWN: own, "wrapped": {"env": player.env}, INPUT: player.data} | episodes, echoes)
+    return Holdings(
+        {OWN: own, "wrapped": {"env": player.env}, INPUT: player.data} | episodes, echoes
+    )
 
 
 class Survey:

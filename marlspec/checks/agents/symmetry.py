@@ -14,9 +14,10 @@ from torch import Tensor
 from marlspec._compat.tracing import Operation, Watching
 from marlspec.checks.agents.matching import Output
 from marlspec.checks.agents.renumbering import OF_DRAWS, Renumbering
-from marlspec.checks.agents.sample import OF_RESETS, has_choice, is_per_agent
+from marlspec.checks.agents.sample import OF_RESETS, is_per_agent
 from marlspec.checks.agents.seats import Group, Guess, Question, renumbered
 from marlspec.checks.agents.survey import Survey, holdings_of
+from marlspec.checks.agents.turns import move_one_at_a_time
 from marlspec.checks.facts import Fact
 from marlspec.checks.plays.actions import Actions, Given
 from marlspec.checks.plays.factory import layers
@@ -29,6 +30,7 @@ from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
 from marlspec.envs.plan import StepPlan
 from marlspec.problems import Key
+from marlspec.validation.foreign import EnvSpecs
 from marlspec.validation.tolerance import REORDERING, unequal
 
 RAW = Attention(keep="raw")
@@ -38,6 +40,7 @@ SURVEYED_ROUNDS = 3  # after their first two steps and their last
 # than DRIFT is followed no further. Once rounding has shown, only a JUMP is a departure.
 DRIFT, JUMP = REORDERING / 10, 30 * REORDERING
 Orders = dict[str, Tensor]  # by group: the agent that was number `order[i]` becomes number `i`
+Lengths = Callable[[EnvSpecs], dict[int, int]]  # the most steps of the round with each salt
 Draws = dict[Location | None, list[Tensor]]  # of one step, by line
 
 
@@ -70,21 +73,25 @@ class Departure:
 
 
 class Symmetry:
-    """Attributes:
-    is_exact: Whether every twin so far that agreed did so to the last bit.
-    takes_turns: Whether no two agents ever had a choice at once.
+    """The rounds of one env at some sizes.
+
+    Attributes:
+        ends_in_event: Whether a round's last step is rare, so that one env's departure counts.
+        is_exact: Whether every twin so far that agreed did so to the last bit.
+        takes_turns: Whether no two agents ever had a choice at once.
     """
 
-    def __init__(self, tester: EnvTester, sizes: Sizes) -> None:
-        self.tester, self.sizes = tester, sizes
+    def __init__(self, tester: EnvTester, sizes: Sizes, ends_in_event: bool) -> None:
+        self.tester, self.sizes, self.ends_in_event = tester, sizes, ends_in_event
         self.rounds: list[Round] = []
         self.is_exact, self.has_failed = True, True
         leaks = (x for x in tester.report.problems if x.code in OF_RESETS)
-        self._is_leaky = tester.env.carries_state or not all(tester.specs.is_info(x.key) for x in leaks)
+        self._is_leaky = tester.env.carries_state or not all(
+            tester.specs.is_info(x.key) for x in leaks
+        )
         self._used: Player | None = None
 
-    def record(self, lengths: dict[int, int], resized: Sizes) -> None:
-        """Play a round for each salt, of up to so many steps."""
+    def record(self, lengths: Lengths, resized: Sizes) -> None:
         with self.player() as player:
             self.width = player.env.batch_size.numel()
             self.specs, self.actions = player.shown, player.specs.actions
@@ -93,7 +100,7 @@ class Symmetry:
             return
         names = {str(name) for group in self.specs.group_map.values() for name in group}
         self.survey, kept = Survey(self.specs.batch_size, names), 0
-        for salt, steps in lengths.items():
+        for salt, steps in lengths(self.specs).items():
             if kept < MAX_KEPT_BYTES and not self._record(salt, steps):
                 return
             kept += sum(x.nbytes for f in self.rounds[-1].steps for x in f.tensors.values())
@@ -108,7 +115,9 @@ class Symmetry:
                 self.survey.note_resized(player)
                 self._resized = player.specs
         self.outputs = list(self._outputs())
-        self.takes_turns = self.tester.env.takes_turns or self._has_one_mover()
+        self.takes_turns = self.tester.env.takes_turns or move_one_at_a_time(
+            self.specs, [frame for round_ in self.rounds for frame in round_.steps]
+        )
         self.has_failed = False
 
     def _record(self, salt: int, steps: int) -> bool:
@@ -121,7 +130,9 @@ class Symmetry:
             for step in range(steps):
                 round_.steps.append(frame := player.step(Actions(salt=salt)))
                 is_over |= frame.ended.flatten()
-                is_last = step == steps - 1 or bool(is_over.any() if self._is_leaky else is_over.all())
+                is_last = step == steps - 1 or bool(
+                    is_over.any() if self._is_leaky else is_over.all()
+                )
                 if len(self.rounds) < SURVEYED_ROUNDS and (step < 2 or is_last):
                     self.survey.note(player, False)
                 if is_last:
@@ -144,15 +155,6 @@ class Symmetry:
                 for frame in frames:
                     is_constant &= (frame.tensors[key].reshape(shape) == first).all(0)
                 yield Output(leaf, self._resized.leaves.get(key, leaf), self.width, is_constant)
-
-    def _has_one_mover(self) -> bool:
-        masks = [x for x in self.outputs if x.leaf.kind == "action_mask" and is_per_agent(x.leaf)]
-        frames = (frame for round_ in self.rounds for frame in round_.steps)
-        movers = (
-            torch.cat([has_choice(x.flat(frame.tensors[x.leaf.key])) for x in masks], 1).sum(1)
-            for frame in frames
-        )
-        return bool(masks) and all(count.max() <= 1 for count in movers)
 
     def group(self, name: str) -> Group:
         return Group.of(name, self.specs, self._resized)
@@ -192,7 +194,9 @@ class Symmetry:
         self._used = None
 
     def changes(self, orders: Orders, guess: Guess) -> list[Renumbering]:
-        return [Renumbering(self.group(x), order, guess, self.survey) for x, order in orders.items()]
+        return [
+            Renumbering(self.group(x), order, guess, self.survey) for x, order in orders.items()
+        ]
 
     def replay(
         self,
@@ -215,9 +219,13 @@ class Symmetry:
             for step, usual in enumerate(round_.steps):
                 actions = dict(usual.acted)
                 for change, leaf in ((c, x) for c in changes for x in self.actions):
-                    actions[leaf.key] = change.action(leaf, actions[leaf.key], resized.get(leaf.key, leaf))
+                    actions[leaf.key] = change.action(
+                        leaf, actions[leaf.key], resized.get(leaf.key, leaf)
+                    )
                 is_redrawn = way and step < len(round_.draws)
-                drawing = _redrawing(round_.draws[step], changes, way) if is_redrawn else nullcontext()
+                drawing = (
+                    _redrawing(round_.draws[step], changes, way) if is_redrawn else nullcontext()
+                )
                 with drawing, around(step):  # the masks that it holds are those of the old seats
                     frame = player.step(Given(values=actions, vetted=not step))
                 yield frame
@@ -239,7 +247,9 @@ class Symmetry:
                 if departs.any():
                     key = _likeliest(wrong)
                     values = sum(int(x.sum()) for x in wrong.values())
-                    found.append(Departure(round_, step, key, wrong[key], int(departs.sum()), values))
+                    found.append(
+                        Departure(round_, step, key, wrong[key], int(departs.sum()), values)
+                    )
                 self.is_exact &= not (rounds & is_open & ~departs).any()
                 is_exact &= ~rounds
                 is_open &= ~(drifts | departs | usual.ended.flatten())
@@ -259,7 +269,9 @@ class Symmetry:
             expected, got = output.closest(usual.tensors[key], frame.tensors[key], changes, DRIFT)
             if not torch.equal(expected, got):
                 jumps = unequal(expected, got, JUMP)
-                wrong[key] = unequal(expected, got, REORDERING).where(is_exact[:, None, None], jumps)
+                wrong[key] = unequal(expected, got, REORDERING).where(
+                    is_exact[:, None, None], jumps
+                )
                 drifts |= unequal(expected, got, DRIFT).flatten(1).any(1)
                 differs |= (expected != got).flatten(1).any(1)
         return wrong, drifts, differs

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from marlspec.checks.agents.sample import Sample, Values, crowded_sample, usual_sample
+from marlspec.checks.chance import far_outnumbers
 from marlspec.checks.plays.actions import Actions
 from marlspec.checks.plays.player import Player
 from marlspec.checks.plays.record import condensed
@@ -27,13 +28,15 @@ CONTROL_EVERY = 12  # such rows are left alone, and show when a shared random st
 class Trials:
     """The changes made to one action. Every tensor starts with a `trial` axis.
 
-    `changes` has, for each output, how far each value moved as a share of the most that it did
-    for any agent: `[trial, lag, agent, value]`. `watched` marks the lags that could be compared.
+    Each was made at a `step` and in a `row` of the sample. `changes` has, for each output, how far
+    each value moved: `[trial, lag, agent, value]`. `watched` marks the lags that were compared.
     `living` is of the actor as it acted, and `dead` means that it was not living afterwards either.
     """
 
     action: Leaf
     count: int
+    step: Tensor
+    row: Tensor
     actor: Tensor
     living: Tensor
     dead: Tensor
@@ -43,6 +46,11 @@ class Trials:
     @cached_property
     def hits(self) -> dict[Key, Tensor]:
         return {key: change > 0 for key, change in self.changes.items()}
+
+    @cached_property
+    def shares(self) -> dict[Key, Tensor]:
+        """The changes, each as a share of the most that its value changed for any agent."""
+        return {key: (x / x.amax(2, keepdim=True)).nan_to_num() for key, x in self.changes.items()}
 
     def tally(self, hits: Tensor) -> Tensor:
         """Sum over the trials of each living actor, so that the first axis is the actor."""
@@ -60,9 +68,10 @@ class Trials:
         return torch.stack([hits.flatten(1).any(1) for hits in self.hits.values()]).any(0)
 
     def delay(self, output: Key) -> int | None:
-        """The first lag at which an output answers a fair part of the trials that it ever does."""
+        """The first lag at which an output answers, unless another lag far outnumbers it."""
         counts = self.hits[output][self.living].flatten(2).any(2).sum(0)  # [lag]
-        return int((counts >= 0.3 * counts.max()).nonzero()[0]) if counts.any() else None
+        lags = ((counts > 0) & ~far_outnumbers(counts.max(), counts)).nonzero()
+        return int(lags[0]) if len(lags) else None
 
 
 @dataclass
@@ -98,7 +107,7 @@ def _study(tester: EnvTester, sample: Sample) -> Study:
         was, now = (sample.living(leaf, values)[at] for values in (sample.before, sample.after))
         own = {key: value[rows] for key, value in changes.items()}
         count = sample.count(leaf)
-        trials.append(Trials(leaf, count, actor[rows], was, ~was & ~now, watched[rows], own))
+        trials.append(Trials(leaf, count, *at, was, ~was & ~now, watched[rows], own))
     if watched[:, 0].sum() < 0.2 * (which >= 0).sum():
         if sample.width > 1:
             raise Skip("a change in one env shifts the random numbers of the rest")
@@ -174,7 +183,7 @@ def _replay(
                 return
             watched[own[due], lag[due]] = True
             for key, (old, new) in pairs.items() if due.any() else ():
-                changes[key][own[due], lag[due]] = _relative_change(old[due], new[due])
+                changes[key][own[due], lag[due]] = _change(old[due], new[due])
             is_over = frame.ended.flatten() | sample.ended[step, own] | (lag == LAGS - 1)
             is_open &= ~(due & is_over)
             # Both plays must draw alike, so a row that ends in this one alone is left running.
@@ -189,9 +198,7 @@ def _replay(
     return changes, watched
 
 
-def _relative_change(old: Tensor, new: Tensor) -> Tensor:
-    """Of `[row, agent, value]`, as a share of the most for any agent, and 0 only if none."""
-    differs = unequal(old, new)
-    change = (old.double() - new.double()).abs().nan_to_num(1, 1).where(differs, 0)
-    share = change / change.amax(1, keepdim=True).clamp(min=1e-30)
-    return share.clamp(min=1e-3).where(differs, 0).float()
+def _change(old: Tensor, new: Tensor) -> Tensor:
+    """How far each value moved, and 0 only if it did not."""
+    change = (old.double() - new.double()).abs().nan_to_num(1, 1).clamp(1e-30, 1e30)
+    return change.where(unequal(old, new), 0).float()

@@ -54,9 +54,13 @@ def odd_start(symmetry: Symmetry, groups: Sequence[str], guess: Guess) -> OddSta
 
 def _described(name: str, is_fixed: Tensor) -> OddStart:
     fixed, drawn = (x.nonzero().flatten().tolist() for x in (is_fixed, ~is_fixed))
-    message = f"at every start {name} is the same for agent {fixed[0]}, and drawn for agent {drawn[0]}"
+    message = (
+        f"at every start {name} is the same for agent {fixed[0]}, and drawn for agent {drawn[0]}"
+    )
     agent = next((x[0] for x in (fixed, drawn) if len(x) == 1), None)
-    return OddStart(agent, name, message if agent is None else f"agent {agent} stands apart: {message}")
+    return OddStart(
+        agent, name, message if agent is None else f"agent {agent} stands apart: {message}"
+    )
 
 
 def _by_agent(change: Renumbering) -> Iterator[tuple[Path, Tensor]]:

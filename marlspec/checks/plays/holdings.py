@@ -54,7 +54,9 @@ class Holdings:
             path, value, holder = held = (queue or later).popleft()
             if isinstance(value, PLAIN):
                 self.places[path] = held
-            elif isinstance(value, Tensor | np.ndarray) and (tensor := as_tensor(value)) is not None:
+            elif (
+                isinstance(value, Tensor | np.ndarray) and (tensor := as_tensor(value)) is not None
+            ):
                 self.places[path] = Held(path, tensor, holder)
             elif id(value) in homes and not isinstance(value, tuple):
                 self.places[path] = Held(path, Link(homes[id(value)]), holder)

@@ -20,7 +20,8 @@ from marlspec.checks.plays.factory import EnvFactory, close, layers, pools_rows
 from marlspec.checks.plays.imported import games_of, written_by_user
 from marlspec.checks.plays.monitor import Halt, Monitor
 from marlspec.checks.plays.play import Arrange, Move, Noise, Play, Reset, Seed, Sizes, Steps
-from marlspec.checks.plays.record import Attention, Frame, Record, condensed
+from marlspec.checks.plays.record import BRIEF, Attention, Frame, Record, condensed
+from marlspec.checks.plays.sightings import Sightings
 from marlspec.checks.plays.state import attributes_of, is_dense
 from marlspec.checks.runner import Clock, Skip
 from marlspec.envs.env import legal_action
@@ -51,10 +52,16 @@ class Player:
     data: TensorDictBase
 
     def __init__(
-        self, factory: EnvFactory, sizes: Sizes, seed: int, attention: Attention, clock: Clock
+        self,
+        factory: EnvFactory,
+        sizes: Sizes,
+        seed: int,
+        attention: Attention,
+        clock: Clock,
+        sightings: Sightings,
     ) -> None:
         self.factory, self.sizes, self.attention, self.clock = factory, sizes, attention, clock
-        self.monitor = Monitor(attention)
+        self.monitor, self.sightings = Monitor(attention), sightings
         self.acted: dict[Key, Tensor] = {}
         self.is_built = False
         self.rewind(seed)
@@ -253,12 +260,13 @@ class Player:
         if not self.attention.outputs:
             with self._guarded():
                 self._require_sizes(shown, frame.is_reset)
+        self.sightings.note(self.specs, values, frame.is_reset)
         for key in self._done_keys:
             frame.ended |= values[key].reshape(*frame.ended.shape, -1).any(-1).cpu().bool()
         keep = "flags" if self._in_past else self.attention.keep
         for key, leaf in self.shown.leaves.items():
             value = shown.get(key)
-            if not is_dense(value) or (keep == "flags" and leaf.kind not in ("flag", "reward")):
+            if not is_dense(value) or (keep == "flags" and leaf.kind not in BRIEF):
                 continue
             value = value.detach()
             # Masks stay as they are, since other actions are drawn from them.

@@ -20,6 +20,7 @@ from marlspec.validation.foreign import EnvSpecs
 
 WIDE = 256  # values for one agent; a vector of features has fewer, and a picture more
 SUMS = 64  # enough to tell which part of a picture has changed
+BRIEF = ("flag", "reward", "action_mask")  # the kinds of output that every frame holds
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Attention:
 
     Attributes:
         outputs: Whether raw outputs are validated, and watched for being overwritten.
-        keep: The outputs that a frame holds: its "flags" and rewards, all with the wide ones
-            "condensed", or all "raw".
+        keep: The outputs that a frame holds: its "flags" with rewards and masks, all with the wide
+            ones "condensed", or all "raw".
         draws: Whether frames list the random numbers that their call used.
         state: Whether the frame of a reset holds the env's attributes before and after it.
         tape: The numbers of the calls whose operations are taped. The run ends after the last.

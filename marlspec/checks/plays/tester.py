@@ -21,6 +21,7 @@ from marlspec.checks.plays.locating import located
 from marlspec.checks.plays.play import STAGGERED, Move, Play, Sizes, episode
 from marlspec.checks.plays.player import Player, samples_itself
 from marlspec.checks.plays.record import USUAL, VALIDATING, Attention, Frame, Record
+from marlspec.checks.plays.sightings import Sightings
 from marlspec.checks.runner import Depth, Skip, Tester, if_time
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
@@ -121,7 +122,7 @@ class EnvTester(Tester):
             factory.game_validation = "shapes"
         self.traits: Traits | None = None
         self.episodes: list[Episode] = []
-        self.sizes = factory.sizes
+        self.sizes, self.sightings = factory.sizes, Sightings()
         self._records: dict[tuple[Play, Attention, bool], Record] = {}
         self._used: Player | None = None
 
@@ -235,7 +236,7 @@ class EnvTester(Tester):
     def player(self, sizes: Sizes, attention: Attention = USUAL, seed: int | None = None) -> Player:
         """A fresh env, for an experiment that steps in between the moves."""
         seed = self.options.seed if seed is None else seed
-        return Player(self.factory, sizes, seed, attention, self.clock)
+        return Player(self.factory, sizes, seed, attention, self.clock, self.sightings)
 
     def run(self, play: Play, attention: Attention = USUAL) -> Record:
         """A record from a fresh env, with any faults. It is not kept."""

@@ -63,7 +63,10 @@ class Lookups:
         def watch_new(frame: FrameType, event: str, result: Any) -> None:
             code = frame.f_code
             if event == "return" and code.co_name == "__init__" and code.co_argcount:
-                if type(made := frame.f_locals.get(code.co_varnames[0])).__qualname__ in self._classes:
+                if (
+                    type(made := frame.f_locals.get(code.co_varnames[0])).__qualname__
+                    in self._classes
+                ):
                     self.watch(made)
 
         self._noted = noted = Noted()

@@ -15,6 +15,7 @@ from marlspec.checks.tape.lines import Location, current_line
 MAX_BYTES = 2**28
 # These read their first argument's shape or type only.
 _BLIND = ("_like", "new_zeros", "new_ones", "new_full", "new_empty", "fill_", "zero_")
+_OPTIONS = ("dim", "dims", "keepdim", "size")
 _COPIES = ("clone", "_to_copy", "copy_", "detach", "alias", "view", "_unsafe_view")
 
 
@@ -98,7 +99,7 @@ class Tape:
         earlier = self.value(written[0]).source if written else None
         if written:
             earlier = self._wrote.get(storage_id(written[0]), earlier)
-        options = {k: v for k, v in operation.arguments.items() if k in ("dim", "keepdim", "size")}
+        options = {k: v for k, v in operation.arguments.items() if k in _OPTIONS}
         mark = (*place, self._seen[place])
         if name.endswith(_BLIND):
             inputs = inputs[1:]

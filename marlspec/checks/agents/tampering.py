@@ -1,0 +1,31 @@
+"""Short plays in which some of torch's operations give another result than they would."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from marlspec._compat.tracing import Operation, Watching
+from marlspec.checks.plays.actions import RANDOM
+from marlspec.checks.plays.player import Player
+from marlspec.checks.plays.record import Attention, Frame
+
+WITH_DRAWS = Attention(draws=True)
+
+
+def tampered(
+    player: Player, handle: Callable[[Operation], Any] | None, steps: int, after: int = 1
+) -> list[Frame]:
+    """The frames of so many steps under `handle`, and of some `after`, until an env ends."""
+    player.seed()
+    player.reset()
+    frames: list[Frame] = []
+    while len(frames) < steps + after and not (frames and frames[-1].ended.any()):
+        with Watching(handle) if handle and len(frames) < steps else nullcontext():
+            frames.append(player.step(RANDOM))
+    return frames
+
+
+def drew_alike(first: list[Frame], second: list[Frame]) -> bool:
+    return all(a.draws == b.draws for a, b in zip(first, second))
