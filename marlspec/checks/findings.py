@@ -40,6 +40,7 @@ _OF_SHAPES = (*SHAPES, "envs_mixed", "reset_disturbs_others", "reset_incomplete"
 # A code, and those that explain it whatever their key.
 _CAUSES = {
     "done_after_reset": ("done_after_reset",),  # the other flags follow from the first
+    "agent_left_out": ("lost_update",),  # the same agents' updates are the ones to be lost
     "envs_identical": ("seed_ignored", "envs_mixed", "episodes_repeat"),
 }
 # Several of these may have one key, or none.

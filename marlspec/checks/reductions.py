@@ -17,7 +17,7 @@ from torch import Tensor
 from marlspec._compat.tracing import Operation
 from marlspec.checks.agents.flow import Flow, taped_flow
 from marlspec.checks.agents.sizing import ENV_COUNTS, keywords
-from marlspec.checks.agents.tampering import WITH_DRAWS, drew_alike, tampered
+from marlspec.checks.agents.tampering import drew_alike, tampered
 from marlspec.checks.evidence import Difference, first_difference
 from marlspec.checks.findings import Finding, NotRun
 from marlspec.checks.leaks import MIXED
@@ -124,10 +124,10 @@ def _noticed(
     if not attempts:
         return
     usual, due = [], list(attempts)
-    with tester.player(sizes, WITH_DRAWS) as player:
+    with tester.player(sizes) as player:
         usual = tampered(player, None, 1)
     while usual and due:  # an assertion of the env's may end a play, and then a fresh one goes on
-        with tester.player(sizes, WITH_DRAWS) as player:
+        with tester.player(sizes) as player:
             while due:
                 handle = _misleading(attempt := due.pop(0), usual[0].ended.numel())
                 frames = tampered(player, handle, 1)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 
 import torch
 from torch import Tensor
@@ -23,11 +22,12 @@ from marlspec.checks.facts import MEANINGS, Fact
 from marlspec.checks.plays.draws import shift_generators
 from marlspec.checks.plays.play import Sizes
 from marlspec.checks.plays.player import Player
+from marlspec.checks.plays.record import Frame
 from marlspec.checks.plays.state import name_in
 from marlspec.checks.plays.tester import QUICK, EnvTester
 from marlspec.checks.runner import Skip, if_time
 from marlspec.validation.foreign import EnvSpecs
-from marlspec.validation.tolerance import REORDERING, unequal
+from marlspec.validation.tolerance import REORDERING, same, unequal
 
 ENVS = 61
 STEPS = 24  # of a round, when thorough; else half as many
@@ -84,7 +84,11 @@ def likeness(
         if symmetry.has_failed:
             return {}
         groups = [symmetry.group(name) for name in symmetry.specs.groups]
-        told = [x.name for x in groups if x.is_resized and not symmetry.specs.splits]
+        told = [
+            x.name
+            for x in groups
+            if x.is_resized and not (symmetry.specs.splits or tester.env.split_roles)
+        ]
         plain = _plainly_alike(symmetry, told) if len(told) > 2 else []
         return {x.name: ALIKE if x.name in plain else _fact(symmetry, x.name) for x in groups}
 
@@ -115,6 +119,8 @@ def _fact(symmetry: Symmetry, group: str) -> Fact:
     specs = symmetry.specs
     if (group,) in specs.splits:
         return Fact(False, "its agents have different specs", (group,))
+    if group in symmetry.tester.env.split_roles:
+        return Fact(False, "other agents of its role have different spaces", (group,))
     if () in specs.splits:
         return Fact(None, "the envs in the batch have different specs")
     if specs.groups[group] == 1:
@@ -239,22 +245,42 @@ class _Case:
             return self.guess.doubts[0]
         if found.key is None:
             return "the env fails when its agents are renumbered"
-        with symmetry.tester.player(symmetry.sizes, replace(RAW, draws=True)) as player:
-            with closing(symmetry.replay(player, found.round)) as steps:  # type: ignore[type-var]
-                frames = list(islice(steps, found.step + 1))
-                hidden = holdings_of(player).unreadable
-            if hidden:
-                return f"{name_in(hidden[0])} may hold state that cannot be renumbered"
-            usual = found.round.steps[found.step].tensors[found.key]
-            repeats = not unequal(frames[-1].tensors[found.key], usual, REORDERING).any()
-            sources = {source for frame in frames for source, _ in frame.draws}
+        frames, _ = self._again(hiding=False)
         symmetry.close()  # so that the next twin is a fresh env too
-        if player.monitor.faults or not repeats or self._agrees(self.order, self.guess):
+        if not frames or self._agrees(self.order, self.guess):
             return "the env does not repeat a play from its seed, once it has played others"
+        without, hidden = self._again(hiding=True)
+        if not without:
+            return f"{hidden} may hold state that cannot be renumbered"
+        sources = {source for frame in frames for source, _ in frame.draws}
         # torch's earlier draws were matched to the agents, or the twin would have departed then.
         if sources and not self._is_beyond_chance(0 if "other" in sources else found.step):
             return "it draws random numbers that cannot be matched to agents"
         return ""
+
+    def _again(self, hiding: bool) -> tuple[list[Frame], str]:
+        """The usual play on a fresh env, or nothing if it differs; and what could not be read.
+
+        With `hiding`, that is taken away. A window or a font is then not missed.
+        """
+        symmetry, found, frames = self.symmetry, self.found, list[Frame]()
+        names: list[str] = []
+
+        @contextmanager
+        def around(step: int) -> Iterator[None]:
+            with holdings_of(player) as holdings:
+                for path in holdings.unreadable:
+                    names.append(name_in(path))
+                    holdings.put(path, None)
+                yield
+
+        with symmetry.tester.player(symmetry.sizes, replace(RAW, draws=True)) as player:
+            frames = symmetry.frames(player, found, around=around if hiding else None)
+        usual = found.round.steps[found.step].tensors
+        is_same = frames and all(
+            same(x, frames[-1].tensors[key]) for key, x in usual.items() if key == found.key
+        )
+        return frames if is_same else [], " or ".join(list(dict.fromkeys(names))[:3])
 
     def _is_beyond_chance(self, since: int) -> bool:
         """Whether some value lies apart in the twin, whatever numbers are drawn from this step on."""
@@ -268,10 +294,10 @@ class _Case:
             changes, values = symmetry.changes({self.group: self.order}, guess), []
             for salt, own in enumerate(([], changes), 2 * redraw + 1):
                 with symmetry.player() as player:
-                    around = lambda step, p=player, s=salt: _reseeding(p, s if step == since else 0)  # noqa: E731
-                    with closing(symmetry.replay(player, found.round, own, around)) as steps:  # type: ignore[type-var]
-                        *_, frame = islice(steps, found.step + 1)
-                    values.append(frame.tensors[output.leaf.key])
+                    frames = symmetry.frames(
+                        player, found, own, partial(_reseeding, player, salt, since)
+                    )
+                    values.append(frames[-1].tensors[output.leaf.key])
             if len(values) < 2:
                 return False
             pair = output.closest(values[0], values[1], changes, REORDERING)
@@ -284,8 +310,8 @@ class _Case:
 
 
 @contextmanager
-def _reseeding(player: Player, salt: int) -> Iterator[None]:
-    if salt:
+def _reseeding(player: Player, salt: int, since: int, step: int) -> Iterator[None]:
+    if step == since:
         player.seed(1000 + salt)
         for _ in range(salt):
             shift_generators(player.own_object)

@@ -90,7 +90,7 @@ def _is_accounted_for(routes: list[Route], others: list[Route]) -> bool:
 
 def _misrouted_output(routes: list[Route], others: list[Route]) -> Iterator[Problem]:
     for route in routes:
-        if route.moves_state and (route.is_uneven or not _is_accounted_for(routes, others)):
+        if route.is_uneven or (route.moves_state and not _is_accounted_for(routes, others)):
             message = f"an agent's actions show in another agent's row: agent {route.pairs}"
             yield _warning("agents_misrouted", message, route.output.key, _ORDER)
             return
@@ -109,16 +109,25 @@ def _shuffled(routes: list[Route], others: list[Route]) -> Iterator[Problem]:
 
 
 def _one_for_all(sample: Sample, routes: list[Route], others: list[Route]) -> Iterator[Problem]:
-    """An output has a hub, who is none in the observations, as a leader would be."""
+    """One actor, the *hub*, changes an output for all. A leader would in the observations too."""
     leaf = routes[0].output
-    if leaf.kind == "reward" or _is_same_for_all(sample, leaf):
-        for hub in dict.fromkeys(route.hub for route in routes if route.hub is not None):
-            if not any(r.output.kind == "observation" and r.hub == hub for r in others):
+    if leaf.kind != "reward" and not _is_same_for_all(sample, leaf):
+        return
+    for some in [routes, *([route] for route in routes if len(routes) > 1)]:
+        widest, tried = (
+            torch.stack(x).sum(0) for x in zip(*((r.widest, r.trials.tried) for r in some))
+        )
+        hub, chance = int(widest.argmax()), tried / tried.sum()
+        is_ahead = 2 * widest[hub] > widest.topk(3).values.sum()  # of the next two together
+        if is_ahead and is_beyond_chance(widest, widest.sum(), chance, routes[0].looks)[hub]:
+            reaches = (r.trials.tally(r.breadth) for r in others if r.output.kind == "observation")
+            if not any(reach.any() and reach.argmax() == hub for reach in reaches):
                 message = (
                     f"for every agent it follows agent {hub}, who has no such part in other outputs"
                 )
                 hint = "look for a fixed index, or a closure that binds a loop's variable late"
                 yield _warning("agents_collapsed", message, leaf.key, hint)
+                return
 
 
 def _is_same_for_all(sample: Sample, leaf: Leaf) -> bool:

@@ -108,9 +108,10 @@ class Route:
         """Whether a sign is at home for some actors and moved for others, as in no ring."""
         is_home = self._targets[0] == torch.arange(self.count).unsqueeze(1)
         shifts = {(target - actor) % self.count for actor, target in self.moved.items()}
-        return len(shifts) > 1 and bool(
-            self._is_steady(is_home, 1 / self.count)[self._moved_signs[0]]
-        )
+        is_paired = all(self.moved.get(target) == actor for actor, target in self.moved.items())
+        if len(shifts) < 2 or (is_paired and not self.moves_state):  # partners, and one left over
+            return False
+        return bool(self._is_steady(is_home, 1 / self.count)[self._moved_signs].any())
 
     @cached_property
     def moves_state(self) -> bool:
@@ -143,19 +144,16 @@ class Route:
         return not (is_biased.any() or reached.all(0).any())  # the last would be a leader's
 
     @cached_property
-    def hub(self) -> int | None:
-        """The actor behind most of the trials that changed the most values of other agents."""
-        trials = self.trials
+    def breadth(self) -> Tensor:
+        """`[trial]`: how many values of other agents changed, or 0 if not those of most agents."""
         others = self.hits[:, self.delay].sum(-1).masked_fill(self.is_actor, 0)  # [trial, receiver]
-        is_wide = (2 * (others > 0).sum(1) > self.count - 1) & trials.living
-        breadth = others.sum(1) * is_wide
-        least = breadth.topk(max(int(trials.tried.mean()), 1)).values[-1]
-        widest = trials.tally(is_wide & (breadth >= least))  # [actor]
-        stands_out = is_beyond_chance(
-            widest, widest.sum(), trials.tried / trials.tried.sum(), self.looks
-        )
-        stands_out &= 2 * widest > widest.sum()
-        return int(widest.argmax()) if stands_out.any() else None
+        return others.sum(1) * (2 * (others > 0).sum(1) > self.count - 1) * self.trials.living
+
+    @cached_property
+    def widest(self) -> Tensor:
+        """`[actor]`: its part of the broadest trials, of which a hub could have had all."""
+        least = self.breadth.topk(max(int(self.trials.tried.mean()), 1)).values[-1]
+        return self.trials.tally(self.breadth >= least.clamp(min=1))
 
     @property
     def pairs(self) -> str:

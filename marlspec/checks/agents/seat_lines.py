@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
 
 import torch
 from torch import Tensor
@@ -17,7 +16,6 @@ from marlspec.checks.agents.seats import Guess, renumbered
 from marlspec.checks.agents.survey import holdings_of
 from marlspec.checks.agents.symmetry import RAW, Departure, Symmetry
 from marlspec.checks.plays.holdings import Holdings, is_instance
-from marlspec.checks.plays.player import Player
 from marlspec.checks.plays.record import last_calls
 from marlspec.checks.tape.lines import Location
 from marlspec.checks.tape.lookups import Lookups, Site
@@ -88,7 +86,10 @@ def _picks(
     early, late = Picks(), Picks()
 
     @contextmanager
-    def watching(player: Player) -> Iterator[None]:
+    def watching(step: int) -> Iterator[None]:
+        if step < found.step:
+            yield
+            return
         with holdings_of(player) as holdings:
             seats = {id(x): seat for seat, x in _members(holdings, where)}
             for _, member in _members(holdings, where):
@@ -104,11 +105,7 @@ def _picks(
             player.seed(found.round.salt)
             player.reset()
         early = picks.of_one_seat({id(x): i for i, x in _members(holdings_of(player), where)})
-        around = lambda step: watching(player) if step == found.step else nullcontext()  # noqa: E731
-        with closing(
-            symmetry.replay(player, found.round, [evidence.change(moves)], around)
-        ) as steps:  # type: ignore[type-var]
-            list(islice(steps, found.step + 1))
+        symmetry.frames(player, found, [evidence.change(moves)], watching)
     return early, late, picks.stores
 
 
@@ -133,8 +130,7 @@ def _first_to_depart(evidence: Evidence) -> Location | None:
     runs = []
     for changes in ([], [change]):
         with symmetry.tester.player(symmetry.sizes, attention) as player:
-            with closing(symmetry.replay(player, found.round, changes)) as steps:  # type: ignore[type-var]
-                *_, frame = islice(steps, found.step + 1)
+            frame = symmetry.frames(player, found, changes)[-1]
             runs.append((player.monitor.tape, frame.values.get(found.key or ())))
     if len(runs) < 2 or (value := runs[1][1]) is None:
         return None

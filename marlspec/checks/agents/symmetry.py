@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ SURVEYED_ROUNDS = 3  # after their first two steps and their last
 DRIFT, JUMP = REORDERING / 10, 30 * REORDERING
 Orders = dict[str, Tensor]  # by group: the agent that was number `order[i]` becomes number `i`
 Lengths = Callable[[EnvSpecs], dict[int, int]]  # the most steps of the round with each salt
+Around = Callable[[int], AbstractContextManager[Any]]  # a context for the step with this number
 Draws = dict[Location | None, list[Tensor]]  # of one step, by line
 
 
@@ -203,9 +205,9 @@ class Symmetry:
         player: Player,
         round_: Round,
         changes: Sequence[Renumbering] = (),
-        around: Callable[[int], Any] = lambda step: nullcontext(),
-    ) -> Iterator[Frame]:
-        """A round's steps again. `around` gives a context for the step with that number."""
+        around: Around | None = None,
+    ) -> Generator[Frame, None, None]:
+        """A round's steps again, after these changes."""
         way = self._way_of_drawing(changes)
         if way and not round_.draws:
             self._note_draws(round_)
@@ -226,18 +228,32 @@ class Symmetry:
                 drawing = (
                     _redrawing(round_.draws[step], changes, way) if is_redrawn else nullcontext()
                 )
-                with drawing, around(step):  # the masks that it holds are those of the old seats
+                with (
+                    drawing,
+                    around(step) if around else nullcontext(),
+                ):  # the masks that it holds are those of the old seats
                     frame = player.step(Given(values=actions, vetted=not step))
                 yield frame
                 if (ended := frame.ended | usual.ended).any() and usual is not round_.steps[-1]:
                     player.reset(ended)
+
+    def frames(
+        self,
+        player: Player,
+        found: Departure,
+        changes: Sequence[Renumbering] = (),
+        around: Around | None = None,
+    ) -> list[Frame]:
+        """The same, up to the step of a departure."""
+        with closing(self.replay(player, found.round, changes, around)) as frames:
+            return list(islice(frames, found.step + 1))
 
     def departures(self, round_: Round, orders: Orders, guess: Guess) -> list[Departure]:
         """Those of a twin, until two envs have departed."""
         found: list[Departure] = []
         changes, step = self.changes(orders, guess), 0
         is_open, is_exact = torch.ones(2, self.width, dtype=torch.bool)
-        with self.player() as player, closing(self.replay(player, round_, changes)) as frames:  # type: ignore[type-var]
+        with self.player() as player, closing(self.replay(player, round_, changes)) as frames:
             for step, (usual, frame) in enumerate(zip(round_.steps, frames)):
                 wrong, drifts, rounds = self._compared(usual, frame, changes, is_exact)
                 wrong = {key: x & is_open[:, None, None] for key, x in wrong.items()}

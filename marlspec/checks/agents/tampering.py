@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from marlspec._compat.tracing import Operation, Watching
 from marlspec.checks.plays.actions import RANDOM
+from marlspec.checks.plays.draws import Draw, noting_draws
 from marlspec.checks.plays.player import Player
-from marlspec.checks.plays.record import Attention, Frame
-
-WITH_DRAWS = Attention(draws=True)
+from marlspec.checks.plays.record import Frame
 
 
 def tampered(
@@ -22,8 +22,9 @@ def tampered(
     player.reset()
     frames: list[Frame] = []
     while len(frames) < steps + after and not (frames and frames[-1].ended.any()):
-        with Watching(handle) if handle and len(frames) < steps else nullcontext():
-            frames.append(player.step(RANDOM))
+        watching = Watching(handle) if handle and len(frames) < steps else nullcontext()
+        with noting_draws(player.env, draws := list[Draw]()), watching:
+            frames.append(replace(player.step(RANDOM), draws=draws))
     return frames
 
 

@@ -50,6 +50,7 @@ class Traits:
             legal ones.
         carries_state: Whether it says that it keeps values across episodes.
         takes_turns: Whether it is an imported game in which one agent moves at a time.
+        split_roles: The groups of an imported game that are apart only by their spaces.
     """
 
     specs: EnvSpecs
@@ -60,6 +61,7 @@ class Traits:
     resets_itself: bool
     validates_itself: bool
     takes_turns: bool
+    split_roles: set[str]
     promises: list[str]
 
     @classmethod
@@ -77,6 +79,7 @@ class Traits:
             resets_itself=any(isinstance(x, AutoResetTransform) for x in transforms_of(env)),
             validates_itself=isinstance(env, Env) and driver_of(env).plan.level == "full",
             takes_turns=any(game.turns for game in games_of(base)),
+            split_roles=base.split_roles() if games_of(base) else set(),
             promises=promises,
         )
 

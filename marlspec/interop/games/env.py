@@ -14,7 +14,7 @@ from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
 from marlspec.interop.games.batch import Batch
 from marlspec.interop.games.game import Game
-from marlspec.interop.games.layout import Part, read_spaces
+from marlspec.interop.games.layout import Part, read_spaces, role_of
 from marlspec.interop.spaces import assembled, spaces
 from marlspec.layout.layout import Envs, Layout
 from marlspec.problems import Key, refusal
@@ -50,6 +50,11 @@ class ImportedEnv(Env):
         self._seeds: dict[int, int] = {}
         self._started: set[int] = set()  # the rows that have been reset
         self._seats = {a: (g, i) for g in mapped.groups for i, a in enumerate(g.agents)}
+
+    def split_roles(self) -> set[str]:
+        """The groups whose agents share a role with others, and differ from them in their spaces."""
+        roles = {group.name: role_of(group.agents[0]) for group in self.batch.groups}
+        return {name for name, role in roles.items() if list(roles.values()).count(role) > 1}
 
     def _set_seed(self, seed: int | None) -> None:
         rows = range(len(self.games))  # NumPy's global generator takes no seed past 32 bits

@@ -98,11 +98,16 @@ def _reward(space: Any, group: str) -> Feature:
     return Real(len(low), np.minimum(low, 0), np.maximum(high, 0))
 
 
+def role_of(agent: Any) -> str:
+    """Its name less its number. Agents of one role form a group, if their spaces are the same."""
+    return re.sub(r"[_-]?\d+$", "", str(agent)) or "agents"
+
+
 def _grouped(by_agent: Mapping[Any, AgentSpaces]) -> dict[str, list[Any]]:
     kinds: list[tuple[str, AgentSpaces]] = []
     members: list[list[Any]] = []
     for agent, own in by_agent.items():
-        kind = (re.sub(r"[_-]?\d+$", "", str(agent)) or "agents", own)
+        kind = (role_of(agent), own)
         if kind not in kinds:
             kinds.append(kind)
             members.append([])
