@@ -24,7 +24,7 @@ def check_sizes(tester: EnvTester) -> Iterator[Finding]:
     if not usual:
         given = "pass sizes=" if tester.factory.instance is None else "pass a factory and sizes="
         raise Skip(f"{given}, to expose the swaps and broadcasts that equal sizes hide")
-    tester.sizes, accepted = usual, (distinct := _distinct(tester))
+    accepted = distinct = _distinct(tester)
     if _tried(tester, distinct, "random", "idle").halted:
         accepted = usual  # one size at a time tells which is to blame, or which the env refuses
         for name in usual:
@@ -33,15 +33,17 @@ def check_sizes(tester: EnvTester) -> Iterator[Finding]:
             if not record.halted:
                 accepted = accepted.but({name: distinct[name]})
             elif tester.has(*SHAPES):
+                tester.sizes = usual
                 yield from tester.hidden_by(*SHAPES)
                 return
     if accepted != usual:
         yield from _findings(tester, record := _tried(tester, accepted, "random", "idle"))
         if record.halted:
+            tester.sizes = usual
             yield from tester.hidden_by(*(problem.code for problem in tester.report.errors))
             return
-        tester.sizes = accepted
-    elif not set(tester.report.problems) - before:
+    tester.sizes = accepted  # no sooner, so that a turn which runs out of time keeps the last one's
+    if accepted == usual and not set(tester.report.problems) - before:
         raise Skip("the env takes no other size")
     for name, size in usual.items():
         one = (1,) * len(size) if isinstance(size, tuple) else 1

@@ -67,7 +67,7 @@ def noting_calls(note: Callable[[Call], object], only: CodeType | None = None) -
 
     def handle(frame: FrameType, event: str, result: Any) -> None:
         code = frame.f_code
-        if event == "call" and (code is only or (only is None and is_users(frame))):
+        if event == "call" and (code == only or (only is None and is_users(frame))):
             if not code.co_flags & _RESUMED and ".0" not in code.co_varnames:  # a comprehension
                 running[frame] = Call.of(frame)
         elif event == "return" and (call := running.pop(frame, None)):

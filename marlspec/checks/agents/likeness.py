@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from marlspec.checks.agents.renumbering import OF_RULES
+from marlspec.checks.agents.renumbering import OF_AXES, OF_RULES
 from marlspec.checks.agents.sample import is_per_agent, require_sound
 from marlspec.checks.agents.seat_lines import Evidence, line_behind
 from marlspec.checks.agents.seats import Guess, Question
@@ -36,6 +36,7 @@ MAX_GUESSES = 48
 MAX_RULES = 6  # fixed attributes that are tried as the cause, at a play each
 # By chance, REDRAWS values all lie beyond as many others once in 6,435 times.
 REDRAWS, WATCHED_VALUES = 8, 32
+REPEATS = 5  # and two plays both keep their own values so often once in 1,024 times at most
 ALIKE = Fact(True, MEANINGS["alike"])
 
 
@@ -146,8 +147,9 @@ def _best_guess(symmetry: Symmetry, group: str) -> tuple[Guess, list[Departure]]
     while found := _departures(symmetry, [group], guess):
         played.append((guess, found))
         first, round_ = guess, found[0].round
+        is_placed = found[0].step > 0 and symmetry.group(group).is_resized
         best = merit([x for x in found if x.round is round_])
-        for question, answer in _other_answers(first):
+        for question, answer in _other_answers(first, is_placed):
             other = guess.but(question, answer)
             if other.answers in tried or len(tried) >= MAX_GUESSES or best[0] == torch.inf:
                 continue
@@ -168,9 +170,10 @@ def _best_guess(symmetry: Symmetry, group: str) -> tuple[Guess, list[Departure]]
     return guess, found
 
 
-def _other_answers(guess: Guess) -> Iterator[tuple[Question, int]]:
+def _other_answers(guess: Guess, is_placed: bool) -> Iterator[tuple[Question, int]]:
+    """Axes that were told by their growth, and served for a whole step, are not in question."""
     for question, count in sorted(guess.asked.items(), key=lambda asked: asked[0].rank):
-        if question.rank < OF_RULES:
+        if question.rank < (OF_AXES if is_placed else OF_RULES):
             given = guess.answers.get(question, 0)
             yield from ((question, answer) for answer in range(count) if answer != given)
 
@@ -304,8 +307,8 @@ class _Case:
             seen.append(torch.stack([x[watched].double() for x in pair]))
             least, most = torch.stack(seen).aminmax(dim=0)  # each [play, value]
             is_apart = (least > most.flip(0)) & unequal(least, most.flip(0), REORDERING)
-            if not is_apart.any():
-                return False
+            if not is_apart.any() or (len(seen) == REPEATS and (is_apart & (least == most).all(0)).any()):
+                return bool(is_apart.any())
         return True
 
 
@@ -313,6 +316,5 @@ class _Case:
 def _reseeding(player: Player, salt: int, since: int, step: int) -> Iterator[None]:
     if step == since:
         player.seed(1000 + salt)
-        for _ in range(salt):
-            shift_generators(player.own_object)
+        shift_generators(player.own_object, salt)
     yield

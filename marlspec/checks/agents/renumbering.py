@@ -182,7 +182,7 @@ class Renumbering:
             if (seat := holdings.places.get(moves.get(path, path))) is None:
                 continue
             if isinstance(seat.value, Link) and seat.value.home in origins:
-                if not self._is_state(path):
+                if self.survey.pattern(path) not in self.survey.relinked:
                     holdings.put(path, holdings.object_at(origins[seat.value.home]))
                 elif isinstance(seat.holder, list | deque):
                     self.guess.doubts.append(f"{name_in(path)} lists the agents in its own order")
@@ -261,6 +261,8 @@ class Renumbering:
         if (low, high) == (0, 1):  # flags, unless it is whose turn it is, of two
             is_single = count == 2 and value.numel() <= self.survey.batch.numel()
             changes += [lambda turn: (turn == 0).to(turn.dtype)] * is_single
+        elif high < count - 1 and self.survey.batch:  # a batch would have shown the last agent
+            return []
         elif high <= count:
             changes += [torch.neg] * (count == 2 and (low, high) == (-1, 1))
             changes += [

@@ -82,17 +82,17 @@ class Route:
         wins, targets = self.trials.tally((self.signs == first) & (first > _MORE * second)).max(1)
         return targets.where(2 * wins > self.answered, -1), wins
 
-    def _is_steady(self, actors: Tensor, chance: float) -> Tensor:
-        """`[sign]`: whether these `[actor, sign]` keep to their targets."""
+    def _is_steady(self, actors: Tensor, chance: float, ways: int) -> Tensor:
+        """`[sign]`: whether these `[actor, sign]` keep to targets, each chosen in so many ways."""
         wins, tries = ((x * actors).sum(0) for x in (self._targets[1], self.answered))
-        return is_beyond_chance(wins, tries, chance, self.looks * self.count**self.count)
+        return is_beyond_chance(wins, tries, chance, self.looks * ways**self.count)
 
     @cached_property
     def _moved_signs(self) -> list[int]:
         """Those in which two or more actors each reach an agent of their own, not themselves."""
         targets = self._targets[0]
         is_away = (targets >= 0) & (targets != torch.arange(self.count).unsqueeze(1))
-        steady = self._is_steady(is_away, 1 / (self.count - 1)).nonzero().flatten().tolist()
+        steady = self._is_steady(is_away, 1 / (self.count - 1), self.count).nonzero().flatten().tolist()
         away = {sign: targets[is_away[:, sign], sign] for sign in steady}
         signs = [sign for sign, x in away.items() if len(x.unique()) == len(x) >= 2]
         return sorted(signs, key=lambda sign: -len(away[sign]))
@@ -111,7 +111,7 @@ class Route:
         is_paired = all(self.moved.get(target) == actor for actor, target in self.moved.items())
         if len(shifts) < 2 or (is_paired and not self.moves_state):  # partners, and one left over
             return False
-        return bool(self._is_steady(is_home, 1 / self.count)[self._moved_signs].any())
+        return bool(self._is_steady(is_home, 1 / self.count, 2)[self._moved_signs].any())
 
     @cached_property
     def moves_state(self) -> bool:

@@ -71,8 +71,10 @@ def _fixed_seat(evidence: Evidence, where: Renumbering, classes: set[str]) -> Lo
     if evidence.attribute is None:
         twin = _picks(evidence, where, classes, True)[1]
         early = usual & twin or early
-    fixed = [pick for pick, _ in early.most_common() if evidence.agent in (None, pick[1])]
-    lines = list(dict.fromkeys(site.location for site, _ in fixed))
+    sites = [site for (site, seat), _ in early.most_common() if evidence.agent in (None, seat)]
+    # What a wrong agent is then asked for reads that agent alone too, but deeper down.
+    top = min((site.depth for site in sites), default=0)
+    lines = list(dict.fromkeys(site.location for site in sites if site.depth == top))
     if lines and (len(lines) == 1 or evidence.agent is not None):
         return lines[0]
     return stores.get(evidence.attribute or "")

@@ -12,7 +12,7 @@ from torch import Tensor
 from marlspec._compat.env_base import key_cache
 from marlspec._objects import Path
 from marlspec.checks.plays.factory import layers
-from marlspec.checks.plays.holdings import Holdings, are_equal
+from marlspec.checks.plays.holdings import Holdings, Link, are_equal
 from marlspec.checks.plays.imported import games_of
 from marlspec.checks.plays.player import Player
 from marlspec.envs.drivers.eager import driver_of
@@ -44,6 +44,7 @@ class Survey:
         starts: Copies from after each reset.
         moving: The patterns of what differs between envs, starts or steps, and of their holders.
         unsteady: Those of containers whose length differs between starts.
+        relinked: Those of links that do not always lead to the same place.
         ranges: The least and greatest value under each pattern of integers.
         shapes: Under each pattern, those of tensors and lists with another number of agents.
     """
@@ -53,6 +54,7 @@ class Survey:
         self.starts: list[Copy] = []
         self.moving: set[Path] = set()
         self.unsteady: set[Path] = set()
+        self.relinked: set[Path] = set()
         self.ranges: dict[Path, tuple[int, int]] = {}
         self.shapes: dict[Path, set[torch.Size]] = {}
         self._patterns: dict[Path, Path] = {(): ()}
@@ -75,6 +77,8 @@ class Survey:
                 self.moving.update(pattern[:depth] for depth in range(len(pattern) + 1))
             if is_start and isinstance(value, torch.Size) and value != first.get(path, value):
                 self.unsteady.add(pattern)
+            if isinstance(value, Link) and not are_equal(value, first.get(path)):
+                self.relinked.add(pattern)
             if bounds := _bounds(value):
                 low, high = self.ranges.get(pattern, bounds)
                 self.ranges[pattern] = min(low, bounds[0]), max(high, bounds[1])

@@ -167,7 +167,7 @@ def _first_to_differ(call: Call, holdings: Holdings, turn: dict[Path, Any]) -> L
         lines: list[tuple[Location, list[Any]]] = []
 
         def note(frame: FrameType, event: str, result: Any) -> None:
-            if frame.f_code is call.function.__code__:
+            if frame.f_code == call.function.__code__:
                 given = frame.f_code.co_varnames[: frame.f_code.co_argcount]
                 own = [result, *(x for name, x in frame.f_locals.items() if name not in given)]
                 values = [x.clone() if (x := as_tensor(y)) is not None else y for y in own]

@@ -62,10 +62,10 @@ def shift_globals() -> None:
     random.getrandbits(64 * _SHIFT)
 
 
-def shift_generators(env: object) -> None:
+def shift_generators(env: object, times: int = 1) -> None:
     """The same for those that the env holds, which a new seed may reach only at a reset."""
     for generator in _generators(env):
-        for _ in range(_SHIFT):
+        for _ in range(times * _SHIFT):
             generator.random()
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dis
 import sys
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from numbers import Integral
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +25,7 @@ class Site(NamedTuple):
 
     location: Location
     offset: int
+    depth: int  # of its call
 
 
 @dataclass
@@ -113,25 +117,41 @@ class Lookups:
             cls.__setattr__(member, name, value)
 
         def equals(member: Any, other: Any) -> Any:
-            if not _holds(frame := sys._getframe(1), other):
-                self._note(frame, member, goes_up=False)
+            # To compare a variable with the first agent is the usual way to do something once.
+            variables = (frame := sys._getframe(1)).f_locals
+            used = [variables.get(name) for name in _names_at(frame.f_code, frame.f_lasti)]
+            if not any(x is member or x is other for x in used):
+                self._note(frame, member)
             return cls.__eq__(member, other)
 
         methods = {"__getattribute__": read, "__setattr__": write, "__eq__": equals}
         return type(cls.__name__, (cls,), {**methods, "__hash__": cls.__hash__, "__slots__": ()})
 
-    def _note(self, frame: FrameType | None, member: object, goes_up: bool = True) -> None:
-        """Code that has the object in a variable was handed it, or is going through them all."""
+    def _note(self, frame: FrameType | None, member: object) -> None:
+        """A function that was handed the object did not choose it, but its caller may have."""
         while self._noted and frame and is_users(frame):
-            if not _holds(frame, member):
+            code, variables = frame.f_code, frame.f_locals
+            given = (*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars)
+            used = _names_at(code, frame.f_lasti).intersection(given)
+            if not any(variables.get(name) is member for name in used):
                 self._noted.objects[_site(frame)][id(member)] += 1
                 return
-            frame = frame.f_back if goes_up else None
+            frame = frame.f_back
 
 
-def _holds(frame: FrameType, value: object) -> bool:
-    return any(local is value for local in frame.f_locals.values())
+@lru_cache(maxsize=4096)
+def _names_at(code: CodeType, offset: int) -> set[str]:
+    """The variables of the expression that this instruction finishes, as far as its lines tell."""
+    lines = {at: line or 0 for start, stop, line in code.co_lines() for at in range(start, stop)}
+    names: set[str] = set()
+    for earlier in reversed([x for x in dis.get_instructions(code) if x.offset <= offset]):
+        if lines[earlier.offset] < lines[offset]:
+            break
+        if earlier.opcode in (*dis.haslocal, *dis.hasfree):
+            names.update([earlier.argval] if isinstance(earlier.argval, str) else earlier.argval)
+    return names
 
 
 def _site(frame: FrameType) -> Site:
-    return Site((frame.f_code.co_filename, frame.f_lineno), frame.f_lasti)
+    depth = sum(is_users(caller) for caller, _ in traceback.walk_stack(frame))
+    return Site((frame.f_code.co_filename, frame.f_lineno), frame.f_lasti, depth)
