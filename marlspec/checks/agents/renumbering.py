@@ -218,7 +218,9 @@ class Renumbering:
         if is_small and (changes := self._changes(path, torch.tensor(value))):
             change = self._ask(OF_NUMBERS, path, None, [None, *changes])
             return type(value)(change(torch.tensor(value)).item()) if change else value  # type: ignore[call-arg]
-        if value and not (moves or isinstance(value, str)):
+        holder = holdings.places[path].holder
+        is_blank = isinstance(holder, list) and all(are_equal(x, value) for x in holder if isinstance(x, PLAIN))
+        if value and not (moves or is_blank or isinstance(value, str)):
             self._doubt_shared(path)
         return value
 
@@ -247,7 +249,7 @@ class Renumbering:
         if is_state and (changes := self._changes(path, new)):
             if change := self._ask(OF_NUMBERS, path, None, [None, *changes]):
                 new = change(new)
-        elif is_state and new is old and not moves and old.any():
+        elif is_state and new is old and not moves and not _is_blank(old):
             self._doubt_shared(path)
         return None if new is old else new
 
@@ -279,6 +281,11 @@ class Renumbering:
             self.guess.doubts.append(
                 f"{name_in(path)} cannot be matched to agents; pass their number in sizes="
             )
+
+
+def _is_blank(tensor: Tensor) -> bool:
+    """Such as an empty board, or a count of zero."""
+    return bool((tensor == (tensor.flatten()[0] if tensor.numel() > 2 else 0)).all())
 
 
 def _in_plane(grid: Tensor, order: Tensor, plane: int) -> Tensor:

@@ -111,7 +111,9 @@ def _observed(player: Player, observer: CodeType, steps: int) -> Iterator[tuple[
 
 
 def _holdings(player: Player, call: Call) -> Holdings:
-    return Holdings({"env": player.own_object, "args": call.args})
+    """With any state that the call is handed."""
+    given = [x for x in call.args if not isinstance(x, PLAIN)]
+    return Holdings({"env": player.own_object, "given": given})
 
 
 def _movers(player: Player, frame: Frame) -> list[Any]:

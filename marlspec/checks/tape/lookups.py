@@ -25,6 +25,7 @@ class Site(NamedTuple):
 
     location: Location
     offset: int
+    variable: str  # that held the agent, if one did
     depth: int  # of its call
 
 
@@ -132,9 +133,9 @@ class Lookups:
         while self._noted and frame and is_users(frame):
             code, variables = frame.f_code, frame.f_locals
             given = (*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars)
-            used = _names_at(code, frame.f_lasti).intersection(given)
-            if not any(variables.get(name) is member for name in used):
-                self._noted.objects[_site(frame)][id(member)] += 1
+            used = sorted(x for x in _names_at(code, frame.f_lasti) if variables.get(x) is member)
+            if not set(used).intersection(given):
+                self._noted.objects[_site(frame, *used[:1])][id(member)] += 1
                 return
             frame = frame.f_back
 
@@ -152,6 +153,6 @@ def _names_at(code: CodeType, offset: int) -> set[str]:
     return names
 
 
-def _site(frame: FrameType) -> Site:
+def _site(frame: FrameType, variable: str = "") -> Site:
     depth = sum(is_users(caller) for caller, _ in traceback.walk_stack(frame))
-    return Site((frame.f_code.co_filename, frame.f_lineno), frame.f_lasti, depth)
+    return Site((frame.f_code.co_filename, frame.f_lineno), frame.f_lasti, variable, depth)
