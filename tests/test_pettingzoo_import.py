@@ -205,9 +205,9 @@ def test_a_game_of_turns_has_true_facts_and_no_advice_about_envs():
     assert list(report.skipped) == ["routing"] and "three agents" in report.skipped["routing"]
 
 
-def test_a_game_of_turns_is_not_replayed_with_another_agents_move():
+def test_a_game_of_turns_is_the_same_whoever_begins():
     fact = ms.diagnose(Nim, only="alike", steps=10).facts["alike"]
-    assert fact.holds is None and "whose turn" in fact.message
+    assert fact.holds, fact.message
 
 
 def test_flags_of_any_dtype_are_in_a_multi_binary_space():

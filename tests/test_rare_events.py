@@ -126,9 +126,7 @@ def test_an_update_that_is_lost_and_would_have_shown(deliver, source):
 class Lottery(ms.Env):
     """An agent that plays a high number wins, about once in 700 steps of one env."""
 
-    layout = ms.Layout(envs=4, horizon=4).group(
-        "team", 3, observe=ms.Real(1), act=ms.Real(1, 0, 1)
-    )
+    layout = ms.Layout(envs=4, horizon=4).group("team", 3, observe=ms.Real(1), act=ms.Real(1, 0, 1))
 
     def _reset(self, tensordict, **kwargs):
         rows, shape = self.reset_mask(tensordict)[:, None, None], (*self.shape_of("team"), 1)
@@ -246,7 +244,9 @@ def test_a_reset_that_does_too_much_or_too_little_has_its_line(target, check, so
 
 @pytest.mark.parametrize(("tries", "chance", "looks"), [(30, 0.5, 1), (200, 0.01, 7), (9, 0.1, 3)])
 def test_the_significance_test_is_the_binomial_tail(tries, chance, looks):
-    terms = [math.comb(tries, k) * chance**k * (1 - chance) ** (tries - k) for k in range(tries + 1)]
+    terms = [
+        math.comb(tries, k) * chance**k * (1 - chance) ** (tries - k) for k in range(tries + 1)
+    ]
     for hits in range(tries + 1):
         is_rare = sum(terms[hits:]) * looks * RULES <= FALSE_ALARMS
         assert bool(is_beyond_chance(hits, tries, chance, looks)) is is_rare

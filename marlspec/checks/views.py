@@ -87,6 +87,7 @@ def _too_soon(player: Player, code: CodeType, steps: int) -> Iterator[Problem]:
             frame = player.step(RANDOM)
         seen = Observations(player.shown, frame)
         given = [call for call in step.calls if seen.keys_in(call.answer)]
+        given = [call for call in given if call.caller == given[0].caller]
         # The step may clear an agent's news once it has observed, so the second call is the mark.
         if len(given) == len(step.calls) > 2:
             second, last = step.first_again[0], step.first_again[-1]

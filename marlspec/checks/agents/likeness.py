@@ -307,7 +307,9 @@ class _Case:
             seen.append(torch.stack([x[watched].double() for x in pair]))
             least, most = torch.stack(seen).aminmax(dim=0)  # each [play, value]
             is_apart = (least > most.flip(0)) & unequal(least, most.flip(0), REORDERING)
-            if not is_apart.any() or (len(seen) == REPEATS and (is_apart & (least == most).all(0)).any()):
+            if not is_apart.any() or (
+                len(seen) == REPEATS and (is_apart & (least == most).all(0)).any()
+            ):
                 return bool(is_apart.any())
         return True
 

@@ -219,7 +219,9 @@ class Renumbering:
             change = self._ask(OF_NUMBERS, path, None, [None, *changes])
             return type(value)(change(torch.tensor(value)).item()) if change else value  # type: ignore[call-arg]
         holder = holdings.places[path].holder
-        is_blank = isinstance(holder, list) and all(are_equal(x, value) for x in holder if isinstance(x, PLAIN))
+        is_blank = isinstance(holder, list) and all(
+            are_equal(x, value) for x in holder if isinstance(x, PLAIN)
+        )
         if value and not (moves or is_blank or isinstance(value, str)):
             self._doubt_shared(path)
         return value

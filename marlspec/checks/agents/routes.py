@@ -67,13 +67,14 @@ class Route:
 
     @cached_property
     def is_own(self) -> bool:
-        """Whether the actor's change leads all others but one, who may be its chosen target."""
+        """Whether the actor changes the most, or next to one other who may be its target."""
         is_actor = self.is_actor.unsqueeze(-1)
-        own = self.signs.where(is_actor, 0).amax(1)  # [trial, sign]
-        second = self.signs.masked_fill(is_actor, 0).topk(2, 1).values[:, 1]
-        leads = self.trials.tally(own > _MORE * second).sum(0)
-        chance = 1 / (self.count - 1)
-        return bool(is_beyond_chance(leads, self.answered.sum(0), chance, self.looks).any())
+        own = self.signs.where(is_actor, 0).amax(1, keepdim=True)  # [trial, 1, sign]
+        others = self.signs.masked_fill(is_actor, 0).topk(2, 1).values  # [trial, place, sign]
+        leads, tries = self.trials.tally(own > _MORE * others).sum(0), self.answered.sum(0)
+        chances = torch.tensor([[1], [2]]) / self.count
+        is_always = (leads[1] == tries)[self._moved_signs]  # however few the trials
+        return bool(is_beyond_chance(leads, tries, chances, self.looks).any() or is_always.any())
 
     @cached_property
     def _targets(self) -> tuple[Tensor, Tensor]:
@@ -92,7 +93,9 @@ class Route:
         """Those in which two or more actors each reach an agent of their own, not themselves."""
         targets = self._targets[0]
         is_away = (targets >= 0) & (targets != torch.arange(self.count).unsqueeze(1))
-        steady = self._is_steady(is_away, 1 / (self.count - 1), self.count).nonzero().flatten().tolist()
+        steady = (
+            self._is_steady(is_away, 1 / (self.count - 1), self.count).nonzero().flatten().tolist()
+        )
         away = {sign: targets[is_away[:, sign], sign] for sign in steady}
         signs = [sign for sign, x in away.items() if len(x.unique()) == len(x) >= 2]
         return sorted(signs, key=lambda sign: -len(away[sign]))

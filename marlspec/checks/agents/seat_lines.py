@@ -20,7 +20,7 @@ from marlspec.checks.plays.record import last_calls
 from marlspec.checks.tape.lines import Location
 from marlspec.checks.tape.lookups import Lookups, Site
 from marlspec.checks.tape.tape import Op, origin
-from marlspec.validation.tolerance import REORDERING, unequal
+from marlspec.validation.tolerance import REORDERING, same, unequal
 
 Picks = Counter[tuple[Site, int]]  # how often a place in the code took the agent in this seat
 
@@ -136,7 +136,7 @@ def _first_to_depart(evidence: Evidence) -> Location | None:
             runs.append((player.monitor.tape, frame.values.get(found.key or ())))
     if len(runs) < 2 or (value := runs[1][1]) is None:
         return None
-    (usual, _), (tape, _) = runs
+    (usual, _), (tape, _), count = *runs, len(change.order)
 
     def departs(op: Op, i: int, data: Tensor) -> bool:
         twin = usual.marked.get(op.mark)
@@ -148,6 +148,8 @@ def _first_to_depart(evidence: Evidence) -> Location | None:
         old = twin.inputs[i].data if i >= 0 else twin.outputs[-1 - i]
         if old.shape != data.shape:
             return False
+        if any(n > count and n % count == 0 for n in old.shape):  # the agents may be merged into it
+            return not same(old.flatten().sort().values, data.flatten().sort().values, REORDERING)
         moved = change.by_size(old)
         forms = [old, moved, renumbered(moved, change.order) if old.dtype is torch.int64 else old]
         return all(unequal(form, data, REORDERING).any() for form in forms)
@@ -155,5 +157,5 @@ def _first_to_depart(evidence: Evidence) -> Location | None:
     op = origin(value, departs)
     if op is None or op.name == "unbind":
         return None
-    in_loop = sum(x.mark[:3] == op.mark[:3] for x in tape.ops) >= len(change.order) - 1
+    in_loop = sum(x.mark[:3] == op.mark[:3] for x in tape.ops) >= count - 1
     return None if in_loop else op.location

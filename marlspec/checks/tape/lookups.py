@@ -132,7 +132,10 @@ class Lookups:
         """A function that was handed the object did not choose it, but its caller may have."""
         while self._noted and frame and is_users(frame):
             code, variables = frame.f_code, frame.f_locals
-            given = (*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], *code.co_freevars)
+            given = (
+                *code.co_varnames[: code.co_argcount + code.co_kwonlyargcount],
+                *code.co_freevars,
+            )
             used = sorted(x for x in _names_at(code, frame.f_lasti) if variables.get(x) is member)
             if not set(used).intersection(given):
                 self._noted.objects[_site(frame, *used[:1])][id(member)] += 1
