@@ -64,7 +64,7 @@ class Rafts(Boats):
 class Claims(pettingzoo.AECEnv):
     """Three players claim cells in turn. Each sees its own as 1, and the others' as -1."""
 
-    metadata = {"name": "claims"}  # noqa: RUF012
+    metadata = {"name": "claims"}
     cells = 9
 
     def __init__(self):

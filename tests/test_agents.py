@@ -137,6 +137,21 @@ def test_a_misrouted_action_shows_though_every_row_answers():
     assert (problem.code, problem.key) == ("agents_misrouted", ("team", "action"))
 
 
+@pytest.mark.parametrize(("follows", "codes"), [(False, ["agents_collapsed"]), (True, [])])
+def test_one_agents_values_in_every_observation_need_a_reason(follows, codes):
+    class Borrowed(Drift):
+        def observe(self, state):
+            own, first = state["x"][..., :1], state["x"][..., :1, 1:]
+            return {"team": torch.cat([own, first.expand_as(own)], -1)}
+
+        def transition(self, state, action):
+            x = self.move(state["x"], action["team"])
+            gaps = x - x[..., :1, :] * follows
+            return ms.Step({"x": x}, reward={"team": -gaps.norm(dim=-1, keepdim=True)})
+
+    assert [problem.code for problem in agent_report(Borrowed, steps=4).problems] == codes
+
+
 def test_a_fixed_divisor_is_found_though_no_bound_shows_it():
     class Thirds(Drift):
         def move(self, x, push):

@@ -49,10 +49,10 @@ def check_axes(tester: EnvTester) -> Iterator[Finding]:
     for group, count in groups.items():
         usual = tester.specs.groups.get(group, count)
         for problem, op, value in _misuses(flow, count, usual):
-            if op.location and (found := _with_key(flow, problem, op, value)):
-                if _recurs(tester, flow, group, found):
-                    yield tester.found_at(flow.player.sizes, found)
-                    break
+            found = _with_key(flow, problem, op, value) if op.location else None
+            if found and _recurs(tester, flow, group, found):
+                yield tester.found_at(flow.player.sizes, found)
+                break
 
 
 def _recurs(tester: EnvTester, flow: Flow, group: str, problem: Problem) -> bool:
@@ -79,10 +79,10 @@ def _misuses(flow: Flow, agents: int, usual: int) -> Iterator[tuple[Problem, Op,
             is_pairwise = list(table.data.shape).count(agents) == 2
             if is_same and is_pairwise and _axes(a) == _axes(b) and len(_axes(a)) == 1:
                 yield _CANCELS, op, op.inputs[0]
-        elif op.name == "div" and sums[0] and op.numbers[:1] == [usual]:
-            if agents != usual > 2:  # a half is more likely a scale than a count
-                message = _DIVISOR.message.format(number=usual)
-                yield replace(_DIVISOR, message=message), op, op.inputs[0]
+        # A half is more likely a scale than a count.
+        elif op.name == "div" and sums[0] and op.numbers[:1] == [usual] and agents != usual > 2:
+            message = _DIVISOR.message.format(number=usual)
+            yield replace(_DIVISOR, message=message), op, op.inputs[0]
 
 
 def _axes(total: Op) -> set[int]:

@@ -21,15 +21,13 @@ def is_beyond_chance(hits: Counts, tries: Counts, chance: Counts, looks: float =
     It is the binomial test, with Bonferroni's correction. Each element of the arguments is one
     test, and `looks` is how many such calls the rule makes for one report.
     """
-    hits, tries, chance = torch.broadcast_tensors(
-        *(torch.as_tensor(x, dtype=torch.float64) for x in (hits, tries, chance))
-    )
-    limit = math.log(FALSE_ALARMS / RULES / max(hits.numel(), 1)) - math.log(looks)
-    verdicts = hits > tries * chance
-    if verdicts.any():
-        tail = _log_tail(hits[verdicts], tries[verdicts], chance[verdicts])
-        verdicts = verdicts.masked_scatter(verdicts, tail <= limit)
-    return verdicts
+    given = (torch.as_tensor(x, dtype=torch.float64) for x in (hits, tries, chance))
+    tests = torch.stack(torch.broadcast_tensors(*given))  # [argument, ...]
+    verdicts = tests[0] > tests[1] * tests[2]
+    if not verdicts.any():
+        return verdicts
+    limit = math.log(FALSE_ALARMS / RULES / verdicts.numel()) - math.log(looks)
+    return verdicts.masked_scatter(verdicts, _log_tail(*tests[:, verdicts]) <= limit)
 
 
 def is_regular(hits: Counts, tries: Counts, looks: float = 1) -> Tensor:

@@ -15,6 +15,7 @@ from marlspec._objects import Path, spelt
 from marlspec.checks.evidence import Difference, Twins, departure, first_difference
 from marlspec.checks.findings import Finding, NotRun
 from marlspec.checks.plays.actions import ALL
+from marlspec.checks.plays.play import Steps
 from marlspec.checks.plays.record import Attention, Frame, last_calls
 from marlspec.checks.plays.reset_lines import disturbing_line, skipped_assignment
 from marlspec.checks.plays.state import Length, assign, name_in
@@ -178,8 +179,9 @@ def _disturber(tester: EnvTester, twins: Twins, found: Difference) -> Location |
         steps = list(twins.compared(frames))[found.index : found.index + 1]
         return bool(steps) and not _differ_in(tester, found.frames[1], steps[0], found, twins)
 
-    moves = twins.first.moves
-    play = twins.first.but(moves=(*moves[:-1], replace(moves[-1], count=found.index + 1)))  # type: ignore[call-arg]
+    count = found.index + 1
+    moves = (replace(x, count=count) if isinstance(x, Steps) else x for x in twins.first.moves)
+    play = twins.first.but(moves=tuple(moves))
     return disturbing_line(tester, play, twins.rows.mask(found.frames[0].ended.shape), is_mended)
 
 

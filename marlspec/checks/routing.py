@@ -1,7 +1,8 @@
 """Each agent's action should reach that agent, and each output should be that agent's own.
 
 The evidence is a study: random play in many envs, and the same again with one action of one agent
-changed in each. `agents/routes.py` reads whose outputs then change, and `agents/misroutes.py` judges that.
+changed in each. `agents/routes.py` reads whose outputs then change, and `agents/misroutes.py`
+judges that.
 """
 
 from __future__ import annotations

@@ -66,7 +66,7 @@ def check_views(tester: EnvTester) -> Iterator[Finding]:
 
 @dataclass
 class _Step:
-    """The calls of one step, and what the first would have returned at the time of each later one."""
+    """The calls of one step, and what the first would have returned at each later one."""
 
     calls: list[Call] = field(default_factory=list)
     first_again: list[Answer | None] = field(default_factory=list)

@@ -83,7 +83,7 @@ class Output:
         return [i for i in axes if i == lead]
 
     def _may_list(self, group: Group) -> bool:
-        """Whether it may hold every agent's values in an order of its own, such as its own first."""
+        """Whether it may hold every agent's values in some order, such as its own first."""
         own, resized = (leaf.shape[leaf.lead :] for leaf in (self.leaf, self.resized))
         if group.is_resized or self.leaf.kind != "observation":
             return own != resized

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from marlspec.checks.agents.routes import Route
 from marlspec.checks.agents.sample import Sample, has_choice, is_per_agent
 from marlspec.checks.agents.trials import Study, Trials
 from marlspec.checks.chance import is_beyond_chance
+from marlspec.checks.plays.record import condensed
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem, dotted
 
@@ -111,29 +113,36 @@ def _shuffled(routes: list[Route], others: list[Route]) -> Iterator[Problem]:
 def _one_for_all(sample: Sample, routes: list[Route], others: list[Route]) -> Iterator[Problem]:
     """One actor, the *hub*, changes an output for all. A leader would in the observations too."""
     leaf = routes[0].output
-    if leaf.kind != "reward" and not _is_same_for_all(sample, leaf):
-        return
-    for some in [routes, *([route] for route in routes if len(routes) > 1)]:
-        widest, tried = (
-            torch.stack(x).sum(0) for x in zip(*((r.widest, r.trials.tried) for r in some))
-        )
-        hub, chance = int(widest.argmax()), tried / tried.sum()
-        is_ahead = 2 * widest[hub] > widest.topk(3).values.sum()  # of the next two together
-        if is_ahead and is_beyond_chance(widest, widest.sum(), chance, routes[0].looks)[hub]:
-            reaches = (r.trials.tally(r.breadth) for r in others if r.output.kind == "observation")
-            if not any(reach.any() and reach.argmax() == hub for reach in reaches):
-                message = (
-                    f"for every agent it follows agent {hub}, who has no such part in other outputs"
-                )
-                hint = "look for a fixed index, or a closure that binds a loop's variable late"
-                yield _warning("agents_collapsed", message, leaf.key, hint)
-                return
+    rest = [r for r in others if r.output.kind == "observation"]
+    if leaf.kind != "reward" and not (is_shared := _same_for_all(sample, leaf)).all():
+        if leaf.kind != "observation" or not is_shared.any():
+            return
+        # Beside values of its own, an agent may well be shown one that it is paid to follow.
+        rest = [*others, *(route.part(~is_shared) for route in routes)]
+        routes = [route.part(is_shared) for route in routes]
+    hubs = map(_hub, [routes, *([route] for route in routes if len(routes) > 1)])
+    for hub in dict.fromkeys(hub for hub in hubs if hub is not None):
+        reaches = (route.trials.tally(route.breadth) for route in rest)
+        if not any(reach.any() and reach.argmax() == hub for reach in reaches):
+            message = f"for every agent it follows agent {hub}, who has no such part elsewhere"
+            hint = "look for a fixed index, or a closure that binds a loop's variable late"
+            yield _warning("agents_collapsed", message, leaf.key, hint)
 
 
-def _is_same_for_all(sample: Sample, leaf: Leaf) -> bool:
+def _hub(routes: list[Route]) -> int | None:
+    widest = torch.stack([route.widest for route in routes]).sum(0)  # [actor]
+    tried = torch.stack([route.trials.tried for route in routes]).sum(0)
+    hub = int(widest.argmax())
+    is_ahead = 2 * widest[hub] > widest.topk(3).values.sum()  # of the next two together
+    stands_out = is_beyond_chance(widest, widest.sum(), tried / tried.sum(), routes[0].looks)
+    return hub if is_ahead and stands_out[hub] else None
+
+
+def _same_for_all(sample: Sample, leaf: Leaf) -> Tensor:
+    """`[value]`"""
     all_live = sample.living(leaf, sample.after).all(-1)  # [step, row]
-    values = sample.by_agent(leaf, sample.after[leaf.key])[all_live]  # [moment, agent, value]
-    return bool(len(values) and (values == values[:, :1]).all())
+    values = condensed(sample.by_agent(leaf, sample.after[leaf.key]), 3)[all_live]
+    return (values == values[:, :1]).flatten(0, 1).all(0) & bool(len(values))
 
 
 def _output_left_out(routes: list[Route]) -> Iterator[Problem]:

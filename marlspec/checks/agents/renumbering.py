@@ -7,7 +7,7 @@ such as a name or a size, belongs to the seat and stays there.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -45,15 +45,24 @@ class Renumbering:
     survey: Survey
     containers: dict[Path, list[list[Path]]] = field(default_factory=dict)
     axes: dict[Path, tuple[int, Seats]] = field(default_factory=dict)
+    has_members: bool = False
+
+    def members(self, holdings: Holdings) -> Iterator[tuple[int, object]]:
+        """The objects that stand for agents, each with its seat."""
+        for paths in (paths for blocks in self.containers.values() for paths in blocks):
+            held = (holdings.places[path].value for path in paths if path in holdings.places)
+            yield from ((seat, value) for seat, value in enumerate(held) if is_instance(value))
 
     def apply(self, holdings: Holdings) -> None:
         moves = self._moves(holdings)
+        self.has_members = any(self.members(holdings))
         tensors = {}  # all are read before any is written, since some are views of others
         for path, value in holdings.values():
             if isinstance(value, Tensor):
                 tensors[path] = self._tensor(path, value.detach(), path in moves)
             elif isinstance(value, PLAIN) and self._is_state(path):
-                if not are_equal(new := self._plain(holdings, path, value, path in moves), value):
+                new = self._plain(holdings, path, value, path in moves)
+                if not are_equal(new, value):
                     holdings.put(path, new)
         for path, new in tensors.items():
             if new is not None:
@@ -72,9 +81,8 @@ class Renumbering:
         for axis in range(leaf.lead, value.ndim - leaf.one_hot):
             size, other = value.shape[axis], resized.shape[axis]
             question = Question(OF_ACTIONS, (group.name, leaf.key, axis))
-            if (
-                seats := self.guess.choose(question, group.seatings(size, other, False))
-            ) is not None:
+            seats = self.guess.choose(question, group.seatings(size, other, False))
+            if seats is not None:
                 value = value.index_select(axis, sources(seats, size, order))
             if group.is_odd(size, other):
                 self.guess.doubts.append("an action grows with the agents in an unknown way")
@@ -160,7 +168,7 @@ class Renumbering:
         if self.survey.pattern(path) in self.survey.unsteady:
             return []
         is_likely = path[0] == OWN and not moves
-        options = self.group.seatings(len(items), resized and resized[0], is_likely)
+        options = self.group.seatings(len(items), resized[0] if resized else None, is_likely)
         if homes and options[-1] is not None:  # they may be landmarks, as many as the agents
             options.append(None)
         rank = OF_AXES if len(items) in (count, self.group.total) else OF_MERGED_AXES
@@ -191,7 +199,11 @@ class Renumbering:
             elif isinstance(value, PLAIN) and isinstance(seat.value, PLAIN):
                 if self._stays(path, value, seat.value):
                     holdings.put(path, seat.value)
-            elif is_instance(value) and is_instance(seat.value) and type(value) != type(seat.value):  # noqa: E721
+            elif (
+                is_instance(value)
+                and is_instance(seat.value)
+                and type(value) is not type(seat.value)
+            ):
                 self.guess.doubts.append(f"the objects in {name_in(path)} are of several classes")
         rules = {
             path: seat.value.detach().clone()
@@ -234,7 +246,7 @@ class Renumbering:
         resized = self.survey.resized(path, old.shape)
         start = len(self.survey.batch) if self.survey.is_batched(old) else 0
         for axis, size in list(enumerate(old.shape))[start:]:
-            other = resized and resized[axis]
+            other = resized[axis] if resized else None
             options = self.group.seatings(size, other, axis == start and not moves)
             is_plain = size in (self.group.count, self.group.total)
             if all(x is None for x in options) and not self.group.is_odd(size, other):
@@ -278,8 +290,8 @@ class Renumbering:
         return changes if any(not torch.equal(x(value), value) for x in changes) else []
 
     def _doubt_shared(self, path: Path) -> None:
-        """With a fixed number of agents, state that seems shared may be one seat's."""
-        if not self.group.is_resized and path[0] == OWN:
+        """With a fixed number of agents and no objects, what seems shared may be one seat's."""
+        if not (self.group.is_resized or self.has_members) and path[0] == OWN:
             self.guess.doubts.append(
                 f"{name_in(path)} cannot be matched to agents; pass their number in sizes="
             )

@@ -7,7 +7,7 @@ whose agents are alike, every agent but the actor is as likely a receiver as any
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -23,9 +23,11 @@ _MORE = 1 + REORDERING  # one change is greater than another if by more than rou
 
 @dataclass
 class Route:
-    """Attributes:
-    delay: The first lag at which the output answers.
-    looks: How many routes the report reads.
+    """The trials of one action, read for one output.
+
+    Attributes:
+        delay: The first lag at which the output answers.
+        looks: How many routes the report reads.
     """
 
     trials: Trials
@@ -36,6 +38,12 @@ class Route:
     @property
     def count(self) -> int:
         return self.trials.count
+
+    def part(self, values: Tensor) -> Route:
+        """Of those of the output's values that this mask marks."""
+        key = self.output.key
+        changes = {key: self.trials.changes[key][..., values]}
+        return replace(self, trials=replace(self.trials, changes=changes))
 
     @property
     def hits(self) -> Tensor:

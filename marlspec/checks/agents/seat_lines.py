@@ -50,19 +50,12 @@ def line_behind(evidence: Evidence) -> Location | None:
         player.reset()
         with holdings_of(player) as holdings:
             change.apply(holdings)
-        members = [x for _, x in _members(holdings, change)]
+        members = [x for _, x in change.members(holdings)]
     if player.monitor.faults:
         return None
     is_taped = not (members or symmetry.tester.env.library or evidence.found.key is None)
     line = _first_to_depart(evidence) if is_taped else None
     return line or _fixed_seat(evidence, change, {type(x).__qualname__ for x in members})
-
-
-def _members(holdings: Holdings, change: Renumbering) -> Iterator[tuple[int, object]]:
-    """The object of each agent, with its seat."""
-    for paths in (paths for blocks in change.containers.values() for paths in blocks):
-        held = (holdings.places[path].value for path in paths if path in holdings.places)
-        yield from ((seat, value) for seat, value in enumerate(held) if is_instance(value))
 
 
 def _fixed_seat(evidence: Evidence, where: Renumbering, classes: set[str]) -> Location | None:
@@ -93,8 +86,8 @@ def _picks(
             yield
             return
         with holdings_of(player) as holdings:
-            seats = {id(x): seat for seat, x in _members(holdings, where)}
-            for _, member in _members(holdings, where):
+            seats = {id(x): seat for seat, x in where.members(holdings)}
+            for _, member in where.members(holdings):
                 lookups.watch(member)
             for path in _indexed(holdings, where):
                 holdings.put(path, lookups.watched_copy(holdings.entries(path[:-1])[path[-1]]))
@@ -106,7 +99,7 @@ def _picks(
         with lookups.noting() as picks:
             player.seed(found.round.salt)
             player.reset()
-        early = picks.of_one_seat({id(x): i for i, x in _members(holdings_of(player), where)})
+        early = picks.of_one_seat({id(x): i for i, x in where.members(holdings_of(player))})
         symmetry.frames(player, found, [evidence.change(moves)], watching)
     return early, late, picks.stores
 
@@ -116,11 +109,13 @@ def _indexed(holdings: Holdings, where: Renumbering) -> Iterator[Path]:
     names, count = list(where.group.names), where.group.count
     for path, value in holdings.values():
         if type(value) is list and len(value) == count and not is_instance(value[0]):
-            if path in where.containers or (isinstance(value[0], str) and value == names):
-                yield path
-        elif isinstance(value, Tensor) and value.shape[:1] == (count,):
-            if where.survey.pattern(path) in where.survey.moving:
-                yield path
+            is_roster = isinstance(value[0], str) and value == names
+            is_agents = is_roster or path in where.containers
+        else:
+            is_long_enough = isinstance(value, Tensor) and value.shape[:1] == (count,)
+            is_agents = is_long_enough and where.survey.pattern(path) in where.survey.moving
+        if is_agents:
+            yield path
 
 
 def _first_to_depart(evidence: Evidence) -> Location | None:

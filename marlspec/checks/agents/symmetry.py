@@ -258,8 +258,8 @@ class Symmetry:
                 wrong, drifts, rounds = self._compared(usual, frame, changes, is_exact)
                 wrong = {key: x & is_open[:, None, None] for key, x in wrong.items()}
                 departs = torch.zeros_like(is_open)
-                for values in wrong.values():
-                    departs |= values.flatten(1).any(1)
+                for places in wrong.values():
+                    departs |= places.flatten(1).any(1)
                 if departs.any():
                     key = _likeliest(wrong)
                     values = sum(int(x.sum()) for x in wrong.values())

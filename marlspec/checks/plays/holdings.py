@@ -81,13 +81,13 @@ class Holdings:
         return dict(contents(self.object_at(path)))
 
     def put(self, path: Path, value: Any) -> None:
-        holder, name = self.object_at(path[:-1]), path[-1]
-        name = name.position if isinstance(name, Item) else name
+        holder = self.object_at(path[:-1])
+        name: Any = path[-1].position if isinstance(path[-1], Item) else path[-1]
         if isinstance(holder, tuple):
             items = [*holder[:name], value, *holder[name + 1 :]]
             self._rebuilt[path[:-1]] = getattr(holder, "_make", type(holder))(items)
             self.put(path[:-1], self._rebuilt[path[:-1]])
-        elif isinstance(holder, CONTAINERS):
+        elif not is_instance(holder):
             self._undo.append(partial(holder.__setitem__, name, holder[name]))
             holder[name] = value
         else:

@@ -31,9 +31,11 @@ class Site(NamedTuple):
 
 @dataclass
 class Noted:
-    """Attributes:
-    objects: How often each site took the object with this id, and `indices` this entry.
-    stores: The line that last set each attribute of a watched object.
+    """What some calls did.
+
+    Attributes:
+        objects: How often each site took the object with this id, and `indices` this entry.
+        stores: The line that last set each attribute of a watched object.
     """
 
     objects: defaultdict[Site, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
@@ -68,10 +70,8 @@ class Lookups:
         def watch_new(frame: FrameType, event: str, result: Any) -> None:
             code = frame.f_code
             if event == "return" and code.co_name == "__init__" and code.co_argcount:
-                if (
-                    type(made := frame.f_locals.get(code.co_varnames[0])).__qualname__
-                    in self._classes
-                ):
+                made = frame.f_locals.get(code.co_varnames[0])
+                if type(made).__qualname__ in self._classes:
                     self.watch(made)
 
         self._noted = noted = Noted()
@@ -97,9 +97,9 @@ class Lookups:
 
         def read(this: Any, index: Any) -> Any:
             first = index[0] if isinstance(index, tuple) and index else index
-            if self._noted and len(this) == count and isinstance(first, Integral):
-                if is_users(frame := sys._getframe(1)):
-                    self._noted.indices[_site(frame)][int(first) % count] += 1
+            is_entry = isinstance(first, Integral) and len(this) == count
+            if self._noted and is_entry and is_users(frame := sys._getframe(1)):
+                self._noted.indices[_site(frame)][int(first) % count] += 1
             item = base.__getitem__(this, index)
             return item.view(base) if isinstance(item, np.ndarray) else item
 

@@ -52,7 +52,7 @@ class ImportedEnv(Env):
         self._seats = {a: (g, i) for g in mapped.groups for i, a in enumerate(g.agents)}
 
     def split_roles(self) -> set[str]:
-        """The groups whose agents share a role with others, and differ from them in their spaces."""
+        """The groups whose agents share a role with others, but not their spaces."""
         roles = {group.name: role_of(group.agents[0]) for group in self.batch.groups}
         return {name for name, role in roles.items() if list(roles.values()).count(role) > 1}
 
