@@ -146,7 +146,7 @@ def test_one_agents_values_in_every_observation_need_a_reason(follows, codes):
 
         def transition(self, state, action):
             x = self.move(state["x"], action["team"])
-            gaps = x - x[..., :1, :] * follows
+            gaps = x - x[..., :1, :] * follows / 2
             return ms.Step({"x": x}, reward={"team": -gaps.norm(dim=-1, keepdim=True)})
 
     assert [problem.code for problem in agent_report(Borrowed, steps=4).problems] == codes

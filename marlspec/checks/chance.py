@@ -10,7 +10,7 @@ from torch import Tensor
 FALSE_ALARMS = 0.01  # of whole reports
 RULES = 20  # more than the checker has that count; each gets an equal part of that rate
 STRAY = 0.01  # how often an exact comparison may err, as when rounding tips a threshold
-FAR = 3  # one count far outnumbers another if its rate is surely over so many times as high
+FAR = 7  # one count far outnumbers another if its rate is surely over so many times as high
 
 Counts = Tensor | float
 

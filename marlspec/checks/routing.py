@@ -8,6 +8,8 @@ judges that.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 
 from marlspec.checks.agents.likeness import usual_likeness
 from marlspec.checks.agents.misroutes import count_routes, routing_problems
@@ -42,7 +44,7 @@ def check_routing(tester: EnvTester) -> Iterator[Finding]:
     yield from (NotRun(f"of {dotted(key)}", reason) for key in ignored)
     for study, group in judged:
         if problem := next(_problems(tester, study, group, ignored), None):
-            yield tester.found_at(study.sample.sizes, problem)
+            yield tester.found_at(study.sample.sizes, _located(tester, group, problem))
             yield from tester.hidden_by(problem.code)
             return
 
@@ -88,6 +90,14 @@ def _problems(tester: EnvTester, study: Study, group: str, ignored: list[Key]) -
     for problem in routing_problems(study, group, is_alike):
         if not ignored or problem in routing_problems(study.without(ignored), group, is_alike):
             yield problem
+
+
+def _located(tester: EnvTester, group: str, problem: Problem) -> Problem:
+    """At the line where the same output departs when the agents are renumbered."""
+    with suppress(Skip):
+        if (fact := usual_likeness(tester)[group]).key == problem.key:
+            return replace(problem, location=fact.location)
+    return problem
 
 
 def _reaches(study: Study) -> Iterator[Reach]:

@@ -48,7 +48,7 @@ def _is_late(early: Tensor, late: Tensor) -> Tensor:
 
 
 def _is_prompt(early: Tensor, late: Tensor) -> Tensor:
-    return is_beyond_chance(early, early, 0.5) & ~is_beyond_chance(late, early + late, 2 / 3)
+    return is_beyond_chance(early, early, 0.5) & ~is_beyond_chance(late, early + late, 0.5)
 
 
 def _starts_late(sample: Sample, leaf: Leaf) -> bool:
