@@ -167,7 +167,7 @@ class Renumbering:
         resized = self.survey.resized(path, torch.Size([len(items)]))
         if self.survey.pattern(path) in self.survey.unsteady:
             return []
-        is_likely = path[0] == OWN and not moves
+        is_likely = path[0] == OWN and not (moves or self.survey.is_entry(path))
         options = self.group.seatings(len(items), resized[0] if resized else None, is_likely)
         if homes and options[-1] is not None:  # they may be landmarks, as many as the agents
             options.append(None)
@@ -245,9 +245,10 @@ class Renumbering:
             return None
         resized = self.survey.resized(path, old.shape)
         start = len(self.survey.batch) if self.survey.is_batched(old) else 0
+        is_likely = not (moves or self.has_members or self.survey.is_entry(path))
         for axis, size in list(enumerate(old.shape))[start:]:
             other = resized[axis] if resized else None
-            options = self.group.seatings(size, other, axis == start and not moves)
+            options = self.group.seatings(size, other, axis == start and is_likely)
             is_plain = size in (self.group.count, self.group.total)
             if all(x is None for x in options) and not self.group.is_odd(size, other):
                 continue

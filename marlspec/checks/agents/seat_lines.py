@@ -113,7 +113,8 @@ def _indexed(holdings: Holdings, where: Renumbering) -> Iterator[Path]:
             is_agents = is_roster or path in where.containers
         else:
             is_long_enough = isinstance(value, Tensor) and value.shape[:1] == (count,)
-            is_agents = is_long_enough and where.survey.pattern(path) in where.survey.moving
+            is_state = where.survey.pattern(path) in where.survey.moving
+            is_agents = is_long_enough and is_state and not where.survey.is_entry(path)
         if is_agents:
             yield path
 

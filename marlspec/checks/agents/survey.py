@@ -95,6 +95,10 @@ class Survey:
         shapes = {x for x in self.shapes.get(self.pattern(path), ()) if len(x) == len(shape)}
         return shape if shape in shapes else shapes.pop() if len(shapes) == 1 else None
 
+    def is_entry(self, path: Path) -> bool:
+        """Whether it lies within one of a container's many entries."""
+        return ... in self.pattern(path)
+
     def is_batched(self, tensor: Tensor) -> bool:
         return bool(self.batch) and tensor.shape[: len(self.batch)] == self.batch
 

@@ -217,6 +217,9 @@ class Symmetry:
             for change in changes:
                 change.apply(undoing.enter_context(holdings_of(player)))
             _trust_actions(player)
+            # The masks that the player holds are those of the old seats, unless it can ask anew.
+            if can_ask := self.tester.env.takes_turns:
+                player.look_again()
             resized = {leaf.key: leaf for leaf in self._resized.actions}
             for step, usual in enumerate(round_.steps):
                 actions = dict(usual.acted)
@@ -228,11 +231,8 @@ class Symmetry:
                 drawing = (
                     _redrawing(round_.draws[step], changes, way) if is_redrawn else nullcontext()
                 )
-                with (
-                    drawing,
-                    around(step) if around else nullcontext(),
-                ):  # the masks that it holds are those of the old seats
-                    frame = player.step(Given(values=actions, vetted=not step))
+                with drawing, around(step) if around else nullcontext():
+                    frame = player.step(Given(values=actions, vetted=not (step or can_ask)))
                 yield frame
                 if (ended := frame.ended | usual.ended).any() and usual is not round_.steps[-1]:
                     player.reset(ended)

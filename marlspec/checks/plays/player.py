@@ -183,6 +183,11 @@ class Player:
             frame.states = [*states, attributes_of(self.own_object)]
         return self._fill(frame, self.data)
 
+    def look_again(self) -> None:
+        """Choose the next actions by what an imported game of turns shows by now."""
+        with self._guarded():
+            self._observed = base_of(self.env).look_again()
+
     def step(self, actions: Actions) -> Frame:
         self._steps += 1
         self._steps_since_seed += 1

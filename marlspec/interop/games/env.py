@@ -56,6 +56,13 @@ class ImportedEnv(Env):
         roles = {group.name: role_of(group.agents[0]) for group in self.batch.groups}
         return {name for name, role in roles.items() if list(roles.values()).count(role) > 1}
 
+    def look_again(self) -> dict[Key, Tensor]:
+        """What the games show by now, after a change to their state."""
+        for row, game in enumerate(self.games):
+            game.look_again()
+            self.batch.write(row, game)
+        return self.batch.tensors(self.device, stepped=False)
+
     def _set_seed(self, seed: int | None) -> None:
         rows = range(len(self.games))  # NumPy's global generator takes no seed past 32 bits
         self._seeds = {} if seed is None else {row: (seed + row) % 2**32 for row in rows}

@@ -87,6 +87,9 @@ class Game:
         self.before = self.living
         self._accept(self._step(self.arrange(actions)), "step")
 
+    def look_again(self) -> None:
+        """Bring `last` up to date after a change to the env, if the library can be asked."""
+
     def _reset(self, seed: int | None, options: Any) -> Outcome:
         raise NotImplementedError
 

@@ -61,6 +61,9 @@ class TurnBasedGame(ParallelGame):
     def acting(self) -> list[Any]:
         return [self.env.agent_selection]
 
+    def look_again(self) -> None:
+        self.last = self._outcome()
+
     def _reset(self, seed: int | None, options: Any) -> Outcome:
         self.env.reset(seed=seed, options=options)
         return self._outcome()
