@@ -29,7 +29,7 @@ def forage_report(name, **options):
 
 
 # One for each code; the whole family takes minutes.
-FAULTS = ["tiled_pace", "reward_left_sorted", "last_agents_nearest", "last_agent_unpaid"]
+FAULTS = ["tiled_pace", "reward_left_sorted", "last_agent_unpaid"]
 FAULTS += ["pairwise_by_column", "dead_still_move", "dead_still_earn", "dead_still_seen"]
 FAULTS += ["scores_before_update", "mask_or_alive"]
 

@@ -1,5 +1,6 @@
 """The fact `alike` in every kind of env: its verdict, the agent apart, and the line."""
 
+import enum
 import itertools
 import linecache
 
@@ -113,14 +114,79 @@ class BoatsByName(Boats):
         return self.harbours[self.boats.index(boat)] - sum(self.logs[boat])
 
 
-TORCH = [Delayed, SelfFirst, Flattened, FlattenedByFeature, FlattenedAfterAGoal, NoiseInALoop]
+class Waypoints(Walkers):
+    """There are as many as agents, and all make for the first."""
+
+    def initial(self):
+        return super().initial() | {"stops": torch.randn(*self.shape_of("team"), 2)}
+
+    def places(self, state):
+        return state["x"] - state["stops"][..., :1, :]
+
+    def moved(self, state, push):
+        return state | super().moved(state, push)
+
+
+class Queue(Walkers):
+    def initial(self):
+        return super().initial() | {"queue": torch.rand(self.shape_of("team")).argsort(-1)}
+
+    def moved(self, state, push):
+        is_served = state["queue"][..., :1] == torch.arange(push.shape[-2])
+        return {
+            "x": state["x"] + push * is_served.unsqueeze(-1),
+            "queue": state["queue"].roll(1, -1),
+        }
+
+
+Heading = enum.IntEnum("Heading", {"WEST": 0, "STILL": 1, "EAST": 2})
+
+
+class OddStores(Rafts):
+    """Rows of an array by index, unsigned integers, and members of an enumeration."""
+
+    def launch(self):
+        super().launch()
+        count = len(self.places)
+        self.cargo = self.np_random.integers(99, size=(count, 2)).astype(np.uint16)
+        self.holds = list(self.cargo)
+        self.headings = [Heading(x) for x in self.np_random.integers(3, size=count)]
+
+    def pay(self, raft):
+        return float(self.holds[raft][0]) * float(self.cargo[raft, 1]) + self.headings[raft]
+
+
+class KeysByName(Claims):
+    def reset(self, seed=None, options=None):
+        super().reset()
+        luck = np.random.default_rng(seed)
+        self.keys = {agent for agent in self.agents if luck.random() < 0.5}
+        self.debts = {(a, b): luck.random() for a in self.agents for b in self.agents}
+
+    def step(self, action):
+        mover = self.agent_selection
+        super().step(action)
+        if action is not None:
+            self.rewards[mover] += (mover in self.keys) + self.debts[mover, self.agent_selection]
+
+
+TORCH = [
+    Waypoints,
+    Queue,
+    Delayed,
+    SelfFirst,
+    Flattened,
+    FlattenedByFeature,
+    FlattenedAfterAGoal,
+    NoiseInALoop,
+]
 
 
 @pytest.mark.parametrize(
     ("target", "sizes"),
     [
-        *((game, None) for game in (*TORCH, TicTacToe, Claims, Boats, Rafts)),
-        *((game, BOATS) for game in (Boats, Rafts, BoatsByName)),
+        *((game, None) for game in (*TORCH, TicTacToe, Claims, KeysByName, Boats, Rafts)),
+        *((game, BOATS) for game in (Boats, Rafts, BoatsByName, OddStores)),
     ],
 )
 def test_agents_that_are_alike_are_found_so(target, sizes):
@@ -227,12 +293,33 @@ class PortAndStarboard(Boats):
         return self.port, self.starboard
 
 
+class FixedCourses(Rafts):
+    def launch(self):
+        super().launch()
+        self.places = np.arange(len(self.places)) + 0.5
+        self.goals = -self.places
+
+    def pay(self, raft):
+        return -abs(self.places[raft] - self.goals[raft])
+
+
+class TurnsByCount(Claims):
+    def claim(self, cell, seat):
+        super().claim(cell, (self.owners >= 0).sum() % 3)
+
+
 @pytest.mark.parametrize(
     ("target", "reason"),
-    [(Gusts, "random numbers"), (HiddenTides, "tides may hold"), (PortAndStarboard, "sizes=")],
+    [
+        (Gusts, "random numbers"),
+        (HiddenTides, "tides may hold"),
+        (PortAndStarboard, "sizes="),
+        (FixedCourses, "fixed places"),
+        (TurnsByCount, "whose turn"),
+    ],
 )
 def test_what_cannot_be_renumbered_is_not_tried_rather_than_denied(target, reason):
-    fact = alike(target, None if target is PortAndStarboard else BOATS)
+    fact = alike(target, None if target in (PortAndStarboard, TurnsByCount) else BOATS)
     assert fact.holds is None and reason in fact.message
 
 

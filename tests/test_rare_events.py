@@ -101,6 +101,12 @@ def marked(to, gift):
     return got
 
 
+def emptied(to, gift):
+    rows, food = torch.arange(len(to)).unsqueeze(-1), gift.clone()
+    food[rows, to] -= food[rows, to]
+    return food
+
+
 def to_a_spare_slot(to, gift):
     count = to.shape[-1]
     own = torch.arange(count).where(to == 0, count)
@@ -114,6 +120,7 @@ def to_a_spare_slot(to, gift):
         (counted, "+= 1"),
         (lambda to, gift: torch.zeros_like(gift).scatter_add(-1, to, gift), None),
         (marked, None),
+        (emptied, None),
         (to_a_spare_slot, None),
     ],
 )

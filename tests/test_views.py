@@ -46,6 +46,15 @@ class ClearsItsNews(Boats):
         return tuple(views), [self.pay(boat) for boat in self.boats], False, self.time == 8, {}
 
 
+class NotesWhoLooks(Boats):
+    def look(self):
+        return super().view(self.looking)
+
+    def view(self, boat):
+        self.looking = boat
+        return self.look()
+
+
 class Foggy(Boats):
     def view(self, boat):
         return super().view(boat) + self.np_random.random(2, "float32")
@@ -104,6 +113,8 @@ def test_a_board_that_is_one_move_behind():
     assert (problem.code, problem.key) == ("stale_output", ("player", "observation"))
 
 
-@pytest.mark.parametrize("target", [Boats, ClearsItsNews, Foggy, Claims, PublicBoard, TicTacToe])
+@pytest.mark.parametrize(
+    "target", [Boats, ClearsItsNews, NotesWhoLooks, Foggy, Claims, PublicBoard, TicTacToe]
+)
 def test_a_sound_view_draws_no_problem(target):
     assert problems(target) == []

@@ -37,7 +37,7 @@ from marlspec.checks import (
 from marlspec.checks.codes import known_codes
 from marlspec.checks.facts import MEANINGS, fact_in, known_promises
 from marlspec.checks.plays.factory import EnvFactory, Target
-from marlspec.checks.plays.tester import EnvTester, Options
+from marlspec.checks.plays.tester import EnvTester, Options, has_groups
 from marlspec.checks.policy import check as policy
 from marlspec.checks.proof import prove
 from marlspec.checks.report import Report
@@ -147,7 +147,9 @@ def diagnose(
     if tester.promises and "promises" not in (*report.ran, *report.skipped):
         report.skipped["promises"] = "only= leaves out those that the env declares"
     report.unseen = list(tester.sightings.unseen(tester.specs)) if tester.traits else []
-    report.facts = {x: fact_in(report.facts, report.skipped, x) for x in MEANINGS} | report.facts
+    report.facts = {
+        x: fact_in(report.facts, report.skipped, x, has_groups(tester)) for x in MEANINGS
+    } | report.facts
     return report
 
 

@@ -65,12 +65,15 @@ def named(name: str, fact: Fact, by_group: Mapping[str, Fact], groups: int) -> d
     return {name: fact} | own
 
 
-def fact_in(facts: Mapping[str, Fact], skipped: Mapping[str, str], wanted: str) -> Fact:
+def fact_in(
+    facts: Mapping[str, Fact], skipped: Mapping[str, str], wanted: str, has_groups: bool
+) -> Fact:
     """What a report knows of a fact, or why it knows nothing."""
     name, _, group = wanted.partition(":")
     if wanted in facts:
         return facts[wanted]
     if name in facts:
         return Fact(None, f"it does not apply to {group}")
-    absent = "the env has no group" if name in ("alike", "dead_stay_dead") else "it was not tried"
+    is_moot = name in ("alike", "dead_stay_dead") and not has_groups
+    absent = "the env has no group" if is_moot else "it was not tried"
     return Fact(None, skipped.get(name) or skipped.get("facts") or absent)

@@ -16,7 +16,9 @@ def check_promises(tester: EnvTester) -> Iterator[Finding]:
     groups = tester.specs.groups if tester.traits else {}
     for promise in tester.promises:
         name = promise.partition(":")[0]
-        fact = fact_in(report.facts, report.skipped, name if len(groups) == 1 else promise)
+        fact = fact_in(
+            report.facts, report.skipped, name if len(groups) == 1 else promise, bool(groups)
+        )
         if fact.holds is None:
             message = f"the promise {promise!r} could not be tried: {fact.message}"
             hint = "remove the cause, or the promise"

@@ -52,7 +52,7 @@ class _Writes:
 
     def __init__(self, mended: Location | None) -> None:
         self.mended, self.lossy = mended, dict[Location, None]()
-        self._read: Tensor | None = None  # by index, as `x[i] += y` first does
+        self._read: Tensor | None = None  # by index, as `x[i] += 1` first does
         self._added: Tensor | None = None
 
     def __call__(self, operation: Operation) -> Any:
@@ -65,7 +65,8 @@ class _Writes:
         if operation.name == "index":
             self._read = result
         elif operation.name in ("add_", "sub_") and operation.inputs[0] is self._read:
-            self._added = self._read
+            # An amount that was read from the place may well be meant to count once.
+            self._added = self._read if operation.numbers else None
         return result
 
     def _after_write(self, operation: Operation, line: Location, old: Tensor, new: Tensor) -> None:

@@ -89,7 +89,7 @@ def _too_soon(player: Player, code: CodeType, steps: int) -> Iterator[Problem]:
         given = [call for call in step.calls if seen.keys_in(call.answer)]
         given = [call for call in given if call.caller == given[0].caller]
         # The step may clear an agent's news once it has observed, so the second call is the mark.
-        if len(given) == len(step.calls) > 2:
+        if len(given) == len(step.calls) > 2 and _names_its_agent(*given[:2]):
             second, last = step.first_again[0], step.first_again[-1]
             if second and last and (key := _changed(seen, given[0], second, last)):
                 message = "the world changes between one agent's observation and another's"
@@ -112,6 +112,12 @@ def _too_soon(player: Player, code: CodeType, steps: int) -> Iterator[Problem]:
         yield Problem(
             "stale_output", message, key, "compute it after the update", "warning", call.caller
         )
+
+
+def _names_its_agent(first: Call, second: Call) -> bool:
+    """Otherwise the env notes who observes in its state, and asking again asks for another."""
+    arguments = zip([*first.args, *first.kwargs.values()], [*second.args, *second.kwargs.values()])
+    return any(a is not b for a, b in arguments)
 
 
 def _changed(seen: Observations, call: Call, old: Answer, new: Answer) -> Key | None:

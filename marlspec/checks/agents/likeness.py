@@ -8,10 +8,9 @@ from functools import partial
 
 import torch
 
-from marlspec.checks.agents.renumbering import OF_AXES, OF_RULES
 from marlspec.checks.agents.sample import require_sound
 from marlspec.checks.agents.seat_lines import Evidence, line_behind
-from marlspec.checks.agents.seats import Guess, Question
+from marlspec.checks.agents.seats import OF_AXES, OF_RULES, Guess, Question
 from marlspec.checks.agents.sizing import few_distinct_agents, keywords, many_agents, with_envs
 from marlspec.checks.agents.symmetry import Departure, Lengths, Symmetry
 from marlspec.checks.agents.unlike import Unlike
@@ -133,18 +132,18 @@ def _best_guess(symmetry: Symmetry, group: str) -> tuple[Guess, list[Departure]]
     while found := _departures(symmetry, [group], guess):
         played.append((guess, found))
         first, round_ = guess, found[0].round
-        is_placed = found[0].step > 0 and symmetry.group(group).is_resized
+        is_placed = found[0].step > 0 and first.has_members and symmetry.group(group).is_resized
         best = merit([x for x in found if x.round is round_])
+        orders = {group: symmetry.order(group, round_)}
         for question, answer in _other_answers(first, is_placed):
-            other = guess.but(question, answer)
-            if other.answers in tried or len(tried) >= MAX_GUESSES or best[0] == torch.inf:
-                continue
-            tried.append(other.answers)
-            orders = {group: symmetry.order(group, round_)}
-            departures = symmetry.departures(round_, orders, other)
-            is_stray = sum(x.rows for x in departures) < 2 <= symmetry.width
-            if (new := merit([] if is_stray and found[-1].rows > 1 else departures)) > best:
-                guess, best = other, new
+            for other in (first.but(question, answer), guess.but(question, answer)):
+                if other.answers in tried or len(tried) >= MAX_GUESSES or best[0] == torch.inf:
+                    continue
+                tried.append(other.answers)
+                departures = symmetry.departures(round_, orders, other)
+                is_stray = sum(x.rows for x in departures) < 2 <= found[-1].rows
+                if (new := merit([] if is_stray else departures)) > best:
+                    guess, best = other, new
         if guess is first:
             break
     else:
@@ -157,7 +156,7 @@ def _best_guess(symmetry: Symmetry, group: str) -> tuple[Guess, list[Departure]]
 
 
 def _other_answers(guess: Guess, is_placed: bool) -> Iterator[tuple[Question, int]]:
-    """Axes that were told by their growth, and served for a whole step, are not in question."""
+    """Once agents' objects have served for a whole step, their tensors are not in question."""
     for question, count in sorted(guess.asked.items(), key=lambda asked: asked[0].rank):
         if question.rank < (OF_AXES if is_placed else OF_RULES):
             given = guess.answers.get(question, 0)

@@ -1,4 +1,4 @@
-"""Giving a group's agents other numbers, in a running env and in its actions.
+"""Giving a group's agents other numbers, in a running env.
 
 Objects, entries and slices that hold state move to their agent's new seat. What never varies,
 such as a name or a size, belongs to the seat and stays there.
@@ -7,27 +7,35 @@ such as a name or a size, belongs to the seat and stays there.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from numbers import Integral
+from enum import Enum
+from itertools import product
+from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from marlspec._objects import Path
-from marlspec.checks.agents.sample import is_per_agent
-from marlspec.checks.agents.seats import Group, Guess, Question, Seats, renumbered, sources
-from marlspec.checks.agents.survey import INPUT, OWN, Survey
+from marlspec.checks.agents.numbers import readings
+from marlspec.checks.agents.seats import (
+    OF_AXES,
+    OF_MERGED_AXES,
+    OF_NUMBERS,
+    OF_RULES,
+    Group,
+    Guess,
+    Option,
+    Question,
+    Seats,
+    sources,
+)
+from marlspec.checks.agents.survey import OWN, Survey
 from marlspec.checks.plays.holdings import PLAIN, Holdings, Link, are_equal, is_instance
 from marlspec.checks.plays.state import name_in
-from marlspec.layout.leaves import Leaf
-
-# The ranks of questions. The last asks whether a rule moves with its agent, which no search does.
-OF_DRAWS, OF_ACTIONS, OF_NUMBERS, OF_AXES, OF_MERGED_AXES, OF_RULES = range(6)
-MAX_PLANES = 8  # of a grid with a plane for each kind of thing, one of which may number the agents
 
 
 @dataclass
@@ -36,7 +44,7 @@ class Renumbering:
 
     Attributes:
         containers: For each that has an entry for every agent, the paths of those entries.
-        axes: For each tensor that has the agents on an axis, the first such and its seats.
+        axes: For each tensor that has the agents on some axes, each such and its seats.
     """
 
     group: Group
@@ -44,8 +52,7 @@ class Renumbering:
     guess: Guess
     survey: Survey
     containers: dict[Path, list[list[Path]]] = field(default_factory=dict)
-    axes: dict[Path, tuple[int, Seats]] = field(default_factory=dict)
-    has_members: bool = False
+    axes: dict[Path, list[tuple[int, Seats]]] = field(default_factory=dict)
 
     def members(self, holdings: Holdings) -> Iterator[tuple[int, object]]:
         """The objects that stand for agents, each with its seat."""
@@ -55,9 +62,11 @@ class Renumbering:
 
     def apply(self, holdings: Holdings) -> None:
         moves = self._moves(holdings)
-        self.has_members = any(self.members(holdings))
+        self.guess.has_members |= any(self.members(holdings))
         tensors = {}  # all are read before any is written, since some are views of others
         for path, value in holdings.values():
+            if path and path[0] == OWN and self._is_state(path) and self.survey.is_extra(path):
+                self.guess.doubts.append(f"{name_in(path)} is an attribute of one agent's own")
             if isinstance(value, Tensor):
                 tensors[path] = self._tensor(path, value.detach(), path in moves)
             elif isinstance(value, PLAIN) and self._is_state(path):
@@ -73,25 +82,7 @@ class Renumbering:
             for paths in blocks:
                 for seat, agent in zip(paths, self.order.tolist()):
                     holdings.put(seat, entries[paths[agent][-1]])
-
-    def action(self, leaf: Leaf, value: Tensor, resized: Leaf) -> Tensor:
-        group, order = self.group, self.order
-        if leaf.group == group.name and is_per_agent(leaf):
-            value = value.index_select(leaf.lead - 1, order)
-        for axis in range(leaf.lead, value.ndim - leaf.one_hot):
-            size, other = value.shape[axis], resized.shape[axis]
-            question = Question(OF_ACTIONS, (group.name, leaf.key, axis))
-            seats = self.guess.choose(question, group.seatings(size, other, False))
-            if seats is not None:
-                value = value.index_select(axis, sources(seats, size, order))
-            if group.is_odd(size, other):
-                self.guess.doubts.append("an action grows with the agents in an unknown way")
-        question = Question(OF_ACTIONS, (group.name, leaf.key))
-        if (first := self.guess.choose(question, self._first_options(leaf, resized))) is None:
-            return value
-        if not leaf.one_hot:
-            return renumbered(value, order, first)
-        return value[..., renumbered(torch.arange(value.shape[-1]), order, first).argsort()]
+        self._rename_keys(holdings)
 
     def by_size(self, tensor: Tensor, most: int | None = None) -> Tensor:
         """A tensor of which nothing is known, reordered along up to so many axes of the count."""
@@ -103,28 +94,18 @@ class Renumbering:
             tensor = tensor.index_select(axis, self.order.to(tensor.device))
         return tensor
 
-    def _first_options(self, leaf: Leaf, resized: Leaf) -> list[int | None]:
-        """Which option of a choice may stand for the first agent."""
-        count, grows = self.group.count, leaf.n != resized.n
-        if grows and (not isinstance(leaf.n, int) or leaf.n == count - 1):
-            self.guess.doubts.append("an action names the other agents in an unknown way")
-        if not isinstance(leaf.n, int) or leaf.n < count:
-            return [None]
-        firsts = dict.fromkeys((0, leaf.n - count))
-        if self.group.is_resized:
-            return [*firsts, None] if grows else [None]
-        return [None, *firsts]
-
     def _is_state(self, path: Path) -> bool:
         return self.survey.pattern(path) in self.survey.moving
 
-    def _ask(self, rank: int, path: Path, aspect: object, options: list[Any]) -> Any:
+    def _ask(self, rank: int, path: Path, aspect: object, options: Sequence[Option]) -> Option:
         subject = (self.group.name, self.survey.pattern(path), aspect)
         return self.guess.choose(Question(rank, subject), options)
 
     def _moves_along(self, path: Path) -> bool:
         """Of a rule that differs between the seats."""
-        return self.guess.choose(Question(OF_RULES, name_in(path)), [False, True])
+        return self.guess.choose(
+            Question(OF_RULES, name_in(self.survey.pattern(path))), [False, True]
+        )
 
     # Containers
 
@@ -136,13 +117,27 @@ class Renumbering:
         for path, value in holdings.values():
             if path in entries or (path and path[:-1] in moves):
                 moves[path] = (*moves.get(path[:-1], path[:-1]), entries.get(path, path[-1]))
-            if isinstance(value, (*PLAIN, Tensor, Link)) or not self._is_state(path):
+            if isinstance(value, (*PLAIN, Tensor, Link)):
                 continue
-            if blocks := self._entries(holdings, path, value, path in moves):
+            is_state = self._is_state(path)
+            if not (is_state or (path not in moves and self._is_table_of_rules(path, value))):
+                continue
+            blocks = self._entries(holdings, path, value, path in moves)
+            if blocks and (is_state or self._moves_along(path)):
                 self.containers[path] = blocks
                 for paths in blocks:
                     entries |= {old: paths[new][-1] for old, new in zip(paths, numbers)}
         return moves
+
+    def _is_table_of_rules(self, path: Path, value: Any) -> bool:
+        """Such as a speed for each agent, but not their names or numbers."""
+        if path[:1] != (OWN,) or not isinstance(value, dict | list | tuple):
+            return False
+        entries = list(value.values() if isinstance(value, dict) else value)
+        if not all(isinstance(x, Real | tuple | np.ndarray) for x in entries):
+            return False
+        texts = list(map(str, entries))
+        return len(set(texts)) > 1 and texts != list(map(str, range(len(entries))))
 
     def _entries(self, holdings: Holdings, path: Path, value: Any, moves: bool) -> list[list[Path]]:
         """The paths of a container's entries, as `[block][agent]`, if they are the agents'."""
@@ -150,12 +145,12 @@ class Renumbering:
         if len(items) < count:
             return []
         if names and all(name in items for name in names):
-            return [[(*path, name) for name in names]]
+            return self._unless_views(holdings, [(*path, name) for name in names])
         # An alias of an agent's object is a link, and follows its home.
         homes = {key: x for key, x in items.items() if _is_home(holdings, (*path, key), x)}
         named = {name: key for key, x in homes.items() for name in _texts(x) if name in names}
         if names and len(set(named.values())) == len(named) == count:
-            return [[(*path, named[name]) for name in names]]
+            return self._ask(OF_AXES, path, 0, [[[(*path, named[name]) for name in names]], []])
         is_indexed = isinstance(value, dict) and all(isinstance(key, Integral) for key in items)
         if not (isinstance(value, list | tuple | deque) or is_indexed) or self._is_roster(value):
             return []
@@ -169,13 +164,42 @@ class Renumbering:
             return []
         is_likely = path[0] == OWN and not (moves or self.survey.is_entry(path))
         options = self.group.seatings(len(items), resized[0] if resized else None, is_likely)
-        if homes and options[-1] is not None:  # they may be landmarks, as many as the agents
-            options.append(None)
         rank = OF_AXES if len(items) in (count, self.group.total) else OF_MERGED_AXES
         if (seats := self._ask(rank, path, 0, options)) is None:
             return []
         keys = sorted(items)
         return [[(*path, keys[position]) for position in block] for block in seats.tolist()]
+
+    def _unless_views(self, holdings: Holdings, paths: list[Path]) -> list[list[Path]]:
+        """Arrays by name may be the rows of one that is reordered itself."""
+        are_arrays = isinstance(getattr(holdings.places.get(paths[0]), "value", None), Tensor)
+        return self._ask(OF_AXES, paths[0][:-1], 0, [[paths], []] if are_arrays else [[paths]])
+
+    def _rename_keys(self, holdings: Holdings) -> None:
+        """In sets, and in dicts that lack some agents or have an entry for each pair."""
+        for path, value in holdings.values():
+            if not isinstance(value, set | dict) or path[:1] != (OWN,) or not self._is_state(path):
+                continue
+            names = self.group.names
+            is_seated = path in self.containers or (
+                isinstance(value, dict) and names and set(names) <= set(value)
+            )
+            keys = [] if is_seated else [self._renamed(key) for key in value]
+            if keys and keys != list(value):
+                holdings.refill(
+                    path, keys if isinstance(value, set) else dict(zip(keys, value.values()))
+                )
+            elif keys and all(
+                isinstance(x, Integral) and 0 <= int(x) <= self.group.count for x in keys
+            ):
+                self.guess.doubts.append(f"{name_in(path)} may hold the numbers of some agents")
+
+    def _renamed(self, key: Any) -> Any:
+        if type(key) is tuple:
+            return tuple(map(self._renamed, key))
+        if isinstance(key, str) and key in (names := self.group.names):
+            return names[int(self.order.argsort()[names.index(key)])]
+        return key
 
     def _is_roster(self, holder: Any) -> bool:
         """Whether it lists the agents' names in the order of their seats."""
@@ -221,20 +245,23 @@ class Renumbering:
     # Values
 
     def _plain(self, holdings: Holdings, path: Path, value: Any, moves: bool) -> Any:
-        names = self.group.names
-        if isinstance(value, str) and value in names:
-            if self._is_roster(holdings.places[path].holder):
-                return value
-            return names[int(self.order.argsort()[names.index(value)])]
-        is_small = isinstance(value, Integral) and abs(int(value)) <= self.group.count
-        if is_small and (changes := self._changes(path, torch.tensor(value))):
+        holder, count = holdings.places[path].holder, self.group.count
+        if isinstance(value, str | Enum):
+            return value if self._is_roster(holder) else self._renamed(value)
+        high = self.survey.ranges.get(self.survey.pattern(path), (0, 0))[1]
+        if high > count and high.bit_length() == count and value and not moves:
+            self.guess.doubts.append(f"{name_in(path)} may hold a bit for each agent")
+        if (
+            isinstance(value, Integral)
+            and abs(int(value)) <= count
+            and (changes := readings(self.survey, self.order, path, torch.tensor(value)))
+        ):
             change = self._ask(OF_NUMBERS, path, None, [None, *changes])
             return type(value)(change(torch.tensor(value)).item()) if change else value  # type: ignore[call-arg]
-        holder = holdings.places[path].holder
         is_blank = isinstance(holder, list) and all(
             are_equal(x, value) for x in holder if isinstance(x, PLAIN)
         )
-        if value and not (moves or is_blank or isinstance(value, str)):
+        if value and not (moves or is_blank):
             self._doubt_shared(path)
         return value
 
@@ -243,10 +270,14 @@ class Renumbering:
         is_state, new = self._is_state(path), old
         if not old.numel() or (moves and not is_state):
             return None
+        # Numbers of agents may lie in an order of their own, as in a queue.
+        changes = readings(self.survey, self.order, path, old) if is_state else []
+        ways = [(None, True), *product(changes, (True, False) if old.ndim else (True,))]
+        change, is_by_agent = self._ask(OF_NUMBERS, path, None, ways)
         resized = self.survey.resized(path, old.shape)
         start = len(self.survey.batch) if self.survey.is_batched(old) else 0
-        is_likely = not (moves or self.has_members or self.survey.is_entry(path))
-        for axis, size in list(enumerate(old.shape))[start:]:
+        is_likely = not (moves or self.guess.has_members or self.survey.is_entry(path))
+        for axis, size in list(enumerate(old.shape))[start:] if is_by_agent else ():
             other = resized[axis] if resized else None
             options = self.group.seatings(size, other, axis == start and is_likely)
             is_plain = size in (self.group.count, self.group.total)
@@ -257,42 +288,21 @@ class Renumbering:
             if self.group.is_odd(size, other) and path[0] == OWN:
                 self.guess.doubts.append(f"in {name_in(path)}, the agents lie among other things")
             if is_state or self._moves_along(path):
+                # Outside the author's state, an axis that grows with the agents is theirs.
+                options = options[:1] if is_plain and path[0] != OWN else options
                 seats = self._ask(OF_AXES if is_plain else OF_MERGED_AXES, path, axis, options)
                 if seats is not None:
-                    self.axes.setdefault(path, (axis, seats))
+                    self.axes.setdefault(path, []).append((axis, seats))
                     new = new.index_select(axis, sources(seats, size, self.order).to(old.device))
-        if is_state and (changes := self._changes(path, new)):
-            if change := self._ask(OF_NUMBERS, path, None, [None, *changes]):
-                new = change(new)
-        elif is_state and new is old and not moves and not _is_blank(old):
+        if change:
+            return change(new)
+        if is_state and new is old and not (moves or changes) and not _is_blank(old):
             self._doubt_shared(path)
         return None if new is old else new
 
-    def _changes(self, path: Path, value: Tensor) -> list[Callable[[Tensor], Tensor]]:
-        """The ways in which integers may stand for the agents, if any would alter these."""
-        count, order = self.group.count, self.order
-        low, high = self.survey.ranges.get(self.survey.pattern(path), (0, 0))
-        changes: list[Callable[[Tensor], Tensor]] = []
-        if path[0] not in (OWN, INPUT) or value.is_floating_point() or low < -1 or high < 1:
-            return []
-        if (low, high) == (0, 1):  # flags, unless it is whose turn it is, of two
-            is_single = count == 2 and value.numel() <= self.survey.batch.numel()
-            changes += [lambda turn: (turn == 0).to(turn.dtype)] * is_single
-        elif high < count - 1 and self.survey.batch:  # a batch would have shown the last agent
-            return []
-        elif high <= count:
-            changes += [torch.neg] * (count == 2 and (low, high) == (-1, 1))
-            changes += [
-                partial(renumbered, order=order, first=x) for x in (0, 1) if high < count + x
-            ]
-        elif value.ndim > 2 and len(value) <= MAX_PLANES and not self.survey.is_batched(value):
-            planes = [i for i, plane in enumerate(value) if plane.max() == count]
-            changes += [partial(_in_plane, order=order, plane=i) for i in planes]
-        return changes if any(not torch.equal(x(value), value) for x in changes) else []
-
     def _doubt_shared(self, path: Path) -> None:
         """With a fixed number of agents and no objects, what seems shared may be one seat's."""
-        if not (self.group.is_resized or self.has_members) and path[0] == OWN:
+        if not (self.group.is_resized or self.guess.has_members) and path[0] == OWN:
             self.guess.doubts.append(
                 f"{name_in(path)} cannot be matched to agents; pass their number in sizes="
             )
@@ -301,10 +311,6 @@ class Renumbering:
 def _is_blank(tensor: Tensor) -> bool:
     """Such as an empty board, or a count of zero."""
     return bool((tensor == (tensor.flatten()[0] if tensor.numel() > 2 else 0)).all())
-
-
-def _in_plane(grid: Tensor, order: Tensor, plane: int) -> Tensor:
-    return grid.select_scatter(renumbered(grid[plane], order, 1), 0, plane)
 
 
 def _is_home(holdings: Holdings, path: Path, value: Any) -> bool:

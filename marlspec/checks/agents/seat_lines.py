@@ -53,7 +53,9 @@ def line_behind(evidence: Evidence) -> Location | None:
         members = [x for _, x in change.members(holdings)]
     if player.monitor.faults:
         return None
-    is_taped = not (members or symmetry.tester.env.library or evidence.found.key is None)
+    # In a game of turns, the first thing to depart may be a turn that was not renumbered.
+    is_unturned = symmetry.takes_turns and evidence.found.step < change.group.count
+    is_taped = not (members or symmetry.tester.env.library or is_unturned or not evidence.found.key)
     line = _first_to_depart(evidence) if is_taped else None
     return line or _fixed_seat(evidence, change, {type(x).__qualname__ for x in members})
 
@@ -64,7 +66,9 @@ def _fixed_seat(evidence: Evidence, where: Renumbering, classes: set[str]) -> Lo
     if evidence.attribute is None:
         twin = _picks(evidence, where, classes, True)[1]
         early = usual & twin or early
-    sites = [site for (site, seat), _ in early.most_common() if evidence.agent in (None, seat)]
+    least = 2 if evidence.symmetry.takes_turns else 1  # the next mover is looked up once
+    picks = (pick for pick, count in early.most_common() if count >= least)
+    sites = [site for site, seat in picks if evidence.agent in (None, seat)]
     # What a wrong agent is then asked for reads that agent alone too, but deeper down.
     top = min((site.depth for site in sites), default=0)
     lines = list(dict.fromkeys(site.location for site in sites if site.depth == top))

@@ -13,6 +13,8 @@ from marlspec.validation.foreign import EnvSpecs
 
 Option = TypeVar("Option")
 Seats = Tensor  # [block, agent]: positions along an axis; each block has one for every agent
+# The ranks of questions. The last asks whether a rule moves with its agent, which no search does.
+OF_DRAWS, OF_ACTIONS, OF_NUMBERS, OF_AXES, OF_MERGED_AXES, OF_RULES = range(6)
 
 
 class Question(NamedTuple):
@@ -29,11 +31,13 @@ class Guess:
     Attributes:
         asked: How many options each question had, of those that came up.
         doubts: Why no guess may be the right one.
+        has_members: Whether the env turned out to keep an object for each agent.
     """
 
     answers: Mapping[Question, int] = field(default_factory=dict)
     asked: dict[Question, int] = field(default_factory=dict)
     doubts: list[str] = field(default_factory=list)
+    has_members: bool = False
 
     def choose(self, question: Question, options: Sequence[Option]) -> Option:
         if len(options) > 1:
@@ -91,8 +95,7 @@ class Group:
             return [None, *(listed or self._merged(size))]
         other = self.resized[self.name]
         if (size, resized) in ((count, other), (self.total, sum(self.resized.values()))):
-            has_double = sum(n == count for n in self.counts.values()) > 1
-            return [*listed, None] if has_double else [*listed]
+            return [*listed, None]  # there may be as many landmarks, or places in a queue
         if size * other == resized * count:
             return [*self._merged(size)]
         if not self.is_odd(size, resized):

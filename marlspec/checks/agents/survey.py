@@ -57,6 +57,7 @@ class Survey:
         self.relinked: set[Path] = set()
         self.ranges: dict[Path, tuple[int, int]] = {}
         self.shapes: dict[Path, set[torch.Size]] = {}
+        self._resized_patterns: set[Path] = set()
         self._patterns: dict[Path, Path] = {(): ()}
 
     def pattern(self, path: Path) -> Path:
@@ -87,6 +88,7 @@ class Survey:
         names = [name for group in player.specs.group_map.values() for name in group]
         other = Survey(self.batch, names)
         for path, value in holdings_of(player).copied().items():
+            self._resized_patterns.add(other.pattern(path))
             if (shape := shape_of(value)) is not None:
                 self.shapes.setdefault(other.pattern(path), set()).add(shape)
 
@@ -94,6 +96,12 @@ class Survey:
         """The shape at this path with another number of agents, if that is known."""
         shapes = {x for x in self.shapes.get(self.pattern(path), ()) if len(x) == len(shape)}
         return shape if shape in shapes else shapes.pop() if len(shapes) == 1 else None
+
+    def is_extra(self, path: Path) -> bool:
+        """Whether it is an attribute that the env has only with this number of agents."""
+        pattern, others = self.pattern(path), self._resized_patterns
+        is_named = pattern[-1] is not ... and path in self.starts[0]
+        return is_named and pattern[:-1] in others and pattern not in others
 
     def is_entry(self, path: Path) -> bool:
         """Whether it lies within one of a container's many entries."""

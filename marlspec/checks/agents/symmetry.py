@@ -14,9 +14,10 @@ from torch import Tensor
 
 from marlspec._compat.tracing import Operation, Watching
 from marlspec.checks.agents.matching import Output
-from marlspec.checks.agents.renumbering import OF_DRAWS, Renumbering
+from marlspec.checks.agents.numbers import renumbered_action
+from marlspec.checks.agents.renumbering import Renumbering
 from marlspec.checks.agents.sample import OF_RESETS, is_per_agent
-from marlspec.checks.agents.seats import Group, Guess, Question, renumbered
+from marlspec.checks.agents.seats import OF_DRAWS, Group, Guess, Question, renumbered
 from marlspec.checks.agents.survey import Survey, holdings_of
 from marlspec.checks.agents.turns import move_one_at_a_time
 from marlspec.checks.facts import Fact
@@ -30,6 +31,7 @@ from marlspec.checks.tape.lines import Location, current_line
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
 from marlspec.envs.plan import StepPlan
+from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key
 from marlspec.validation.foreign import EnvSpecs
 from marlspec.validation.tolerance import REORDERING, unequal
@@ -220,13 +222,10 @@ class Symmetry:
             # The masks that the player holds are those of the old seats, unless it can ask anew.
             if can_ask := self.tester.env.takes_turns:
                 player.look_again()
-            resized = {leaf.key: leaf for leaf in self._resized.actions}
             for step, usual in enumerate(round_.steps):
-                actions = dict(usual.acted)
-                for change, leaf in ((c, x) for c in changes for x in self.actions):
-                    actions[leaf.key] = change.action(
-                        leaf, actions[leaf.key], resized.get(leaf.key, leaf)
-                    )
+                actions = {
+                    x.key: self._action(x, usual.acted[x.key], changes) for x in self.actions
+                }
                 is_redrawn = way and step < len(round_.draws)
                 drawing = (
                     _redrawing(round_.draws[step], changes, way) if is_redrawn else nullcontext()
@@ -236,6 +235,12 @@ class Symmetry:
                 yield frame
                 if (ended := frame.ended | usual.ended).any() and usual is not round_.steps[-1]:
                     player.reset(ended)
+
+    def _action(self, leaf: Leaf, value: Tensor, changes: Sequence[Renumbering]) -> Tensor:
+        resized = next((x for x in self._resized.actions if x.key == leaf.key), leaf)
+        for new in changes:
+            value = renumbered_action(new.group, new.order, new.guess, leaf, resized, value)
+        return value
 
     def frames(
         self,

@@ -11,18 +11,19 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from marlspec.checks.agents.renumbering import OF_DRAWS, OF_RULES
 from marlspec.checks.agents.sample import is_per_agent
 from marlspec.checks.agents.seat_lines import Evidence, line_behind
-from marlspec.checks.agents.seats import Guess
+from marlspec.checks.agents.seats import OF_DRAWS, OF_RULES, Guess
 from marlspec.checks.agents.survey import holdings_of
 from marlspec.checks.agents.symmetry import RAW, Departure, Symmetry
+from marlspec.checks.agents.unplaced import has_fixed_places
 from marlspec.checks.facts import Fact
 from marlspec.checks.plays.draws import shift_generators
 from marlspec.checks.plays.player import Player
 from marlspec.checks.plays.record import Frame
 from marlspec.checks.plays.state import name_in
 from marlspec.checks.runner import if_time
+from marlspec.checks.tape.lines import Location
 from marlspec.validation.tolerance import REORDERING, same, unequal
 
 MAX_RULES = 6  # fixed attributes that are tried as the cause, at a play each
@@ -52,17 +53,20 @@ class Unlike:
     def rule(self) -> str | None:
         return if_time(self._rule)
 
+    @cached_property
+    def line(self) -> Location | None:
+        known = (self.symmetry, self.group, self.guess, self.found, self.agent, self.rule)
+        return if_time(line_behind, Evidence(*known))
+
     def fact(self) -> Fact:
         if doubt := self._doubt():
             return Fact(None, doubt)
-        message = f"{self._difference()}, at step {self.found.step + 1}"
+        count, step = len(self.order), self.found.step + 1
+        message = f"{self._difference()}, at step {step} of a play with {count} agents"
         if self.agent is not None or self.rule:
             who = "the agents differ" if self.agent is None else f"agent {self.agent} stands apart"
             message = f"{who}{f' in the attribute {self.rule}' if self.rule else ''}: {message}"
-        evidence = Evidence(
-            self.symmetry, self.group, self.guess, self.found, self.agent, self.rule
-        )
-        return Fact(False, message, self.found.key, if_time(line_behind, evidence))
+        return Fact(False, message, self.found.key, self.line)
 
     def _difference(self) -> str:
         leaf, order = self.symmetry.specs.leaves[self.found.key or ()], self.order.tolist()
@@ -105,9 +109,13 @@ class Unlike:
         if found.key is None:
             return next(iter(self.guess.doubts), "the env fails when its agents are renumbered")
         # That the renumbering reached the state shows in a first step, or a twin, that agrees.
-        is_unproved = self.guess.doubts and (found.step == 0 or symmetry.takes_turns)
-        if is_unproved and self.agent is None and not self.rule:
-            return self.guess.doubts[0]
+        doubts = self.guess.doubts
+        if doubts and not (self._starts_well() or self.rule or self._are_the_rest_alike()):
+            return doubts[0]
+        if symmetry.takes_turns and found.step < len(self.order) and not (self.rule or self.line):
+            return "it keeps whose turn it is, or whose the marks are, in an unknown way"
+        if self._may_be_a_start():
+            return "the agents start in fixed places, and what else is fixed may belong to those"
         frames, _ = self._again(hiding=False)
         symmetry.close()  # so that the next twin is a fresh env too
         if not frames or self._agrees(self.order, self.guess):
@@ -120,6 +128,34 @@ class Unlike:
         if sources and not self._is_beyond_chance(0 if "other" in sources else found.step):
             return "it draws random numbers that cannot be matched to agents"
         return ""
+
+    def _are_the_rest_alike(self) -> bool:
+        symmetry = self.symmetry
+        twins = (
+            (x, {self.group: symmetry.order(self.group, x, self.agent)}) for x in symmetry.rounds
+        )
+        return self.agent is not None and not any(
+            symmetry.departures(*x, self.guess) for x in twins
+        )
+
+    def _starts_well(self) -> bool:
+        """Whether the first step agrees in every round."""
+        symmetry = self.symmetry
+        return self.found.step > 0 and not any(
+            symmetry.departures(
+                replace(x, steps=x.steps[:1]),
+                {self.group: symmetry.order(self.group, x)},
+                self.guess,
+            )
+            for x in symmetry.rounds
+        )
+
+    def _may_be_a_start(self) -> bool:
+        """Such as a fixed goal opposite each fixed place."""
+        rules = {x: 1 for x in self.guess.asked if x.rank == OF_RULES}
+        if not (rules and has_fixed_places(self.symmetry, self.group, self.guess)):
+            return False
+        return bool(self.rule) or self._agrees(self.order, Guess({**self.guess.answers, **rules}))
 
     def _again(self, hiding: bool) -> tuple[list[Frame], str]:
         """The usual play on a fresh env, or nothing if it differs; and what could not be read.

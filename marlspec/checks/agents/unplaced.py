@@ -26,7 +26,7 @@ class OddStart(NamedTuple):
     message: str
 
 
-def odd_start(symmetry: Symmetry, groups: Sequence[str], guess: Guess) -> OddStart | None:
+def _starts(symmetry: Symmetry, groups: Sequence[str], guess: Guess) -> list[tuple[Path, Tensor]]:
     round_ = symmetry.rounds[0]
     changes = symmetry.changes({name: symmetry.order(name, round_) for name in groups}, guess)
     with symmetry.player() as player:  # only to learn where the agents' values lie
@@ -35,7 +35,17 @@ def odd_start(symmetry: Symmetry, groups: Sequence[str], guess: Guess) -> OddSta
         for change in changes:
             with holdings_of(player) as holdings:
                 change.apply(holdings)
-    parts = [part for change in changes for part in _by_agent(change)]
+    return [part for change in changes for part in _by_agent(change)]
+
+
+def has_fixed_places(symmetry: Symmetry, group: str, guess: Guess) -> bool:
+    """Whether some state always starts the same, and differently for each agent."""
+    parts = (values for _, values in _starts(symmetry, [group], guess))
+    return any((x == x[:1]).all() and (x != x[:, :1]).any() for x in parts)
+
+
+def odd_start(symmetry: Symmetry, groups: Sequence[str], guess: Guess) -> OddStart | None:
+    parts = _starts(symmetry, groups, guess)
     for path, values in parts:
         pairs = len(values) // 2
         changed = (values[:pairs] != values[pairs : 2 * pairs]).sum(0)  # [agent, value]
@@ -44,8 +54,7 @@ def odd_start(symmetry: Symmetry, groups: Sequence[str], guess: Guess) -> OddSta
         if constant.min() == constant.max():
             continue
         # Were two agents alike, each change would as likely have been the other's.
-        drawn = is_beyond_chance(changed.amax(1).max(), changed.amax(1).max(), 0.5, len(parts))
-        sure = is_beyond_chance(changed, changed, 0.5, len(parts)) if drawn else changed < 0
+        sure = is_beyond_chance(changed, changed, 0.5, len(parts))
         is_fixed = constant > (~sure).sum(1).min()
         if is_fixed.any():
             return _described(name_in(path), is_fixed)
@@ -66,8 +75,8 @@ def _described(name: str, is_fixed: Tensor) -> OddStart:
 def _by_agent(change: Renumbering) -> Iterator[tuple[Path, Tensor]]:
     """Each part of the state that every agent has, as `[start, agent, value]`."""
     survey = change.survey
-    for path, (axis, seats) in change.axes.items():
-        if path[0] != INPUT and (values := _over_starts(survey, path)) is not None:
+    for path, ((axis, seats), *more) in change.axes.items():  # of a table, half may be unused
+        if path[0] != INPUT and not more and (values := _over_starts(survey, path)) is not None:
             axis += 1 - len(survey.batch) * survey.is_batched(survey.starts[0][path])
             by_seat = values.movedim(axis, 1)[:, seats.T]  # [start, agent, block, ...]
             yield path, by_seat.flatten(2)

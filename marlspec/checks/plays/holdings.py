@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import inspect
 import logging
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
@@ -24,7 +25,7 @@ from marlspec.validation.tolerance import EXACT, same
 
 PLAIN = (*ATOMS, np.generic, enum.Enum)
 CONTAINERS = (list, tuple, deque, dict, TensorDictBase)
-_INERT = (*CLOSED, Driver, logging.Logger, set, frozenset, range, slice)
+_INERT = (*CLOSED, Driver, logging.Logger, range, slice)
 # Objects of these that have no attributes, such as dtypes and locks, hold no part of a game.
 _PLAIN_MODULES = {*sys.stdlib_module_names, "numpy", "torch"} - {"builtins", "itertools"}
 
@@ -94,6 +95,17 @@ class Holdings:
             self._undo.append(partial(object.__setattr__, holder, name, getattr(holder, name)))
             object.__setattr__(holder, name, value)
 
+    def refill(self, path: Path, content: Any) -> None:
+        """Of a set or a dict, which others may hold too."""
+
+        def fill(new: Any) -> None:
+            holder.clear()
+            (dict.update if isinstance(holder, Counter) else type(holder).update)(holder, new)
+
+        holder = self.object_at(path)
+        self._undo.append(partial(fill, copy.copy(holder)))
+        fill(content)
+
     def overwrite(self, path: Path, value: Tensor) -> None:
         tensor = self.places[path].value
         self._undo.append(partial(overwrite, tensor, tensor.detach().clone()))
@@ -118,7 +130,7 @@ class Holdings:
 
 def is_instance(value: Any) -> bool:
     """Whether it keeps what it holds in attributes."""
-    return not isinstance(value, (*PLAIN, *CONTAINERS, Tensor, np.ndarray))
+    return not isinstance(value, (*PLAIN, *CONTAINERS, set, frozenset, Tensor, np.ndarray))
 
 
 def are_equal(a: Any, b: Any) -> bool:
@@ -135,6 +147,10 @@ def _copy_of(value: Any) -> Any:
         return value
     if isinstance(value, CONTAINERS) and not isinstance(value, TensorDictBase):
         return torch.Size([len(value)])
+    if isinstance(value, set | frozenset):
+        return frozenset(value)
+    if inspect.isfunction(value):
+        return tuple(x for x in _kept_by(value) if isinstance(x, PLAIN))
     return type(value).__qualname__.encode()
 
 
@@ -143,16 +159,20 @@ def _is_inert(value: Any) -> bool:
     if type(value).__module__.startswith("torchrl."):
         return not isinstance(value, torch.nn.Module)
     is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
-    return is_code or isinstance(value, _INERT)
+    return (is_code and not inspect.isfunction(value)) or isinstance(value, _INERT)
+
+
+def _kept_by(function: Any) -> list[Any]:
+    cells = inspect.getclosurevars(function).nonlocals.values() if function.__closure__ else ()
+    return [*cells, *(function.__defaults__ or ())]
 
 
 def _is_unreadable(value: Any) -> bool:
     if inspect.isfunction(value):
-        kept = inspect.getclosurevars(value).nonlocals.values() if value.__closure__ else ()
-        return any(isinstance(x, Tensor | np.ndarray | list) for x in kept)
-    if isinstance(value, Tensor | np.ndarray):  # sparse, or of objects
-        return isinstance(value, Tensor) or value.flags.writeable
-    if isinstance(value, (*CONTAINERS, *_INERT)) or callable(value):
+        return any(isinstance(x, Tensor | np.ndarray | list) for x in _kept_by(value))
+    if isinstance(value, Tensor | np.ndarray):  # sparse, read-only, or of objects
+        return True
+    if isinstance(value, (*CONTAINERS, *_INERT, set, frozenset)) or callable(value):
         return False
     has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
     return not has_attributes and type(value).__module__.partition(".")[0] not in _PLAIN_MODULES

@@ -49,7 +49,12 @@ def as_tensor(value: Any) -> Tensor | None:
     """A dense tensor itself, or one on the memory of an array of numbers that can be written."""
     if isinstance(value, np.ndarray):
         is_usable = value.dtype.kind in "biuf" and value.flags.writeable and value.dtype.isnative
-        return torch.from_numpy(value) if is_usable and min(value.strides, default=0) >= 0 else None
+        if not is_usable or min(value.strides, default=0) < 0:
+            return None
+        is_wide_unsigned = (
+            value.dtype.kind == "u" and value.itemsize > 1
+        )  # torch does little with it
+        return torch.from_numpy(value.view(f"i{value.itemsize}") if is_wide_unsigned else value)
     return value if is_dense(value) else None
 
 
