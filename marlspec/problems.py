@@ -80,10 +80,13 @@ class Problem:
         return problem_html(self.severity, self.code, self.headline, self.details)
 
 
-def _show_line(file: str, line: int) -> str:
+def place_of(file: str, line: int) -> str:
     in_notebook = Path(file).parent.name.startswith("ipykernel_")  # a name that leads nowhere
-    place = f"line {line} of its cell" if in_notebook else f"{file}:{line}"
-    return f"{place}\n{linecache.getline(file, line).strip()}".strip()
+    return f"line {line} of its cell" if in_notebook else f"{file}:{line}"
+
+
+def _show_line(file: str, line: int) -> str:
+    return f"{place_of(file, line)}\n{linecache.getline(file, line).strip()}".strip()
 
 
 class SpecError(ValueError):

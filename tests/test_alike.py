@@ -182,6 +182,7 @@ TORCH = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "sizes"),
     [
@@ -308,6 +309,7 @@ class TurnsByCount(Claims):
         super().claim(cell, (self.owners >= 0).sum() % 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "reason"),
     [

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.slow
 CAUGHT = {
     "ranked_rewards": "agents_misrouted",
     "joined_columns": "agents_scrambled",
-    "shares_shifted": "agents_misrouted",
+    "shares_shifted": "dead_agent_acts",  # among the living, it could be a message
     "last_bid_ignored": "action_ignored",
     "bankrupts_earn": "dead_agent_earns",
     "bankrupts_seen": "dead_agent_seen",

@@ -113,6 +113,7 @@ def test_a_board_that_is_one_move_behind():
     assert (problem.code, problem.key) == ("stale_output", ("player", "observation"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target", [Boats, ClearsItsNews, NotesWhoLooks, Foggy, Claims, PublicBoard, TicTacToe]
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from marlspec.problems import Key, did_you_mean, dotted, refusal
+from marlspec.problems import Key, did_you_mean, dotted, place_of, refusal
 
 MEANINGS = {
     "alike": "renumbering a group's agents renumbers the outputs, and changes nothing else",
@@ -35,7 +35,7 @@ class Fact:
     def __str__(self) -> str:
         verdict = {True: "yes", False: "no", None: "not tried"}[self.holds]
         key = f"{dotted(self.key)}: " if self.key else ""
-        line = " (at {}:{})".format(*self.location) if self.location else ""
+        line = f" (at {place_of(*self.location)})" if self.location else ""
         return f"{verdict}: {key}{self.message}{line}"
 
 
