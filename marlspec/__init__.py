@@ -6,14 +6,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from marlspec.checks.compare import compare
     from marlspec.checks.diagnose import check, diagnose
     from marlspec.checks.policy.check import check_policy
     from marlspec.checks.proof.prove import prove
+    from marlspec.checks.record import record
     from marlspec.checks.report import Report
     from marlspec.envs.env import Env
     from marlspec.envs.functional import FunctionalEnv
     from marlspec.envs.hooks import Step
     from marlspec.envs.random_policy import RandomPolicy
+    from marlspec.envs.rules import rule
     from marlspec.envs.vmap import VmapEnv
     from marlspec.layout.features import Choice, Flag, Integer, Real
     from marlspec.layout.layout import Layout
@@ -40,13 +43,19 @@ __all__ = [
     "VmapEnv",
     "check",
     "check_policy",
+    "compare",
     "diagnose",
     "prove",
+    "record",
+    "rule",
     "validated",
 ]
 
 # Each is imported on first use, since importing torch takes seconds.
 _MODULES = {
+    "checks.compare": ("compare",),
+    "checks.record": ("record",),
+    "envs.rules": ("rule",),
     "checks.diagnose": ("check", "diagnose"),
     "checks.policy.check": ("check_policy",),
     "checks.proof.prove": ("prove",),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import linecache
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,6 +32,8 @@ class Problem:
         reproduce: The sizes and steps that show the fault.
         traceback: The user's frames, if an exception was raised.
         check: The check that found it, as in `Report.ran`.
+        example: For `differs` and `broken_rule`, one env's `(state, action)`, as `replay` takes
+            them. At a start, the action is None.
 
     Examples:
         >>> print(Problem("missing_key", "it was not returned", ("agents", "reward"), "return it"))
@@ -51,6 +53,7 @@ class Problem:
     reproduce: str = ""
     traceback: str = ""
     check: str = ""
+    example: tuple[Any, Any] | None = field(default=None, compare=False, repr=False)
 
     @property
     def headline(self) -> str:

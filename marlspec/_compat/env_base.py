@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import copyreg
 import sys
+from abc import ABCMeta
 from collections.abc import Callable
 from functools import cache, partial, update_wrapper
 from types import MethodType
 from typing import Any
 
 import cloudpickle
+import torch
 from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import EnvBase, SerialEnv, TransformedEnv
 from torchrl.envs.utils import _make_compatible_policy
 
 
-class _Portable(type(EnvBase)):  # type: ignore[misc]
+class _Finishing(ABCMeta):
+    """Tells an env that every `__init__` has returned, before TorchRL reads and locks its specs."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        env = super().__call__(*args, **kwargs)
+        env.__marlspec_after_init__()
+        return env
+
+
+class _Portable(type(EnvBase), _Finishing):  # type: ignore[misc]
     """Marks classes that pickle by value where a spawned worker could not import them."""
 
 
@@ -34,6 +45,9 @@ copyreg.pickle(_Portable, _reduce_class)
 
 class HookedEnv(EnvBase, metaclass=_Portable):
     """An `EnvBase` that turns private methods of TorchRL and torch into hooks for `Env`."""
+
+    def __marlspec_after_init__(self) -> None:
+        """The last chance to add to the specs."""
 
     def __marlspec_before_merge__(self, old: TensorDictBase, fresh: TensorDictBase) -> None:
         """Sees both sides of a partial reset before TorchRL merges them."""
@@ -98,6 +112,14 @@ def rollout_policy(env: EnvBase, policy: Any, trusted: bool) -> Any:
         return env.rand_action
     spec = env.observation_spec
     return _make_compatible_policy(policy, spec, env=env, fast_wrap=True, trust_policy=trusted)
+
+
+def with_batch_size(env: Any, batch_size: torch.Size) -> Any:
+    """A shallow copy whose methods see another `batch_size`. Its specs are still the env's."""
+    twin = object.__new__(type(env))
+    vars(twin).update(vars(env), _batch_size=batch_size)
+    twin.is_closed = True  # or its __del__ closes what it shares with the env
+    return twin
 
 
 def workers_of(env: SerialEnv) -> list[EnvBase]:

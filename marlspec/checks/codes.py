@@ -20,6 +20,7 @@ agents_scrambled agents_misrouted agents_collapsed agent_left_out pair_transpose
 stale_output lost_update mask_mismatch dead_agent_acts dead_agent_earns dead_agent_seen
 batch_collapsed samples_mixed mask_ignored memory_not_carried memory_not_cleared agents_as_time
 broken_protocol order_dependent
+differs starts_differ never_compared broken_rule
 bad_plan breaking_change layout_changed checker_failed
 """.split()  # noqa: SIM905
 SHAPES = (

@@ -34,6 +34,7 @@ from marlspec.checks import (
     updates,
     views,
 )
+from marlspec.checks import rules as own_rules
 from marlspec.checks.codes import known_codes
 from marlspec.checks.facts import MEANINGS, fact_in, known_promises
 from marlspec.checks.plays.factory import EnvFactory, Target
@@ -59,6 +60,7 @@ CHECKS = [
     resets.CHECK,
     seeding.CHECK,
     endings.CHECK,
+    own_rules.CHECK,
     actions.CHECK,
     reductions.CHECK,
     axes.CHECK,
@@ -113,6 +115,7 @@ def diagnose(
     promises: Collection[str] | str = (),
     seconds: float | None = None,
     only: Collection[str] | str | None = None,
+    rules: Collection[Callable[..., Any]] | Callable[..., Any] = (),
 ) -> Report:
     """Look for faults in an env, and find out the facts of its game.
 
@@ -129,7 +132,9 @@ def diagnose(
             `promises` of an `ms.Env`.
         seconds: A time budget. Every check gets a small play first, and long play gets what is
             left. What does not fit is listed as skipped.
-        only: The names of the checks to run. A `policy` and `promises` given here add theirs.
+        only: The names of the checks to run. A `policy`, `promises` and `rules` add theirs.
+        rules: Functions of a step's tensordict that must return only True. They add to the env's
+            own methods that are marked with `rule`.
 
     Returns:
         The report. A fault in the env never raises.
@@ -137,8 +142,8 @@ def diagnose(
     Raises:
         SpecError: For a wrong call.
     """
-    _refuse_bad_limits(seed, steps, seconds)
-    options = Options(seed, steps, policy, known_promises(promises))
+    refuse_bad_limits(seed, steps, seconds)
+    options = Options(seed, steps, policy, known_promises(promises), _known_rules(rules))
     chosen = None if only is None else _known_checks(only, options)
     factory = EnvFactory(target, sizes, kwargs)
     tester = EnvTester(factory, options, known_codes(ignore), seconds or math.inf)
@@ -146,6 +151,8 @@ def diagnose(
         report = run_checks(tester, CHECKS, chosen, progress)
     if tester.promises and "promises" not in (*report.ran, *report.skipped):
         report.skipped["promises"] = "only= leaves out those that the env declares"
+    if tester.traits and tester.traits.has_rules and "rules" not in (*report.ran, *report.skipped):
+        report.skipped["rules"] = "only= leaves out those that the env declares"
     report.unseen = list(tester.sightings.unseen(tester.specs)) if tester.traits else []
     report.facts = {
         x: fact_in(report.facts, report.skipped, x, has_groups(tester)) for x in MEANINGS
@@ -153,7 +160,7 @@ def diagnose(
     return report
 
 
-def _refuse_bad_limits(seed: Any, steps: Any, seconds: Any) -> None:
+def refuse_bad_limits(seed: Any, steps: Any, seconds: Any) -> None:
     are_steps = steps is None or (type(steps) is int and steps > 0)
     if not (type(seed) is int and 0 <= seed < 2**31 and are_steps):
         hint = "pass a seed from 0 to 2**31 - 1, and at least one step"
@@ -162,6 +169,16 @@ def _refuse_bad_limits(seed: Any, steps: Any, seconds: Any) -> None:
     if seconds is not None and not (is_number and seconds > 0):
         hint = "pass a positive number, or None for no limit"
         raise refusal(f"cannot use seconds={seconds!r}", hint, code="bad_argument")
+
+
+def _known_rules(rules: Any) -> list[Callable[..., Any]]:
+    chosen = list(rules) if isinstance(rules, list | tuple | set | frozenset) else [rules]
+    for rule in (rule for rule in chosen if not callable(rule)):
+        message = f"a {type(rule).__name__} cannot be a rule"
+        raise refusal(
+            message, "pass a list of functions of a step's tensordict", code="bad_argument"
+        )
+    return chosen
 
 
 def _known_checks(only: Collection[str] | str, options: Options) -> list[str]:
@@ -174,5 +191,9 @@ def _known_checks(only: Collection[str] | str, options: Options) -> list[str]:
         if name not in names:
             hint = did_you_mean(name, names)
             raise refusal(f"there is no check {name!r}", hint, code="bad_argument")
-    given = {"policy": options.policy is not None, "promises": bool(options.promises)}
+    given = {
+        "policy": options.policy is not None,
+        "promises": options.promises,
+        "rules": options.rules,
+    }
     return [*chosen, *(name for name, is_given in given.items() if is_given)]

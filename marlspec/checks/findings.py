@@ -44,7 +44,7 @@ _CAUSES = {
     "envs_identical": ("seed_ignored", "envs_mixed", "episodes_repeat"),
 }
 # Several of these may have one key, or none.
-_TOLD_APART_BY_MESSAGE = ("broken_promise", "checker_failed")
+_TOLD_APART_BY_MESSAGE = ("broken_promise", "broken_rule", "checker_failed")
 
 
 def enter(report: Report, check: str, finding: Finding) -> None:

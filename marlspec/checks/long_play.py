@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from marlspec.checks.agents.events import Event, Kinds, repeated_at
+from marlspec.checks.agents.events import OLDEST, Event, Kinds, has_dried_up, repeated_at
 from marlspec.checks.agents.sample import require_sound
 from marlspec.checks.agents.sizing import with_envs
 from marlspec.checks.findings import Finding, NotRun
@@ -16,9 +16,6 @@ from marlspec.checks.plays.record import VALIDATING, Attention
 from marlspec.checks.plays.tester import STEPS, EnvTester
 from marlspec.checks.runner import OUT_OF_TIME, Check, Depth, OutOfTime, Skip
 
-OLDEST = 5000  # steps of one episode, past the time limits that games usually have
-PATIENCE = 2000  # steps, summed over the envs, in which nothing new may happen
-UNPAID_PATIENCE = 20 * PATIENCE  # a reward that has never varied is waiting for a rare event
 ENVS = 31  # which cost little more than one
 # With no budget, in times `steps`. Either takes about as long as the other checks together.
 BATCHED_LENGTH, UNBATCHED_LENGTH = 1.5, 6
@@ -100,10 +97,8 @@ class _Search:
                 self.events.append(Event(salt, step, row, int(frame.age.flatten()[row]), calm))
             if row is not None or age > oldest:
                 latest, oldest = self.steps, max(age, oldest)
-            # It ends once nothing new has come for long, and for longer than the last took.
-            patience = (UNPAID_PATIENCE if self.kinds.is_unpaid else PATIENCE) / envs
-            has_dried_up = self.steps > STEPS and self.steps - latest > max(patience, latest)
-            self.is_cut_short = not (has_dried_up or self.steps >= self.most)
+            is_dry = has_dried_up(self.steps * envs, latest * envs, self.kinds.is_unpaid)
+            self.is_cut_short = not ((self.steps > STEPS and is_dry) or self.steps >= self.most)
             if not self.is_cut_short or (self.events and tester.clock.left < spared):
                 return
 

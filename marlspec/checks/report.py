@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from marlspec._html import report_html
 from marlspec.checks.facts import Fact
 from marlspec.checks.influence import Influence
+from marlspec.envs.one_env import map_tensors
 from marlspec.problems import Problem, SpecError
 
 
 @dataclass
 class Report:
-    """What `diagnose`, `check`, `check_policy` and `prove` return.
+    """What `diagnose`, `check`, `compare`, `record`, `check_policy` and `prove` return.
 
     Attributes:
         target: The name of what was checked.
@@ -26,6 +27,7 @@ class Report:
         facts: What is so of the game, by name, and by `"name:group"` if it has several groups.
         influence: Whose action reaches whose output, and how soon.
         unseen: What no play showed, and so no check has tried.
+        compared: From `compare` and `record`, what was compared and how often.
     """
 
     target: str
@@ -37,6 +39,7 @@ class Report:
     facts: dict[str, Fact] = field(default_factory=dict)
     influence: Influence = field(default_factory=Influence)
     unseen: list[str] = field(default_factory=list)
+    compared: list[str] = field(default_factory=list)
 
     @property
     def errors(self) -> list[Problem]:
@@ -81,7 +84,8 @@ class Report:
         Returns:
             A dict of its attributes, which JSON can hold.
         """
-        return asdict(self)
+        problems = [replace(x, example=_plain(x.example)) for x in self.problems]
+        return asdict(replace(self, problems=problems))
 
     def _notes(self) -> list[str]:
         """The facts, the line that would promise those that hold, and what was never seen."""
@@ -93,6 +97,7 @@ class Report:
             lines.append(
                 f"to keep what holds: promises = {json.dumps(promises, ensure_ascii=False)}"
             )
+        lines += [f"compared: {line}" for line in self.compared]
         return [*lines, *(f"never seen: {line}" for line in self.unseen)]
 
     def __repr__(self) -> str:
@@ -104,3 +109,7 @@ class Report:
         problems = [problem._repr_html_() for problem in self.problems]
         text = report_html(self.summary, problems, self.ran, self.skipped, self._notes())
         return text + (self.influence._repr_html_() if self.influence else "")
+
+
+def _plain(example: Any) -> Any:
+    return example and [map_tensors(lambda x: x.tolist(), part) for part in example]

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from marlspec.checks.findings import Blocks, Finding
 from marlspec.checks.plays.draws import seed_globals
-from marlspec.checks.plays.factory import NotAnEnv, declared_promises, discard
-from marlspec.checks.plays.monitor import Monitor
-from marlspec.checks.plays.record import USUAL
+from marlspec.checks.plays.factory import NotAnEnv, declarations, discard
+from marlspec.checks.plays.monitor import problems_of
 from marlspec.checks.plays.tester import EnvTester, Traits
 from marlspec.checks.runner import Check, Skip
-from marlspec.checks.tape.lines import raising_line
 from marlspec.problems import SpecError, did_you_mean, refusal
 from marlspec.validation.spec_problems import spec_problems
 
@@ -38,7 +35,7 @@ def _traits(tester: EnvTester) -> Traits:
     seed_globals(tester.options.seed)
     try:
         env = factory.first()
-        promises = declared_promises(env)
+        declared = declarations(env)
     except NotAnEnv as error:
         raise SpecError(error.problems) from None
     except (Exception, SystemExit) as error:
@@ -46,13 +43,9 @@ def _traits(tester: EnvTester) -> Traits:
         # The caller's mistake: a promise that is no fact, or arguments that the env refuses.
         if is_refusal and (env is not None or factory.sizes or factory.kwargs):
             raise
-        monitor = Monitor(USUAL)
-        monitor.crashed(error)
-        problems = [fault.problem for fault in monitor.faults]
-        problems = [replace(x, location=x.location or raising_line(error)) for x in problems]
-        raise Skip(_UNBUILT, [*problems, Blocks(_UNBUILT)]) from None
+        raise Skip(_UNBUILT, [*problems_of(error), Blocks(_UNBUILT)]) from None
     try:
-        return Traits.of(env, promises)
+        return Traits.of(env, *declared)
     finally:
         if factory.instance is None:
             discard(env)

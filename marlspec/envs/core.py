@@ -47,6 +47,7 @@ def reset(
     plan.fill_info(raw)
     out = gate.reset_output(raw, chosen, copy)
     episode = plan.episodes.record_reset(out, carry.episode, chosen)
+    plan.show_state(out, state)
     if chosen is None:
         return Carry(state, episode, form), out
     return Carry(state, episode, form, carry.steps, carry.reseeded), out
@@ -68,6 +69,7 @@ def step(
     state, raw = dynamics.step(gate, carry, actions, chosen, source)
     out = gate.step_output(raw, carry.episode, chosen)
     episode = episodes.record_step(out, carry.episode)
+    dynamics.plan.show_state(out, state)
     if chosen is not None:  # the other envs wait, as under rollout(break_when_all_done=True)
         episode = chosen.merge(episode, carry.episode)
         held = dynamics.plan.reset_tree.read(source, {})

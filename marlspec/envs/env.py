@@ -33,6 +33,7 @@ from marlspec.envs.random_policy import needs_own_sampler
 from marlspec.envs.rendering import takes
 from marlspec.layout.axes import whole
 from marlspec.layout.layout import Layout
+from marlspec.layout.leaves import GAME_STATE
 from marlspec.layout.specs import Device, build_specs
 from marlspec.problems import refusal
 
@@ -93,7 +94,8 @@ class Env(HookedEnv):
         device: Where the env's tensors live.
         validate: "full" checks forms and values, "shapes" only forms, and "off" nothing.
         preflight: Whether the first reset is preceded by a trial step on a copy.
-        track: Any of "step_count", "episode_reward" and "is_init", or True for all.
+        track: Any of "step_count", "episode_reward" and "is_init", or True for all three. A
+            `FunctionalEnv` can also track "game_state", which puts its state in every step.
         **sizes: Passed to `Layout.resize`: `envs=`, `horizon=`, a group or a named axis.
 
     Attributes:
@@ -163,6 +165,10 @@ class Env(HookedEnv):
         if isinstance(track, bool):
             track = TRACKED if track else ()
         plan = StepPlan(layout, device, validate, [track] if isinstance(track, str) else [*track])
+        if GAME_STATE in plan.track and not self.__marlspec_dynamics__.holds_state:
+            message = f"cannot track {GAME_STATE!r}: {type(self).__name__} keeps its own state"
+            hint = "declare it as info, or subclass ms.FunctionalEnv"
+            raise refusal(message, hint, code="bad_argument")
         self.__marlspec__ = Driver(
             plan, self.__marlspec_dynamics__, preflight, _keeps_the_loop(type(self))
         )

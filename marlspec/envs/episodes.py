@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import torch
@@ -12,7 +12,7 @@ from marlspec.envs.env_mask import EnvMask, grow
 from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
 from marlspec.layout.keys import episode_key
 from marlspec.layout.layout import Layout
-from marlspec.layout.leaves import Leaf
+from marlspec.layout.leaves import GAME_STATE, Leaf
 from marlspec.problems import Key, did_you_mean, refusal
 from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED, align
 
@@ -21,13 +21,11 @@ TRACKED = ("step_count", "episode_reward", "is_init")
 CLOCK, STEP_COUNT, IS_INIT = ("_clock",), ("step_count",), ("is_init",)
 
 
-def tracked_leaves(layout: Layout, track: Collection[str]) -> list[Leaf]:
-    """The leaves that `StepCounter`, `RewardSum` and `InitTracker` would add."""
+def tracked_leaves(layout: Layout, track: Collection[str], state: Iterable[Leaf]) -> list[Leaf]:
+    """The leaves that `StepCounter`, `RewardSum` and `InitTracker` would add, and the state's."""
     for name in track:
-        if name not in TRACKED:
-            raise refusal(
-                f"cannot track {name!r}", did_you_mean(name, TRACKED), None, "bad_argument"
-            )
+        if name not in (known := (*TRACKED, GAME_STATE)):
+            raise refusal(f"cannot track {name!r}", did_you_mean(name, known), None, "bad_argument")
     axes, leaves = (*env_axes(layout.batch_size), Axis(None, 1)), []
     if "step_count" in track:
         leaves.append(Leaf(STEP_COUNT, "observation", axes, torch.int64, low=torch.tensor(0)))
@@ -37,10 +35,10 @@ def tracked_leaves(layout: Layout, track: Collection[str]) -> list[Leaf]:
         if leaf.kind == "reward" and "episode_reward" in track:
             key = episode_key(leaf.key)
             leaves.append(replace(leaf, key=key, kind="observation", low=None, high=None))
-    for leaf in leaves:
-        if any(key[: len(leaf.key)] == leaf.key for key in layout.leaves):
-            raise refusal("this key is both declared and tracked", "drop one of the two", leaf.key)
-    return leaves
+    for tracked in [*(leaf.key for leaf in leaves), *[(GAME_STATE,)] * (GAME_STATE in track)]:
+        if any(key[: len(tracked)] == tracked for key in layout.leaves):
+            raise refusal("this key is both declared and tracked", "drop one of the two", tracked)
+    return leaves + [replace(leaf, key=(GAME_STATE, *leaf.key)) for leaf in state]
 
 
 class Episodes:

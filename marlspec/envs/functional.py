@@ -13,9 +13,13 @@ from marlspec.envs.drivers.fused.driver import FusedDriver
 from marlspec.envs.env import Env
 from marlspec.envs.gate import Gate
 from marlspec.envs.hooks import HookDynamics, Step, start_anew
+from marlspec.envs.one_env import form_of, read_actions, read_state
 from marlspec.envs.packing.dicts import nest, own
+from marlspec.envs.plan import StepPlan
 from marlspec.envs.rendering import by_index
 from marlspec.layout.axes import whole
+from marlspec.layout.leaves import GAME_STATE
+from marlspec.layout.specs import build_specs
 from marlspec.problems import refusal
 
 State = dict[str, Any]
@@ -30,7 +34,7 @@ class FunctionalEnv(Env):
     is that of `Env`.
 
     An optional hook, `render(self, state)`, draws one env's state as a `[height, width, 3]` uint8
-    image. Call it as `env.render(index=0)`.
+    image. Call it as `env.render(index=0)`, or as `env.render(state=...)` with a tracked state.
 
     Examples:
         >>> import marlspec as ms, torch
@@ -61,6 +65,19 @@ class FunctionalEnv(Env):
         if (render := getattr(cls, "render", None)) is not (indexed := by_index(render)):
             cls.render = indexed
         super().__init_subclass__(**kwargs)
+
+    def __marlspec_after_init__(self) -> None:
+        """A tracked state needs specs, and `initial` may need all that a subclass has set up."""
+        driver = vars(self).get("__marlspec__")
+        if driver is None or GAME_STATE not in (plan := driver.plan).track:
+            return
+        for key in plan.episodes.unbounded:
+            message = "the state cannot be tracked where an axis grows"
+            raise refusal(message, 'give it a limit, as in "time<=50"', key, "bad_argument")
+        state = form_of(self).leaves.values()
+        driver.plan = StepPlan(plan.layout, plan.device, plan.level, plan.track, state)
+        specs = build_specs(driver.plan.leaves, self.batch_size, {}, self.device)
+        self.full_observation_spec = specs.observation
 
     def initial(self) -> Mapping[str, Any]:
         """A fresh state for every env; marlspec keeps the rows that it needs.
@@ -116,6 +133,35 @@ class FunctionalEnv(Env):
         if carry.form is not None:
             Gate(driver.dynamics(self, plan), carry.steps).check_state(carry.form, state, "", "")
         driver.carry = carry._replace(state=own(state))
+
+    def replay(self, state: Any, action: Any) -> Step:
+        """Call `transition` on one env's tensors, in plain Python, so that `print` and pdb work.
+
+        The env's own state and random stream are left alone. Random draws come from torch's
+        default generator, so they are not those of the rollout. The actions may be illegal ones.
+
+        Args:
+            state: One env's state, such as `data[3, 17]["game_state"]`.
+            action: Its actions, as `transition` takes them, or the tensordict `data[3, 17]`.
+
+        Returns:
+            The hook's `Step`, with no env axis.
+
+        Raises:
+            SpecError: If a key, a shape or a dtype is not that of one env.
+
+        Examples:
+            >>> from marlspec.examples import Swarm
+            >>> env = Swarm(track="game_state")
+            >>> frame = env.rollout(5)[3, 4]
+            >>> step = env.replay(frame["game_state"], frame)
+            >>> step.reward["agents"].equal(frame["next", "agents", "reward"])
+            True
+        """
+        driver = driver_of(self)
+        dynamics: Any = driver.dynamics(self, driver.plan)
+        given = read_state(self, state, "replay"), read_actions(self, action, "replay")
+        return Step(*dynamics.for_one_env(dynamics.call_transition, *given))
 
     def compile(  # type: ignore[override]
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tensordict import TensorDictBase
@@ -13,11 +13,14 @@ from marlspec.envs.dynamics import Dynamics, Raw
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
+from marlspec.envs.one_env import in_every_env, map_tensors
 from marlspec.envs.packing.dicts import nest, own
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.envs.state_form import state_form
 from marlspec.problems import Key, Problem, SpecError, refusal
 from marlspec.validation.validator import Validator
+
+Hook = Callable[..., tuple[Any, ...]]
 
 
 class Step(NamedTuple):
@@ -69,8 +72,10 @@ class HookDynamics(Dynamics):
             hook, state = "initial", self.initial(gate)
         else:
             hook, state = "restart", self.restart(gate, own(carry.state))
-        # A reset of every env may give the state a new form; all else must keep it.
-        if plan.checks_forms and chosen is None and not (form and form.well_formed(state)):
+        # A reset of every env may give the state a new form, unless the specs hold it.
+        if plan.tracked_form is not None:
+            form = plan.tracked_form
+        elif plan.checks_forms and chosen is None and not (form and form.well_formed(state)):
             form = state_form(state, plan.layout, plan.device)
         self._check(gate, form, state, "reset", hook)
         if options.get("state") is not None:  # it may name only some entries
@@ -94,6 +99,28 @@ class HookDynamics(Dynamics):
             self.plan.pad(raw)
         return state if chosen is None else self._merged(chosen, state, carry.state), raw
 
+    def for_every_env(self, hook: Hook, *inputs: Values) -> tuple[Any, ...]:
+        """Call a function that is written as the hooks are, on a batch."""
+        return hook(*inputs)
+
+    def for_one_env(self, hook: Hook, *inputs: Values) -> tuple[Any, ...]:
+        """The same on one env's values. The function wants a batch, so each env gets a copy."""
+        batch = self.plan.layout.batch_size
+
+        def first(value: Tensor) -> Tensor:
+            return value[(0,) * len(batch)] if value.shape[: len(batch)] == batch else value
+
+        results = hook(*(in_every_env(values, batch) for values in inputs))
+        return tuple(map_tensors(first, part) for part in results)
+
+    def call_transition(self, state: Values, actions: Values, steps: int = 0) -> Step:
+        step = self.env.transition(nest(state), nest(actions, self.plan.action_paths))
+        if not isinstance(step, Step):
+            message, hint = f"expected an ms.Step, got {type(step).__name__}", "return ms.Step(...)"
+            context = Gate(self, steps).context("step", None, "transition")
+            raise SpecError([Problem("bad_state", message, None, hint, context=context)])
+        return step
+
     # Each hook, from flat values to flat values
 
     def initial(self, gate: Gate) -> Raw:
@@ -107,11 +134,7 @@ class HookDynamics(Dynamics):
 
     def transition(self, gate: Gate, state: Values, actions: Values) -> tuple[Raw, Raw]:
         """The new state, and the rewards, flags and info."""
-        step = self.env.transition(nest(state), nest(actions, self.plan.action_paths))
-        if not isinstance(step, Step):
-            message, hint = f"expected an ms.Step, got {type(step).__name__}", "return ms.Step(...)"
-            context = gate.context("step", None, "transition")
-            raise SpecError([Problem("bad_state", message, None, hint, context=context)])
+        step = self.call_transition(state, actions, gate.steps)
         return self.plan.plain.read(step.state, {}), self.plan.results(*step[1:], self.flag)
 
     def flag(self, value: bool) -> Tensor:

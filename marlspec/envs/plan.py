@@ -12,7 +12,7 @@ from marlspec.envs.packing.dicts import Shorthand, own
 from marlspec.envs.packing.ragged import default_mask_into, pad_into
 from marlspec.envs.packing.trees import Tree
 from marlspec.layout.layout import Layout
-from marlspec.layout.leaves import OBSERVED, Leaf
+from marlspec.layout.leaves import GAME_STATE, OBSERVED, Leaf
 from marlspec.layout.specs import closed_bounds
 from marlspec.problems import Key, Problem, did_you_mean, refusal
 from marlspec.validation.rules import (
@@ -46,8 +46,15 @@ class Trusting(Validator):
 class StepPlan:
     """Immutable, and free of anything that grows with the env count but one flag per env."""
 
+    tracked_form: Validator | None = None  # the state's, if the outputs hold it
+
     def __init__(
-        self, layout: Layout, device: torch.device, level: str, track: Collection[str]
+        self,
+        layout: Layout,
+        device: torch.device,
+        level: str,
+        track: Collection[str],
+        state: Collection[Leaf] = (),
     ) -> None:
         if level not in LEVELS:
             message = f"there is no validation level {level!r}"
@@ -55,7 +62,8 @@ class StepPlan:
         self.layout, self.device, self.level, self.track = layout, device, level, track
         self.episodes = Episodes(layout, track, device)
         declared = layout.leaves
-        self.leaves = [*declared.values(), *tracked_leaves(layout, track)]
+        self.leaves = [*declared.values(), *tracked_leaves(layout, track, state)]
+        self.tracked_form = Validator(state, (), device) if state else None
         frames = {key: leaf.frame() for key, leaf in declared.items()}
 
         def of(*kinds: str) -> list[Leaf]:
@@ -97,6 +105,15 @@ class StepPlan:
 
     def __deepcopy__(self, memo: Any) -> StepPlan:
         return self
+
+    def but(self, device: torch.device | None = None, level: str | None = None) -> StepPlan:
+        state = self.tracked_form.leaves.values() if self.tracked_form else ()
+        return StepPlan(self.layout, device or self.device, level or self.level, self.track, state)
+
+    def show_state(self, out: dict[Key, Any], state: Mapping[Key, torch.Tensor]) -> None:
+        """Add a copy of the state to the outputs, if it is tracked."""
+        if self.tracked_form is not None:
+            out.update({(GAME_STATE, *key): value for key, value in own(state).items()})
 
     def results(
         self, reward: Any, terminated: Any, truncated: Any, info: Any, flag: Callable[[bool], Any]

@@ -8,9 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.episodes import Values
+from marlspec.envs.one_env import read_state
 from marlspec.envs.packing.dicts import nest
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.layout.axes import signature
@@ -33,15 +36,19 @@ def by_index(method: Any) -> Any:
 
     @functools.wraps(method)
     def render(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if "state" in kwargs or (args and isinstance(args[0], Mapping)):
+        state = kwargs.get("state", args[0] if args else None)
+        if isinstance(state, TensorDictBase):  # from a rollout, and not from a subclass's hook
+            kwargs.pop("state", None)
+            return _draw(self, method, read_state(self, state, "render"), *args[1:], **kwargs)
+        if "state" in kwargs or isinstance(state, Mapping):
             return method(self, *args, **kwargs)
-        return _draw(self, method, *args, **kwargs)
+        return _draw_env(self, method, *args, **kwargs)
 
     del render.__wrapped__  # its signature is not the hook's
     return render
 
 
-def _draw(env: Any, hook: Callable[..., Any], index: Any = 0, **options: Any) -> Tensor:
+def _draw_env(env: Any, hook: Callable[..., Any], index: Any = 0, **options: Any) -> Tensor:
     carry, count = driver_of(env).carry, env.batch_size.numel()
     if not carry.episode:
         raise refusal("the env has not been reset", "call reset() first", code="bad_argument")
@@ -50,8 +57,14 @@ def _draw(env: Any, hook: Callable[..., Any], index: Any = 0, **options: Any) ->
         raise refusal(message, hint, code="bad_argument")
     rank = len(env.batch_size)
     state = {k: v.reshape(count, *v.shape[rank:])[index].clone() for k, v in carry.state.items()}
+    return _draw(env, hook, state, **options)
+
+
+def _draw(
+    env: Any, hook: Callable[..., Any], state: Values, /, *args: Any, **options: Any
+) -> Tensor:
     with keeping_random_state():
-        image = hook(env, nest(state), **options)
+        image = hook(env, nest(state), *args, **options)
     if hasattr(image, "__array_interface__"):
         image = torch.from_numpy(image.__array__().copy())
     is_tensor = isinstance(image, Tensor)

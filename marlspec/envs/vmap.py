@@ -14,15 +14,13 @@ from marlspec.envs.dynamics import Raw
 from marlspec.envs.episodes import Values
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.gate import Gate
-from marlspec.envs.hooks import HookDynamics
+from marlspec.envs.hooks import Hook, HookDynamics
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.preflight import keeping_torch_state
 from marlspec.envs.untraceable import LastCall, untraceable
 from marlspec.problems import Key
 from marlspec.validation.rules import TERMINATED, TRUNCATED
 from marlspec.validation.validator import Validator
-
-Hook = Callable[..., tuple[Raw, ...]]
 
 
 class VmapDynamics(HookDynamics):
@@ -47,6 +45,9 @@ class VmapDynamics(HookDynamics):
             if isinstance(flag := results.get(key), Tensor) and flag.ndim == len(envs):
                 results[key] = flag.unsqueeze(-1)
         return new, results
+
+    def for_one_env(self, hook: Hook, *inputs: Values) -> tuple[Any, ...]:
+        return hook(*inputs)
 
     def flag(self, value: bool) -> Tensor:
         return self.plan.episodes.false.new_full((), value)
@@ -85,19 +86,19 @@ class VmapDynamics(HookDynamics):
     def _mapped(self, name: str, hook: Hook, *inputs: Values) -> tuple[Raw, ...]:
         rank = len(self.plan.layout.batch_size)
         try:
-            return self._over_envs(hook, inputs)
+            return self.for_every_env(hook, *inputs)
         except RuntimeError as error:
             # A plain bug fails for one env too, and is best shown as it is.
             hook(*(_first_env(part, rank) for part in inputs))
             try:
                 with LastCall() as last:
-                    self._over_envs(hook, inputs)
+                    self.for_every_env(hook, *inputs)
             except RuntimeError as again:
                 context = f"in {type(self.env).__name__}.{name}, which runs under torch.vmap"
                 raise untraceable(again, last.function, context) from error
             raise
 
-    def _over_envs(self, hook: Hook, inputs: tuple[Values, ...]) -> tuple[Raw, ...]:
+    def for_every_env(self, hook: Hook, *inputs: Values) -> tuple[Raw, ...]:
         """Only tensors can leave `vmap`. Anything else goes round it, for the gate to name."""
         keys = [list(part) for part in inputs]
         results: list[Raw] = []

@@ -158,6 +158,11 @@ def write_file(path: Path, data: Any) -> None:
     if len(content := text.encode()) > MAX_BYTES:
         message = f"the file would be past the limit of {MAX_BYTES:,} bytes"
         raise bad_file(message, "use bounds that broadcast, rather than one for each element")
+    replace_file(path, content)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """If writing fails, the old file stays whole."""
     path = path.resolve()
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)

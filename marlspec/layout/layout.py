@@ -172,8 +172,8 @@ class Layout:
             >>> Swarm.layout.resize(envs=(2, 3), agents=8).shape_of("agents")
             torch.Size([2, 3, 8])
         """
-        entries = [*(entry for group in self._groups for entry in group.entries), *self._shared]
-        axes = {a.name: a for e in entries for a in e.feature.axes if a.name and a.size != PENDING}
+        declared = (axis for entry in self._entries for axis in entry.feature.axes)
+        axes = {axis.name: axis for axis in declared if axis.name and axis.size != PENDING}
         fixed = {"envs": None, "horizon": None, **self.groups}
         known = list(fixed | axes)
         for name in sizes:
@@ -206,6 +206,20 @@ class Layout:
     def groups(self) -> dict[str, int]:
         """The number of agents in each group."""
         return {group.name: group.size for group in self._groups}
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """The size of `envs`, of each group and of each named axis, as `resize` takes them.
+
+        A padded axis gives its limit, and one of unbounded length is left out.
+        """
+        axes = (axis for entry in self._entries for axis in entry.feature.axes)
+        named = {a.name: a.size for a in axes if a.name and a.size not in (PENDING, UNBOUNDED)}
+        return {"envs": self.envs, **self.groups, **named}
+
+    @property
+    def _entries(self) -> list[Entry]:
+        return [*(entry for group in self._groups for entry in group.entries), *self._shared]
 
     @property
     def group_map(self) -> dict[str, list[str]]:

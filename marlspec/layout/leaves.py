@@ -13,6 +13,7 @@ from marlspec.layout.axes import PENDING, Axis, signature
 from marlspec.problems import Key
 
 FLAGS = ("done", "terminated", "truncated")
+GAME_STATE = "game_state"  # the key under which an env can track its state
 
 Kind = Literal["observation", "info", "alive", "action_mask", "padding", "action", "reward", "flag"]
 OBSERVED: tuple[Kind, ...] = ("observation", "info", "alive", "action_mask", "padding")

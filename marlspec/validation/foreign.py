@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 
 from marlspec._compat.env_base import HookedEnv
 from marlspec.layout.flat import flatten
-from marlspec.layout.leaves import Kind, Leaf
+from marlspec.layout.leaves import GAME_STATE, Kind, Leaf
 from marlspec.layout.reading import base_of, group_map_of, group_sizes, read_leaf
 from marlspec.problems import Key, did_you_mean
 
@@ -56,7 +56,11 @@ class EnvSpecs:
         self.actions: list[Leaf] = []
         for kind, root in self.roots.items():
             for key, spec in self.read(root).items():
-                if isinstance(spec, NonTensor | Stacked) or spec.dtype is None:
+                if (
+                    isinstance(spec, NonTensor | Stacked)
+                    or spec.dtype is None
+                    or self._is_state(key)
+                ):
                     self.opaque[key] = kind
                     continue
                 groups = {} if key[:1] in self.splits else self.groups
@@ -76,6 +80,10 @@ class EnvSpecs:
                 f"no leaf is of the kind {kind!r}; {did_you_mean(kind, get_args(Kind))}"
             )
         return [leaf for leaf in self.leaves.values() if leaf.kind == kind]
+
+    def _is_state(self, key: Key) -> bool:
+        """A tracked state is no output of the game's, and may hold any value."""
+        return bool(self.declared) and key[0] == GAME_STATE and key not in self.declared
 
     def is_info(self, key: Key | None) -> bool:
         return key in self.leaves and self.leaves[key].kind == "info"

@@ -24,6 +24,9 @@ from marlspec.validation.foreign import EnvSpecs
 
 LEAD = 3  # steps before an event, in which its env acts otherwise
 AFTER = 6  # steps after the reset of its env
+OLDEST = 5000  # steps of one episode, past the time limits that games usually have
+PATIENCE = 2000  # steps, summed over the envs, in which nothing new may happen
+UNPAID_PATIENCE = 20 * PATIENCE  # a reward that has never varied is waiting for a rare event
 SMALLEST = -8  # the power of two under which rewards are all of one size
 
 
@@ -58,7 +61,7 @@ class Kinds:
         for key, value in frame.tensors.items():
             leaf = self.specs.leaves.get(key)
             if leaf and leaf.kind in ("flag", "reward", "action_mask") and not value.numel() % rows:
-                kinds = _options(value) if leaf.kind == "action_mask" else _sizes(value)
+                kinds = _options(value) if leaf.kind == "action_mask" else magnitudes(value)
                 seen = self.seen.setdefault(key, set())
                 if new := set(kinds.unique().tolist()) - seen:
                     seen.update(new)
@@ -70,7 +73,12 @@ class Kinds:
         return any(len(self.seen.get(x.key, ())) < 2 for x in self.specs.of("reward"))
 
 
-def _sizes(value: Tensor) -> Tensor:
+def has_dried_up(steps: float, latest: float, is_unpaid: bool) -> bool:
+    """Whether nothing new has come for long, and for longer than the `latest` new thing took."""
+    return steps - latest > max(UNPAID_PATIENCE if is_unpaid else PATIENCE, latest)
+
+
+def magnitudes(value: Tensor) -> Tensor:
     """Numbers of one sign and one power of two are of a kind."""
     mantissa, exponent = torch.frexp(value.float().nan_to_num())
     return mantissa.sign() * (exponent.clamp(min=SMALLEST) - SMALLEST + 1)

@@ -30,7 +30,6 @@ from marlspec.checks.plays.tester import MAX_KEPT_BYTES, EnvTester
 from marlspec.checks.tape.lines import Location, current_line
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
-from marlspec.envs.plan import StepPlan
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key
 from marlspec.validation.foreign import EnvSpecs
@@ -323,7 +322,7 @@ def _trust_actions(player: Player) -> None:
     """A marlspec env would vet the first actions against the masks of the old seats."""
     for layer in layers(player.env):
         if isinstance(layer, Env) and (plan := driver_of(layer).plan).level == "full":
-            driver_of(layer).plan = StepPlan(plan.layout, plan.device, "shapes", plan.track)
+            driver_of(layer).plan = plan.but(level="shapes")
 
 
 def _on_draws(handle: Callable[[Operation, Location, Tensor], object]) -> Watching:

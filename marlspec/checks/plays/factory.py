@@ -22,6 +22,7 @@ from marlspec.checks.runner import Skip
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
 from marlspec.envs.preflight import arguments_with, why_no_twin
+from marlspec.envs.rules import rules_of
 from marlspec.layout.reading import base_of
 from marlspec.problems import Key, SpecError, describe, did_you_mean, refusal
 from marlspec.validation.foreign import EnvSpecs
@@ -66,16 +67,26 @@ def transforms_of(env: EnvBase) -> list[nn.Module]:
     return list(env.transform.modules()) if isinstance(env, TransformedEnv) else []
 
 
-def declared_promises(env: EnvBase) -> list[str]:
-    """Those of the marlspec envs beneath any transforms, wrappers and batches of workers."""
+def authored(env: EnvBase) -> list[Any]:
+    """The objects whose classes the user wrote, beneath any transforms, wrappers and workers."""
     base = base_of(env, WrappingEnv)
-    if not isinstance(base, SerialEnv | ParallelEnv):
-        return known_promises(base.promises) if isinstance(base, Env) else []
-    replica = _replica(base)  # the caller's own is never started
+    if isinstance(base, SerialEnv):
+        return [owner for worker in workers_of(base) for owner in authored(worker)]
+    return [written_by_user(base)]
+
+
+def declarations(env: EnvBase) -> tuple[list[str], bool]:
+    """What those objects promise, and whether they have rules."""
+    base = base_of(env, WrappingEnv)
+    # The caller's own workers are never started.
+    replica = _replica(base) if isinstance(base, SerialEnv | ParallelEnv) else None
     try:
-        return [promise for worker in workers_of(replica) for promise in declared_promises(worker)]
+        owners = authored(env if replica is None else replica)
+        promises = [known_promises(owner.promises) for owner in owners if isinstance(owner, Env)]
+        return [name for names in promises for name in names], any(map(rules_of, owners))
     finally:
-        discard(replica)
+        if replica is not None:
+            discard(replica)
 
 
 def pools_rows(env: EnvBase) -> bool:
@@ -184,6 +195,25 @@ class EnvFactory:
                 driver_of(layer.eager()).untried = False
         return env
 
+    @property
+    def call(self) -> str:
+        """Python that builds the env, as far as its arguments can be written out."""
+        make = self._make
+        if self.instance is not None and isinstance(self.instance, Env):
+            args, kwargs = arguments_with(self.instance)
+        elif isinstance(make, partial):
+            args, kwargs = make.args, make.keywords | self.kwargs
+        else:
+            args, kwargs = (), self.kwargs
+        if not self.name.isidentifier():  # a lambda
+            return "...  # your env"
+        given = [*map(_written, args), *(f"{name}={_written(x)}" for name, x in kwargs.items())]
+        return f"{self.name}({', '.join(given)})"
+
+    def make(self) -> Any:
+        """What the user's factory gives, before any importing."""
+        return self._make(**self.kwargs)
+
     def specs_of(self, env: EnvBase) -> EnvSpecs:
         specs = EnvSpecs(env)
         for mask in self.disowned.intersection(specs.leaves):
@@ -208,13 +238,18 @@ class NotAnEnv(SpecError):
     """The caller's mistake, not the env's."""
 
 
+def _written(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) < 80 and text.isprintable() and not text.startswith("<") else "..."
+
+
 def _wrong_call(message: str, hint: str) -> NotAnEnv:
     return NotAnEnv(refusal(message, hint, code="bad_argument").problems)
 
 
 def _imported(game: Any, first_seed: int, validate: str) -> EnvBase:
     try:
-        return as_torchrl(game, first_seed=first_seed, validate=validate)
+        return as_torchrl([game], first_seed=first_seed, validate=validate)
     except SpecError as error:
         if error.problems[0].code == "bad_argument":
             raise NotAnEnv(error.problems) from None

@@ -19,15 +19,16 @@ def is_game(env: Any) -> bool:
     return _is_pettingzoo(env) or (library is not None and isinstance(env, library.Env))
 
 
-def as_torchrl(env: Any, **options: Any) -> EnvBase:
-    """One game, with no env axis, since it has none to get wrong. Importing resets it once."""
-    if _is_pettingzoo(env):
+def as_torchrl(games: list[Any], envs: int | None = None, **options: Any) -> EnvBase:
+    """By default one game, with no env axis. Importing resets the first once."""
+    make = iter(games).__next__
+    if _is_pettingzoo(games[0]):
         from marlspec.interop.pettingzoo import from_parallel_env
 
-        return from_parallel_env(lambda: env, envs=None, **options)
+        return from_parallel_env(make, envs=envs, **options)
     from marlspec.interop.gymnasium import from_gymnasium
 
-    return from_gymnasium(lambda: env, envs=None, **options)
+    return from_gymnasium(make, envs=envs, **options)
 
 
 def games_of(env: EnvBase) -> list[Any]:

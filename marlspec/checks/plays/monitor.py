@@ -17,10 +17,10 @@ from torchrl.envs import EnvBase, SerialEnv, TransformedEnv
 from marlspec._compat.env_base import may_start_done, tap
 from marlspec._compat.tracing import refused_entry
 from marlspec.checks.codes import OWNERSHIP
-from marlspec.checks.plays.record import Attention, Fault
+from marlspec.checks.plays.record import USUAL, Attention, Fault
 from marlspec.checks.plays.state import is_dense
 from marlspec.checks.runner import own_work
-from marlspec.checks.tape.lines import user_traceback
+from marlspec.checks.tape.lines import raising_line, user_traceback
 from marlspec.checks.tape.tape import Tape
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem, SpecError, describe
@@ -187,6 +187,15 @@ class Monitor:
             self._found(problem, "" if self.when else "while building the env")
         for fault in self.faults[count:]:
             fault.error = error
+
+
+def problems_of(error: BaseException, context: str = "") -> list[Problem]:
+    """An exception from an env's code as problems, each with its line."""
+    monitor = Monitor(USUAL)
+    monitor.when = context
+    monitor.crashed(error)
+    problems = [fault.problem for fault in monitor.faults]
+    return [replace(x, location=x.location or raising_line(error)) for x in problems]
 
 
 def _is_fatal(fault: Fault) -> bool:

@@ -43,13 +43,14 @@ class Player:
 
     Attributes:
         specs: The env's, and `shown` those of the outputs that frames hold.
-        data: The input of the next step.
+        data: The input of the next step, and `stepped` the whole of the last.
         acted: The very tensors that the last step was given.
     """
 
     specs: EnvSpecs
     shown: EnvSpecs
     data: TensorDictBase
+    stepped: TensorDictBase
 
     def __init__(
         self,
@@ -196,7 +197,7 @@ class Player:
         acted = {key: value.to("cpu", copy=True) for key, value in self.acted.items()}
         with self._call(f"step {self._steps}, {actions}") as frame:
             stepped = self.env.step(given) if self.attention.outputs else self._bare_step(given)
-        frame.actions, frame.acted = actions, acted
+        frame.actions, frame.acted, self.stepped = actions, acted, stepped
         self._fill(frame, stepped.get("next"))
         with self._guarded():
             self.data = self.env.step_mdp(stepped)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -142,5 +143,5 @@ def condensed(value: Tensor, lead: int) -> Tensor:
 
 @lru_cache(maxsize=32)
 def _weights(count: int) -> Tensor:
-    """Whole numbers, so that sums of integers are exact."""
-    return torch.randint(512, 1024, (count,), generator=torch.Generator().manual_seed(0)).double()
+    """Whole, so that sums of integers are exact. Recordings rely on this stream, which is frozen."""
+    return torch.from_numpy(np.random.RandomState(0).randint(512, 1024, count)).double()

@@ -63,9 +63,10 @@ class Traits:
     takes_turns: bool
     split_roles: set[str]
     promises: list[str]
+    has_rules: bool
 
     @classmethod
-    def of(cls, env: EnvBase, promises: list[str]) -> Traits:
+    def of(cls, env: EnvBase, promises: list[str], has_rules: bool) -> Traits:
         specs, base = EnvSpecs(env), base_of(env)
         restarts = (
             isinstance(base, FunctionalEnv) and type(base).restart is not FunctionalEnv.restart
@@ -81,6 +82,7 @@ class Traits:
             takes_turns=any(game.turns for game in games_of(base)),
             split_roles=base.split_roles() if games_of(base) else set(),
             promises=promises,
+            has_rules=has_rules,
         )
 
 
@@ -101,6 +103,7 @@ class Options:
     steps: int | None = None
     policy: Any = None
     promises: Collection[str] = ()
+    rules: Collection[Callable[..., Any]] = ()
 
 
 class EnvTester(Tester):

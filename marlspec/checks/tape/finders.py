@@ -15,6 +15,11 @@ from marlspec.checks.tape.tape import Op, Tape, Value, ancestors, origin
 from marlspec.layout.leaves import Leaf
 from marlspec.validation.tolerance import unequal
 
+_MOVES = {
+    *("clone", "_to_copy", "copy_", "detach", "alias", "view", "_unsafe_view", "reshape", "cat"),
+    *("stack", "slice", "select", "permute", "transpose", "expand", "squeeze", "unsqueeze"),
+}
+
 
 def first_with(value: Value, is_bad: Callable[[Tensor], object]) -> Op | None:
     return origin(value, lambda op, i, data: bool(is_bad(data)))
@@ -66,6 +71,18 @@ def fixed_count(value: Value, sizes: Collection[tuple[int, int, int]]) -> Op | N
 
 def _comes_before(first: int, second: int, shape: Sequence[int]) -> bool:
     return first in shape and second in shape[shape.index(first) + 1 :]
+
+
+def computer(value: Value, number: Tensor) -> Op | None:
+    """The operation that worked out a number in a value, behind those that only moved it."""
+    op, blamed = value.source, None
+    while op is not None:
+        blamed = op if op.location else blamed
+        holders = [x for x in op.inputs if (x.data == number).any()]
+        if op.name not in _MOVES or len({x.source for x in holders}) != 1:
+            break
+        op = holders[0].source
+    return blamed
 
 
 def writer(tape: Tape, victim: Tensor) -> Op | None:

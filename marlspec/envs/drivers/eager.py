@@ -67,7 +67,7 @@ class Driver:
 
     def move(self, device: torch.device) -> None:
         plan, carry, states = self.plan, self.carry, self.random.states
-        self.plan = StepPlan(plan.layout, device, plan.level, plan.track)
+        self.plan = plan.but(device)
         state, episode = ({k: v.to(device) for k, v in part.items()} for part in carry[:2])
         form = carry.form and state_form(state, plan.layout, device)
         self.carry = carry._replace(state=state, episode=episode, form=form)

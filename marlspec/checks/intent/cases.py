@@ -1,0 +1,78 @@
+"""Steps of a game as a table. Each row is one env's step, and can be tried by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from marlspec.envs.episodes import Values
+
+NONE = -1
+
+
+@dataclass(frozen=True)
+class Cases:
+    """Every tensor is `[row, ...]`, under the port's keys.
+
+    Attributes:
+        actions: None where the rows are starts, at which only `observe` is asked.
+        age: The steps that each episode had behind it.
+        theirs: What the original gave, in float64, with NaN where it gave nothing.
+        successor: The row of the same episode's next step, or NONE.
+    """
+
+    state: Values
+    actions: Values | None
+    age: Tensor
+    theirs: Values
+    successor: Tensor
+
+    @classmethod
+    def of_starts(cls, state: Values, theirs: Values, rows: int) -> Cases:
+        return cls(
+            state, None, torch.zeros(rows, dtype=torch.long), theirs, torch.full([rows], NONE)
+        )
+
+    def __len__(self) -> int:
+        return len(self.age)
+
+    def __getitem__(self, rows: Tensor) -> Cases:
+        """These rows, of which none has a successor."""
+        actions = None if self.actions is None else take(self.actions, rows)
+        parts = take(self.state, rows), actions, self.age[rows], take(self.theirs, rows)
+        return Cases(*parts, torch.full_like(rows, NONE))
+
+    def linked(self, rows: Tensor) -> Cases:
+        """These distinct rows, each with its successor if that is among them."""
+        places = torch.full([len(self) + 1], NONE)  # NONE itself indexes the extra place
+        places[rows] = torch.arange(len(rows))
+        return replace(self[rows], successor=places[self.successor[rows]])
+
+    def earliest(self, chosen: Tensor) -> Tensor:
+        """The rows that a `[row]` mask chooses, those of the shortest plays first."""
+        rows = chosen.nonzero().flatten()
+        return rows[self.age[rows].argsort(stable=True)]
+
+
+def take(values: Values, rows: Tensor | int | slice) -> Values:
+    return {key: value[rows] for key, value in values.items()}
+
+
+def joined(parts: Sequence[Values]) -> Values:
+    return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+
+
+def by_row(value: Tensor) -> Tensor:
+    """`[row, element]`"""
+    return value.reshape(len(value), value.shape[1:].numel())
+
+
+def in_any(masks: Values, rows: int) -> Tensor:
+    """`[row]`: where any element of any mask is set."""
+    found = torch.zeros(rows, dtype=torch.bool)
+    for mask in masks.values():
+        found |= by_row(mask).any(1)
+    return found

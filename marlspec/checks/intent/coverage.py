@@ -1,0 +1,87 @@
+"""What was compared and how often, so that agreeing on nothing does not look like a pass."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from marlspec.checks.intent.cases import by_row
+from marlspec.envs.episodes import Values
+from marlspec.layout.leaves import Kind
+from marlspec.problems import Key, Problem, dotted
+from marlspec.validation.foreign import public
+from marlspec.validation.rules import DONE
+
+_EVENTS = {"reward": "not zero", "flag": "true", "action_mask": "with an option forbidden"}
+
+
+class Coverage:
+    def __init__(self, kinds: Mapping[Key, Kind]) -> None:
+        self.kinds, self.steps, self.starts = kinds, 0, 0
+        self._compared, self._eventful = Counter[Key](), Counter[Key]()
+        self._least: Values = {}  # [element], as is `_most`
+        self._most: Values = {}
+
+    @property
+    def keys(self) -> list[Key]:
+        return [key for key, count in self._compared.items() if count]
+
+    @property
+    def is_unpaid(self) -> bool:
+        return any(self.kinds[key] == "reward" and not self._varies(key) for key in self.keys)
+
+    def note(self, theirs: Values, rows: int) -> None:
+        """The outputs of so many steps, as `[row, ...]`, with NaN for what was not compared."""
+        self.steps += rows
+        for key, value in theirs.items():
+            if key not in self.kinds or not value.numel():
+                continue
+            value = by_row(value).double()
+            self._compared[key] += int((~value.isnan()).any(1).sum())
+            usual = 1 if self.kinds[key] == "action_mask" else 0
+            self._eventful[key] += int((value.nan_to_num(usual) != usual).any(1).sum())
+            least = value.nan_to_num(torch.inf).amin(0)
+            most = value.nan_to_num(-torch.inf).amax(0)
+            if key in self._least and self._least[key].shape != least.shape:  # its length varies
+                least, most = torch.zeros(1), torch.ones(1)
+            self._least[key] = least.minimum(self._least.get(key, least))
+            self._most[key] = most.maximum(self._most.get(key, most))
+
+    def note_batch(self, outputs: Values | None, batch: torch.Size) -> None:
+        """The same for one step of a batched env; None for a reset."""
+        if outputs is not None:
+            own = {k: v for k, v in outputs.items() if v.shape[: len(batch)] == batch}
+            rows = batch.numel()
+            self.note({k: v.reshape(rows, *v.shape[len(batch) :]) for k, v in own.items()}, rows)
+
+    def _varies(self, key: Key) -> bool:
+        least, most = self._least[key], self._most[key]
+        if self.kinds[key] == "observation":  # agreeing on a fixed map does mean something
+            return bool(most.max() > least.min())
+        return bool((most > least).any())
+
+    def lines(self) -> Iterator[str]:
+        yield f"{self.steps:,} steps" + (f" and {self.starts:,} starts" if self.starts else "")
+        for key in self.keys:
+            event = _EVENTS.get(self.kinds[key])
+            often = f", {event} in {self._eventful[key]:,}" if event else ""
+            yield f"{dotted(public(key))} in {self._compared[key]:,} steps{often}"
+
+    def problems(self) -> Iterator[Problem]:
+        """Many games never terminate, and in many nobody dies, so those flags draw no warning."""
+        for key in self.keys:
+            is_flag = self.kinds[key] in ("flag", "alive")
+            if not (self._varies(key) or (is_flag and key != DONE)):
+                only = _only(self._most[key], self.kinds[key] in ("flag", "action_mask"))
+                message = f"it was {only} in all {self._compared[key]:,} steps, so agreeing on it means little"
+                hint = "pass a policy= that reaches its events, more seconds=, or settings that make them common"
+                yield Problem("never_compared", message, public(key), hint, "warning")
+
+
+def _only(values: Tensor, is_flag: bool) -> str:
+    if (values != values[0]).any():
+        return "the same"
+    return str(bool(values[0])) if is_flag else f"{values[0]:.6g}"

@@ -1,0 +1,86 @@
+"""Whether the port's mask forbids a real move, where the original has no mask to compare it with."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from marlspec.checks.intent.cases import Cases, by_row, in_any
+from marlspec.checks.intent.judging import Tolerance
+from marlspec.checks.intent.port import Port
+from marlspec.checks.intent.walk import Walk
+from marlspec.envs.episodes import Values
+from marlspec.layout.leaves import Leaf
+from marlspec.validation.rules import TERMINATED
+
+MAX_OPTIONS = 64
+
+
+class Forbidden(NamedTuple):
+    """In this `step`, an `action` took an option that the `element` of its mask forbids."""
+
+    action: Leaf
+    element: tuple[int, ...]
+    step: Cases
+
+
+def can_be_tried(action: Leaf) -> bool:
+    return bool(action.mask) and isinstance(action.n, int) and action.n <= MAX_OPTIONS
+
+
+def real_move(walk: Walk, action: Leaf, tolerance: Tolerance) -> Forbidden | None:
+    """Both sides play forbidden options. A real one ends alike on both, and as no legal one does.
+
+    So an original may ignore, punish or refuse an illegal action, and no difference is found.
+    """
+    assert action.mask is not None and isinstance(action.n, int)
+    port, mask_key, options = walk.port, action.mask, action.n
+    turns, meddled = itertools.count(), []
+
+    def meddle(actions: Values, masks: Values) -> Values:
+        legal = masks[mask_key].reshape(walk.rows, -1, options)  # [row, slot, option]
+        # An option that is seldom forbidden gets as many trials as one that mostly is.
+        weights = ~legal / (~legal).sum((0, 1)).clamp(min=1)
+        place = (by_row(weights) / torch.empty(by_row(weights).shape).exponential_()).argmax(1)
+        is_due = (torch.arange(walk.rows) + next(turns)) % 2 == 0  # the game goes on in between
+        meddled.append(place.where(is_due & ~by_row(legal).all(1), -1))
+        return actions | {action.key: _with_option(action, actions[action.key], meddled[-1])}
+
+    cases = walk.round(meddle)
+    places = torch.cat(meddled)
+    if not len(rows := cases.earliest(places >= 0)):
+        return None
+    cases, places = cases[rows], places[rows]
+    slots, every = places // options, torch.arange(len(rows))
+    legal = port.observe(cases.state, len(rows))[mask_key].reshape(len(rows), -1, options)[
+        every, slots
+    ]
+    is_real = _agrees(port, cases, cases.actions or {}, tolerance)
+    for option in range(options):
+        other = dict(cases.actions or {})
+        place = (slots * options + option).where(legal[:, option], -1)
+        other[action.key] = _with_option(action, other[action.key], place)
+        is_real &= ~(legal[:, option] & _agrees(port, cases, other, tolerance))
+    for row in is_real.nonzero()[:1]:
+        element = torch.unravel_index(places[row[0]], port.outputs[mask_key].shape)
+        return Forbidden(action, tuple(map(int, element)), cases[row])
+    return None
+
+
+def _with_option(action: Leaf, value: Tensor, place: Tensor) -> Tensor:
+    """In each row, one slot takes the option at this `place` of the flat mask; none for -1."""
+    assert isinstance(action.n, int)
+    index = value.long().argmax(-1) if action.one_hot else value.long()
+    is_slot = torch.arange(index.shape[1:].numel()) == (place // action.n).unsqueeze(1)
+    changed = (place % action.n).unsqueeze(1).where(is_slot, by_row(index))
+    return action.encode(changed.view(index.shape))
+
+
+def _agrees(port: Port, cases: Cases, actions: Values, tolerance: Tolerance) -> Tensor:
+    _, ours = port.step(cases.state, actions, cases.age)
+    keys = (ours.keys() & cases.theirs.keys()) - {TERMINATED}
+    wrong = {key: tolerance.apart(ours[key], cases.theirs[key]) for key in keys}
+    return ~in_any(wrong, len(cases))

@@ -1,0 +1,89 @@
+"""Holding a `FunctionalEnv` to the cases of an original or of a recording."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from marlspec.checks.findings import Finding, NotRun
+from marlspec.checks.intent.cases import Cases
+from marlspec.checks.intent.coverage import Coverage
+from marlspec.checks.intent.differences import ENDING_HINT, Differences
+from marlspec.checks.intent.judging import Judge, Tolerance
+from marlspec.checks.intent.port import Port
+from marlspec.checks.intent.rules import Rules
+from marlspec.checks.intent.starts import start_problem
+from marlspec.checks.runner import Clock, OutOfTime
+from marlspec.problems import Problem
+
+LEAST_STARTS = 64  # with fewer, hardly any difference between distributions would show
+_ROUNDING_HINT = (
+    "rounding decides it, in more than a stray step: raise rtol= or atol=, "
+    "or keep in integers what must meet a threshold exactly"
+)
+
+
+class Holding:
+    """`other` is what the cases come from, and `hint` what to do about a difference.
+
+    Attributes:
+        is_exact: Whether the cases were computed as the port computes, so that even rounding agrees.
+        has_differed: Whether an error was found, after which more cases would only echo it.
+    """
+
+    def __init__(
+        self, port: Port, tolerance: Tolerance, clock: Clock, other: str, hint: str, is_exact: bool
+    ) -> None:
+        self.port, self.is_exact, self.has_differed = port, is_exact, False
+        self.judge, self.rules = Judge(port, tolerance, clock), Rules(port)
+        self.differences = Differences(port, other, hint)
+        self.coverage = Coverage({key: leaf.kind for key, leaf in port.outputs.items()})
+
+    def through(self, cases: Cases) -> Iterator[Finding]:
+        """Steps, or starts whose observations are known."""
+        yield from self.rules.problems(cases)
+        try:
+            found = self.judge.mismatch(cases)
+        except OutOfTime:
+            found = None
+            yield NotRun(
+                "in doubtful steps", "time ran out while chance was ruled out; raise seconds="
+            )
+        if cases.actions is not None:
+            self.coverage.note(cases.theirs, len(cases))
+        if found is not None:
+            yield self.differences.of_values(found)
+        elif (departure := self.judge.odds.departure()) is not None:
+            found = departure
+            yield self.differences.of_chance(departure)
+        self.has_differed |= found is not None
+
+    def start_problems(self, theirs: Cases) -> Iterator[Finding]:
+        self.coverage.starts = len(theirs)
+        if len(theirs) < LEAST_STARTS:
+            yield NotRun(
+                "for their distribution", f"there was time for only {len(theirs)}; raise seconds="
+            )
+            return
+        # Twice as many of the port's, which are cheap, show better what the other never draws.
+        ours = self.port.starts(2 * len(theirs))
+        if problem := start_problem(self.port, ours, theirs.state, self.judge.tolerance):
+            message = f"{problem.message} {self.differences.other}'s"
+            yield replace(
+                problem, message=message, hint=f"look at initial(), or {self.differences.hint}"
+            )
+
+    def leftovers(self) -> Iterator[Problem]:
+        """What only the whole comparison can tell."""
+        judge, differences = self.judge, self.differences
+        if self.has_differed:
+            return
+        if judge.rounds_regularly:
+            severity = "error" if self.is_exact else "warning"
+            yield differences.of_values(judge.rounded[0], _ROUNDING_HINT, severity)
+        if judge.doubted:
+            hint = "a very rare draw would explain so few such steps; raise seconds= to settle it"
+            yield differences.of_values(judge.doubted[0], hint, "warning")
+        if judge.ending:
+            yield differences.of_values(judge.ending, ENDING_HINT, "warning")
+        yield from self.coverage.problems()

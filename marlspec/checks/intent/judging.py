@@ -1,0 +1,278 @@
+"""Whether the port gives what the original gave, when rounding and chance are allowed for."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from marlspec.checks.chance import is_beyond_chance, is_regular
+from marlspec.checks.intent.cases import NONE, Cases, in_any, take
+from marlspec.checks.intent.odds import Odds
+from marlspec.checks.intent.port import Port
+from marlspec.checks.runner import Clock
+from marlspec.envs.episodes import Values
+from marlspec.envs.preflight import keeping_random_state
+from marlspec.problems import Key
+from marlspec.validation.rules import DONE, TERMINATED
+
+POOL = 15  # draws of the port for every step, where it draws at all
+# How often a doubtful step is taken again, and for how many such steps at once.
+RETRIES = ((32, 32),)
+RETRIES_BY_CHANCE = ((256, 128), (4096, 8), (32768, 3))
+LAST_BITS = 4  # by which a state may have been rounded
+ROUND_NUMBERS = 1024  # a multiple of one over this, such as 0.25, was not rounded
+FLOAT_STEPS = 8  # that the port plays on from floats of its own, whose rounding piles up
+STATE = "_state"  # a prefix for the next state, beside the outputs
+
+Span = dict[Key, tuple[Tensor, Tensor]]  # the least and the greatest that the port gave
+
+
+class Tolerance(NamedTuple):
+    rtol: float
+    atol: float
+
+    def around(self, value: Tensor, dtype: torch.dtype) -> Tensor:
+        """How far from `value` an output of this dtype may lie."""
+        if not dtype.is_floating_point:
+            return torch.zeros_like(value)
+        last_bits = LAST_BITS * torch.finfo(dtype).eps
+        return max(self.atol, last_bits) + max(self.rtol, last_bits) * value.abs().nan_to_num(0, 0)
+
+    def apart(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        """The elements that differ. Their NaN stands for no value."""
+        theirs = theirs.double()
+        is_near = (ours.double() - theirs).abs() <= self.around(theirs, ours.dtype)
+        return ~(is_near | (ours == theirs) | theirs.isnan())
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """The port takes the `steps` from the first one's state, and then gives other outputs.
+
+    Attributes:
+        wrong: For each key, which elements of the last step's output differ.
+        ours: That step's outputs.
+        hidden: The same for the state after the first step, if that departed before any output.
+        draws: How often the port took the step, if chance has a part in it.
+    """
+
+    steps: Cases
+    wrong: Values
+    ours: Values
+    hidden: Values = field(default_factory=dict)
+    draws: int = 0
+
+
+class Judge:
+    """Sees one round of cases after another.
+
+    Attributes:
+        ending: A step that one side terminates and the other truncates.
+        doubted: Steps whose outputs the port never drew, as yet too few to rule out chance.
+        rounded: Steps that differ only as the state's last bits fall.
+    """
+
+    def __init__(self, port: Port, tolerance: Tolerance, clock: Clock) -> None:
+        self.port, self.tolerance, self.clock, self.odds = port, tolerance, clock, Odds()
+        self.ending: Mismatch | None = None
+        self.doubted: list[Mismatch] = []
+        self.rounded: list[Mismatch] = []
+        self.rows, self.draws = 0, False
+        self._dtypes = {key: leaf.dtype for key, leaf in port.outputs.items()}
+        self._dtypes |= {(STATE, *key): leaf.dtype for key, leaf in port.state.items()}
+
+    @property
+    def rounds_regularly(self) -> bool:
+        return bool(self.rounded) and bool(is_regular(len(self.rounded), self.rows))
+
+    def mismatch(self, cases: Cases) -> Mismatch | None:
+        """The one with the shortest play, if any is certain."""
+        self.rows += len(cases)
+        self.draws = self.port.draws(cases)
+        keys = [key for key in cases.theirs if key in self.port.outputs and key != TERMINATED]
+        following, ours = self._pool(cases)
+        keys = [key for key in keys if key in ours]
+        if self.draws:
+            slack = {
+                key: self.tolerance.around(ours[key][0].double(), self._dtypes[key]) for key in keys
+            }
+            self.odds.add(cases, {key: ours[key] for key in keys}, slack)
+        suspects = in_any(self._outside(_span(ours), cases.theirs, keys), len(cases))
+        if self.odds.departure() is None and (found := self._certain(cases, suspects, keys)):
+            return found
+        if cases.actions is None:
+            return None
+        if self.ending is None:
+            ends = (cases.theirs[DONE] != 0) & ours[DONE].all(0)
+            ends &= self._outside(_span(ours), cases.theirs, [TERMINATED])[TERMINATED]
+            self.ending = next(self._confirmed(cases, ends.flatten(), [TERMINATED]), None)
+        return self._played_on(cases, following, ~suspects, keys)
+
+    def _pool(self, cases: Cases) -> tuple[Values, Values]:
+        """The next states and the outputs, as `[draw, row, ...]`."""
+        answers = [self.port.answer(cases) for _ in range(POOL if self.draws else 1)]
+        following, out = (
+            {k: torch.stack([x[k] for x in xs]) for k in xs[0]} for xs in zip(*answers)
+        )
+        return following, out
+
+    def _outside(self, span: Span, theirs: Values, keys: Collection[Key]) -> Values:
+        """The elements that lie far from all that the port gave. Their NaN stands for no value."""
+        wrong = {}
+        for key in keys:
+            (low, high), value = span[key], theirs[key]
+            slack = self.tolerance.around(value, self._dtypes[key])
+            if self.draws and self._dtypes[key].is_floating_point:  # a few draws miss the tails
+                slack = slack + (high - low).nan_to_num(0)
+            wrong[key] = ~((value >= low - slack) & (value <= high + slack)) & ~value.isnan()
+        return wrong
+
+    def _certain(self, cases: Cases, suspects: Tensor, keys: Collection[Key]) -> Mismatch | None:
+        for found in self._confirmed(cases, suspects, keys):
+            if not self.draws:
+                return found
+            self.doubted.append(found)
+            # Whatever the game, one more draw departs from all the others with this chance at most.
+            if is_beyond_chance(len(self.doubted), self.rows, 2 / found.draws):
+                return self.doubted[0]
+        return None
+
+    def _confirmed(
+        self, cases: Cases, suspects: Tensor, keys: Collection[Key]
+    ) -> Iterator[Mismatch]:
+        """Those that stay apart when their steps are taken again and again."""
+        retries = RETRIES_BY_CHANCE if self.draws else RETRIES
+        for rows in cases.earliest(suspects).split(retries[0][1]) if suspects.any() else ():
+            for draws, most in retries:
+                rows = rows[:most]
+                wrong = self._outside(
+                    self._retried(cases[rows], draws), take(cases.theirs, rows), keys
+                )
+                stays = in_any(wrong, len(rows))
+                if not self.draws:
+                    self.rounded += [self._rounded(cases[row[None]], keys) for row in rows[~stays]]
+                if not len(rows := rows[stays]):
+                    break
+            for row, place in zip(rows, stays.nonzero().flatten().tolist()):
+                step = cases[row[None]]
+                ours = take(self.port.answer(step)[1], 0)
+                yield Mismatch(step, take(wrong, place), ours, draws=draws * self.draws)
+            if self.rounds_regularly:
+                return
+
+    def _rounded(self, step: Cases, keys: Collection[Key]) -> Mismatch:
+        ours = self._answer(step)
+        wrong = {key: self.tolerance.apart(ours[key], step.theirs[key]) for key in keys}
+        return Mismatch(step, take(wrong, 0), take(ours, 0))
+
+    def _answer(self, cases: Cases) -> Values:
+        following, out = self.port.answer(cases)
+        return out | {(STATE, *key): value for key, value in following.items()}
+
+    def _retried(self, cases: Cases, draws: int) -> Span:
+        """Over so many tries, each with the state's last bits changed as rounding may have."""
+        span = _span({key: value[None] for key, value in self._answer(cases).items()})
+        at_once = min(max(self.port.width // len(cases), 1), draws)
+        copies = replace(cases, theirs={})[torch.arange(len(cases)).repeat(at_once)]
+        for _ in range(0, draws, at_once):
+            if self.draws:  # otherwise the verdict is close at hand
+                self.clock.keep()
+            state = {key: _nudged(value) for key, value in copies.state.items()}
+            tries = self._answer(replace(copies, state=state))
+            more = _span({key: value.unflatten(0, (at_once, -1)) for key, value in tries.items()})
+            span = {
+                k: (low.fmin(more[k][0]), high.fmax(more[k][1])) for k, (low, high) in span.items()
+            }
+        return span
+
+    # What the outputs do not show
+
+    def _played_on(
+        self, cases: Cases, following: Values, sound: Tensor, keys: Collection[Key]
+    ) -> Mismatch | None:
+        """Where the port's next state is not the original's, it plays on from its own.
+
+        The two may be one state written in two ways, so only a later output can tell.
+        """
+        fixed = {k: x[0] for k, x in following.items() if len(x) == 1 or (x == x[0]).all()}
+        rows = (sound & (cases.successor != NONE)).nonzero().flatten()
+        rows = rows[in_any(self._apart(cases, rows, take(fixed, rows)), len(rows))]
+        # One play passes through the later departures of its episode too.
+        firsts = ~torch.isin(rows, cases.successor[rows]) | (cases.age[rows] % FLOAT_STEPS == 0)
+        path = self._departing(cases, rows[firsts], fixed, keys)
+        if path is None:
+            return None
+        rows = rows[torch.isin(rows, path[0])]
+        return (self._departing(cases, rows, fixed, keys) or path)[1]
+
+    def _apart(self, cases: Cases, rows: Tensor, own: Values) -> Values:
+        rows = cases.successor[rows]
+        return {key: self.tolerance.apart(x, cases.state[key][rows]) for key, x in own.items()}
+
+    def _departing(
+        self, cases: Cases, rows: Tensor, fixed: Values, keys: Collection[Key]
+    ) -> tuple[Tensor, Mismatch] | None:
+        """The rows of the first play from these `rows` that departs, and how it does."""
+        paths, own = rows.unsqueeze(1), take(fixed, rows)  # [play, step]
+        while len(paths):
+            apart, rows = self._apart(cases, paths[:, -1], own), cases.successor[paths[:, -1]]
+            goes_on = in_any(apart, len(rows)) & (rows != NONE)
+            if paths.shape[1] > FLOAT_STEPS:
+                floats = {key: x for key, x in apart.items() if own[key].is_floating_point()}
+                goes_on &= ~in_any(floats, len(rows))
+            if not goes_on.any():
+                break
+            steps = cases[rows]
+            mixed = {key: value.where(apart[key], steps.state[key]) for key, value in own.items()}
+            steps = replace(steps, state=steps.state | mixed)
+            if len(fixed) < len(cases.state):
+                goes_on &= self._look_alike(steps.state, take(cases.state, rows), len(rows))
+            if not goes_on.any():
+                break
+            paths = torch.cat([paths, rows.unsqueeze(1)], 1)[goes_on]
+            steps = steps[goes_on.nonzero().flatten()]
+            following, ours = self._pool(steps)
+            suspects = in_any(self._outside(_span(ours), steps.theirs, keys), len(steps))
+            for place in steps.earliest(suspects).tolist():
+                if found := self._hidden(cases, paths[place], steps[torch.tensor([place])], keys):
+                    return paths[place], found
+            paths, own = paths[~suspects], {key: following[key][0][~suspects] for key in fixed}
+        return None
+
+    def _look_alike(self, first: Values, second: Values, rows: int) -> Tensor:
+        """`[row]`. A state of our own entries and their random ones may not hang together."""
+        views = []
+        for state in (first, second):
+            with keeping_random_state():
+                views.append(self.port.observe(state, rows))
+        return ~in_any({key: value != views[1][key] for key, value in views[0].items()}, rows)
+
+    def _hidden(
+        self, cases: Cases, path: Tensor, last: Cases, keys: Collection[Key]
+    ) -> Mismatch | None:
+        """The difference at a play's `last` step, unless rounding or chance began or ended it."""
+        first = cases[path[:1]]
+        state = take(cases.state, path[1:2])
+        first = replace(first, theirs={(STATE, *k): v.double() for k, v in state.items()})
+        every = torch.ones(1, dtype=torch.bool)
+        began = next(self._confirmed(first, every, first.theirs), None)
+        if not (began and (ended := next(self._confirmed(last, every, keys), None))):
+            return None
+        hidden = {key[1:]: wrong for key, wrong in began.wrong.items() if wrong.any()}
+        return replace(ended, steps=cases[path], hidden=hidden)
+
+
+def _span(draws: Values) -> Span:
+    return {key: (x.double().amin(0), x.double().amax(0)) for key, x in draws.items()}
+
+
+def _nudged(value: Tensor) -> Tensor:
+    if not value.is_floating_point():
+        return value
+    shares = 2 * torch.rand(value.shape, dtype=torch.float64) - 1
+    nudged = value * (1 + LAST_BITS * torch.finfo(value.dtype).eps * shares)
+    return value.where(value * ROUND_NUMBERS % 1 == 0, nudged.to(value.dtype))

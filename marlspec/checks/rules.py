@@ -1,0 +1,127 @@
+"""The author's own rules, asked all through play that seeks rare events."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from marlspec.checks.findings import Finding, NotRun
+from marlspec.checks.intent.cases import Cases
+from marlspec.checks.intent.coverage import Coverage
+from marlspec.checks.intent.plays import search
+from marlspec.checks.intent.port import Port
+from marlspec.checks.intent.rules import BadRule, Rule, Rules
+from marlspec.checks.intent.walk import Walk
+from marlspec.checks.plays.draws import seed_globals
+from marlspec.checks.plays.factory import authored
+from marlspec.checks.plays.player import Player
+from marlspec.checks.plays.record import Attention, Frame
+from marlspec.checks.plays.tester import EnvTester
+from marlspec.checks.runner import Check, Clock, Depth
+from marlspec.envs.functional import FunctionalEnv
+from marlspec.envs.rules import rules_of
+from marlspec.layout.axes import UNBOUNDED
+from marlspec.problems import Problem
+
+STARTS = 4096
+
+
+def check_rules(tester: EnvTester) -> Iterator[Finding]:
+    with tester.player(tester.factory.sizes, Attention(keep="flags")) as player:
+        owners = authored(player.env)
+        first = owners[0]
+        is_functional = isinstance(first, FunctionalEnv)
+        if is_functional and rules_of(first):
+            yield from _of_states(tester, first)
+        rules = [(Rule(_name(x), x), None) for x in tester.options.rules]
+        for row, owner in enumerate(() if is_functional else owners):
+            worker = row if len(owners) > 1 else None
+            rules += [(Rule(name, x), worker) for name, x in rules_of(owner).items()]
+        if rules:
+            yield from _of_tensordicts(tester, player, rules)
+    if player.monitor.faults:
+        yield from tester.problems_in(player.record(tester.opening(), []))
+        yield NotRun("past the env's failure", "mend that first")
+
+
+def _name(function: Any) -> str:
+    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
+
+
+def _of_states(tester: EnvTester, env: FunctionalEnv) -> Iterator[Finding]:
+    if any(UNBOUNDED in leaf.shape for leaf in env.layout.leaves.values()):
+        reason = "its state grows; write the rules as functions of a tensordict, in rules="
+        yield NotRun(f"of {type(env).__name__}", reason)
+        return
+    seed_globals(tester.options.seed)
+    port = Port(env, tester.factory.call)
+    rules, walk = Rules(port), Walk.of_itself(port, tester.options.seed, Clock(tester.allowance))
+    coverage = Coverage({key: leaf.kind for key, leaf in port.outputs.items()})
+    count = min(STARTS, 4 * port.width)
+    yield from rules.problems(Cases.of_starts(port.starts(count), {}, count))
+    walk.starts()
+    while rules.open:
+        cases = walk.round()
+        yield from rules.problems(cases)
+        coverage.note(cases.theirs, len(cases))
+        if tester.is_small or walk.is_done(coverage.is_unpaid):
+            break
+    if rules.open and walk.clock.left <= 0 and coverage.steps < walk.least:
+        yield NotRun(f"past {coverage.steps:,} steps", "the env is slow; raise seconds=")
+
+
+def _of_tensordicts(
+    tester: EnvTester, player: Player, rules: list[tuple[Rule, int | None]]
+) -> Iterator[Problem]:
+    """Each rule comes with the worker whose row it sees, or None if it sees the whole batch."""
+    for _, frame, _ in search(tester, player):
+        for rule, worker in () if frame.is_reset else list(rules):
+            data = player.stepped if worker is None else player.stepped[worker]
+            if problem := _problem(rule, data, frame, player, worker):
+                # The workers of a batch each have the same rule.
+                rules[:] = [
+                    x for x in rules if x[0].code is not rule.code or x[0].name != rule.name
+                ]
+                yield tester.found_at(player.sizes, problem, tester.options.seed)
+        if not rules or (tester.is_small and frame.age.max() > 1):
+            return
+
+
+def _problem(
+    rule: Rule, data: TensorDictBase, frame: Frame, player: Player, worker: int | None
+) -> Problem | None:
+    if not rule.takes(1):
+        return rule.problem("takes other arguments", "take one, a step's tensordict")
+    with suppress(BadRule):
+        if rule.verdict(data.clone()).all():
+            return None
+    try:
+        holds = rule.verdict(data.clone(), follow=True)
+    except BadRule as error:
+        return replace(error.problem, location=rule.line)
+    batch, age = data.batch_size, frame.age if worker is None else frame.age[worker]
+    row: tuple[int, ...] = ()
+    if batch and holds.shape[: len(batch)] == batch:
+        is_broken = ~holds.cpu().unsqueeze(-1).flatten(len(batch)).all(-1)
+        youngest = age.where(is_broken, age.max() + 1).argmin()
+        row = tuple(map(int, torch.unravel_index(youngest, batch)))
+    step = data[row].clone() if row else data.clone()
+    action = step.select(*player.env.action_keys)
+    when = f"at step {int(age[row].max())}" + (
+        f", in env {', '.join(map(str, row))}" if row else ""
+    )
+    return replace(rule.broken(holds[row]), context=when, example=(step, action))
+
+
+def _has_rules(tester: EnvTester) -> bool:
+    return bool(tester.options.rules) or (tester.traits is not None and tester.traits.has_rules)
+
+
+CHECK = Check(
+    "rules", check_rules, needs=("outputs",), applies=_has_rules, depths=(Depth.SMALL, Depth.WHOLE)
+)

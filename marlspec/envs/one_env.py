@@ -1,0 +1,69 @@
+"""One env's state and actions, as a user picks them out of a rollout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.episodes import Values
+from marlspec.envs.gate import Gate
+from marlspec.envs.packing.dicts import Shorthand, own
+from marlspec.envs.preflight import keeping_random_state
+from marlspec.envs.state_form import state_form
+from marlspec.layout.leaves import Leaf
+from marlspec.problems import Key, SpecError
+from marlspec.validation.validator import Validator
+
+_HINT = "give one env's values, with no env or time axis: of a rollout, data[env, step]"
+
+
+def form_of(env: Any) -> Validator:
+    """The form of a `FunctionalEnv`'s state, whether or not it has been reset."""
+    driver = driver_of(env)
+    if driver.carry.form is not None:
+        return driver.carry.form
+    dynamics, plan = driver.dynamics(env, driver.plan), driver.plan
+    gate = Gate(dynamics, 0)
+    with keeping_random_state():
+        state = dynamics.initial(gate)  # type: ignore[attr-defined]
+    form = state_form(state, plan.layout, plan.device)
+    gate.check_state(form, state, "reset", "initial")
+    return form
+
+
+def read_state(env: Any, state: Any, method: str) -> Values:
+    """A copy of one env's state, which must have the form of this env's."""
+    return _admit(env, form_of(env).leaves.values(), Shorthand().read(state, {}), method)
+
+
+def read_actions(env: Any, action: Any, method: str) -> Values:
+    """The same for its actions: as `transition` takes them, or in a step's tensordict."""
+    leaves = [leaf for leaf in env.layout.leaves.values() if leaf.kind == "action"]
+    if isinstance(action, TensorDictBase):
+        return _admit(env, leaves, driver_of(env).plan.action_tree.read(action, {}), method)
+    return _admit(env, leaves, Shorthand(leaves).read(action, {}), method)
+
+
+def _admit(env: Any, leaves: Iterable[Leaf], given: Mapping[Key, Any], method: str) -> Values:
+    values = {k: v.to(env.device) if isinstance(v, Tensor) else v for k, v in given.items()}
+    validator = Validator([leaf.under(()) for leaf in leaves], (), env.device)
+    if problems := validator.problems(values, f"given to {method}"):
+        raise SpecError(replace(p, hint=f"{p.hint}\n{_HINT}") for p in problems)
+    return own(values)
+
+
+def in_every_env(values: Values, batch: torch.Size) -> Values:
+    return {key: value.expand(*batch, *value.shape).clone() for key, value in values.items()}
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """Nested dicts with each of their tensors changed."""
+    if isinstance(value, Mapping | TensorDictBase):
+        return {name: map_tensors(change, child) for name, child in value.items()}
+    return change(value) if isinstance(value, Tensor) else value
