@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from marlspec._extras import require
+from marlspec.checks.compare import compare, lost_facts
 from marlspec.checks.diagnose import CHECKS, diagnose
+from marlspec.checks.findings import enter
+from marlspec.checks.intent.recording import read
 from marlspec.checks.report import Report
-from marlspec.checks.snapshot import compare
+from marlspec.checks.snapshot import compare as compare_layouts
 from marlspec.checks.targets import layout_of, policy_of
 from marlspec.layout.layout import Layout
 
@@ -30,6 +33,10 @@ class EnvTests:
         env: A TorchRL, PettingZoo or Gymnasium env, as an instance, a class or a factory.
         policy: A policy, or a class or function that builds one from no arguments.
         snapshot: A layout file, relative to the test's own, that the env must still match.
+        original: An env that `env` must play the same game as. `state_of`, `outputs_of`,
+            `actions_of`, `rtol` and `atol` go with it to `marlspec.compare`.
+        recording: A file from `marlspec.record`, relative to the test's own, that the env must
+            keep to. The facts that held in it must still hold.
         strict: Whether warnings fail too.
     """
 
@@ -45,15 +52,48 @@ class EnvTests:
     promises: Collection[str] = ()
     seconds: float | None = None
     only: Collection[str] | None = None
+    rules: Collection[Callable[..., Any]] = ()
+    original: Any = None
+    state_of: Callable[..., Any] | None = None
+    outputs_of: Callable[..., Any] | None = None
+    actions_of: Callable[..., Any] | None = None
+    recording: str | Path | None = None
+    rtol: float | None = None
+    atol: float | None = None
 
     @classmethod
     @functools.cache
     def _report(cls) -> Report:
+        names = (
+            "sizes",
+            "kwargs",
+            "ignore",
+            "seed",
+            "steps",
+            "promises",
+            "seconds",
+            "only",
+            "rules",
+        )
+        return diagnose(cls._env(), policy=policy_of(cls.policy), **cls._given(*names))
+
+    @classmethod
+    def _env(cls) -> Any:
         if cls.env is None:
             pytest.fail(f"set {cls.__name__}.env to an env, a class or a factory", pytrace=False)
-        names = ("sizes", "kwargs", "ignore", "seed", "steps", "promises", "seconds", "only")
-        options = {name: getattr(cls, name) for name in names}
-        return diagnose(cls.env, policy=policy_of(cls.policy), **options)
+        return cls.env
+
+    @classmethod
+    def _given(cls, *names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(cls, name)) is not None}
+
+    @classmethod
+    def _arguments(cls) -> dict[str, Any]:
+        return {**(cls.kwargs or {}), **(cls.sizes or {})}
+
+    @classmethod
+    def _beside(cls, file: str | Path | None) -> Path:
+        return Path(inspect.getfile(cls)).parent / str(file)
 
     def _assert_passes(self, check: str, report: Report | None = None) -> None:
         own = report is not None
@@ -71,26 +111,46 @@ class EnvTests:
         if check not in report.ran:
             pytest.skip(report.skipped.get(check, "it does not apply to what is set"))
         for name, reason in report.skipped.items():
-            if name.startswith(f"{check} "):
+            if own or name.startswith(f"{check} "):
                 warnings.warn(f"not run: {name}: {reason}", stacklevel=2)
 
     def test_snapshot(self) -> None:
         cls = type(self)
         if cls.snapshot is None:
             pytest.skip("no snapshot is set")
-        path = Path(inspect.getfile(cls)).parent / str(cls.snapshot)
+        path = cls._beside(cls.snapshot)
         if not path.exists():
             pytest.fail(
                 f"there is no {path}; write it with: marlspec show TARGET --save {path}",
                 pytrace=False,
             )
-        report = compare(
-            Layout.load(path),
-            layout_of(cls.env, {**(cls.kwargs or {}), **(cls.sizes or {})}),
-            str(path),
-        )
+        report = compare_layouts(Layout.load(path), layout_of(cls.env, cls._arguments()), str(path))
         report.problems = [problem for problem in report.problems if problem.code not in cls.ignore]
         self._assert_passes("snapshot", report=report)
+
+    def test_original(self) -> None:
+        cls = type(self)
+        functions = cls._given("state_of", "outputs_of", "actions_of")
+        if cls.original is None and functions:
+            pytest.fail(f"{next(iter(functions))} is set, and original is not", pytrace=False)
+        if cls.original is None:
+            pytest.skip("no original is set")
+        options = functions | cls._given("seconds") | {"policy": policy_of(cls.policy)}
+        self._assert_passes("steps", self._compared(cls.original, **options))
+
+    def test_recording(self) -> None:
+        if self.recording is None:
+            pytest.skip("no recording is set")
+        report = self._compared(path := self._beside(self.recording))
+        if not report.errors and report.skipped.pop("facts", ""):
+            for finding in lost_facts(self._report().facts, read(path).facts, path):
+                if getattr(finding, "code", None) not in self.ignore:
+                    enter(report, "facts", finding)
+        self._assert_passes("steps", report)
+
+    def _compared(self, other: Any, **options: Any) -> Report:
+        options |= self._given("seed", "ignore", "rtol", "atol")
+        return compare(self._env(), other, kwargs=self._arguments(), **options)
 
 
 def _test_of(check: str) -> Callable[[EnvTests], None]:

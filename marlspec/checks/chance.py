@@ -23,7 +23,8 @@ def is_beyond_chance(hits: Counts, tries: Counts, chance: Counts, looks: float =
     """
     given = (torch.as_tensor(x, dtype=torch.float64) for x in (hits, tries, chance))
     tests = torch.stack(torch.broadcast_tensors(*given))  # [argument, ...]
-    verdicts = tests[0] > tests[1] * tests[2]
+    expected = tests[1] * tests[2]
+    verdicts = tests[0] > expected + (expected * (1 - tests[2])).sqrt()  # the rest are plain
     if not verdicts.any():
         return verdicts
     limit = math.log(FALSE_ALARMS / RULES / verdicts.numel()) - math.log(looks)

@@ -23,7 +23,7 @@ from marlspec.checks.intent.converting import Converter
 from marlspec.checks.intent.forbidding import can_be_tried, real_move
 from marlspec.checks.intent.holding import Holding
 from marlspec.checks.intent.judging import Tolerance
-from marlspec.checks.intent.originals import Foreign, Original, SelfPlay
+from marlspec.checks.intent.originals import Foreign, Original, SelfPlay, Wants
 from marlspec.checks.intent.pairing import Pairing
 from marlspec.checks.intent.plays import Replay
 from marlspec.checks.intent.port import Port, port_of
@@ -35,14 +35,15 @@ from marlspec.checks.plays.play import Sizes
 from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.record import recorded, sound_tester
 from marlspec.checks.report import Report
-from marlspec.checks.runner import OUT_OF_TIME, Clock, Skip
+from marlspec.checks.runner import OUT_OF_TIME, Clock, Skip, WorkClock
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.problems import Problem, dotted, refusal
 
 SECONDS = 8
 ROWS = 32  # copies of an original; fewer where episodes are long, so that some reach their end
+EPISODE_STEPS = 50  # a guess, for a port with no horizon
 STARTS = 2048
-START_SHARE, MASK_SHARE = 1 / 4, 1 / 8  # of the time
+START_SHARE, MASK_SHARE = 1 / 5, 1 / 7  # of the time
 _MEND = "mend the port, or state_of if it reads the original wrongly"
 
 
@@ -80,7 +81,8 @@ def compare(
         kwargs: The keywords of the port's constructor.
         policy: A policy for the port, which plays half of the envs, to reach its events.
         seed: The same seed gives the same report, unless time cuts it short.
-        seconds: A time budget, by default 8. With a recording, the time for trying its facts again.
+        seconds: A time budget; by default, 8 seconds of CPU time. With a recording, it is the
+            time for trying its facts again.
         ignore: Codes of problems to leave out.
         rtol: The share of a floating-point output by which it may differ.
         atol: The amount by which it may differ besides.
@@ -167,13 +169,13 @@ class _Comparison:
     def against_original(
         self, other: EnvFactory, policy: Any, **functions: Any
     ) -> Iterator[Finding]:
-        clock = Clock(self.seconds or SECONDS)
+        clock = WorkClock(SECONDS) if self.seconds is None else Clock(self.seconds)
         with closing(sound_tester(self.factory, self.seed)) as tester:
             if (port := port_of(self.factory)) is None:
                 yield from self._by_seed(tester, other, {"policy": policy, **functions})
                 return
         seed_globals(self.seed)
-        with closing(self._original(port, other, functions.pop("state_of"))) as original:
+        with closing(self._original(port, other, functions.pop("state_of"), clock)) as original:
             pairing = Pairing(port, original.side, **functions)
             ranges = list(pairing.ranges())
             yield from ranges
@@ -201,11 +203,13 @@ class _Comparison:
                     self.enter("masks", self._masks(walk, holding))
             yield from self._conclude(holding)
 
-    def _original(self, port: Port, other: EnvFactory, state_of: Any) -> Original:
-        rows = max(min(ROWS, LEAST_STEPS // (port.layout.horizon or 1)), 4)
+    def _original(self, port: Port, other: EnvFactory, state_of: Any, clock: Clock) -> Original:
+        steps = port.layout.horizon or EPISODE_STEPS
+        rows = max(min(ROWS, LEAST_STEPS // steps), 2)
         if state_of is not None:
             reader = Converter(state_of, "state_of", list(port.state.values()))
-            return Foreign(other, reader, rows, self.seed)
+            shares = any(x.kind == "observation" and not x.group for x in port.outputs.values())
+            return Foreign(other, reader, self.seed, Wants(steps, clock.left / 2, rows, shares))
         with closing(sound_tester(other, self.seed)):
             game = port_of(other)
         unlike = game and first_unlike(forms_of(game.state.values()), forms_of(port.state.values()))
@@ -273,8 +277,7 @@ class _Comparison:
     def against_recording(
         self, recording: Recording, path: Path, target: Target
     ) -> Iterator[Finding]:
-        again = f"record it again, with ms.record or: marlspec record TARGET {path}"
-        hint = f"if the change is meant, {again}"
+        again, hint = _record_again(path), _if_meant(path)
         with closing(sound_tester(self.factory, self.seed)) as tester:
             port = port_of(self.factory) if recording.steps else None
             has_state = port is not None and not first_unlike(
@@ -295,7 +298,7 @@ class _Comparison:
             else:
                 yield from self._from_states(port, recording, hint)
         if recording.facts and not self.report.errors:
-            self.enter("facts", self._facts(target, recording.facts, hint))
+            self.enter("facts", self._facts(target, recording.facts, path))
 
     def _from_states(self, port: Port, recording: Recording, hint: str) -> Iterator[Finding]:
         assert recording.steps is not None and recording.starts is not None
@@ -318,7 +321,7 @@ class _Comparison:
             yield from replay.coverage.problems()
         self.report.compared = list(replay.coverage.lines())
 
-    def _facts(self, target: Target, names: list[str], hint: str) -> Iterator[Finding]:
+    def _facts(self, target: Target, names: list[str], path: Path) -> Iterator[Finding]:
         if self.seconds is None:
             raise Skip(f"give seconds= to try again those that held: {', '.join(names)}")
         only, kwargs = ("facts", "alike"), self.factory.kwargs
@@ -326,17 +329,27 @@ class _Comparison:
             target, kwargs=kwargs, seed=self.seed, only=only, seconds=self.seconds
         ).facts
         self.report.facts = {name: facts[name] for name in names if name in facts}
-        yield from lost_facts(facts, names, hint)
+        yield from lost_facts(facts, names, path)
 
 
-def lost_facts(facts: Mapping[str, Any], names: list[str], hint: str) -> Iterator[Finding]:
+def _record_again(path: Path) -> str:
+    return f"record it again, with ms.record or: marlspec record TARGET {path}"
+
+
+def _if_meant(path: Path) -> str:
+    return f"if the change is meant, {_record_again(path)}"
+
+
+def lost_facts(facts: Mapping[str, Any], names: list[str], path: Path) -> Iterator[Finding]:
     """Of the facts that held when the env was recorded."""
     for name in names:
         if (fact := facts.get(name)) is None or fact.holds is None:
             yield NotRun(f"for {name}", fact.message if fact else "it no longer applies")
         elif not fact.holds:
             message = f"the fact {name!r} held in the recording, and does not now: {fact.message}"
-            yield Problem("broken_promise", message, fact.key, hint, location=fact.location)
+            yield Problem(
+                "broken_promise", message, fact.key, _if_meant(path), location=fact.location
+            )
 
 
 def _unlike_layout(tester: EnvTester, recording: Recording, whole: bool) -> str:

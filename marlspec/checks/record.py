@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -26,7 +27,7 @@ from marlspec.checks.intent.walk import Walk
 from marlspec.checks.plays.draws import seed_globals
 from marlspec.checks.plays.factory import EnvFactory, Target
 from marlspec.checks.plays.play import Sizes
-from marlspec.checks.plays.tester import OVERHEAD, EnvTester, Options
+from marlspec.checks.plays.tester import EnvTester, Options
 from marlspec.checks.report import Report
 from marlspec.checks.runner import Clock, Skip, run_checks
 from marlspec.envs.preflight import keeping_random_state
@@ -36,7 +37,7 @@ from marlspec.problems import Problem, SpecError, refusal
 STEP_BYTES, START_BYTES, PLAY_BYTES = 280_000, 100_000, 40_000
 SEARCH_SECONDS = 5
 MOST_STEPS, MOST_STARTS = 8192, 2048  # so that comparing takes about a second
-MOST_MOMENTS, REPLAY_SECONDS = 1500, 1
+LEAST_MOMENTS, MOST_MOMENTS, REPLAY_SECONDS = 16, 1024, 1.5
 MOST_ENVS = 32  # of a batch that keeps its own state, which is stored whole
 FOLLOWERS = 3  # steps after a rare one, in which a wrong state may come to light
 SAME = Tolerance(1e-6, 1e-7)
@@ -212,7 +213,7 @@ def _of_plays(
         forms_of(tester.specs.actions),
         *([], tester.options.seed, dict(sizes), batch, [], []),
     )
-    count = min(MOST_MOMENTS, int(REPLAY_SECONDS / pace) + 2)
+    count = min(MOST_MOMENTS, 2 ** int(math.log2(REPLAY_SECONDS / pace + LEAST_MOMENTS)))
     while True:
         moments = _within(plays, count)
         size = len(packed(replace(recording, moments=moments)))
@@ -240,18 +241,18 @@ def _eventful(
 ) -> tuple[list[tuple[list[Moment], int]], float, tuple[int, ...]]:
     """Plays, each with the number of its moments up to the last new thing; a step's seconds; the batch."""
     plays: list[tuple[list[Moment], int]] = []
-    pace = math.inf
+    start = time.process_time()
     with tester.player(sizes) as player:
         for salt, group in itertools.groupby(search(tester, player), lambda found: found[0]):
             moments, telling = [], 0
             for _, frame, is_new in group:
                 moments.append(moment_of(player.shown, salt, frame))
                 telling = len(moments) if is_new else telling
-                pace = pace if frame.is_reset else min(pace, frame.seconds + OVERHEAD)
             if telling or sum(len(play) for play, _ in plays) < MOST_MOMENTS:
                 plays.append((moments, telling))
     if player.monitor.faults:
         raise Skip("the env failed", [fault.problem for fault in player.monitor.faults])
+    pace = (time.process_time() - start) / player.monitor.calls
     return plays, pace, tuple(player.env.batch_size)
 
 

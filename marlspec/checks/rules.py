@@ -38,6 +38,7 @@ def check_rules(tester: EnvTester) -> Iterator[Finding]:
         is_functional = isinstance(first, FunctionalEnv)
         if is_functional and rules_of(first):
             yield from _of_states(tester, first)
+        rules: list[tuple[Rule, int | None]]
         rules = [(Rule(_name(x), x), None) for x in tester.options.rules]
         for row, owner in enumerate(() if is_functional else owners):
             worker = row if len(owners) > 1 else None

@@ -74,22 +74,37 @@ class Clock:
 
     def __init__(self, seconds: float = math.inf) -> None:
         self.has_budget = seconds < math.inf
-        self.end = self.deadline = time.perf_counter() + seconds
+        self.end = self.deadline = self.now() + seconds
+
+    def now(self) -> float:
+        return time.perf_counter()
 
     @property
     def left_in_all(self) -> float:
-        return self.end - time.perf_counter()
+        return self.end - self.now()
 
     @property
     def left(self) -> float:
-        return self.deadline - time.perf_counter()
+        return self.deadline - self.now()
 
     def start_turn(self, share: float) -> None:
-        self.deadline = time.perf_counter() + share * self.left_in_all
+        self.deadline = self.now() + share * self.left_in_all
 
     def keep(self, needed: float = 0) -> None:
         if self.left <= needed:
             raise OutOfTime(OUT_OF_TIME)
+
+
+class WorkClock(Clock):
+    """Counts CPU time, so that a busy machine gets as much done, and a third of any waiting."""
+
+    def __init__(self, seconds: float) -> None:
+        self._began = time.process_time(), time.perf_counter()
+        super().__init__(seconds)
+
+    def now(self) -> float:
+        worked, passed = time.process_time() - self._began[0], time.perf_counter() - self._began[1]
+        return max(worked, passed / 3)
 
 
 def if_time(find: Callable[..., Result], *arguments: Any) -> Result | None:

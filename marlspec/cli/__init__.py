@@ -31,6 +31,8 @@ def _parser() -> argparse.ArgumentParser:
         "check", help="find faults in a TorchRL, PettingZoo or Gymnasium env"
     )
     proof = commands.add_parser("prove", help="prove a FunctionalEnv's shapes for every size")
+    compare = commands.add_parser("compare", help="hold a port to its original, or to a recording")
+    record = commands.add_parser("record", help="save how an env plays today")
     show = commands.add_parser("show", help="print the layout of an env or a layout file")
     diff = commands.add_parser("diff", help="say which changes of layout break a trained policy")
     pair: dict[str, Any] = {
@@ -41,30 +43,47 @@ def _parser() -> argparse.ArgumentParser:
     }
     for command in (check, proof):
         command.add_argument("targets", nargs="+", metavar="TARGET", help=TARGET)
+    compare.add_argument("target", metavar="PORT", help=TARGET)
+    compare.add_argument("original", metavar="ORIGINAL", help=f"a recording, {TARGET}")
+    for name in ("state", "outputs", "actions"):
+        compare.add_argument(f"--{name}-of", metavar="TARGET", help=f"the function {name}_of")
+    for name in ("rtol", "atol"):
+        compare.add_argument(f"--{name}", type=float, help="a tolerance for floating-point outputs")
+    record.add_argument("target", help=TARGET)
+    record.add_argument("file", help="the .npz file to write")
     show.add_argument("target", help=f"a layout file, {TARGET}")
     show.add_argument("--save", metavar="FILE", help="also write it as .yaml or .json")
     diff.add_argument("old", help=f"a layout file, {TARGET}")
     diff.add_argument("new", help="the same, to compare with it")
     check.add_argument("--size", **pair, help="a constructor argument that the checker may vary")
-    check.add_argument("--policy", metavar="TARGET", help="a policy, or a function that builds one")
-    check.add_argument("--seed", type=int, default=0)
+    for command in (check, compare, record):
+        policy = "a policy, or a function that builds one"
+        command.add_argument("--policy", metavar="TARGET", help=policy)
+        command.add_argument("--seed", type=int, default=0)
+        command.add_argument("--seconds", type=float, help="a time budget for each target")
+    rule = "a function of a step's tensordict that must return only True"
+    check.add_argument("--rule", action="append", default=[], metavar="TARGET", help=rule)
     check.add_argument("--steps", type=int, help="the most steps of one episode")
     check.add_argument("--only", action="append", metavar="CHECK[,CHECK]", help="run these alone")
-    check.add_argument("--seconds", type=float, help="a time budget for each target")
     promise = "a fact that must hold, such as alike, alike:GROUP or zero_sum"
     check.add_argument(
         "--promise", action="append", default=[], metavar="FACT[,FACT]", help=promise
     )
-    for command in (check, diff):
+    for command in (check, compare, diff):
         command.add_argument("--ignore", action="append", default=[], metavar="CODE[,CODE]")
         command.add_argument("--strict", action="store_true", help="exit with 1 for warnings too")
-    for command in (check, proof, show, diff):
+    for command in (check, proof, compare, record, show, diff):
         command.add_argument("--arg", **pair, help="an argument of the constructor")
         formats = ("text", "json") if command is show else ("text", "json", "github")
         choice = command.add_mutually_exclusive_group()
         choice.add_argument("--format", choices=formats, help="how to print it; by default as text")
         short = "short for --format json"
         choice.add_argument("--json", dest="format", action="store_const", const="json", help=short)
+        if command is show:
+            source = "print it as Python, to start a port from"
+            choice.add_argument(
+                "--python", dest="format", action="store_const", const="python", help=source
+            )
     return parser
 
 

@@ -13,15 +13,18 @@ from typing import Any
 from rich.console import Console
 
 from marlspec.checks.codes import known_codes
+from marlspec.checks.compare import compare
 from marlspec.checks.diagnose import CHECKS, diagnose
 from marlspec.checks.proof.prove import prove
+from marlspec.checks.record import record
 from marlspec.checks.report import Report
-from marlspec.checks.snapshot import compare
+from marlspec.checks.snapshot import compare as compare_layouts
 from marlspec.checks.targets import layout_of, policy_of
 from marlspec.cli.github import workflow_commands
 from marlspec.cli.loading import load
 from marlspec.cli.terminal import show, waiting
 from marlspec.layout.layout import Layout
+from marlspec.layout.source import as_python
 from marlspec.problems import SpecError, describe, refusal
 
 
@@ -43,20 +46,40 @@ def _listed(flags: Sequence[str]) -> list[str]:
 
 
 def _check(target: Any, options: argparse.Namespace, ignore: set[str]) -> Report:
-    policy = policy_of(load(options.policy)) if options.policy else None
     with waiting("checking", len(CHECKS) + 1) as progress:
         return diagnose(
             target,
             sizes=dict(options.size),
-            kwargs=dict(options.arg),
-            policy=policy,
-            seed=options.seed,
             steps=options.steps,
             ignore=ignore,
             progress=progress,
             promises=_listed(options.promise),
-            seconds=options.seconds,
+            rules=[load(name) for name in options.rule],
             only=options.only and _listed(options.only),
+            **_how_to_play(options),
+        )
+
+
+def _how_to_play(options: argparse.Namespace) -> dict[str, Any]:
+    policy = policy_of(load(options.policy)) if options.policy else None
+    return {
+        "kwargs": dict(options.arg),
+        "policy": policy,
+        "seed": options.seed,
+        "seconds": options.seconds,
+    }
+
+
+def _compare(options: argparse.Namespace, ignore: set[str]) -> Report:
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    functions = {x: load(given[x]) for x in ("state_of", "outputs_of", "actions_of") if x in given}
+    tolerances = {name: given[name] for name in ("rtol", "atol") if name in given}
+    source = options.original
+    is_file = ":" not in Path(source).name or Path(source).is_file()
+    port, original = load(options.target), source if is_file else load(source)
+    with waiting("comparing"):
+        return compare(
+            port, original, ignore=ignore, **functions, **tolerances, **_how_to_play(options)
         )
 
 
@@ -68,8 +91,16 @@ def _results(options: argparse.Namespace) -> Iterator[Layout | Report]:
         if options.save:
             layout.save(options.save)
         yield layout
+    elif options.command == "compare":
+        yield _compare(options, ignore)
+    elif options.command == "record":
+        with waiting("recording"):
+            report = record(load(options.target), options.file, **_how_to_play(options))
+        yield report
     elif options.command == "diff":
-        report = compare(_layout(options.old, kwargs), _layout(options.new, kwargs), options.new)
+        report = compare_layouts(
+            _layout(options.old, kwargs), _layout(options.new, kwargs), options.new
+        )
         report.problems = [problem for problem in report.problems if problem.code not in ignore]
         yield report
     for name, target in [(name, load(name)) for name in getattr(options, "targets", ())]:
@@ -104,6 +135,8 @@ def run(options: argparse.Namespace) -> int:
                     if isinstance(result, Report) and result.influence:
                         show(console, result.influence)
                     show(console, result)
+                elif options.format == "python":
+                    console.file.write(as_python(result.to_dict()))
                 elif options.format == "github" and isinstance(result, Report):
                     console.file.writelines(f"{line}\n" for line in workflow_commands(result))
     except (SpecError, OSError) as error:

@@ -18,7 +18,7 @@ def workflow_commands(report: Report) -> Iterator[str]:
         listed = ",".join(f"{name}={_property(text)}" for name, text in properties.items())
         yield f"::{problem.severity} {listed}::{_data(str(problem))}"
     unrun = [f"not run: {name}: {reason}" for name, reason in report.skipped.items()]
-    summary = "\n".join([report.summary, *unrun])
+    summary = "\n".join([report.summary, *(f"compared: {x}" for x in report.compared), *unrun])
     yield f"::notice title={_property(report.target)}::{_data(summary)}"
 
 

@@ -14,7 +14,7 @@ _STYLES = {
     r"\bagent=\d+": "yellow",
     r"(?m)^error \S+": "bold red",
     r"(?m)^warning \S+": "bold yellow",
-    r"(?m)^(not run:|fact |  (expected|got|hint|at|reproduce|traceback) )": "dim",
+    r"(?m)^(not run:|compared:|fact |  (expected|got|hint|at|reproduce|traceback) )": "dim",
     "[░▒▓█]+": "yellow",
 }
 

@@ -27,7 +27,7 @@ class Coverage:
 
     @property
     def keys(self) -> list[Key]:
-        return [key for key, count in self._compared.items() if count]
+        return [key for key in self.kinds if self._compared[key]]
 
     @property
     def is_unpaid(self) -> bool:

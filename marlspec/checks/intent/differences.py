@@ -83,7 +83,7 @@ class Differences:
             message += f"; the port came near that in none of {found.draws:,} draws"
         if found.hidden:
             names = ", ".join(map(dotted, found.hidden))
-            message += f"; the state's {names} had departed at step {int(steps.age[0]) + 1}"
+            message += f"; it comes from the state's {names} after step {int(steps.age[0]) + 1}"
             blamed = next((k, tuple(x.nonzero()[0].tolist())) for k, x in found.hidden.items())
         line = line_of(self.port, steps, *blamed, in_state=bool(found.hidden))
         problem = replace(problem, message=message, location=line, severity=severity)

@@ -51,12 +51,12 @@ class Holding:
             )
         if cases.actions is not None:
             self.coverage.note(cases.theirs, len(cases))
+        departure = self.judge.odds.departure()
         if found is not None:
             yield self.differences.of_values(found)
-        elif (departure := self.judge.odds.departure()) is not None:
-            found = departure
+        elif departure is not None:
             yield self.differences.of_chance(departure)
-        self.has_differed |= found is not None
+        self.has_differed |= bool(found or departure)
 
     def start_problems(self, theirs: Cases) -> Iterator[Finding]:
         self.coverage.starts = len(theirs)
@@ -79,8 +79,8 @@ class Holding:
         if self.has_differed:
             return
         if judge.rounds_regularly:
-            severity = "error" if self.is_exact else "warning"
-            yield differences.of_values(judge.rounded[0], _ROUNDING_HINT, severity)
+            problem = differences.of_values(judge.rounded[0], _ROUNDING_HINT, "warning")
+            yield replace(problem, severity="error") if self.is_exact else problem
         if judge.doubted:
             hint = "a very rare draw would explain so few such steps; raise seconds= to settle it"
             yield differences.of_values(judge.doubted[0], hint, "warning")

@@ -56,7 +56,7 @@ class Mismatch:
     Attributes:
         wrong: For each key, which elements of the last step's output differ.
         ours: That step's outputs.
-        hidden: The same for the state after the first step, if that departed before any output.
+        hidden: The same for the state after the first step, where that is the cause.
         draws: How often the port took the step, if chance has a part in it.
     """
 
@@ -65,6 +65,7 @@ class Mismatch:
     ours: Values
     hidden: Values = field(default_factory=dict)
     draws: int = 0
+    row: int = NONE  # of its first step, among the cases
 
 
 class Judge:
@@ -103,7 +104,7 @@ class Judge:
             self.odds.add(cases, {key: ours[key] for key in keys}, slack)
         suspects = in_any(self._outside(_span(ours), cases.theirs, keys), len(cases))
         if self.odds.departure() is None and (found := self._certain(cases, suspects, keys)):
-            return found
+            return self._traced(cases, found)
         if cases.actions is None:
             return None
         if self.ending is None:
@@ -141,6 +142,31 @@ class Judge:
                 return self.doubted[0]
         return None
 
+    def _traced(self, cases: Cases, found: Mismatch) -> Mismatch:
+        """With the entry of the next state that is to blame for a wrong view, if one is."""
+        if self.draws or (successor := cases.successor[found.row][None]) == NONE:
+            return found
+        ours, theirs = self.port.answer(found.steps)[0], take(cases.state, successor)
+
+        def errors(state: Values) -> int:
+            seen, shown = self.port.observe(state, 1), found.steps.theirs
+            return sum(
+                int(self.tolerance.apart(seen[k], shown[k]).sum()) for k in seen.keys() & shown
+            )
+
+        apart = {key: self.tolerance.apart(ours[key], theirs[key])[0] for key in ours}
+        keys = [key for key in ours if apart[key].any()]
+        if not keys or errors(theirs) or not errors(ours):
+            return found
+        # What mends the view is surer, since the original may list its things in another order.
+        key = min(keys, key=lambda key: errors(ours | {key: theirs[key]}))
+        if errors(ours | {key: theirs[key]}):
+            old = found.steps.state
+            moved = (k for k in keys if not ours[k].equal(old[k]))
+            sums = (k for k in keys if ours[k].sum() != theirs[k].sum())
+            key = [*moved, *sums, key][0]
+        return replace(found, hidden={key: apart[key]})
+
     def _confirmed(
         self, cases: Cases, suspects: Tensor, keys: Collection[Key]
     ) -> Iterator[Mismatch]:
@@ -160,7 +186,7 @@ class Judge:
             for row, place in zip(rows, stays.nonzero().flatten().tolist()):
                 step = cases[row[None]]
                 ours = take(self.port.answer(step)[1], 0)
-                yield Mismatch(step, take(wrong, place), ours, draws=draws * self.draws)
+                yield Mismatch(step, take(wrong, place), ours, {}, draws * self.draws, int(row))
             if self.rounds_regularly:
                 return
 

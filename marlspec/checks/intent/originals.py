@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -79,27 +80,66 @@ class SelfPlay(Original):
         )
 
 
+class Wants(NamedTuple):
+    """Of an original: so many `steps` of each row within the `seconds`, in the `most` rows."""
+
+    steps: int
+    seconds: float
+    most: int
+    shared_state: bool
+
+    @property
+    def build_seconds(self) -> float:
+        return self.seconds / 4
+
+    def rows(self, pace: float) -> int:
+        return max(min(int(self.seconds / (self.steps * pace)), self.most), 1)
+
+
+def _pace(env: EnvBase) -> float:
+    """About the seconds of one row's step. If the env fails, the comparison will say how."""
+    seconds = []
+    with suppress(Exception):
+        data = env.reset()
+        for _ in range(3):
+            data, start = env.rand_action(data), time.process_time()
+            data = env.step_and_maybe_reset(data)[1]
+            seconds.append(time.process_time() - start)
+    return max(min(seconds, default=0) / env.batch_size.numel(), 1e-6)
+
+
+def _built(build: Callable[[], Any], count: int, seconds: float) -> list[Any]:
+    """So many, or as many as there is time for."""
+    built, end = [build()], time.perf_counter() + seconds
+    while len(built) < count and time.perf_counter() < end:
+        built.append(build())
+    return built
+
+
 class Foreign(Original):
     """TorchRL envs of any batch size, or one batch of PettingZoo's or Gymnasium's."""
 
-    def __init__(self, factory: EnvFactory, state_of: Converter, rows: int, seed: int) -> None:
-        self.state_of, self.envs = state_of, list[EnvBase]()
+    def __init__(self, factory: EnvFactory, reader: Converter, seed: int, wants: Wants) -> None:
+        self.state_of, self.envs = reader, list[EnvBase]()
         self._objects: list[Any] = []  # imported games, as the user's factory gave them
         with self._guarded("while it was built"):
-            self.envs.append(first := factory.build({}, seed))
+            first = factory.build({}, seed)
+            rows = wants.rows(_pace(first))
             if games_of(first):
-                discard(self.envs.pop())
-                self._objects = [factory.make() for _ in range(rows)]
-                self.envs.append(
-                    first := as_torchrl(self._objects, rows, first_seed=seed, validate="off")
-                )
-            copies = math.ceil(rows / first.batch_size.numel())
-            self.envs += [factory.build({}, seed) for _ in range(copies - 1)]
+                discard(first)
+                self._objects = _built(factory.make, rows, wants.build_seconds)
+                options: Any = {"first_seed": seed, "validate": "off", "state": wants.shared_state}
+                self.envs = [first := as_torchrl(self._objects, len(self._objects), **options)]
+            elif (more := rows // first.batch_size.numel() - 1) > 0:
+                build = partial(factory.build, {}, seed)
+                self.envs = [first, *_built(build, more, wants.build_seconds)]
+            else:
+                self.envs = [first]
             for i, env in enumerate(self.envs):
                 env.set_seed(seed + 1000 * i)  # apart from the seeds of each one's own rows
         self.specs, self.games = EnvSpecs(first), games_of(first)
         self.width = first.batch_size.numel()
-        self.rows, self.side = self.width * copies, self._side(first)
+        self.rows, self.side = self.width * len(self.envs), self._side(first)
         self._data: list[TensorDictBase] = []
 
     def _side(self, env: Any) -> Side:

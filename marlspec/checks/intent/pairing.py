@@ -137,7 +137,7 @@ class Pairing:
             own = {leaf.key: values[leaf.key] for leaf in listed}
             given = self._given.each((take(own, row) for row in range(rows)), listed=None)
         self._outputs = self._outputs or list(self._wire_outputs(given))
-        paired = {DONE: values[DONE].double(), TERMINATED: values[TERMINATED].double()}
+        paired: Values = {DONE: values[DONE].double(), TERMINATED: values[TERMINATED].double()}
         for wires in self._outputs:
             paired |= wires.carry(values, rows)
         paired |= {key: value.double() for key, value in given.items()}

@@ -177,7 +177,7 @@ class Replay:
         when = f"at step {age}" if moment.actions is not None else "at a start"
         play = [x for x in moments if x.salt == moment.salt]
         seen = before.tensors if before is not None and len(play) > 1 else frame.tensors
-        example = tuple(
+        example: Any = tuple(
             x and nest({k: v[row] for k, v in x.items() if v.shape[:rank] == frame.ended.shape})
             for x in (seen, moment.actions)
         )

@@ -204,7 +204,9 @@ def _unpacked(path: Path, arrays: Any) -> Recording:
         for salt, is_step, acted, shown in zip(salts, steps, actions, outputs, strict=True)
     ]
     fields = {x: getattr(header, x) for x in _Header.model_fields.keys() - {"format", "arrays"}}
-    cases = {name: _cases(tables, name, header) for name in ("steps", "starts") if header.state}
+    cases: Any = {
+        name: _cases(tables, name, header) for name in ("steps", "starts") if header.state
+    }
     if not (moments or cases):
         raise ValueError("it holds no play")
     return Recording(moments=moments, **fields, **cases)

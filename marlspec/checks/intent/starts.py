@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,15 +37,18 @@ def start_problem(port: Port, ours: Values, theirs: Values, tolerance: Tolerance
     counts = [len(next(iter(sample.values()))) for sample in (theirs, ours)]
     state, rows = joined([theirs, ours]), sum(counts)
     measures = list(_measures(port, state, port.observe(state, rows)))
-    columns = torch.cat([values.double() for *_, values in measures], 1).nan_to_num()
+    columns = torch.cat([values.double() for *_, values in measures], 1).nan_to_num().T
+    ordered = [
+        torch.from_numpy(np.sort(x.contiguous().numpy()))
+        for x in (columns, *columns.split(counts, 1))
+    ]
+    # Both ends count, so each column comes again with its sign turned: [column, row].
+    pooled, *sides = (torch.cat([x, -x.flip(1)]) for x in ordered)
     ranks = [FEWEST * 2**i for i in range(rows.bit_length()) if FEWEST * 2**i < rows / 2]
-    ranks += [rows * tenth // 10 for tenth in (2, 3, 4, 5)]
-    both_ends = torch.cat([columns, -columns], 1)
-    cuts = both_ends.sort(0).values[ranks]  # [cut, column]
+    cuts = pooled[:, [*ranks, *(rows * tenth // 10 for tenth in (2, 3, 4, 5))]]
     slack = tolerance.around(cuts, torch.float32)
-    cuts = torch.cat([cuts + slack, cuts - slack])  # with the values that equal a cut, and without
-    below = torch.stack([both_ends < cut for cut in cuts])  # [cut, row, column]
-    hits = torch.stack([part.sum(1) for part in below.split(counts, 1)])  # [side, cut, column]
+    cuts = torch.cat([cuts + slack, cuts - slack], 1)  # with the values at a cut, and without
+    hits = torch.stack([torch.searchsorted(side, cuts).T for side in sides])  # [side, cut, column]
     tries, chance = hits.sum(0), torch.tensor(counts).view(2, 1, 1) / rows
     is_odd = is_beyond_chance(hits, tries, chance).any(0)
     if not is_odd.any():
@@ -56,9 +60,9 @@ def start_problem(port: Port, ours: Values, theirs: Values, tolerance: Tolerance
     owner = torch.arange(len(measures)).repeat_interleave(widths).repeat(2)
     first = int(owner[is_odd.any(0)].min())
     cut, column = divmod(int(gaps.where(owner == first, 0).argmax()), gaps.shape[1])
-    is_upper, place = divmod(column, columns.shape[1])
+    is_upper, place = divmod(column, len(columns))
     key, name, _ = measures[first]
-    edge = both_ends[below[cut, :, column], column].max()
+    edge = pooled[column, tries[cut, column] - 1]
     bound = f"at least {-edge + 0:.4g}" if is_upper else f"at most {edge:.4g}"
     message = (
         f"the starts differ: {name(place - int(widths[:first].sum()))} is {bound} "

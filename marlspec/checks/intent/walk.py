@@ -30,7 +30,7 @@ from marlspec.validation.rules import DONE, align
 
 CANDIDATES = 32  # joint actions that are tried on the port, for one step of the original
 STYLE_STEPS = 12  # in one style of play, before the next
-ROUND_STEPS = 64  # between two verdicts
+FIRST_STEPS, ROUND_STEPS = 8, 64  # before the first verdict, and between later ones
 ROUND_ELEMENTS = 2**21
 LEAST_STEPS = 6000  # summed over the rows
 OWN_ROWS = 128  # of an env that plays against no original
@@ -86,7 +86,8 @@ class Walk:
 
     def round(self, meddle: Meddle | None = None) -> Cases:
         """The next steps of every row: at least one, and more as time and memory allow."""
-        most = min(ROUND_STEPS, self.most // self.rows)
+        so_far = self.rarity.steps // self.rows
+        most = min(max(so_far, FIRST_STEPS), ROUND_STEPS, self.most // self.rows)
         steps = [self._step(meddle)]
         while len(steps) < most and self.clock.left > 0:
             steps.append(self._step(meddle))

@@ -19,13 +19,15 @@ def is_game(env: Any) -> bool:
     return _is_pettingzoo(env) or (library is not None and isinstance(env, library.Env))
 
 
-def as_torchrl(games: list[Any], envs: int | None = None, **options: Any) -> EnvBase:
+def as_torchrl(
+    games: list[Any], envs: int | None = None, state: bool = True, **options: Any
+) -> EnvBase:
     """By default one game, with no env axis. Importing resets the first once."""
     make = iter(games).__next__
     if _is_pettingzoo(games[0]):
         from marlspec.interop.pettingzoo import from_parallel_env
 
-        return from_parallel_env(make, envs=envs, **options)
+        return from_parallel_env(make, envs=envs, state=state, **options)
     from marlspec.interop.gymnasium import from_gymnasium
 
     return from_gymnasium(make, envs=envs, **options)

@@ -66,7 +66,7 @@ class Traits:
     has_rules: bool
 
     @classmethod
-    def of(cls, env: EnvBase, promises: list[str], has_rules: bool) -> Traits:
+    def of(cls, env: EnvBase, promises: list[str], has_rules: bool = False) -> Traits:
         specs, base = EnvSpecs(env), base_of(env)
         restarts = (
             isinstance(base, FunctionalEnv) and type(base).restart is not FunctionalEnv.restart
