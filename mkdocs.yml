@@ -13,6 +13,7 @@ nav:
       - Write or port an env: envs.md
       - Check an env: checking.md
       - Read a report: reports.md
+      - Port an env, and prove that it is the same game: porting.md
       - Check a policy: policies.md
       - Prove shapes: proofs.md
       - Test in CI: ci.md

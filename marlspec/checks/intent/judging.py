@@ -101,7 +101,8 @@ class Judge:
             slack = {
                 key: self.tolerance.around(ours[key][0].double(), self._dtypes[key]) for key in keys
             }
-            self.odds.add(cases, {key: ours[key] for key in keys}, slack)
+            before = self.port.observe(cases.state, len(cases))
+            self.odds.add(cases, {key: ours[key] for key in keys}, before, slack)
         suspects = in_any(self._outside(_span(ours), cases.theirs, keys), len(cases))
         if self.odds.departure() is None and (found := self._certain(cases, suspects, keys)):
             return self._traced(cases, found)

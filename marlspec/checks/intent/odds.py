@@ -16,7 +16,7 @@ from marlspec.checks.intent.cases import Cases, by_row
 from marlspec.envs.episodes import Values
 from marlspec.problems import Key
 
-WAYS = ("high", "low", "far from the middle")
+WAYS = ("high", "low", "far from the middle", "much changed", "little changed")
 SUMMARIES = ("its values taken together", "the number of its values that are off the usual one")
 MAX_ELEMENTS = 256  # of one output, that are judged singly
 LOOKS = 100  # more than the keys times the rounds of a comparison
@@ -39,25 +39,21 @@ class Odds:
         self._counts: Values = {}  # [hits | expected | tries, way, column]
         self._steps: dict[Key, tuple[Cases, Tensor]] = {}  # and [way, column] a row that shows it
 
-    def add(self, cases: Cases, ours: Values, slack: Values) -> None:
-        """`ours` are `[draw, row, ...]`."""
+    def add(self, cases: Cases, ours: Values, before: Values, slack: Values) -> None:
+        """`ours` are `[draw, row, ...]`, and `before` what was observed before the step."""
         for key, draws in ours.items():
             pool = torch.cat([cases.theirs[key][None], draws.double()])
             pool = pool.reshape(len(pool), len(cases), -1)  # [draw, row, element]
             if (pool[1:] == pool[1]).all():
                 continue
             pool = pool.where(pool.isfinite().all(0), 0)
-            offsets = pool - pool.median(0).values
-            offsets = offsets.where(offsets.abs() > by_row(slack[key]), 0)
-            # Sums show what single elements cannot, such as one draw that serves all agents.
-            sums = [
-                offsets.sign().sum(2, keepdim=True),
-                (offsets != 0).sum(2, keepdim=True).double(),
-            ]
-            sums = [x - x.median(0).values for x in sums]
-            offsets = torch.cat([*sums, offsets[..., :MAX_ELEMENTS]], 2)
+            offsets = _offsets(pool, by_row(slack[key]))
             reach = offsets.abs().kthvalue(3 * len(pool) // 4, 0).values * (1 + 1e-3)  # past ties
-            marks = torch.stack([offsets > 0, offsets < 0, offsets.abs() > reach], 1)
+            # A move that fails too often is neither high nor low, since moves go both ways.
+            moves = (pool - by_row(before[key])).abs().nan_to_num() if key in before else pool.abs()
+            moves = _offsets(moves, by_row(slack[key]))
+            ways = [offsets > 0, offsets < 0, offsets.abs() > reach, moves > 0, moves < 0]
+            marks = torch.stack(ways, 1)  # [draw, way, row, column]
             shares = marks.sum(0) / len(pool)  # [way, row, column]
             counts = torch.stack([marks[0], shares, shares > 0]).sum(2, dtype=torch.float64)
             self._counts[key] = self._counts.get(key, 0) + counts
@@ -80,3 +76,12 @@ class Odds:
                 )
                 return Departure(key, element, WAYS[way], *counts, cases[rows[way, column][None]])
         return None
+
+
+def _offsets(pool: Tensor, slack: Tensor) -> Tensor:
+    """`[draw, row, column]`: how far each draw lies from its pool's median."""
+    offsets = pool - pool.median(0).values
+    offsets = offsets.where(offsets.abs() > slack, 0)
+    # Sums show what single elements cannot, such as one draw that serves all agents.
+    sums = torch.stack([offsets.sign().sum(2), (offsets != 0).sum(2).double()], 2)
+    return torch.cat([sums - sums.median(0).values, offsets[..., :MAX_ELEMENTS]], 2)

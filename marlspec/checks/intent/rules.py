@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -29,8 +30,8 @@ from marlspec.layout.axes import signature
 from marlspec.problems import Problem, describe
 
 HOLDS = ("holds",)
-SEEDS = 50  # that are tried for one under which a step that draws breaks the rule again
-SINGLY = 512  # rows of a round, for a rule that can only be asked of one env at a time
+SINGLY = 512  # times in a round that a rule is asked of one env at a time
+BY_CHANCE = 8  # steps that draw, for which seeds are tried until one breaks the rule again
 BROKEN_HINT = "mend the env, or the rule"
 
 
@@ -120,10 +121,12 @@ class Rules:
         if holds.all():
             return None
         suspects = cases.earliest(~holds)
-        for seed in range(SEEDS) if self.port.draws(cases[suspects[:1]]) else [None]:
-            for row in suspects if seed is None else suspects[: SINGLY // SEEDS]:
-                if problem := self._alone(rule, cases[row[None]], seed):
-                    return problem
+        tries: Iterable[tuple[int | None, Tensor]] = ((None, row) for row in suspects)
+        if self.port.draws(cases[suspects[:1]]):
+            tries = zip(range(SINGLY), itertools.cycle(suspects[:BY_CHANCE]))
+        for seed, row in tries:
+            if problem := self._alone(rule, cases[row[None]], seed):
+                return problem
         problem = rule.problem("gave False in a batch, though not when asked again", BROKEN_HINT)
         return self._with_example(problem, cases[suspects[:1]], None)
 
