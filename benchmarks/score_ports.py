@@ -79,7 +79,7 @@ def mutants(name):
 
 
 def moments(port):
-    """`[start, measure]`: the state's values, their squares, and how often two of them are equal."""
+    """`[start, measure]`: the state's values, their squares, and the gaps between them."""
     env, rows = port(envs=ENVS), []
     env.set_seed(0)
     for _ in range(START_ROUNDS):

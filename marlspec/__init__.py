@@ -6,11 +6,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from marlspec.checks.compare import compare
+    from marlspec.checks.comparing.compare import compare
+    from marlspec.checks.comparing.record import record
     from marlspec.checks.diagnose import check, diagnose
     from marlspec.checks.policy.check import check_policy
     from marlspec.checks.proof.prove import prove
-    from marlspec.checks.record import record
     from marlspec.checks.report import Report
     from marlspec.envs.env import Env
     from marlspec.envs.functional import FunctionalEnv
@@ -53,8 +53,8 @@ __all__ = [
 
 # Each is imported on first use, since importing torch takes seconds.
 _MODULES = {
-    "checks.compare": ("compare",),
-    "checks.record": ("record",),
+    "checks.comparing.compare": ("compare",),
+    "checks.comparing.record": ("record",),
     "envs.rules": ("rule",),
     "checks.diagnose": ("check", "diagnose"),
     "checks.policy.check": ("check_policy",),

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from marlspec._extras import require
-from marlspec.checks.compare import compare, lost_facts
+from marlspec.checks.comparing.compare import compare
+from marlspec.checks.comparing.with_recording import lost_facts
 from marlspec.checks.diagnose import CHECKS, diagnose
 from marlspec.checks.findings import enter
 from marlspec.checks.intent.recording import read

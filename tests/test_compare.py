@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictModule
 from torchrl.envs import PendulumEnv
 
 import marlspec as ms
-from marlspec.checks import compare
+from marlspec.checks.comparing import with_original
 from marlspec.checks.intent import walk
 from marlspec.examples import PredatorPrey, foraging
 
@@ -22,8 +22,8 @@ from miners import DIG, LENGTH, Original, Port, state_of, varied
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     """A fixed amount of play, so that no verdict depends on the machine's speed."""
-    monkeypatch.setattr(compare, "STARTS", 256)
-    monkeypatch.setattr(compare, "SECONDS", 600)
+    monkeypatch.setattr(with_original, "STARTS", 256)
+    monkeypatch.setattr(with_original, "SECONDS", 600)
     monkeypatch.setattr(walk.Walk, "is_done", lambda self, is_unpaid: self.rarity.steps >= 1000)
 
 
@@ -248,7 +248,7 @@ class Swinging(PendulumEnv):
 
 def test_a_torchrl_original_with_no_agent_axis(monkeypatch):
     monkeypatch.setattr(walk.Walk, "is_done", lambda self, is_unpaid: True)
-    monkeypatch.setattr(compare, "ROWS", 4)
+    monkeypatch.setattr(with_original, "ROWS", 4)
     options = {
         "state_of": lambda env: {k: env.latest[k].view(1, 1) for k in ("th", "thdot")},
         "outputs_of": lambda out: {"arm": {k: out[k].view(1, 1) for k in ("th", "thdot")}},

@@ -175,3 +175,16 @@ def test_the_commands(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["problems"][0]["key"] == ["done"]
     assert main(["compare", swarm, path + "x"]) == 2
     assert main(["compare", "marlspec.examples:VmapSwarm", swarm, "--seconds", "0.5"]) == 0
+
+
+def test_hooks_with_a_setting_for_each_env_are_recorded_by_seed(saved):
+    class Uneven(Drift):
+        def __init__(self):
+            super().__init__()
+            self.speeds = torch.arange(4.0).view(4, 1, 1)
+
+        def move(self, x, push):
+            return x + self.speeds * push
+
+    assert recording.read(saved(Uneven)).steps is None
+    assert ms.compare(Uneven, saved(Uneven)).problems == []

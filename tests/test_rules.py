@@ -35,7 +35,7 @@ def stays_slow_in_all(self, state):
 
 
 def stays_slow_by_branching(self, state, action, step):
-    if step.state["vel"].abs().max() < 0.15:
+    if step.state["vel"].abs().max() < 0.15:  # noqa: SIM103 - vmap cannot branch
         return True
     return False
 

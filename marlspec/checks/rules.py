@@ -62,7 +62,7 @@ def _of_states(tester: EnvTester, env: FunctionalEnv) -> Iterator[Finding]:
     seed_globals(tester.options.seed)
     port = Port(env, tester.factory.call)
     rules, walk = Rules(port), Walk.of_itself(port, tester.options.seed, Clock(tester.allowance))
-    coverage = Coverage({key: leaf.kind for key, leaf in port.outputs.items()})
+    coverage = Coverage.of(port.outputs.values())
     count = min(STARTS, 4 * port.width)
     yield from rules.problems(Cases.of_starts(port.starts(count), {}, count))
     walk.starts()

@@ -13,10 +13,10 @@ from typing import Any
 from rich.console import Console
 
 from marlspec.checks.codes import known_codes
-from marlspec.checks.compare import compare
+from marlspec.checks.comparing.compare import compare
+from marlspec.checks.comparing.record import record
 from marlspec.checks.diagnose import CHECKS, diagnose
 from marlspec.checks.proof.prove import prove
-from marlspec.checks.record import record
 from marlspec.checks.report import Report
 from marlspec.checks.snapshot import compare as compare_layouts
 from marlspec.checks.targets import layout_of, policy_of

@@ -136,7 +136,7 @@ def _distances(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _listed(pos: Tensor, level: Tensor, is_seen: Tensor, rank: Tensor) -> Tensor:
-    """`[agent, thing, 3]`: for each agent, the things that it sees by their rank, and then blanks."""
+    """`[agent, thing, 3]`: the things that each agent sees, by their rank, and then blanks."""
     rows = torch.cat([pos, level.expand(len(pos), -1).unsqueeze(-1)], -1)
     rows = torch.where(is_seen.unsqueeze(-1), rows, torch.tensor(UNSEEN, device=pos.device))
     order = torch.where(is_seen, rank, torch.iinfo(rank.dtype).max).argsort(-1)
@@ -161,7 +161,7 @@ def original(
 
 
 def state_of(game: Any) -> State:
-    """The original's state in the port's terms. It keeps its food on a grid, and the port in a list."""
+    """The original's state in the port's terms, with a list of food in place of a grid."""
     cells = np.argwhere(game.field)
     eaten = game.max_num_food - len(cells)
     return {

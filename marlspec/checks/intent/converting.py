@@ -13,7 +13,7 @@ from torch import Tensor
 
 from marlspec.checks.tape.lines import raising_line, user_traceback
 from marlspec.envs.episodes import Values
-from marlspec.envs.packing.dicts import Shorthand, nest
+from marlspec.envs.packing.dicts import Shorthand
 from marlspec.layout.axes import signature
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem, SpecError, describe
@@ -59,13 +59,9 @@ class Converter:
             self._refuse(key_problems(self.leaves, given, () if self.may_omit else self.leaves))
         return {key: self._tensor(key, value, torch.Size(batch)) for key, value in given.items()}
 
-    def each(self, envs: Iterable[Values], listed: Sequence[Leaf] | None) -> Values:
-        """For several envs. Actions that are `listed` are passed as `transition` takes them."""
-        sole = Shorthand(listed or ()).sole
-        paths = listed and {
-            x.key: x.key[:1] if x.group and x.key[:1] in sole else x.key for x in listed
-        }
-        results = [self(nest(values, paths or None)) for values in envs]
+    def each(self, arguments: Iterable[Any]) -> Values:
+        """For several envs."""
+        results = [self(argument) for argument in arguments]
         for result in results:
             self._refuse(key_problems(results[0], result, results[0]))
         return {key: torch.cat([result[key] for result in results]) for key in results[0]}

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from marlspec.checks.intent.cases import by_row
 from marlspec.envs.episodes import Values
-from marlspec.layout.leaves import Kind
+from marlspec.layout.leaves import Kind, Leaf
 from marlspec.problems import Key, Problem, dotted
 from marlspec.validation.foreign import public
 from marlspec.validation.rules import DONE
@@ -24,6 +24,10 @@ class Coverage:
         self._compared, self._eventful = Counter[Key](), Counter[Key]()
         self._least: Values = {}  # [element], as is `_most`
         self._most: Values = {}
+
+    @classmethod
+    def of(cls, leaves: Iterable[Leaf]) -> Coverage:
+        return cls({leaf.key: leaf.kind for leaf in leaves})
 
     @property
     def keys(self) -> list[Key]:
@@ -50,12 +54,11 @@ class Coverage:
             self._least[key] = least.minimum(self._least.get(key, least))
             self._most[key] = most.maximum(self._most.get(key, most))
 
-    def note_batch(self, outputs: Values | None, batch: torch.Size) -> None:
-        """The same for one step of a batched env; None for a reset."""
-        if outputs is not None:
-            own = {k: v for k, v in outputs.items() if v.shape[: len(batch)] == batch}
-            rows = batch.numel()
-            self.note({k: v.reshape(rows, *v.shape[len(batch) :]) for k, v in own.items()}, rows)
+    def note_batch(self, outputs: Values, batch: torch.Size) -> None:
+        """The same for one step of a batched env."""
+        own = {key: value for key, value in outputs.items() if value.shape[: len(batch)] == batch}
+        rows = batch.numel()
+        self.note({k: v.reshape(rows, *v.shape[len(batch) :]) for k, v in own.items()}, rows)
 
     def _varies(self, key: Key) -> bool:
         least, most = self._least[key], self._most[key]
@@ -76,8 +79,8 @@ class Coverage:
             is_flag = self.kinds[key] in ("flag", "alive")
             if not (self._varies(key) or (is_flag and key != DONE)):
                 only = _only(self._most[key], self.kinds[key] in ("flag", "action_mask"))
-                message = f"it was {only} in all {self._compared[key]:,} steps, so agreeing on it means little"
-                hint = "pass a policy= that reaches its events, more seconds=, or settings that make them common"
+                message = f"it was {only} in all {self._compared[key]:,} steps, so it shows little"
+                hint = "pass a policy= that reaches its events, more seconds=, or easier settings"
                 yield Problem("never_compared", message, public(key), hint, "warning")
 
 

@@ -1,4 +1,4 @@
-"""Whether the port's mask forbids a real move, where the original has no mask to compare it with."""
+"""Whether the port's mask forbids a real move, where the original has no mask."""
 
 from __future__ import annotations
 
@@ -32,9 +32,10 @@ def can_be_tried(action: Leaf) -> bool:
 
 
 def real_move(walk: Walk, action: Leaf, tolerance: Tolerance) -> Forbidden | None:
-    """Both sides play forbidden options. A real one ends alike on both, and as no legal one does.
+    """Both sides play forbidden options. A real one ends as no legal one does.
 
-    So an original may ignore, punish or refuse an illegal action, and no difference is found.
+    It also ends alike on both sides, or pays better in the original than any legal one. So an
+    original may ignore, punish or refuse an illegal action, and no difference is found.
     """
     assert action.mask is not None and isinstance(action.n, int)
     port, mask_key, options = walk.port, action.mask, action.n
@@ -54,16 +55,19 @@ def real_move(walk: Walk, action: Leaf, tolerance: Tolerance) -> Forbidden | Non
     if not len(rows := cases.earliest(places >= 0)):
         return None
     cases, places = cases[rows], places[rows]
-    slots, every = places // options, torch.arange(len(rows))
-    legal = port.observe(cases.state, len(rows))[mask_key].reshape(len(rows), -1, options)[
-        every, slots
-    ]
-    is_real = _agrees(port, cases, cases.actions or {}, tolerance)
+    slots, masks = places // options, port.observe(cases.state, len(rows))[mask_key]
+    legal = masks.reshape(len(rows), -1, options)[torch.arange(len(rows)), slots]  # [row, option]
+    actions = cases.actions or {}
+    is_alike = _agrees(cases, port.step(cases.state, actions, cases.age)[1], tolerance)
+    is_new, best = legal.any(1), torch.full([len(rows)], -torch.inf, dtype=torch.float64)
     for option in range(options):
-        other = dict(cases.actions or {})
         place = (slots * options + option).where(legal[:, option], -1)
-        other[action.key] = _with_option(action, other[action.key], place)
-        is_real &= ~(legal[:, option] & _agrees(port, cases, other, tolerance))
+        other = actions | {action.key: _with_option(action, actions[action.key], place)}
+        _, ours = port.step(cases.state, other, cases.age)
+        is_new &= ~(legal[:, option] & _agrees(cases, ours, tolerance))
+        best = best.maximum(_pay(port, action, ours, slots).where(legal[:, option], -torch.inf))
+    pays = _pay(port, action, cases.theirs, slots) > best + tolerance.around(best, torch.float32)
+    is_real = is_new & (is_alike | pays)
     for row in is_real.nonzero()[:1]:
         element = torch.unravel_index(places[row[0]], port.outputs[mask_key].shape)
         return Forbidden(action, tuple(map(int, element)), cases[row])
@@ -79,8 +83,18 @@ def _with_option(action: Leaf, value: Tensor, place: Tensor) -> Tensor:
     return action.encode(changed.view(index.shape))
 
 
-def _agrees(port: Port, cases: Cases, actions: Values, tolerance: Tolerance) -> Tensor:
-    _, ours = port.step(cases.state, actions, cases.age)
+def _pay(port: Port, action: Leaf, outputs: Values, slots: Tensor) -> Tensor:
+    """`[row]`: the rewards of the agent that owns each row's slot, and the shared ones."""
+    total = torch.zeros(len(slots), dtype=torch.float64)
+    agents = slots // action.slot_shape[1:].numel()
+    for key, leaf in port.outputs.items():
+        if leaf.kind == "reward" and key in outputs and leaf.group in (None, action.group):
+            own = outputs[key][torch.arange(len(slots)), agents] if leaf.group else outputs[key]
+            total += by_row(own).sum(1)
+    return total
+
+
+def _agrees(cases: Cases, ours: Values, tolerance: Tolerance) -> Tensor:
     keys = (ours.keys() & cases.theirs.keys()) - {TERMINATED}
     wrong = {key: tolerance.apart(ours[key], cases.theirs[key]) for key in keys}
     return ~in_any(wrong, len(cases))

@@ -9,6 +9,7 @@ from marlspec.checks.findings import Finding, NotRun
 from marlspec.checks.intent.cases import Cases
 from marlspec.checks.intent.coverage import Coverage
 from marlspec.checks.intent.differences import ENDING_HINT, Differences
+from marlspec.checks.intent.hidden import PlayingOn
 from marlspec.checks.intent.judging import Judge, Tolerance
 from marlspec.checks.intent.port import Port
 from marlspec.checks.intent.rules import Rules
@@ -27,7 +28,7 @@ class Holding:
     """`other` is what the cases come from, and `hint` what to do about a difference.
 
     Attributes:
-        is_exact: Whether the cases were computed as the port computes, so that even rounding agrees.
+        is_exact: Whether the cases were computed as the port computes, so that rounding agrees.
         has_differed: Whether an error was found, after which more cases would only echo it.
     """
 
@@ -37,13 +38,13 @@ class Holding:
         self.port, self.is_exact, self.has_differed = port, is_exact, False
         self.judge, self.rules = Judge(port, tolerance, clock), Rules(port)
         self.differences = Differences(port, other, hint)
-        self.coverage = Coverage({key: leaf.kind for key, leaf in port.outputs.items()})
+        self.coverage = Coverage.of(port.outputs.values())
 
     def through(self, cases: Cases) -> Iterator[Finding]:
         """Steps, or starts whose observations are known."""
         yield from self.rules.problems(cases)
         try:
-            found = self.judge.mismatch(cases)
+            found = self.judge.mismatch(cases, PlayingOn(self.judge).mismatch)
         except OutOfTime:
             found = None
             yield NotRun(

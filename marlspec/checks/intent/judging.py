@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ from marlspec.checks.intent.odds import Odds
 from marlspec.checks.intent.port import Port
 from marlspec.checks.runner import Clock
 from marlspec.envs.episodes import Values
-from marlspec.envs.preflight import keeping_random_state
 from marlspec.problems import Key
 from marlspec.validation.rules import DONE, TERMINATED
 
@@ -25,7 +24,6 @@ RETRIES = ((32, 32),)
 RETRIES_BY_CHANCE = ((256, 128), (4096, 8), (32768, 3))
 LAST_BITS = 4  # by which a state may have been rounded
 ROUND_NUMBERS = 1024  # a multiple of one over this, such as 0.25, was not rounded
-FLOAT_STEPS = 8  # that the port plays on from floats of its own, whose rounding piles up
 STATE = "_state"  # a prefix for the next state, beside the outputs
 
 Span = dict[Key, tuple[Tensor, Tensor]]  # the least and the greatest that the port gave
@@ -90,12 +88,14 @@ class Judge:
     def rounds_regularly(self) -> bool:
         return bool(self.rounded) and bool(is_regular(len(self.rounded), self.rows))
 
-    def mismatch(self, cases: Cases) -> Mismatch | None:
-        """The one with the shortest play, if any is certain."""
+    def mismatch(
+        self, cases: Cases, play_on: Callable[..., Mismatch | None] | None = None
+    ) -> Mismatch | None:
+        """The one with the shortest play, if any is certain. `play_on` looks for a later one."""
         self.rows += len(cases)
         self.draws = self.port.draws(cases)
         keys = [key for key in cases.theirs if key in self.port.outputs and key != TERMINATED]
-        following, ours = self._pool(cases)
+        following, ours = self.pool(cases)
         keys = [key for key in keys if key in ours]
         if self.draws:
             slack = {
@@ -103,18 +103,18 @@ class Judge:
             }
             before = self.port.observe(cases.state, len(cases))
             self.odds.add(cases, {key: ours[key] for key in keys}, before, slack)
-        suspects = in_any(self._outside(_span(ours), cases.theirs, keys), len(cases))
+        suspects = in_any(self.outside(span_of(ours), cases.theirs, keys), len(cases))
         if self.odds.departure() is None and (found := self._certain(cases, suspects, keys)):
             return self._traced(cases, found)
         if cases.actions is None:
             return None
         if self.ending is None:
             ends = (cases.theirs[DONE] != 0) & ours[DONE].all(0)
-            ends &= self._outside(_span(ours), cases.theirs, [TERMINATED])[TERMINATED]
-            self.ending = next(self._confirmed(cases, ends.flatten(), [TERMINATED]), None)
-        return self._played_on(cases, following, ~suspects, keys)
+            ends &= self.outside(span_of(ours), cases.theirs, [TERMINATED])[TERMINATED]
+            self.ending = next(self.confirmed(cases, ends.flatten(), [TERMINATED]), None)
+        return play_on(cases, following, ~suspects, keys) if play_on else None
 
-    def _pool(self, cases: Cases) -> tuple[Values, Values]:
+    def pool(self, cases: Cases) -> tuple[Values, Values]:
         """The next states and the outputs, as `[draw, row, ...]`."""
         answers = [self.port.answer(cases) for _ in range(POOL if self.draws else 1)]
         following, out = (
@@ -122,7 +122,7 @@ class Judge:
         )
         return following, out
 
-    def _outside(self, span: Span, theirs: Values, keys: Collection[Key]) -> Values:
+    def outside(self, span: Span, theirs: Values, keys: Collection[Key]) -> Values:
         """The elements that lie far from all that the port gave. Their NaN stands for no value."""
         wrong = {}
         for key in keys:
@@ -134,7 +134,7 @@ class Judge:
         return wrong
 
     def _certain(self, cases: Cases, suspects: Tensor, keys: Collection[Key]) -> Mismatch | None:
-        for found in self._confirmed(cases, suspects, keys):
+        for found in self.confirmed(cases, suspects, keys):
             if not self.draws:
                 return found
             self.doubted.append(found)
@@ -168,7 +168,7 @@ class Judge:
             key = [*moved, *sums, key][0]
         return replace(found, hidden={key: apart[key]})
 
-    def _confirmed(
+    def confirmed(
         self, cases: Cases, suspects: Tensor, keys: Collection[Key]
     ) -> Iterator[Mismatch]:
         """Those that stay apart when their steps are taken again and again."""
@@ -176,7 +176,7 @@ class Judge:
         for rows in cases.earliest(suspects).split(retries[0][1]) if suspects.any() else ():
             for draws, most in retries:
                 rows = rows[:most]
-                wrong = self._outside(
+                wrong = self.outside(
                     self._retried(cases[rows], draws), take(cases.theirs, rows), keys
                 )
                 stays = in_any(wrong, len(rows))
@@ -202,7 +202,7 @@ class Judge:
 
     def _retried(self, cases: Cases, draws: int) -> Span:
         """Over so many tries, each with the state's last bits changed as rounding may have."""
-        span = _span({key: value[None] for key, value in self._answer(cases).items()})
+        span = span_of({key: value[None] for key, value in self._answer(cases).items()})
         at_once = min(max(self.port.width // len(cases), 1), draws)
         copies = replace(cases, theirs={})[torch.arange(len(cases)).repeat(at_once)]
         for _ in range(0, draws, at_once):
@@ -210,90 +210,14 @@ class Judge:
                 self.clock.keep()
             state = {key: _nudged(value) for key, value in copies.state.items()}
             tries = self._answer(replace(copies, state=state))
-            more = _span({key: value.unflatten(0, (at_once, -1)) for key, value in tries.items()})
+            more = span_of({key: value.unflatten(0, (at_once, -1)) for key, value in tries.items()})
             span = {
                 k: (low.fmin(more[k][0]), high.fmax(more[k][1])) for k, (low, high) in span.items()
             }
         return span
 
-    # What the outputs do not show
 
-    def _played_on(
-        self, cases: Cases, following: Values, sound: Tensor, keys: Collection[Key]
-    ) -> Mismatch | None:
-        """Where the port's next state is not the original's, it plays on from its own.
-
-        The two may be one state written in two ways, so only a later output can tell.
-        """
-        fixed = {k: x[0] for k, x in following.items() if len(x) == 1 or (x == x[0]).all()}
-        rows = (sound & (cases.successor != NONE)).nonzero().flatten()
-        rows = rows[in_any(self._apart(cases, rows, take(fixed, rows)), len(rows))]
-        # One play passes through the later departures of its episode too.
-        firsts = ~torch.isin(rows, cases.successor[rows]) | (cases.age[rows] % FLOAT_STEPS == 0)
-        path = self._departing(cases, rows[firsts], fixed, keys)
-        if path is None:
-            return None
-        rows = rows[torch.isin(rows, path[0])]
-        return (self._departing(cases, rows, fixed, keys) or path)[1]
-
-    def _apart(self, cases: Cases, rows: Tensor, own: Values) -> Values:
-        rows = cases.successor[rows]
-        return {key: self.tolerance.apart(x, cases.state[key][rows]) for key, x in own.items()}
-
-    def _departing(
-        self, cases: Cases, rows: Tensor, fixed: Values, keys: Collection[Key]
-    ) -> tuple[Tensor, Mismatch] | None:
-        """The rows of the first play from these `rows` that departs, and how it does."""
-        paths, own = rows.unsqueeze(1), take(fixed, rows)  # [play, step]
-        while len(paths):
-            apart, rows = self._apart(cases, paths[:, -1], own), cases.successor[paths[:, -1]]
-            goes_on = in_any(apart, len(rows)) & (rows != NONE)
-            if paths.shape[1] > FLOAT_STEPS:
-                floats = {key: x for key, x in apart.items() if own[key].is_floating_point()}
-                goes_on &= ~in_any(floats, len(rows))
-            if not goes_on.any():
-                break
-            steps = cases[rows]
-            mixed = {key: value.where(apart[key], steps.state[key]) for key, value in own.items()}
-            steps = replace(steps, state=steps.state | mixed)
-            if len(fixed) < len(cases.state):
-                goes_on &= self._look_alike(steps.state, take(cases.state, rows), len(rows))
-            if not goes_on.any():
-                break
-            paths = torch.cat([paths, rows.unsqueeze(1)], 1)[goes_on]
-            steps = steps[goes_on.nonzero().flatten()]
-            following, ours = self._pool(steps)
-            suspects = in_any(self._outside(_span(ours), steps.theirs, keys), len(steps))
-            for place in steps.earliest(suspects).tolist():
-                if found := self._hidden(cases, paths[place], steps[torch.tensor([place])], keys):
-                    return paths[place], found
-            paths, own = paths[~suspects], {key: following[key][0][~suspects] for key in fixed}
-        return None
-
-    def _look_alike(self, first: Values, second: Values, rows: int) -> Tensor:
-        """`[row]`. A state of our own entries and their random ones may not hang together."""
-        views = []
-        for state in (first, second):
-            with keeping_random_state():
-                views.append(self.port.observe(state, rows))
-        return ~in_any({key: value != views[1][key] for key, value in views[0].items()}, rows)
-
-    def _hidden(
-        self, cases: Cases, path: Tensor, last: Cases, keys: Collection[Key]
-    ) -> Mismatch | None:
-        """The difference at a play's `last` step, unless rounding or chance began or ended it."""
-        first = cases[path[:1]]
-        state = take(cases.state, path[1:2])
-        first = replace(first, theirs={(STATE, *k): v.double() for k, v in state.items()})
-        every = torch.ones(1, dtype=torch.bool)
-        began = next(self._confirmed(first, every, first.theirs), None)
-        if not (began and (ended := next(self._confirmed(last, every, keys), None))):
-            return None
-        hidden = {key[1:]: wrong for key, wrong in began.wrong.items() if wrong.any()}
-        return replace(ended, steps=cases[path], hidden=hidden)
-
-
-def _span(draws: Values) -> Span:
+def span_of(draws: Values) -> Span:
     return {key: (x.double().amin(0), x.double().amax(0)) for key, x in draws.items()}
 
 

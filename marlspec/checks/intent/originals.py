@@ -22,6 +22,7 @@ from marlspec.checks.plays.factory import EnvFactory, discard
 from marlspec.checks.plays.imported import as_torchrl, games_of
 from marlspec.checks.plays.monitor import problems_of
 from marlspec.checks.runner import Skip
+from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.layout.leaves import Leaf
 from marlspec.validation.foreign import EnvSpecs
@@ -68,9 +69,9 @@ class SelfPlay(Original):
     def step(self, actions: Values, age: Tensor) -> Shown:
         self._state, out = self.game.step(self._state, actions, age)
         self.shown = Shown(out)
-        if (ended := out[DONE].flatten().nonzero().flatten()).numel():
-            starts = self.game.starts(len(ended), take(self._state, ended))
-            self._state = {k: v.index_copy(0, ended, starts[k]) for k, v in self._state.items()}
+        if out[DONE].any():
+            starts = self.game.starts(self.rows, self._state)
+            self._state = EnvMask(out[DONE]).merge(starts, self._state)
             self._look()
         return Shown(out)
 

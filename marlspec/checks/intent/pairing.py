@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from marlspec.checks.findings import Finding, NotRun
-from marlspec.checks.intent.cases import by_row, take
+from marlspec.checks.intent.cases import take
 from marlspec.checks.intent.converting import Converter
 from marlspec.checks.intent.port import Port
+from marlspec.checks.intent.wires import Seat, Wires, parts_of
 from marlspec.envs.episodes import Values
+from marlspec.envs.packing.dicts import nest
 from marlspec.layout.axes import Axis
 from marlspec.layout.leaves import Kind, Leaf
 from marlspec.layout.specs import closed_bounds
@@ -21,13 +23,10 @@ from marlspec.problems import Key, Problem, dotted, refusal
 from marlspec.validation.foreign import public
 from marlspec.validation.rules import DONE, TERMINATED, align
 
-ABSENT = -1
-Seat = tuple[str, int]  # a group, and an agent's number in it
-
 
 @dataclass(frozen=True)
 class Side:
-    """One env's leaves, and its agents in order. `turns` are flags that the original itself lacks."""
+    """One env's leaves, and its agents in order. `turns` are flags that importing added."""
 
     outputs: list[Leaf]
     actions: list[Leaf]
@@ -49,59 +48,6 @@ class Shown(NamedTuple):
     values: Values
     seen: Tensor | None = None
     choosing: Tensor | None = None
-
-
-class Wires:
-    """For each element of the `targets`, its place among the elements of the `sources`."""
-
-    def __init__(self, targets: Sequence[Leaf], sources: Sequence[Leaf]) -> None:
-        self.places = {x.key: torch.full(x.shape, ABSENT) for x in targets}
-        self.numbers: Values = {}
-        count = 0
-        for leaf in sources:
-            self.numbers[leaf.key] = count + torch.arange(leaf.shape.numel()).view(leaf.shape)
-            count += leaf.shape.numel()
-
-    def join(self, targets: Values, sources: Values, may_lack: bool = False) -> bool:
-        """Pair one owner's parts: by their names, if the source has them all, and else in order."""
-        if all(
-            name in sources and sources[name].numel() == x.numel() for name, x in targets.items()
-        ):
-            sources = {name: sources[name] for name in targets}
-        wanted = [target.numel() for target in targets.values()]
-        given = torch.cat(
-            [torch.empty(0, dtype=torch.long), *(x.flatten() for x in sources.values())]
-        )
-        if may_lack and len(given) < sum(wanted):
-            given = torch.constant_pad_nd(given, (0, sum(wanted) - len(given)), ABSENT)
-        if len(given) == sum(wanted):
-            for target, part in zip(targets.values(), given.split(wanted)):
-                target.copy_(part.view(target.shape))
-        return len(given) == sum(wanted)
-
-    def carry(self, values: Values, rows: int) -> Values:
-        """The targets that have a source, in float64, and NaN in any element that has none."""
-        parts = [by_row(values[key]).double() for key in self.numbers]
-        flat = torch.cat([*parts, torch.full([rows, 1], torch.nan, dtype=torch.float64)], 1)
-        return {key: flat[:, x] for key, x in self.places.items() if (x != ABSENT).any()}
-
-    @property
-    def unused(self) -> list[Key]:
-        used = torch.cat([torch.tensor([ABSENT]), *(x.flatten() for x in self.places.values())])
-        return [key for key, numbers in self.numbers.items() if not torch.isin(numbers, used).any()]
-
-
-def _parts(tensors: Values, leaves: Iterable[Leaf], seat: Seat | None) -> Values:
-    """Views of what one agent owns, by name; with no seat, of what is shared."""
-    parts = {}
-    for leaf in leaves:
-        if seat is None and leaf.group is None and public(leaf.key) == leaf.key:
-            parts[leaf.key] = tensors[leaf.key]
-        elif seat is not None and leaf.key[:2] == (seat[0], f"#{seat[1]}"):  # of a stacked spec
-            parts[leaf.key[2:]] = tensors[leaf.key]
-        elif seat is not None and leaf.group == seat[0]:
-            parts[leaf.key[1:]] = tensors[leaf.key][seat[1]]
-    return parts
 
 
 class Pairing:
@@ -133,9 +79,8 @@ class Pairing:
         """With NaN for what the original does not show, such as a dead agent's view."""
         values, given = shown.values, {}
         if self._given:
-            listed = [*self.theirs.outputs, *self.theirs.turns]
-            own = {leaf.key: values[leaf.key] for leaf in listed}
-            given = self._given.each((take(own, row) for row in range(rows)), listed=None)
+            own = {x.key: values[x.key] for x in (*self.theirs.outputs, *self.theirs.turns)}
+            given = self._given.each(nest(take(own, row)) for row in range(rows))
         self._outputs = self._outputs or list(self._wire_outputs(given))
         paired: Values = {DONE: values[DONE].double(), TERMINATED: values[TERMINATED].double()}
         for wires in self._outputs:
@@ -156,7 +101,8 @@ class Pairing:
 
     def actions(self, ours: Values, rows: int) -> Values:
         if self._wanted:
-            return self._wanted.each((take(ours, row) for row in range(rows)), self.port.actions)
+            paths = self.port.as_built.plan.action_paths
+            return self._wanted.each(nest(take(ours, row), paths) for row in range(rows))
         assert self._actions is not None
         indices = {x.key: _index(x, ours[x.key]) for x in self.port.actions}
         given = self._actions.carry(indices, rows)
@@ -179,12 +125,8 @@ class Pairing:
         unused = [
             key for wires in self._outputs for key in wires.unused if kinds.get(key) != "alive"
         ]
-        if any(
-            key in known and key not in self.port.outputs for key in (x.key for x in self._masks)
-        ):
-            yield NotRun(
-                "for the original's masks", "the port has none; only legal actions were played"
-            )
+        if self.has_their_masks and not self.ours.of_kind("action_mask"):
+            yield NotRun("for the original's masks", "the port has none")
         for key in (key for key in unused if key in kinds and not self._given):
             yield NotRun(f"for the original's {dotted(public(key))}", "the port has no such output")
 
@@ -231,7 +173,7 @@ class Pairing:
             wires = Wires(ours, [*theirs, *turns])
             owners = list(self._owners(wires, ours, theirs))
             for (seat, targets, sources), other in zip(owners, [*self.theirs.seats, None]):
-                tried = [sources, sources | _parts(wires.numbers, turns, other)]
+                tried = [sources, sources | parts_of(wires.numbers, turns, other)]
                 if kind == "reward" and not sources and len({x.group is None for x in ours}) == 1:
                     # One side pays the team, and the other pays each agent the same.
                     tried.append(owners[0 if seat is None else -1][2])
@@ -259,13 +201,15 @@ class Pairing:
         ours, theirs = reversed(sides) if is_outward else sides
         if self._has_same_seats:
             seats = zip([*self.ours.seats, None], [*self.theirs.seats, None])
-            owners = [(a, _parts(*ours, a), _parts(*theirs, b)) for a, b in seats]
+            owners = [(a, parts_of(*ours, a), parts_of(*theirs, b)) for a, b in seats]
         elif self.theirs.seats:  # only what is shared can be paired
-            owners = [(None, _parts(*ours, None), _parts(*theirs, None))]
+            owners = [(None, parts_of(*ours, None), parts_of(*theirs, None))]
         else:  # an original with no agent axis holds all agents' values, end to end
             numbered = enumerate([*self.ours.seats, None])
-            own = {(str(i), *k): v for i, seat in numbered for k, v in _parts(*ours, seat).items()}
-            owners = [(None, own, _parts(*theirs, None))]
+            own = {
+                (str(i), *k): v for i, seat in numbered for k, v in parts_of(*ours, seat).items()
+            }
+            owners = [(None, own, parts_of(*theirs, None))]
         for seat, own, other in owners:
             yield (seat, other, own) if is_outward else (seat, own, other)
 

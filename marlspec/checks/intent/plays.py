@@ -1,11 +1,11 @@
-"""Seeded plays, for an env that keeps its own state: finding eventful ones, and playing them again."""
+"""Seeded plays, for an env that keeps its own state: finding them, and playing them again."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -128,7 +128,7 @@ class Replay:
     ) -> None:
         self.tester, self.sizes, self.seed = tester, sizes, seed
         self.tolerance, self.other, self.hint = tolerance, other, hint
-        self.coverage = Coverage({key: leaf.kind for key, leaf in tester.specs.leaves.items()})
+        self.coverage = Coverage.of(tester.specs.leaves.values())
 
     def problems(self, moments: Sequence[Moment]) -> Iterator[Problem]:
         before = None
@@ -141,9 +141,8 @@ class Replay:
                     yield self._problem(specs, moments[:count], frame, before, serious or wrong)
                 if serious:
                     return
-                self.coverage.note_batch(
-                    None if frame.is_reset else moment.outputs, frame.ended.shape
-                )
+                if not frame.is_reset:
+                    self.coverage.note_batch(moment.outputs, frame.ended.shape)
                 before = frame
         if player.monitor.faults:
             raise Skip("the env failed", [fault.problem for fault in player.monitor.faults])

@@ -6,8 +6,8 @@ import io
 import json
 import zipfile
 import zlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, SpecError, describe, dotted, refusal
 
 FORMAT = 1
+FEWEST = 4  # steps, however large
 MAX_BYTES = 2**28  # unpacked
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -52,12 +53,12 @@ class Recording:
 
     outputs: list[Form]
     actions: list[Form]
-    facts: list[str]
     seed: int
     sizes: dict[str, Any]
     batch: tuple[int, ...]
-    moments: list[Moment]
-    state: list[Form]
+    facts: list[str] = field(default_factory=list)
+    moments: list[Moment] = field(default_factory=list)
+    state: list[Form] = field(default_factory=list)
     steps: Cases | None = None
     starts: Cases | None = None
 
@@ -121,6 +122,13 @@ def packed(recording: Recording) -> bytes:
     }
     np.savez_compressed(file := io.BytesIO(), header=np.frombuffer(header, np.uint8), **arrays)
     return file.getvalue()
+
+
+def fitted(holding: Callable[[int], Recording], count: int, limit: int) -> Recording:
+    """The recording of up to `count` things that packs into so many bytes, or of the fewest."""
+    while (size := len(packed(recording := holding(count)))) > limit and count > FEWEST:
+        count = max(int(0.97 * count * limit / size), FEWEST)  # a little under, so as to end soon
+    return recording
 
 
 def write(recording: Recording, path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Playing an original, with the fast port looking ahead for the actions that lead to rare events."""
+"""Playing an original, with the port looking ahead for the actions that lead to rare events."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class Walk:
         return max(ROUND_ELEMENTS // self.port.size, 2 * self.rows)
 
     def is_done(self, is_unpaid: bool) -> bool:
-        """Whether time is up, or episodes have had time to end and nothing new has come for long."""
+        """Whether time is up, or episodes could have ended and nothing new has come for long."""
         has_played = self.rarity.steps >= self.least and self.rarity.has_dried_up(is_unpaid)
         return has_played or self.clock.left <= 0
 

@@ -143,5 +143,5 @@ def condensed(value: Tensor, lead: int) -> Tensor:
 
 @lru_cache(maxsize=32)
 def _weights(count: int) -> Tensor:
-    """Whole, so that sums of integers are exact. Recordings rely on this stream, which is frozen."""
+    """Whole, so that sums of integers are exact. Recordings rely on NumPy's frozen stream."""
     return torch.from_numpy(np.random.RandomState(0).randint(512, 1024, count)).double()

@@ -1,0 +1,1 @@
+"""The ways in for an original and a recording: `compare` and `record`."""

@@ -1,0 +1,87 @@
+"""One run of `compare`: its report, and what an original and a recording have in common."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from marlspec.checks import specs
+from marlspec.checks.findings import Finding, enter
+from marlspec.checks.intent.holding import Holding
+from marlspec.checks.intent.judging import Tolerance
+from marlspec.checks.intent.plays import Replay
+from marlspec.checks.intent.recording import Form, Recording, first_unlike, forms_of
+from marlspec.checks.plays.factory import EnvFactory
+from marlspec.checks.plays.play import Sizes
+from marlspec.checks.plays.tester import EnvTester, Options
+from marlspec.checks.report import Report
+from marlspec.checks.runner import Skip, run_checks
+from marlspec.problems import Problem
+
+
+def sound_tester(factory: EnvFactory, seed: int) -> EnvTester:
+    """A tester that has read the env's specs. Values out of range do not stop its plays."""
+    tester = EnvTester(factory, Options(seed), ["out_of_range"])
+    report = run_checks(tester, [specs.CHECK])
+    if tester.traits is None:
+        raise Skip("the env could not be built", report.problems)
+    return tester
+
+
+def output_forms(tester: EnvTester) -> list[Form]:
+    return forms_of(leaf for leaf in tester.specs.leaves.values() if leaf.kind != "info")
+
+
+def unlike_layout(tester: EnvTester, recording: Recording, batch_counts: bool) -> str:
+    """The first way in which the env's specs are not the recording's; empty if there is none."""
+    unlike = first_unlike(recording.outputs, output_forms(tester))
+    unlike = unlike or first_unlike(recording.actions, forms_of(tester.specs.actions))
+    batch = tuple(tester.specs.batch_size)
+    can_resize = "envs" in recording.sizes and "envs" in tester.factory.sizes
+    if not unlike and batch_counts and not can_resize and recording.batch != batch:
+        return f"batch size is {list(recording.batch)}, and the env's is {list(batch)}"
+    return unlike
+
+
+@dataclass
+class Comparison:
+    factory: EnvFactory
+    report: Report
+    seed: int
+    seconds: float | None
+    tolerance: Tolerance
+
+    def enter(self, check: str, findings: Iterator[Finding]) -> None:
+        """Run one part, and put what it finds in the report."""
+        report, start = self.report, time.perf_counter()
+        try:
+            for finding in findings:
+                self._take(check, finding)
+            report.ran.append(check)
+        except Skip as reason:
+            report.skipped[check] = str(reason)
+            for finding in reason.findings:
+                self._take(check, finding)
+        report.seconds[check] = time.perf_counter() - start
+
+    def _take(self, check: str, finding: Finding) -> None:
+        is_rule = isinstance(finding, Problem) and finding.code == "broken_rule"
+        enter(self.report, "rules" if is_rule else check, finding)
+
+    def conclude(self, holding: Holding) -> Iterator[Finding]:
+        yield from holding.leftovers()
+        self.report.compared = list(holding.coverage.lines())
+        self.report.ran += ["rules"] * holding.rules.has_any
+
+    def replay(
+        self, tester: EnvTester, recording: Recording, other: str, hint: str
+    ) -> Iterator[Finding]:
+        if not recording.moments:
+            raise Skip("the env did not repeat under one seed when it was recorded")
+        known = {name: size for name, size in recording.sizes.items() if name in self.factory.sizes}
+        replay = Replay(tester, Sizes(known), recording.seed, self.tolerance, other, hint)
+        yield from replay.problems(recording.moments)
+        if not self.report.errors:
+            yield from replay.coverage.problems()
+        self.report.compared = list(replay.coverage.lines())

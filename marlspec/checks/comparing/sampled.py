@@ -1,0 +1,74 @@
+"""Choosing the steps and the starts to record, for an env whose state can be set."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from marlspec.checks.intent.cases import NONE, Cases, joined
+from marlspec.checks.intent.coverage import Coverage
+from marlspec.checks.intent.judging import Judge, Tolerance
+from marlspec.checks.intent.port import Port
+from marlspec.checks.intent.rarity import precedence, traits_of
+from marlspec.checks.intent.recording import Recording, fitted, forms_of
+from marlspec.checks.intent.walk import Walk
+from marlspec.checks.plays.draws import seed_globals
+from marlspec.checks.runner import Clock
+from marlspec.envs.preflight import keeping_random_state
+
+# Compressed. With the seeded plays, they stay under the 500 kB at which git hooks object.
+STEP_BYTES, START_BYTES = 280_000, 100_000
+MOST_STEPS, MOST_STARTS = 8192, 2048  # so that comparing takes about a second
+FOLLOWERS = 3  # steps after a rare one, in which a wrong state may come to light
+TOLERANCE = Tolerance(1e-4, 1e-5)
+
+
+def with_steps(recording: Recording, port: Port, clock: Clock, policy: Any) -> Recording | None:
+    """None if the hooks depend on more than their arguments, such as a setting for each env."""
+    seed_globals(recording.seed)
+    walk = Walk.of_itself(port, recording.seed, clock, policy)
+    seen, most = Coverage.of(port.outputs.values()), min(MOST_STEPS, walk.most)
+    walk.starts()
+    kept = cases = walk.round()
+    while True:
+        seen.note(cases.theirs, len(cases))
+        if walk.is_done(seen.is_unpaid):
+            break
+        kept = _telling(port, _both(kept, cases := walk.round()), most)
+    count = min(MOST_STARTS, walk.most)
+    drawn = Cases.of_starts(port.starts(count), {}, count)
+    bare = replace(recording, moments=[], state=forms_of(port.state.values()))
+    steps = fitted(
+        lambda n: replace(bare, steps=_telling(port, kept, n)), len(kept), STEP_BYTES
+    ).steps
+    starts = fitted(
+        lambda n: replace(bare, starts=drawn[torch.arange(n)]), count, START_BYTES
+    ).starts
+    assert steps is not None
+    if Judge(port, TOLERANCE, Clock()).mismatch(steps[torch.randperm(len(steps))[: port.width]]):
+        return None
+    return replace(recording, state=bare.state, steps=steps, starts=starts)
+
+
+def _both(first: Cases, second: Cases) -> Cases:
+    shifted = (second.successor + len(first)).masked_fill(second.successor == NONE, NONE)
+    return Cases(
+        joined([first.state, second.state]),
+        joined([first.actions or {}, second.actions or {}]),
+        torch.cat([first.age, second.age]),
+        joined([first.theirs, second.theirs]),
+        torch.cat([first.successor, shifted]),
+    )
+
+
+def _telling(port: Port, cases: Cases, count: int) -> Cases:
+    """So many steps, of the rarest kinds first, each with a few that follow it."""
+    with keeping_random_state():
+        following, _ = port.answer(cases)
+    rank = precedence(traits_of(port, cases.state, following, cases.theirs))
+    has_next = cases.successor != NONE
+    for _ in range(FOLLOWERS):
+        rank = rank.scatter_reduce(0, cases.successor[has_next], rank[has_next], "amin")
+    return cases.linked(rank.argsort(stable=True)[:count].sort().values)
