@@ -5,9 +5,15 @@ import math
 
 import pytest
 import torch
+from cases.plane import Unbatched
 
 import marlspec as ms
+from marlspec.checks.agents.likeness import likeness
 from marlspec.checks.chance import FALSE_ALARMS, RULES, is_beyond_chance
+from marlspec.checks.diagnose import CHECKS
+from marlspec.checks.plays.factory import EnvFactory
+from marlspec.checks.plays.tester import EnvTester, Options
+from marlspec.checks.runner import run_checks
 
 
 class Walkers(ms.FunctionalEnv):
@@ -257,3 +263,10 @@ def test_the_significance_test_is_the_binomial_tail(tries, chance, looks):
     for hits in range(tries + 1):
         is_rare = sum(terms[hits:]) * looks * RULES <= FALSE_ALARMS
         assert bool(is_beyond_chance(hits, tries, chance, looks)) is is_rare
+
+
+def test_an_event_at_the_first_step_of_one_env_leaves_a_flattened_state_alike():
+    factory = EnvFactory(Unbatched, {"n_agents": 3}, {"num_envs": 1})
+    run_checks(tester := EnvTester(factory, Options()), CHECKS, only=["sizes"])
+    facts = likeness(tester, factory.sizes, lambda specs: {9: 1}, ends_in_event=True)
+    assert facts["agents"].holds

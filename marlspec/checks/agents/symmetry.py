@@ -154,7 +154,8 @@ class Symmetry:
             if all(value is not None and value.shape == leaf.shape for value in values):
                 shape = (self.width, leaf.shape[leaf.lead - 1] if is_per_agent(leaf) else 1, -1)
                 first = frames[0].tensors[key].reshape(shape)[0]
-                is_constant = torch.ones_like(first, dtype=torch.bool)
+                # The one round that leads to an event is too little to tell a constant by.
+                is_constant = torch.full_like(first, not self.ends_in_event, dtype=torch.bool)
                 for frame in frames:
                     is_constant &= (frame.tensors[key].reshape(shape) == first).all(0)
                 yield Output(leaf, self._resized.leaves.get(key, leaf), self.width, is_constant)
