@@ -6,6 +6,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -110,7 +111,9 @@ class EnvTests:
                 stacklevel=2,
             )
         if check not in report.ran:
-            pytest.skip(report.skipped.get(check, "it does not apply to what is set"))
+            is_left_out = self.only is not None and check not in self.only
+            unrun = "only= leaves it out" if is_left_out else "it does not apply to what is set"
+            pytest.skip(report.skipped.get(check, unrun))
         for name, reason in report.skipped.items():
             if own or name.startswith(f"{check} "):
                 warnings.warn(f"not run: {name}: {reason}", stacklevel=2)
@@ -143,7 +146,18 @@ class EnvTests:
         if self.recording is None:
             pytest.skip("no recording is set")
         report = self._compared(path := self._beside(self.recording))
-        if not report.errors and report.skipped.pop("facts", ""):
+        # Against its own recording, other starts are a change to the game.
+        report.problems = [
+            replace(x, severity="error") if x.code == "starts_differ" else x
+            for x in report.problems
+        ]
+        if (
+            "facts" in report.skipped
+            and self.only is not None
+            and not {"facts", "alike"} <= {*self.only}
+        ):
+            report.skipped["facts"] = "only= leaves out the checks facts and alike"
+        elif not report.errors and report.skipped.pop("facts", ""):
             for finding in lost_facts(self._report().facts, read(path).facts, path):
                 if getattr(finding, "code", None) not in self.ignore:
                     enter(report, "facts", finding)

@@ -305,3 +305,37 @@ def test_foraging_is_the_published_game_but_for_its_time_limit(options, monkeypa
     report = ms.compare(foraging.Foraging, original, state_of=foraging.state_of, kwargs=options)
     assert found(report) == [("differs", ("terminated",), "warning")]
     assert sorted(report.ran) == ["masks", "rules", "starts", "steps"]
+
+
+class Noisy(Drift):
+    layout = ms.Layout(4, 6).group(
+        "team", 3, observe={"x": ms.Real(2, history=2), "east": ms.Flag(1)}, act=ms.Real(2, -1, 1)
+    )
+    pay = 1
+
+    def transition(self, state, action):
+        x = state["x"] + torch.randn_like(state["x"])
+        return ms.Step({"x": x}, {"team": self.pay * action["team"][..., :1]})
+
+    def observe(self, state):
+        return {"team": {"x": state["x"], "east": state["x"][..., :1] > 0}}
+
+    def restart(self, state):
+        return {"x": state["x"] + 1}
+
+
+def test_flags_that_depend_on_a_draw_and_a_restart_agree_with_themselves():
+    assert ms.compare(Noisy, Noisy).problems == []
+    other = varied(Noisy, restart=lambda self, state: {"x": state["x"] - 1})
+    assert [problem.code for problem in ms.compare(other, Noisy).problems] == ["starts_differ"]
+
+
+def test_a_plain_difference_in_a_step_that_draws_needs_no_time():
+    report = ms.compare(varied(Noisy, pay=2), Noisy, seconds=0.01)
+    assert [problem.key for problem in report.errors] == [("team", "reward")]
+
+
+def test_another_history_differs():
+    seen = {"x": ms.Real(2, history=3), "east": ms.Flag(1)}
+    layout = ms.Layout(4, 6).group("team", 3, observe=seen, act=ms.Real(2, -1, 1))
+    assert "history" in ms.compare(varied(Noisy, layout=layout), Noisy).errors[0].message

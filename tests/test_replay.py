@@ -53,6 +53,11 @@ def test_tracking_changes_nothing_else_and_survives_copies():
     assert report.problems == [] and report.facts["alike"].holds
 
 
+@pytest.mark.slow
+def test_a_tracked_env_can_be_proved():
+    assert ms.prove(Swarm, kwargs={"track": "game_state"}).proved
+
+
 def test_a_tracked_state_is_a_copy_and_can_be_drawn():
     env = PredatorPrey(envs=4, track="game_state")
     data = env.reset()

@@ -160,6 +160,10 @@ def test_rules_that_are_left_out_are_listed_and_compare_tries_them():
     assert [x.check for x in ms.compare(ruled, VmapSwarm, seconds=1).errors] == ["rules"]
 
 
+def test_compare_tries_the_rules_of_an_env_that_keeps_its_own_state():
+    assert [x.code for x in ms.compare(Bounded, Counter, seconds=0.5).errors] == ["broken_rule"]
+
+
 def test_the_command_takes_rules(capsys):
     arguments = ["games:Counter", "--only", "rules", "--rule", "test_rules:stays_small"]
     assert main(["check", *arguments]) == 1

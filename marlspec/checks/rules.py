@@ -64,7 +64,7 @@ def _of_states(tester: EnvTester, env: FunctionalEnv) -> Iterator[Finding]:
     rules, walk = Rules(port), Walk.of_itself(port, tester.options.seed, Clock(tester.allowance))
     coverage = Coverage.of(port.outputs.values())
     count = min(STARTS, 4 * port.width)
-    yield from rules.problems(Cases.of_starts(port.starts(count), {}, count))
+    yield from rules.problems(Cases.of_starts(port.sample_of_starts(count), {}, count))
     walk.starts()
     while rules.open:
         cases = walk.round()

@@ -55,8 +55,8 @@ def compare(
         kwargs: The keywords of the port's constructor.
         policy: A policy for the port, which plays half of the envs, to reach its events.
         seed: The same seed gives the same report, unless time cuts it short.
-        seconds: A time budget; by default, 8 seconds of CPU time. With a recording, it is the
-            time for trying its facts again.
+        seconds: How long to look for a difference. By default it is 8 seconds of CPU time, or
+            until nothing new happens. With a recording, it is the time for trying its facts again.
         ignore: Codes of problems to leave out.
         rtol: The share of a floating-point output by which it may differ.
         atol: The amount by which it may differ besides.

@@ -16,6 +16,7 @@ from marlspec.checks.plays.factory import EnvFactory
 from marlspec.checks.plays.play import Sizes
 from marlspec.checks.plays.tester import EnvTester, Options
 from marlspec.checks.report import Report
+from marlspec.checks.rules import check_rules
 from marlspec.checks.runner import Skip, run_checks
 from marlspec.problems import Problem
 
@@ -85,3 +86,5 @@ class Comparison:
         if not self.report.errors:
             yield from replay.coverage.problems()
         self.report.compared = list(replay.coverage.lines())
+        if tester.env.has_rules:
+            self.enter("rules", check_rules(tester))

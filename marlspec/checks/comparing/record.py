@@ -74,7 +74,7 @@ def record(
     factory = EnvFactory(target, None, kwargs)
     try:
         with keeping_random_state(), closing(sound_tester(factory, seed)) as tester:
-            recording = _recorded(tester, seconds or SEARCH_SECONDS, policy)
+            recording = _recorded(tester, seconds, policy)
     except Skip as reason:
         problems = [x for x in reason.findings if isinstance(x, Problem)]
         raise SpecError(problems or [Problem("bad_argument", str(reason))]) from None
@@ -87,10 +87,13 @@ def record(
     return report
 
 
-def _recorded(tester: EnvTester, seconds: float, policy: Any) -> Recording:
+def _recorded(tester: EnvTester, given: float | None, policy: Any) -> Recording:
+    seconds = given or SEARCH_SECONDS
     if (port := port_of(tester.factory)) is not None:
         spare = recorded_plays(tester, seconds / 10, is_spare=True)
-        if (recording := with_steps(spare, port, Clock(seconds), policy)) is not None:
+        if (
+            recording := with_steps(spare, port, Clock(seconds), policy, given is None)
+        ) is not None:
             return recording
     if policy is not None:
         message = "a policy can be recorded only where an env's hooks depend on its state alone"

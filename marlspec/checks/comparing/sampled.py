@@ -22,10 +22,13 @@ from marlspec.envs.preflight import keeping_random_state
 STEP_BYTES, START_BYTES = 280_000, 100_000
 MOST_STEPS, MOST_STARTS = 8192, 2048  # so that comparing takes about a second
 FOLLOWERS = 3  # steps after a rare one, in which a wrong state may come to light
+OUTPUTS_FIRST = 4  # steps of each kind of output, for one of each kind of state
 TOLERANCE = Tolerance(1e-4, 1e-5)
 
 
-def with_steps(recording: Recording, port: Port, clock: Clock, policy: Any) -> Recording | None:
+def with_steps(
+    recording: Recording, port: Port, clock: Clock, policy: Any, may_end_early: bool
+) -> Recording | None:
     """None if the hooks depend on more than their arguments, such as a setting for each env."""
     seed_globals(recording.seed)
     walk = Walk.of_itself(port, recording.seed, clock, policy)
@@ -34,11 +37,11 @@ def with_steps(recording: Recording, port: Port, clock: Clock, policy: Any) -> R
     kept = cases = walk.round()
     while True:
         seen.note(cases.theirs, len(cases))
-        if walk.is_done(seen.is_unpaid):
+        if clock.left <= 0 or (may_end_early and walk.is_done(seen.is_unpaid)):
             break
         kept = _telling(port, _both(kept, cases := walk.round()), most)
     count = min(MOST_STARTS, walk.most)
-    drawn = Cases.of_starts(port.starts(count), {}, count)
+    drawn = Cases.of_starts(port.sample_of_starts(count), {}, count)
     bare = replace(recording, moments=[], state=forms_of(port.state.values()))
     steps = fitted(
         lambda n: replace(bare, steps=_telling(port, kept, n)), len(kept), STEP_BYTES
@@ -68,6 +71,8 @@ def _telling(port: Port, cases: Cases, count: int) -> Cases:
     with keeping_random_state():
         following, _ = port.answer(cases)
     rank = precedence(traits_of(port, cases.state, following, cases.theirs))
+    # Rewards and endings count for more than the state's many traits.
+    rank = (OUTPUTS_FIRST * rank).minimum(precedence(traits_of(port, {}, {}, cases.theirs)))
     has_next = cases.successor != NONE
     for _ in range(FOLLOWERS):
         rank = rank.scatter_reduce(0, cases.successor[has_next], rank[has_next], "amin")

@@ -60,7 +60,9 @@ class WithOriginal(Comparison):
             clock.start_turn(1 - MASK_SHARE * is_masked)
             while not holding.has_differed:
                 yield from holding.through(walk.round())
-                if walk.is_done(holding.coverage.is_unpaid):
+                if clock.left <= 0 or (
+                    self.seconds is None and walk.is_done(holding.coverage.is_unpaid)
+                ):
                     break
             if not holding.has_differed:
                 yield from pairing.gaps(holding.coverage.keys)
@@ -97,7 +99,9 @@ class WithOriginal(Comparison):
         yield from holding.through(starts)
         if _are_alike(samples[0].state) and not _are_alike(state):  # the copies ignore their seeds
             starts = starts[torch.arange(0, len(starts), walk.rows)]
-        if not holding.has_differed:
+        if walk.port.has_restart and not isinstance(walk.original, SelfPlay):
+            yield NotRun("for their distribution", "with restart, each depends on those before")
+        elif not holding.has_differed:
             yield from holding.start_problems(starts)
 
     def _masks(self, walk: Walk, holding: Holding) -> Iterator[Finding]:

@@ -15,6 +15,7 @@ from marlspec.problems import Key, Problem, dotted
 from marlspec.validation.foreign import public
 from marlspec.validation.rules import DONE
 
+FEW = 6  # values of a reward, which are then listed, so that a missing one shows
 _EVENTS = {"reward": "not zero", "flag": "true", "action_mask": "with an option forbidden"}
 
 
@@ -24,6 +25,7 @@ class Coverage:
         self._compared, self._eventful = Counter[Key](), Counter[Key]()
         self._least: Values = {}  # [element], as is `_most`
         self._most: Values = {}
+        self._paid: dict[Key, set[str]] = {}
 
     @classmethod
     def of(cls, leaves: Iterable[Leaf]) -> Coverage:
@@ -47,6 +49,11 @@ class Coverage:
             self._compared[key] += int((~value.isnan()).any(1).sum())
             usual = 1 if self.kinds[key] == "action_mask" else 0
             self._eventful[key] += int((value.nan_to_num(usual) != usual).any(1).sum())
+            if (
+                self.kinds[key] == "reward"
+                and len(paid := self._paid.setdefault(key, set())) <= FEW
+            ):
+                paid.update(f"{x + 0:.4g}" for x in value.unique()[:100].tolist())
             least = value.nan_to_num(torch.inf).amin(0)
             most = value.nan_to_num(-torch.inf).amax(0)
             if key in self._least and self._least[key].shape != least.shape:  # its length varies
@@ -71,6 +78,8 @@ class Coverage:
         for key in self.keys:
             event = _EVENTS.get(self.kinds[key])
             often = f", {event} in {self._eventful[key]:,}" if event else ""
+            if 0 < len(paid := self._paid.get(key, ())) <= FEW:
+                often = f" (only ever {', '.join(sorted(paid, key=float))}){often}"
             yield f"{dotted(public(key))} in {self._compared[key]:,} steps{often}"
 
     def problems(self) -> Iterator[Problem]:

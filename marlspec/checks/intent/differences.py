@@ -18,6 +18,7 @@ from marlspec.checks.intent.port import Port
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem, dotted
 from marlspec.validation.foreign import public
+from marlspec.validation.rules import DONE
 
 _ORDER = ("observation", "padding", "alive", "action_mask", "reward", "flag")  # cause before effect
 _SIDE_BY_SIDE = 24  # elements of one agent that are shown whole
@@ -85,6 +86,9 @@ class Differences:
             names = ", ".join(map(dotted, found.hidden))
             message += f"; it comes from the state's {names} after step {int(steps.age[0]) + 1}"
             blamed = next((k, tuple(x.nonzero()[0].tolist())) for k, x in found.hidden.items())
+        horizon = self.port.layout.horizon
+        if key == DONE and not hint:
+            hint = f"{self.hint}; the layout's horizon is {horizon}, which replay does not apply"
         line = line_of(self.port, steps, *blamed, in_state=bool(found.hidden))
         problem = replace(problem, message=message, location=line, severity=severity)
         return self._with_example(problem, steps, hint)

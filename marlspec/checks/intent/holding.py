@@ -67,7 +67,7 @@ class Holding:
             )
             return
         # Twice as many of the port's, which are cheap, show better what the other never draws.
-        ours = self.port.starts(2 * len(theirs))
+        ours = self.port.sample_of_starts(2 * len(theirs))
         if problem := start_problem(self.port, ours, theirs.state, self.judge.tolerance):
             message = f"{problem.message} {self.differences.other}'s"
             yield replace(

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from marlspec.checks.chance import is_beyond_chance, is_regular
-from marlspec.checks.intent.cases import NONE, Cases, in_any, take
-from marlspec.checks.intent.odds import Odds
+from marlspec.checks.intent.cases import NONE, Cases, by_row, in_any, take
+from marlspec.checks.intent.odds import LOOKS, Odds
 from marlspec.checks.intent.port import Port
 from marlspec.checks.runner import Clock
 from marlspec.envs.episodes import Values
@@ -22,6 +22,7 @@ POOL = 15  # draws of the port for every step, where it draws at all
 # How often a doubtful step is taken again, and for how many such steps at once.
 RETRIES = ((32, 32),)
 RETRIES_BY_CHANCE = ((256, 128), (4096, 8), (32768, 3))
+OVERTIME = 3  # seconds past the budget, to settle a doubtful step
 LAST_BITS = 4  # by which a state may have been rounded
 ROUND_NUMBERS = 1024  # a multiple of one over this, such as 0.25, was not rounded
 STATE = "_state"  # a prefix for the next state, beside the outputs
@@ -64,6 +65,7 @@ class Mismatch:
     hidden: Values = field(default_factory=dict)
     draws: int = 0
     row: int = NONE  # of its first step, among the cases
+    is_sure: bool = True  # whether chance is ruled out without other such steps
 
 
 class Judge:
@@ -135,7 +137,7 @@ class Judge:
 
     def _certain(self, cases: Cases, suspects: Tensor, keys: Collection[Key]) -> Mismatch | None:
         for found in self.confirmed(cases, suspects, keys):
-            if not self.draws:
+            if found.is_sure:
                 return found
             self.doubted.append(found)
             # Whatever the game, one more draw departs from all the others with this chance at most.
@@ -182,12 +184,23 @@ class Judge:
                 stays = in_any(wrong, len(rows))
                 if not self.draws:
                     self.rounded += [self._rounded(cases[row[None]], keys) for row in rows[~stays]]
-                if not len(rows := rows[stays]):
+                # Each element lies apart from so many draws with this chance at most.
+                counts = torch.cat([by_row(mask).sum(0) for mask in wrong.values()])
+                is_sure = bool(is_beyond_chance(counts, len(cases), 2 / draws, LOOKS).any())
+                if not len(rows := rows[stays]) or is_sure:
                     break
             for row, place in zip(rows, stays.nonzero().flatten().tolist()):
                 step = cases[row[None]]
                 ours = take(self.port.answer(step)[1], 0)
-                yield Mismatch(step, take(wrong, place), ours, {}, draws * self.draws, int(row))
+                yield Mismatch(
+                    step,
+                    take(wrong, place),
+                    ours,
+                    {},
+                    draws * self.draws,
+                    int(row),
+                    is_sure or not self.draws,
+                )
             if self.rounds_regularly:
                 return
 
@@ -207,7 +220,7 @@ class Judge:
         copies = replace(cases, theirs={})[torch.arange(len(cases)).repeat(at_once)]
         for _ in range(0, draws, at_once):
             if self.draws:  # otherwise the verdict is close at hand
-                self.clock.keep()
+                self.clock.keep(-OVERTIME)
             state = {key: _nudged(value) for key, value in copies.state.items()}
             tries = self._answer(replace(copies, state=state))
             more = span_of({key: value.unflatten(0, (at_once, -1)) for key, value in tries.items()})

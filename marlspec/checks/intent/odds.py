@@ -50,8 +50,8 @@ class Odds:
             offsets = _offsets(pool, by_row(slack[key]))
             reach = offsets.abs().kthvalue(3 * len(pool) // 4, 0).values * (1 + 1e-3)  # past ties
             # A move that fails too often is neither high nor low, since moves go both ways.
-            moves = (pool - by_row(before[key])).abs().nan_to_num() if key in before else pool.abs()
-            moves = _offsets(moves, by_row(slack[key]))
+            was = by_row(before[key]).double().nan_to_num() if key in before else 0
+            moves = _offsets((pool - was).abs(), by_row(slack[key]))
             ways = [offsets > 0, offsets < 0, offsets.abs() > reach, moves > 0, moves < 0]
             marks = torch.stack(ways, 1)  # [draw, way, row, column]
             shares = marks.sum(0) / len(pool)  # [way, row, column]

@@ -16,7 +16,7 @@ from torchrl.envs import EnvBase
 
 from marlspec.checks.intent.cases import by_row, joined, take
 from marlspec.checks.intent.converting import Converter
-from marlspec.checks.intent.pairing import Shown, Side
+from marlspec.checks.intent.pairing import Shown, Side, histories_of
 from marlspec.checks.intent.port import Port
 from marlspec.checks.plays.factory import EnvFactory, discard
 from marlspec.checks.plays.imported import as_torchrl, games_of
@@ -60,7 +60,7 @@ class SelfPlay(Original):
         self._state: Values = {}
 
     def reset(self) -> None:
-        self._state = self.game.starts(self.rows, self._state)
+        self._state = self.game.sample_of_starts(self.rows)
         self._look()
 
     def state(self) -> Values:
@@ -152,7 +152,8 @@ class Foreign(Original):
         is_of_turns = bool(self.games and self.games[0].turns)
         turns = [leaf for leaf in leaves if is_of_turns and leaf.key[1:] == (TURN,)]
         outputs = [x for x in leaves if x.kind not in ("flag", "info") and x not in turns]
-        return Side(outputs, [leaf.under(()) for leaf in self.specs.actions], seats, turns)
+        actions = [leaf.under(()) for leaf in self.specs.actions]
+        return Side(outputs, actions, seats, histories_of(self.specs.declared.values()), turns)
 
     def _as_declared(self, leaf: Leaf) -> Leaf:
         """A layout knows more than specs do, and what it lacks is only tracked."""

@@ -31,15 +31,21 @@ class Side:
     outputs: list[Leaf]
     actions: list[Leaf]
     seats: list[Seat]
+    histories: dict[Key, int]
     turns: Sequence[Leaf] = ()
 
     @classmethod
     def of(cls, port: Port) -> Side:
         seats = [(group, i) for group, count in port.layout.groups.items() for i in range(count)]
-        return cls(list(port.outputs.values()), port.actions, seats)
+        histories = histories_of(port.layout.leaves.values())
+        return cls(list(port.outputs.values()), port.actions, seats, histories)
 
     def of_kind(self, kind: Kind) -> list[Leaf]:
         return [leaf for leaf in self.outputs if leaf.kind == kind]
+
+
+def histories_of(leaves: Iterable[Leaf]) -> dict[Key, int]:
+    return {leaf.key: leaf.history for leaf in leaves if leaf.history}
 
 
 class Shown(NamedTuple):
@@ -121,6 +127,13 @@ class Pairing:
         for leaf in self.ours.outputs:
             if leaf.key not in known and (leaf.kind != "action_mask" or self.has_their_masks):
                 yield NotRun(f"for {dotted(leaf.key)}", "the original has nothing to pair with it")
+        for key in self.ours.histories | self.theirs.histories:
+            own, other = (side.histories.get(key, 1) for side in (self.ours, self.theirs))
+            if own != other and key in self.theirs.histories and key in self.port.outputs:
+                message = f"its history has {own} frames, and the original's has {other}"
+                yield Problem("differs", message, key, "declare the same history=")
+            elif own != other:
+                yield NotRun(f"for the history of {dotted(key)}", "only its latest frame is paired")
         kinds = {leaf.key: leaf.kind for leaf in self.theirs.outputs}
         unused = [
             key for wires in self._outputs for key in wires.unused if kinds.get(key) != "alive"

@@ -18,6 +18,7 @@ from marlspec.checks.plays.monitor import problems_of
 from marlspec.checks.runner import Skip
 from marlspec.envs.core import Carry
 from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.gate import Gate
@@ -31,7 +32,7 @@ from marlspec.layout.leaves import Leaf
 from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
 from marlspec.validation.validator import Validator
 
-WIDTHS = (37, 131, 1031)  # envs in one call; primes, which no other axis is likely to equal
+WIDTHS = (37, 131, 521, 1031)  # envs in one call; primes, which no other axis is likely to equal
 MAX_ELEMENTS = 2**21  # in the states and outputs of one call
 
 
@@ -122,6 +123,18 @@ class Port:
     def starts(self, rows: int, last: Values | None = None) -> Values:
         """From `initial`, or from `restart` after episodes that ended in the `last` states."""
         return self.map(Hooks.start, rows, last or {})[0]
+
+    @property
+    def has_restart(self) -> bool:
+        return type(self.env).restart is not start_anew
+
+    def sample_of_starts(self, rows: int) -> Values:
+        """Independent ones. Every other comes from `restart`, after an episode of no steps."""
+        first = self.starts(rows)
+        if not self.has_restart:
+            return first
+        is_second = EnvMask(torch.arange(rows).unsqueeze(1) % 2 == 1)
+        return is_second.merge(self.starts(rows, first), first)
 
     def observe(self, state: Values, rows: int) -> Values:
         (out,) = self.map(Hooks.observe, rows, state)

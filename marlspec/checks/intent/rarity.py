@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -13,12 +14,13 @@ from marlspec.checks.intent.port import Port
 from marlspec.envs.episodes import Values
 
 KINDS = 64  # of each trait; values past this share a kind with others
+POINT_ENTRIES, POINTS, NEAREST = 4, 16, 3  # of a state; of an entry; gaps between two entries
 OPTIONS = 32  # of a mask, that each have a trait of their own
 
 
 def traits_of(port: Port, state: Values, following: Values, out: Values) -> Tensor:
     """`[row, trait]`: small numbers that say what kind of step each row took."""
-    traits = [x.long().reshape(len(x), -1) for x in _traits(port, state, following, out)]
+    traits = [by_row(x.long()) for x in _traits(port, state, following, out)]
     return torch.cat(traits, 1) % KINDS
 
 
@@ -40,6 +42,21 @@ def _traits(port: Port, state: Values, following: Values, out: Values) -> Iterat
                 magnitudes(change.amin(1)),
             )
             yield magnitudes(by_row(following[key]).float().abs().amax(1))
+    yield from _closeness(following)
+
+
+def _closeness(state: Values) -> Iterator[Tensor]:
+    """The sizes of the least gaps between points, since things happen where points meet."""
+    points = [x.float() for x in state.values() if x.ndim == 3 and x.shape[2] in (2, 3)]
+    points = [x[:, :POINTS] for x in points if x.shape[1]][:POINT_ENTRIES]
+    for first, second in itertools.combinations_with_replacement(points, 2):
+        if first.shape[2] == second.shape[2]:
+            gaps = (first.unsqueeze(2) - second.unsqueeze(1)).abs().sum(3)  # [row, point, point]
+            if first is second:
+                one, other = torch.triu_indices(first.shape[1], first.shape[1], 1)
+                gaps = gaps[:, one, other]
+            gaps = by_row(gaps)
+            yield magnitudes(gaps.topk(min(NEAREST, gaps.shape[1]), largest=False).values)
 
 
 class Rarity:

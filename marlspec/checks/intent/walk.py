@@ -18,17 +18,19 @@ from marlspec.checks.intent.originals import Original, SelfPlay
 from marlspec.checks.intent.pairing import Pairing
 from marlspec.checks.intent.port import Port
 from marlspec.checks.intent.rarity import Rarity, traits_of
-from marlspec.checks.plays.actions import STYLES, Actions
+from marlspec.checks.plays.actions import STYLES, Actions, Given
 from marlspec.checks.runner import Clock
 from marlspec.envs.drivers.eager import driver_of
-from marlspec.envs.episodes import TRACKED, Values
+from marlspec.envs.env_mask import EnvMask
+from marlspec.envs.episodes import IS_INIT, TRACKED, Values
 from marlspec.envs.plan import StepPlan
 from marlspec.layout.axes import env_axes
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import SpecError
 from marlspec.validation.rules import DONE, align
 
-CANDIDATES = 32  # joint actions that are tried on the port, for one step of the original
+CANDIDATES = 16  # joint actions that are tried on the port, for one step of the original
+INERTIA_STEPS = 3  # that an action is kept up, where its effect on floats may come late
 STYLE_STEPS = 12  # in one style of play, before the next
 FIRST_STEPS, ROUND_STEPS = 8, 64  # before the first verdict, and between later ones
 ROUND_ELEMENTS = 2**21
@@ -54,6 +56,8 @@ class Walk:
         self.least = max(LEAST_STEPS, self.rows * min(self.port.layout.horizon or 0, OLDEST))
         self._steps = itertools.count()
         self._candidates = max(min(self.port.width // self.rows, CANDIDATES), 1)
+        has_inertia = any(leaf.dtype.is_floating_point for leaf in self.port.state.values())
+        self._depth = INERTIA_STEPS if has_inertia and self._candidates > 1 else 1
         self._leaves = [
             [leaf.under(env_axes([self.rows * count])) for leaf in pairing.choices]
             for count in (1, self._candidates)
@@ -131,12 +135,28 @@ class Walk:
         if self._policy is not None:
             self._put(tried, self._policy(state), self._is_led)
             seeks = seeks & ~self._is_led
-        before = take(state, source)
-        traits = traits_of(self.port, before, *self.port.step(before, tried, self.age[source]))
-        best = self.rarity.scores(traits).view(count, self.rows).argmax(0)
+        traits, scores = self._foreseen(take(state, source), tried, self.age[source], step)
+        best = scores.view(count, self.rows).argmax(0)
         chosen = best.where(seeks, 0) * self.rows + torch.arange(self.rows)
         self.rarity.note(traits[chosen])
         return take(tried, chosen)
+
+    def _foreseen(
+        self, state: Values, actions: Values, age: Tensor, step: int
+    ) -> tuple[Tensor, Tensor]:
+        """The traits of each candidate's step, and how rare a future it has if it is kept up."""
+        port, scores = self.port, torch.zeros(len(age))
+        traits: list[Tensor] = []
+        for ahead in range(self._depth):
+            following, out = port.step(state, actions, age + ahead)
+            traits.append(traits_of(port, state, following, out))
+            scores += self.rarity.scores(traits[-1])
+            if ahead + 1 < self._depth:
+                kept = self._drawn(Given(values=actions), self._leaves[1], out, step)
+                # An env that has ended is never stepped on: it takes its last step again.
+                running = EnvMask(~out[DONE])
+                state, actions = running.merge(following, state), running.merge(kept, actions)
+        return traits[0], scores
 
     def _drawn(self, actions: Actions, leaves: list[Leaf], masks: Values, step: int) -> Values:
         seeds = (hash((self.seed, i)) for i in itertools.count())
@@ -153,7 +173,8 @@ class _Policy:
 
     def __init__(self, walk: Walk, policy: Any) -> None:
         env, self.rows, self.port = walk.port.env, walk.rows, walk.port
-        track = [name for name in driver_of(env).plan.track if name in TRACKED]
+        track = {name for name in driver_of(env).plan.track if name in TRACKED}
+        track |= set() if IS_INIT in env.layout.leaves else {*IS_INIT}  # a memory asks for it
         self.plan = StepPlan(env.layout.resize(envs=self.rows), env.device, "full", track)
         self.policy = rollout_policy(env, policy, False)
 

@@ -41,6 +41,8 @@ from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.preflight import arguments_with, keeping_random_state, why_no_twin
+from marlspec.layout.leaves import GAME_STATE
+from marlspec.layout.specs import build_specs
 from marlspec.problems import Problem, SpecError, describe, refusal
 
 MAX_TRACES = 64
@@ -255,6 +257,9 @@ class Proof:
         env = type(self.env)(*args, **kwargs)
         driver = driver_of(env)  # values are the checker's job
         driver.plan = StepPlan(env.layout, env.device, "shapes", driver.plan.track)
+        if GAME_STATE in driver.plan.track:  # this plan leaves it out, as its sizes are unnamed
+            specs = build_specs(driver.plan.leaves, env.batch_size, {}, env.device)
+            env.full_observation_spec = specs.observation
         return env
 
     def _affordable(self, counts: Counts) -> bool:
