@@ -23,6 +23,7 @@ STEP_BYTES, START_BYTES = 280_000, 100_000
 MOST_STEPS, MOST_STARTS = 8192, 2048  # so that comparing takes about a second
 FOLLOWERS = 3  # steps after a rare one, in which a wrong state may come to light
 OUTPUTS_FIRST = 4  # steps of each kind of output, for one of each kind of state
+TRIED_AGAIN = 1024  # steps, in other rows, to learn whether a step depends on its row
 TOLERANCE = Tolerance(1e-4, 1e-5)
 
 
@@ -50,7 +51,8 @@ def with_steps(
         lambda n: replace(bare, starts=drawn[torch.arange(n)]), count, START_BYTES
     ).starts
     assert steps is not None
-    if Judge(port, TOLERANCE, Clock()).mismatch(steps[torch.randperm(len(steps))[: port.width]]):
+    judge, shuffled = Judge(port, TOLERANCE, Clock()), torch.randperm(len(steps))[:TRIED_AGAIN]
+    if judge.mismatch(steps[shuffled]) or judge.rounds_regularly:
         return None
     return replace(recording, state=bare.state, steps=steps, starts=starts)
 
