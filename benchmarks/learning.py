@@ -12,8 +12,8 @@ from learning_tasks import Couriers, Gather, Seek, cnns, to_the_centre, to_the_g
 
 import marlspec as ms
 from marlspec.examples import PredatorPrey, Swarm, mappo, qmix
-from marlspec.examples._progress import episode_return
 from marlspec.examples.predator_prey import MOVES, SIDE
+from marlspec.training import evaluate
 
 TARGET, LIMIT = 0.8, 180
 
@@ -41,6 +41,10 @@ TASKS = {
     "pixels": (partial(mappo.train, Seek(), 25, networks=cnns), Seek, "team", to_the_goal),
     "births": (partial(mappo.train, Couriers(), 20), Couriers, "team", to_the_centre),
 }
+
+
+def episode_return(env, policy, group):
+    return evaluate(env, policy, env.batch_size.numel(), seed=12345).returns[group].mean().item()
 
 
 def main():

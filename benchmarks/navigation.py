@@ -13,7 +13,7 @@ import torch
 from torchrl.envs import VmasEnv
 
 from marlspec.examples import mappo
-from marlspec.examples._progress import episode_return
+from marlspec.training import evaluate
 
 ITERATIONS, FRAMES, ENVS, STEPS = 20, 6000, 60, 100
 SCENARIO = {
@@ -54,7 +54,7 @@ def with_benchmarl(seed):
 
 
 def score(policy):
-    return episode_return(navigation(256), policy, "agents", steps=STEPS)
+    return evaluate(navigation(256), policy, seed=12345).returns["agents"].mean().item()
 
 
 def main():

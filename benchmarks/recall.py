@@ -12,7 +12,7 @@ from torchrl.modules import EGreedyModule
 
 import marlspec as ms
 from marlspec.examples import r2d2
-from marlspec.examples._progress import episode_return
+from marlspec.training import evaluate
 
 CUES, DELAY, ROUNDS = 4, 8, 120
 
@@ -63,7 +63,12 @@ def success(seed, recurrent):
             r2d2.loss(agent, target, buffer.sample(), plan.burn_in)[0].mean().backward()
             optimizer.step()
         target.load_state_dict(agent.state_dict())
-    return episode_return(agent.attach(Recall(envs=1024)), agent, "team")
+    return (
+        evaluate(agent.attach(Recall(envs=1024)), agent, 1024, seed=12345)
+        .returns["team"]
+        .mean()
+        .item()
+    )
 
 
 def main():

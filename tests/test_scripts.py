@@ -14,7 +14,7 @@ from training_envs import ONE, Ones, Shifts, team
 import marlspec as ms
 from marlspec.examples import FuelMarket, PredatorPrey, Swarm, TicTacToe, mappo, qmix
 from marlspec.sequences import Memory
-from marlspec.training.run import read_env
+from marlspec.training.reading import read_env
 
 quick_mappo = partial(mappo.train, frames_per_batch=8, epochs=1, minibatches=2)
 quick_qmix = partial(qmix.train, frames_per_batch=8, updates=1)

@@ -6,7 +6,7 @@ import copyreg
 import sys
 from abc import ABCMeta
 from collections.abc import Callable
-from functools import cache, partial, update_wrapper
+from functools import cache, partial, partialmethod, update_wrapper
 from types import MethodType
 from typing import Any
 
@@ -14,7 +14,7 @@ import cloudpickle
 import torch
 from tensordict import TensorDictBase
 from torch import nn
-from torchrl.envs import EnvBase, SerialEnv, TransformedEnv
+from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
 from torchrl.envs.utils import _make_compatible_policy
 
 
@@ -23,7 +23,8 @@ class _Finishing(ABCMeta):
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         env = super().__call__(*args, **kwargs)
-        env.__marlspec_after_init__()
+        if isinstance(env, HookedEnv):
+            env.__marlspec_after_init__()
         return env
 
 
@@ -145,6 +146,15 @@ def complete_flags(env: EnvBase, output: TensorDictBase) -> None:
     env._complete_done(env.full_done_spec, output)
 
 
+def unspecified_outputs(env: EnvBase) -> Any:
+    """A step's outputs, if a transform declares some there and not in the specs."""
+    name = "transform_fake_tensordict"
+    parts = [x for x in env.modules() if isinstance(x, Transform) and not isinstance(x, Compose)]
+    if all(getattr(type(x), name, None) is getattr(Transform, name, None) for x in parts):
+        return {}
+    return env.fake_tensordict()["next"]
+
+
 def may_start_done(env: EnvBase) -> bool:
     return bool(env._allow_done_after_reset)
 
@@ -202,42 +212,114 @@ def stand_in(env: EnvBase, batch_size: Any, replaced: dict[str, Any]) -> Any:
     return double
 
 
+def _of_base(name: str) -> property:
+    """An attribute, or a bound method, that is the base env's."""
+
+    def assign(env: Any, value: Any) -> None:
+        if "base_env" in env._modules:  # not yet so in EnvBase.__init__
+            setattr(env.base_env, name, value)
+
+    return property(lambda env: getattr(env.base_env, name), assign)
+
+
 class WrappingEnv(EnvBase, metaclass=_Portable):
-    """An env that stands for another: the same specs, seeds, saved state and attributes."""
+    """An env that stands for another: the same specs, seeds, hooks and attributes.
+
+    A subclass writes `around_step` and `around_reset`, which see each call of the base env's
+    `_step` and `_reset`.
+    """
 
     def __init__(self, env: EnvBase) -> None:
         starts_done = may_start_done(env)
         super().__init__(
             device=env.device, batch_size=env.batch_size, allow_done_after_reset=starts_done
         )
-        self.base_env = env
+        self.base_env, self.training = env, env.training
+        self.run_type_checks = env.run_type_checks
+        if "_torchrl_native_autoreset" in vars(env):
+            self._torchrl_native_autoreset = env._torchrl_native_autoreset
         self._share_specs()
+
+    batch_locked = _of_base("batch_locked")
+    _supports_set_state = _of_base("_supports_set_state")
+    _post_step_mdp_hooks = _of_base("_post_step_mdp_hooks")
+    _reset_on_native_autoreset = _of_base("_reset_on_native_autoreset")
+    _reset_proc_data = _of_base("_reset_proc_data")
+    _step_proc_data = _of_base("_step_proc_data")
+    _complete_done = _of_base("_complete_done")
+    _skip_tensordict = _of_base("_skip_tensordict")
+    _step_mdp = _of_base("_step_mdp")
+    _assert_tensordict_shape = _of_base("_assert_tensordict_shape")
+    step_mdp = _of_base("step_mdp")
+    any_done = _of_base("any_done")
+    reset_keys = _of_base("reset_keys")
+    all_actions = _of_base("all_actions")
+    cardinality = _of_base("cardinality")
+    fake_tensordict = _of_base("fake_tensordict")
+    set_state = _of_base("set_state")
+    forward = _of_base("forward")
+    configure_parallel = _of_base("configure_parallel")
+
+    def around_step(self, step: Callable[..., Any], tensordict: TensorDictBase) -> Any:
+        raise NotImplementedError
+
+    def around_reset(
+        self, reset: Callable[..., Any], tensordict: Any = None, **options: Any
+    ) -> Any:
+        raise NotImplementedError
+
+    def _step(self, tensordict: TensorDictBase) -> Any:
+        return self.around_step(self.base_env._step, tensordict)
+
+    def _reset(self, tensordict: TensorDictBase | None = None, **options: Any) -> Any:
+        return self.around_reset(self.base_env._reset, tensordict, **options)
+
+    def _playing(self, name: str, *args: Any, **options: Any) -> Any:
+        """Call TorchRL's method of this name, or the base env's if it does something else."""
+        env, ours = self.base_env, getattr(EnvBase, name)
+        theirs = getattr(type(env), name)
+        # These classes only make it faster, and may do so past `_step`.
+        plain = (EnvBase, SerialEnv, ParallelEnv, *HookedEnv.__subclasses__())
+        if any(theirs is getattr(cls, name) for cls in plain):
+            return ours(self, *args, **options)
+        tap(env, "_step", self.around_step)
+        tap(env, "_reset", self.around_reset)
+        try:
+            return theirs(env, *args, **options)
+        finally:
+            untap(env, "_step")
+            untap(env, "_reset")
+
+    step = partialmethod(_playing, "step")
+    reset = partialmethod(_playing, "reset")
+    maybe_reset = partialmethod(_playing, "maybe_reset")
+    step_and_maybe_reset = partialmethod(_playing, "step_and_maybe_reset")
+    rand_step = partialmethod(_playing, "rand_step")
+    rollout = partialmethod(_playing, "rollout")
 
     def _share_specs(self) -> None:
         env = self.base_env
         self.__dict__.update(_input_spec=env.input_spec, _output_spec=env.output_spec)
-        self.empty_cache()
+        self._cache.clear()
 
-    def step_base(self, tensordict: TensorDictBase) -> Any:
-        return self.base_env._step(tensordict)
+    def empty_cache(self) -> None:
+        self.base_env.empty_cache()
+        self._share_specs()
 
-    def reset_base(self, tensordict: TensorDictBase | None, options: dict[str, Any]) -> Any:
-        return self.base_env._reset(tensordict, **options)
+    def add_truncated_keys(self) -> Any:
+        self.base_env.add_truncated_keys()
+        self._share_specs()
+        return self
 
-    def _reset_proc_data(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        return self.base_env._reset_proc_data(tensordict, tensordict_reset)
+    def register_collector(self, collector: Any) -> None:
+        super().register_collector(collector)
+        self.base_env.register_collector(collector)
 
     def _set_seed(self, seed: int | None) -> None:
         self.base_env._set_seed(seed)
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> Any:
         return self.base_env.set_seed(seed, static_seed)
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.base_env.state_dict(*args, **kwargs)
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.base_env.load_state_dict(*args, **kwargs)
 
     def to(self, device: Any) -> Any:
         self.base_env = self.base_env.to(device)
@@ -264,6 +346,6 @@ class WrappingEnv(EnvBase, metaclass=_Portable):
 _PASSING_ON = (TransformedEnv.__getattr__.__code__, WrappingEnv.__getattr__.__code__)
 
 
-def key_cache(env: EnvBase) -> object:
+def key_cache(env: EnvBase) -> Any:
     """Where TorchRL keeps what it has worked out from an env's specs."""
     return env._cache

@@ -27,6 +27,8 @@ class Carry(NamedTuple):
     form: Validator | None = None  # the keys, shapes and dtypes that the state must keep
     steps: int = 0  # since every env was last reset together
     reseeded: bool = False  # the next reset of every env forgets the earlier episodes
+    shown: Values = {}  # the latest outputs, not copied, which an env repeats while it waits
+    assigned: tuple[Key, ...] = ()  # entries of the state that the user gave, and no step has read
 
 
 def reset(
@@ -36,21 +38,23 @@ def reset(
     chosen: EnvMask | None = None,
     source: TensorDictBase | None = None,
     options: dict[str, Any] | None = None,
-    copy: bool = True,
 ) -> tuple[Carry, Values]:
     """Start an episode in the `chosen` envs, or in all. `source` is the caller's tensordict.
 
-    Without `copy`, the outputs may be the hooks' own tensors.
+    The other envs show what they showed before.
     """
     plan = dynamics.plan
     state, form, raw = dynamics.reset(gate, carry, chosen, source, options or {})
     plan.fill_info(raw)
-    out = gate.reset_output(raw, chosen, copy)
+    is_merged = chosen is not None and bool(carry.shown)  # which copies
+    out = gate.reset_output(raw, chosen, copy=not is_merged)
     episode = plan.episodes.record_reset(out, carry.episode, chosen)
     plan.show_state(out, state)
     if chosen is None:
-        return Carry(state, episode, form), out
-    return Carry(state, episode, form, carry.steps, carry.reseeded), out
+        return Carry(state, episode, form, shown=out), out
+    for key in plan.merged if is_merged else ():
+        out[key] = chosen.pick(out[key], carry.shown[key])
+    return Carry(state, episode, form, carry.steps, carry.reseeded, out), out
 
 
 def step(
@@ -72,12 +76,13 @@ def step(
     dynamics.plan.show_state(out, state)
     if chosen is not None:  # the other envs wait, as under rollout(break_when_all_done=True)
         episode = chosen.merge(episode, carry.episode)
-        held = dynamics.plan.reset_tree.read(source, {})
+        # Not from `source`, where a transform may have changed them.
+        held = dynamics.plan.carried(carry.shown or out)
         out = {
             key: chosen.pick(value, held[key]) if key in held else chosen.clear_others(value)
             for key, value in out.items()
         }
-    return Carry(state, episode, carry.form, carry.steps + 1, carry.reseeded), out
+    return Carry(state, episode, carry.form, carry.steps + 1, carry.reseeded, out), out
 
 
 def auto_reset(
@@ -85,8 +90,4 @@ def auto_reset(
 ) -> tuple[Carry, Values]:
     """The inputs that follow a step's `out`, with new episodes in the `finished` envs, or all."""
     request = dynamics.reset_request(out[DONE])
-    carry, following = reset(dynamics, gate, carry, finished, request, copy=finished is None)
-    if finished is not None:
-        for key in dynamics.plan.merged:
-            following[key] = finished.pick(following[key], out[key])
-    return carry, following
+    return reset(dynamics, gate, carry._replace(shown=out), finished, request)

@@ -18,7 +18,7 @@ from marlspec._compat.env_base import (
     through_wrappers,
 )
 from marlspec.envs.drivers import saving
-from marlspec.envs.drivers.collecting import batches
+from marlspec.envs.drivers.collecting import batches, warn_of_lost_state
 from marlspec.envs.drivers.eager import Driver, driver_of
 from marlspec.envs.drivers.rollouts import run_nonstop, run_until_all_done
 from marlspec.envs.dynamics import Dynamics
@@ -57,7 +57,11 @@ def legal_action(env: Env, tensordict: TensorDictBase | None = None) -> TensorDi
     if tensordict is None:
         tensordict = TensorDict(batch_size=env.batch_size, device=env.device)
     driver = driver_of(env)
-    return driver.sampler.fill(tensordict, driver.carry.episode, env.device)
+    carry = driver.carry
+    for key in driver.plan.episodes.masks if carry.assigned else ():
+        if key in tensordict.keys(True):  # it may be from before the assignment
+            tensordict[key] = carry.episode[key].clone()
+    return driver.sampler.fill(tensordict, carry.episode, env.device)
 
 
 def _sampler_for(cls: type[Env], layout: Layout) -> Callable[..., Any]:
@@ -285,6 +289,8 @@ class Env(HookedEnv):
         Raises:
             SpecError: At a bad action or output.
         """
+        if options.get("auto_reset", True):
+            warn_of_lost_state(self, "rollout", "pass auto_reset=False and tensordict=, or collect")
         plain = options.keys() <= {"break_when_any_done", "trust_policy"} and callback is None
         if plain and options.get("break_when_any_done") is False and max_steps > 0:
             driver, trusted = driver_of(self), options.get("trust_policy", False)
@@ -306,7 +312,8 @@ class Env(HookedEnv):
 
         As in a `Collector`, the policy runs without gradients, and explores unless an
         exploration type is set. Changes to its weights take effect in the next batch. If the env
-        is played, seeded or loaded between two batches, the next one starts with a reset.
+        is played, seeded or loaded between two batches, the next one starts with a reset. What is
+        assigned to `env.state`, before the first batch or between two, is played from.
 
         Args:
             policy: A TorchRL policy; by default, random legal actions.

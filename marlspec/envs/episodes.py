@@ -135,6 +135,18 @@ class Episodes:
         out[DONE], out[TERMINATED], out[TRUNCATED] = false.clone(), false.clone(), false.clone()
         return kept if self.only_clock else self._publish(out, kept)
 
+    def record_change(self, out: Values, episode: Values) -> Values:
+        """The same for outputs that replace the latest ones, with no step between."""
+        kept: Values = {CLOCK: episode[CLOCK]}
+        for key, axis, length in self.stacks:
+            older = self._since_birth(key, out, episode).narrow(axis, 1, length - 1)
+            kept[key] = torch.cat([out[key].unsqueeze(axis), older], axis)
+        for _, key in self.totals:
+            kept[key] = self._since_birth(key, out, episode)
+        if self.marks:
+            out[IS_INIT] = kept[CLOCK] == 0
+        return self._publish(out, kept)
+
     def newest(self, out: Values) -> Values:
         """`out` as the hooks returned it: the latest frame in place of each history."""
         return out | {key: out[key].select(axis, 0) for key, axis, _ in self.stacks}

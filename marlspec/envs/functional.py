@@ -118,7 +118,8 @@ class FunctionalEnv(Env):
     def state(self) -> State:
         """A copy of the current state; empty before the first reset.
 
-        Assigning to it replaces the entries that are given, and leaves the clock as it is.
+        Assigning to it replaces the entries that are given, and leaves the clock as it is. The
+        masks, the `alive` flags and the newest frame of a history follow at once.
         """
         return nest(own(driver_of(self).carry.state))
 
@@ -129,10 +130,14 @@ class FunctionalEnv(Env):
         if not carry.episode:
             hint = "return the first state from initial(), or pass it to reset(state=...)"
             raise refusal("the env has no state to replace yet", hint, code="bad_state")
-        state = carry.state | plan.plain.read(given, {})
+        driver.settle(self)
+        dynamics: Any = driver.dynamics(self, plan)
+        entries = plan.plain.read(given, {})
         if carry.form is not None:
-            Gate(driver.dynamics(self, plan), carry.steps).check_state(carry.form, state, "", "")
-        driver.carry = carry._replace(state=own(state))
+            Gate(dynamics, carry.steps).check_state(carry.form, carry.state | entries, "", "")
+        with driver.random.branch():
+            carry = dynamics.with_state(carry, own(carry.state | entries))
+        driver.note_assignment(carry, entries)
 
     def replay(self, state: Any, action: Any) -> Step:
         """Call `transition` on one env's tensors, in plain Python, so that `print` and pdb work.

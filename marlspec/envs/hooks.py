@@ -18,6 +18,7 @@ from marlspec.envs.packing.dicts import nest, own
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.envs.state_form import state_form
 from marlspec.problems import Key, Problem, SpecError, refusal
+from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
 from marlspec.validation.validator import Validator
 
 Hook = Callable[..., tuple[Any, ...]]
@@ -65,7 +66,8 @@ class HookDynamics(Dynamics):
     ) -> tuple[Values, Validator | None, Raw]:
         for name in options:
             if name != "state":
-                raise refusal(f"reset() has no option {name!r}", "use state=", code="bad_argument")
+                hint = "its one option is state=; to seed the env, call env.set_seed(seed) first"
+                raise refusal(f"reset() has no option {name!r}", hint, code="bad_argument")
         plan, form = self.plan, carry.form
         anew = not carry.episode or (chosen is None and carry.reseeded)
         if anew or type(self.env).restart is start_anew:
@@ -98,6 +100,20 @@ class HookDynamics(Dynamics):
         if self.plan.ragged:
             self.plan.pad(raw)
         return state if chosen is None else self._merged(chosen, state, carry.state), raw
+
+    def with_state(self, carry: Carry, state: Values) -> Carry:
+        """A carry with another state, and the outputs, masks and history that follow from it."""
+        plan, gate = self.plan, Gate(self, carry.steps)
+        raw = plan.pad(self.observe(gate, own(state)))
+        last = plan.episodes.newest(carry.shown) if carry.shown else {}
+        raw |= {x.key: last[x.key] for x in plan.infos if x.key in last and x.key not in raw}
+        plan.fill_info(raw)
+        gate.check_forms(plan.reset, raw, "reset", None)
+        out = own(raw)
+        episode = plan.episodes.record_change(out, carry.episode)
+        plan.show_state(out, state)
+        flags = {key: last.get(key, plan.episodes.false) for key in (DONE, TERMINATED, TRUNCATED)}
+        return carry._replace(state=state, episode=episode, shown=out | flags)
 
     def for_every_env(self, hook: Hook, *inputs: Values) -> tuple[Any, ...]:
         """Call a function that is written as the hooks are, on a batch."""
@@ -154,15 +170,13 @@ class HookDynamics(Dynamics):
         try:
             self._check(gate, form, carry.state, "reset", "")
             with keeping_random_state():
-                raw = plan.pad(self.observe(gate, own(carry.state)))
-            plan.fill_info(raw)
-            gate.check_forms(plan.reset, raw, "reset", None)
+                seen = self.with_state(carry, carry.state)
         except Exception as error:
             cause = error.problems[0].headline if isinstance(error, SpecError) else repr(error)
             message = f"the state does not fit this env: {cause}"
             hint = "build the env with the same layout and sizes"
             raise refusal(message, hint, code="bad_state") from error
-        return carry._replace(form=form)
+        return carry._replace(form=form, shown=carry.shown or seen.shown)
 
     def _check(self, gate: Gate, form: Validator | None, state: Raw, phase: str, hook: str) -> None:
         if form is not None:

@@ -115,6 +115,10 @@ class StepPlan:
         if self.tracked_form is not None:
             out.update({(GAME_STATE, *key): value for key, value in own(state).items()})
 
+    def carried(self, out: Mapping[Key, Any]) -> dict[Key, Any]:
+        """The outputs that are the next step's inputs, which is all but the rewards."""
+        return {key: out[key] for key in (*self.merged, DONE, TERMINATED, TRUNCATED)}
+
     def results(
         self, reward: Any, terminated: Any, truncated: Any, info: Any, flag: Callable[[bool], Any]
     ) -> dict[Key, Any]:

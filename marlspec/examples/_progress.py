@@ -1,4 +1,4 @@
-"""What the training scripts share: a score, and a command line that shows the learning curve."""
+"""What the training scripts share: a command line that shows the learning curve."""
 
 from __future__ import annotations
 
@@ -7,28 +7,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torchrl.envs import EnvBase, ExplorationType, set_exploration_type
 from torchrl.record import CSVLogger
 
-import marlspec as ms
 from marlspec._extras import require
-from marlspec.training.rewards import Rewards
-
-
-def episode_return(
-    env: EnvBase, policy: Any, group: str, seed: int = 12345, steps: int | None = None
-) -> float:
-    """An agent's mean return, with all rewards summed, over each env's first greedy episode."""
-    layout = ms.Layout.from_env(env)
-    steps = steps or getattr(env, "layout", layout).horizon or 100
-    env.set_seed(seed)
-    with torch.no_grad(), set_exploration_type(ExplorationType.DETERMINISTIC):
-        data = env.rollout(steps, policy, break_when_any_done=False)["next"]
-    done = data["done"].squeeze(-1)
-    first = done.cumsum(-1) - done.long() == 0
-    reward = Rewards(layout, group).per_agent(data).mean((-1, -2))
-    return float((reward * first).sum(-1).mean())
 
 
 def run_script(train: Callable[..., tuple[Any, list[float]]], description: str | None) -> None:
@@ -40,7 +21,9 @@ def run_script(train: Callable[..., tuple[Any, list[float]]], description: str |
     if "compile" in inspect.signature(train).parameters:
         parser.add_argument("--compile", action="store_true", help="compile the env and the policy")
     parser.add_argument("--checkpoint", metavar="FILE", help="save to this file, or resume from it")
-    parser.add_argument("--log", metavar="FOLDER", help="write rewards and losses as CSV files")
+    parser.add_argument(
+        "--log", metavar="FOLDER", help="write rewards, returns and losses as CSV files"
+    )
     parser.add_argument("--plot", metavar="FILE", help="save the learning curve as an image")
     options = vars(parser.parse_args())
     path = options.pop("plot")

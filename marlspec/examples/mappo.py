@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -21,10 +21,12 @@ from marlspec.examples._progress import run_script
 from marlspec.layout.axes import whole
 from marlspec.problems import refusal
 from marlspec.sequences.attached import MemoryEnv
-from marlspec.sequences.memory import memories
+from marlspec.sequences.memory import memories, with_memory
 from marlspec.training import Wiring
+from marlspec.training.given import fixed_policies, start_from
+from marlspec.training.reading import read_env, steps_of
 from marlspec.training.rewards import RewardWeights
-from marlspec.training.run import Run, read_env, steps_of, with_memory
+from marlspec.training.run import Callback, Run
 
 Networks = Callable[[Wiring], tuple[nn.Module, nn.Module]]
 
@@ -126,8 +128,11 @@ def train(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int = 10,
     compile: bool = False,
+    policy: nn.Module | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    callback: Callback | None = None,
 ) -> tuple[Any, list[float]]:
-    """Train every group that acts.
+    """Train every group that acts and is not fixed.
 
     Args:
         env: Any multi-agent TorchRL env; `Swarm` by default.
@@ -141,10 +146,14 @@ def train(
         device: Where the env and the networks run; the env's own device by default.
         networks: Makes a group's actor and critic from its `Wiring`.
         reward_weights: As for `Wiring`.
-        logger: A TorchRL logger, which gets each reward and the loss at each iteration.
+        logger: A TorchRL logger, which gets the rewards, the episodes' returns and the loss.
         checkpoint: A file to save the run to, and to resume it from if it exists.
         checkpoint_every: The number of iterations between checkpoints.
         compile: Whether to compile a `FunctionalEnv` with the policy, to collect faster.
+        policy: A policy that this function returned, whose weights the run starts from.
+        fixed: A policy for each group that does not learn, by the group's name.
+        callback: Called after each iteration, with the number done and the policy. It may
+            evaluate the policy, or assign to `env.state`.
 
     Returns:
         The joint policy, and the first group's training reward per step at each iteration.
@@ -161,14 +170,21 @@ def train(
     options: dict[str, Any] = {"networks": networks, "reward_weights": reward_weights}
     options.update(lr=lr, gamma=gamma, device=env.device)
     options.update(epochs=whole(epochs, "epochs"), minibatches=whole(minibatches, "minibatches"))
-    acting = [group for group in layout.groups if layout.keys(group).actions]
-    learners = {group: Learner(layout, group, **options) for group in acting}
-    policy = TensorDictSequential(*(learner.actor for learner in learners.values()))
-    ms.check_policy(policy, layout)
+    others = fixed_policies(layout, fixed)
+    groups = [
+        group for group in layout.groups if layout.keys(group).actions and group not in others
+    ]
+    learners = {group: Learner(layout, group, **options) for group in groups}
+    actors = {group: learner.actor for group, learner in learners.items()}
+    if policy is not None:
+        start_from(policy, actors, layout)
+    learning = TensorDictSequential(*actors.values())
+    ms.check_policy(learning, layout)
+    joint = TensorDictSequential(*actors.values(), *others.values())
 
     # A critic's memory must be collected too, unless it is the actor's.
     critics = [x.critic for x in learners.values() if {*memories(x.critic)} - {*memories(x.actor)}]
-    collecting = TensorDictSequential(policy, *critics) if critics else policy
+    collecting = TensorDictSequential(joint, *critics) if critics else joint
     env = with_memory(env, collecting)
     if compile:
         if not isinstance(env, ms.Env | MemoryEnv):
@@ -178,12 +194,15 @@ def train(
     parts: dict[str, Any] = {}
     for group, learner in learners.items():
         parts |= {f"{group}.networks": learner.networks, f"{group}.optimizer": learner.optimizer}
-    run = Run(env, parts, seed, logger, checkpoint, checkpoint_every)
-    steps, wirings = steps_of(env, frames_per_batch, 50), [x.wiring for x in learners.values()]
-    for batch in run.batches(collecting, steps, iterations, wirings, "MAPPO"):
+    wirings, start = [x.wiring for x in learners.values()], None if policy is None else learning
+    run = Run(
+        env, wirings, parts, seed, logger, checkpoint, checkpoint_every, {"groups": groups}, start
+    )
+    steps = steps_of(env, frames_per_batch, 50)
+    for batch in run.batches(collecting, steps, iterations, "MAPPO", callback, joint):
         for group, learner in learners.items():
             run.log(f"{group}/loss", learner.update(batch))
-    return policy, run.curve
+    return joint, run.curve
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -18,10 +18,13 @@ import marlspec as ms
 from marlspec.examples import PredatorPrey
 from marlspec.examples._progress import run_script
 from marlspec.layout.axes import whole
-from marlspec.sequences.memory import memories
+from marlspec.sequences.memory import memories, with_memory
 from marlspec.training import Wiring
+from marlspec.training.checkpoints import from_plain, to_plain
+from marlspec.training.given import fixed_policies, start_from
+from marlspec.training.reading import read_env, steps_of
 from marlspec.training.rewards import RewardWeights
-from marlspec.training.run import Run, from_plain, read_env, steps_of, to_plain, with_memory
+from marlspec.training.run import Callback, Run
 from marlspec.validation.rules import align
 
 Networks = Callable[[Wiring], tuple[nn.Module, nn.Module]]
@@ -44,16 +47,20 @@ def mlps(wiring: Wiring) -> tuple[nn.Module, nn.Module]:
 
 
 class Policy(nn.Module):
-    """One group is greedy, or epsilon-greedy when exploring. The rest act at random."""
+    """One group is greedy, or epsilon-greedy when exploring. The rest are fixed, or random."""
 
-    def __init__(self, wiring: Wiring, q_network: nn.Module) -> None:
+    def __init__(
+        self, wiring: Wiring, q_network: nn.Module, fixed: Iterable[nn.Module] = ()
+    ) -> None:
         super().__init__()
         self.q_network, self.random = q_network, ms.RandomPolicy(wiring.layout)
+        self.fixed = nn.ModuleList(fixed)
         self.group, self.action, self.epsilon = wiring.group, wiring.keys.action, 1.0
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         random = self.random(tensordict)[self.action]
-        tensordict = self.q_network(tensordict)
+        for policy in (*self.fixed, self.q_network):
+            tensordict = policy(tensordict)
         if exploration_type() in (ExplorationType.RANDOM, None):
             explores = torch.rand(tensordict[self.group].shape, device=random.device) < self.epsilon
             tensordict[self.action] = random.where(align(explores, random), tensordict[self.action])
@@ -71,6 +78,10 @@ class Replay(ReplayBuffer):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         rows = from_plain(state["rows"])
+        if len(rows) != self.storage.max_size:  # not full yet, or saved with another size
+            oldest_first = torch.arange(len(rows)).roll(-state["written"])
+            self.extend(rows[oldest_first[-self.storage.max_size :]])
+            return
         self.extend(rows)
         if again := state["written"] % len(rows):  # brings the writer back to where it was
             self.extend(rows[:again])
@@ -92,8 +103,11 @@ def train(
     logger: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int = 10,
+    policy: nn.Module | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    callback: Callback | None = None,
 ) -> tuple[Any, list[float]]:
-    """Train one group, whose agents make one choice each, while the others act at random.
+    """Train one group, whose agents make one choice each, while the others are fixed or random.
 
     Args:
         env: Any multi-agent TorchRL env; `PredatorPrey` by default.
@@ -108,9 +122,13 @@ def train(
         device: Where the env and the networks run; the env's own device by default.
         networks: Makes the Q-network and the mixer from the group's `Wiring`.
         reward_weights: As for `Wiring`.
-        logger: A TorchRL logger, which gets each reward and the loss at each iteration.
+        logger: A TorchRL logger, which gets the rewards, the episodes' returns and the loss.
         checkpoint: A file to save the run to, and to resume it from if it exists.
         checkpoint_every: The number of iterations between checkpoints.
+        policy: A policy that this function returned, whose weights the run starts from.
+        fixed: A policy for any of the other groups, by the group's name.
+        callback: Called after each iteration, with the number done and the policy. It may
+            evaluate the policy, or assign to `env.state`.
 
     Returns:
         The policy, and the group's training reward per step at each iteration.
@@ -124,27 +142,35 @@ def train(
         group = "predators" if "predators" in layout.groups else next(iter(layout.groups))
     wiring, updates = Wiring(layout, group, reward_weights), whole(updates, "updates")
     q_network, mixer = (network.to(env.device) for network in networks(wiring))
+    if policy is not None:
+        start_from(policy, {group: q_network}, layout)
     ms.check_policy(q_network, layout)
     space = "one_hot" if layout.leaves[wiring.keys.action].one_hot else "categorical"
     loss = wiring.configure(QMixerLoss(q_network, mixer, action_space=space, delay_value=True))
     loss.make_value_estimator(gamma=gamma)
     optimizer, target = torch.optim.Adam(loss.parameters(), lr), SoftUpdate(loss, tau=0.02)
 
-    env, policy = with_memory(env, q_network), Policy(wiring, q_network)
-    steps = steps_of(env, frames_per_batch, 20)
+    joint = Policy(wiring, q_network, fixed_policies(layout, fixed, group).values())
+    env, steps = with_memory(env, joint), steps_of(env, frames_per_batch, 20)
     # A memory is replayed along time, so each env's steps are stored together.
     row = (steps,) if memories(q_network) else ()
     length = steps if row else 1
     size = KEPT_BATCHES * env.batch_size.numel() * steps // length
     buffer = Replay(size, max(MINIBATCH_FRAMES // length, 1), env.device or "cpu")
     parts = {"loss": loss, "optimizer": optimizer, "buffer": buffer}
-    run = Run(env, parts, seed, logger, checkpoint, checkpoint_every)
+    # The buffer holds this group's rewards, weighted, in rows of this length.
+    weights = {".".join(key): x.tolist() for key, x in wiring.rewards.weights.items()}
+    settled: dict[str, Any] = {"group": group, "reward_weights": weights}
+    settled |= {"frames_per_batch": steps * env.batch_size.numel()} if row else {}
+    start = None if policy is None else q_network
+    run = Run(env, [wiring], parts, seed, logger, checkpoint, checkpoint_every, settled, start)
+    loss.value_estimator.gamma.fill_(gamma)  # a checkpoint holds its own
 
     def explore(tensordict: TensorDictBase) -> TensorDictBase:
-        policy.epsilon = max(1 - 2 * len(run.curve) / iterations, LEAST_EXPLORATION)
-        return policy(tensordict)
+        joint.epsilon = max(1 - 2 * len(run.curve) / iterations, LEAST_EXPLORATION)
+        return joint(tensordict)
 
-    for batch in run.batches(explore, steps, iterations, [wiring], "QMIX"):
+    for batch in run.batches(explore, steps, iterations, "QMIX", callback, joint):
         read = wiring.prepare(batch).select(*loss.in_keys, strict=False)
         buffer.extend(read.reshape(-1, *row))
         for _ in range(updates):
@@ -156,8 +182,8 @@ def train(
             optimizer.step()
             target.step()
         run.log(f"{group}/loss", error.item())
-    policy.epsilon = LEAST_EXPLORATION
-    return policy, run.curve
+    joint.epsilon = LEAST_EXPLORATION
+    return joint, run.curve
 
 
 if __name__ == "__main__":

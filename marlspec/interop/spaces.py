@@ -103,7 +103,7 @@ def assembled(space: Any, parts: Mapping[Path, Any], path: Path = ()) -> Any:
 
 
 def can_be_masked(space: Any) -> bool:
-    if isinstance(space, spaces.MultiDiscrete):
+    if isinstance(space, spaces.MultiDiscrete) and space.nvec.size:
         return bool((space.nvec == space.nvec.reshape(-1, space.shape[-1])[0]).all())
     return isinstance(space, spaces.Discrete)
 
@@ -115,6 +115,9 @@ def feature_of(space: Any, key: Key, masked: bool = False) -> Feature:
         return (
             Integer((), start, start + n - 1) if start and not masked else Choice(n, masked=masked)
         )
+    if 0 in (space.shape or ()):
+        message = f"its space has the shape {space.shape}, which holds nothing"
+        raise refusal(message, "leave it out, or give it one element", key, "bad_argument")
     if isinstance(space, spaces.MultiDiscrete):
         if not can_be_masked(space) or (np.any(space.start) and not masked):
             return Integer(space.shape, space.start, space.start + space.nvec - 1)

@@ -46,6 +46,12 @@ class Feature:
         vars(self).update(axes=parse_shape(shape), dtype=dtype, history=history)
 
     def _bound(self, low: Any, high: Any) -> None:
+        if type(low) is int and type(high) is int and low > high > 0 and len(self.axes) == 1:
+            shape = f"({self.axes[0].size}, {low}, {high})"
+            hint = (
+                f"swap low and high; or, if these are sizes, write the shape as one tuple: {shape}"
+            )
+            raise refusal(f"the bounds are crossed: low {low} > high {high}", hint)
         low, high = read_bounds(low, high, self.dtype)
         for side, bound in (("low", low), ("high", high)):
             check_broadcast(bound, side, (Axis("agent", PENDING), *self.axes))

@@ -179,6 +179,10 @@ class Layout:
         for name in sizes:
             if name not in known:
                 hint = did_you_mean(name, known)
+                if self.groups:
+                    hint += (
+                        f"\na count of agents goes by its group, as in {next(iter(self.groups))}=5"
+                    )
                 raise refusal(f"there is no size called {name!r}", hint, code="bad_argument")
         groups = [_resized(g, sizes[g.name]) if g.name in sizes else g for g in self._groups]
         counts = {group.name: group.size for group in groups}

@@ -32,10 +32,9 @@ from marlspec.layout.leaves import Kind, Leaf
 from marlspec.problems import Key, dotted, refusal
 
 
-def base_of(env: EnvBase, *wrappers: type) -> EnvBase:
-    """The env beneath any transforms, and beneath any of these other `wrappers`."""
-    is_wrapper = issubclass(type(env), (TransformedEnv, *wrappers))
-    return base_of(env.base_env, *wrappers) if is_wrapper else env
+def base_of(env: EnvBase) -> EnvBase:
+    """The env beneath any transforms."""
+    return base_of(env.base_env) if issubclass(type(env), TransformedEnv) else env
 
 
 def group_sizes(env: EnvBase) -> dict[str, int]:

@@ -13,6 +13,7 @@ from marlspec._compat.env_base import rollout_policy, through_wrappers
 from marlspec.envs.drivers.collecting import batches
 from marlspec.envs.env import Env
 from marlspec.layout.axes import whole
+from marlspec.layout.wrappers import load_whole_state, whole_state
 from marlspec.problems import refusal
 
 _UNDER_WAY = "marlspec_under_way"
@@ -35,7 +36,18 @@ class _MarkingStarts:
         return self.policy(td)  # type: ignore[no-any-return]
 
 
-class MemoryEnv(TransformedEnv):
+class SavedWhole(TransformedEnv):
+    """Its `state_dict` holds the base env's too, which TorchRL's leaves out."""
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        # Within another module, torch passes a destination, and loads each child by itself.
+        return super().state_dict(*args, **kwargs) if args or kwargs else whole_state(self)
+
+    def load_state_dict(self, state_dict: Any, **options: Any) -> Any:  # type: ignore[override]
+        return load_whole_state(self, state_dict, **options)
+
+
+class MemoryEnv(SavedWhole):
     """A marlspec env carries memory itself, so a compiled rollout leaves the transforms out."""
 
     _fused: tuple[Any, Any] = (None, None)  # the user's policy, and the one that was compiled
@@ -88,7 +100,7 @@ def transformable(env: EnvBase) -> TransformedEnv:
     """A new wrapper around `env`, for a memory's transforms."""
     if isinstance(env, MemoryEnv):
         return MemoryEnv(env.base_env, env.transform.clone())
-    return MemoryEnv(env) if isinstance(env, Env) else TransformedEnv(env)
+    return MemoryEnv(env) if isinstance(env, Env) else SavedWhole(env)
 
 
 def _unmarked(batch: TensorDictBase) -> TensorDictBase:

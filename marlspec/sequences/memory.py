@@ -176,6 +176,14 @@ def memories(network: Any) -> list[Memory]:
     return [module for module in modules if isinstance(module, Memory)]
 
 
+def with_memory(env: EnvBase, policy: Any) -> EnvBase:
+    """The env, carrying the state of each `Memory` in a policy that it does not carry yet."""
+    for memory in memories(policy):
+        if memory.state_keys[0] not in env.full_observation_spec.keys(True, True):
+            env = memory.attach(env)
+    return env
+
+
 def _with_breaks(starts: Tensor, done: Tensor | None, alive: Tensor | None) -> Tensor:
     """`starts`, `[..., time, agent, 1]`, with births and each frame that follows an end.
 

@@ -140,7 +140,9 @@ class SequencePlan:
         cut = rows[:, times.clamp(max=steps - 1).flatten()].reshape(-1, self.length)
         real = (times < steps).repeat(len(rows), 1)
         cut["is_init"] = cut["is_init"] & real.unsqueeze(-1)
-        real = real & cut.get(("collector", "mask"), real)
+        for key in ("mask", ("collector", "mask")):  # where split_trajectories marks its padding
+            if (mark := cut.get(key, real)).shape == real.shape and mark.dtype is torch.bool:
+                real = real & mark
         cut["mask"] = real
         cut["collector", "mask"] = real & ((offsets >= self.burn_in) | (first == 0)).repeat(
             len(rows), 1

@@ -11,9 +11,10 @@ from torch import distributions as d
 
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import refusal
+from marlspec.training.bounded import BetweenBounds, BeyondBound, Squashed
 
+_FORBIDDEN = -1e20  # a logit; the lowest float would overflow in a sum or in a gradient
 _UNIT_SCALE = 0.5413  # softplus gives 1 here, so an untrained network explores
-_MARGIN = 1e-6  # a sample can round onto a bound, where the density is not defined
 
 
 def width(leaf: Leaf) -> int:
@@ -42,12 +43,16 @@ class _Part:
         self.leaf, self.batch, own = leaf, parameters.shape[:-1], leaf.shape[leaf.lead :]
         self.law: Any
         self.rank = len(leaf.slot_axes) - leaf.lead + isinstance(leaf.n, tuple)
-        self.dtype = parameters.dtype
+        self.dtype = torch.promote_types(parameters.dtype, torch.float32)  # as under autocast
+        parameters = parameters.to(self.dtype)
         if leaf.n:
             slots = leaf.slot_shape[leaf.lead :]
             logits = parameters.reshape(*self.batch, *slots, -1)
             legal = leaf.slots(torch.ones_like(logits, dtype=torch.bool) if mask is None else mask)
-            logits = leaf.slots(logits).masked_fill(~legal, torch.finfo(logits.dtype).min)
+            logits = leaf.slots(logits)
+            # Shifted first, so that no legal option lies as low as the forbidden ones.
+            best = logits.detach().masked_fill(~legal, -torch.inf).amax(-1, keepdim=True)
+            logits = (logits - best.nan_to_num(neginf=0)).masked_fill(~legal, _FORBIDDEN)
             self.law, self.centre = (
                 d.Categorical(logits=logits, validate_args=False),
                 logits.argmax(-1),
@@ -60,23 +65,15 @@ class _Part:
             self._continuous(loc, torch.nn.functional.softplus(scale + _UNIT_SCALE) + 1e-4)
 
     def _continuous(self, loc: Tensor, scale: Tensor) -> None:
-        # Not TorchRL's TanhNormal, which reads its tensors' values and so cannot be traced.
-        low, high = (b if b is None else b.to(loc) for b in (self.leaf.low, self.leaf.high))
-        self.law, self.centre = d.Normal(loc, scale, validate_args=False), loc
+        leaf = self.leaf
+        low, high = (b if b is None else b.to(loc) for b in (leaf.low, leaf.high))
         if low is not None and high is not None:
-            half = torch.where(high > low, (high - low) / 2, 1.0)
-            self.squash: d.Transform = d.TanhTransform()
-            self.shift = d.AffineTransform((high + low) / 2, half)
-            self.inside: tuple[float, float | None] = (_MARGIN - 1, 1 - _MARGIN)
+            self.law = BetweenBounds(loc, scale, leaf.dtype, low, high)
         elif (edge := high if low is None else low) is not None:
-            self.squash = d.SoftplusTransform()
-            self.shift = d.AffineTransform(edge, -1.0 if low is None else 1.0)
-            self.inside = (_MARGIN, None)
+            self.law = BeyondBound(loc, scale, leaf.dtype, edge, -1 if low is None else 1)
         else:
-            return
-        steps: list[d.Transform] = [self.squash, self.shift]
-        self.law = d.TransformedDistribution(self.law, steps, validate_args=False)
-        self.centre = self.shift(self.squash(loc))
+            self.law = d.Normal(loc, scale, validate_args=False)
+        self.centre = self.law.squash(loc) if isinstance(self.law, Squashed) else loc
 
     def encode(self, value: Tensor) -> Tensor:
         leaf = self.leaf
@@ -86,23 +83,16 @@ class _Part:
         low, high = (b if b is None else b.to(value) for b in (leaf.low, leaf.high))
         return value if low is None and high is None else value.clamp(low, high)  # rounding
 
-    def log_prob(self, action: Tensor) -> Tensor:
+    def log_prob(self, action: Tensor, is_last_sample: bool) -> Tensor:
         leaf = self.leaf
         if leaf.n:
             index = leaf.slots(action.long()).argmax(-1) if leaf.one_hot else action.long()
             return self._joint(self.law.log_prob(index))
-        action = action.to(self.dtype)
-        if not isinstance(self.law, d.TransformedDistribution):
-            return self._joint(self.law.log_prob(action))
-        squashed = self.shift.inv(action).clamp(*self.inside)
-        drawn = self.squash.inv(squashed)
-        stretch = self.squash.log_abs_det_jacobian(drawn, squashed)
-        stretch = stretch + self.shift.log_abs_det_jacobian(squashed, action)
-        return self._joint(self.law.base_dist.log_prob(drawn) - stretch)
+        if is_last_sample and isinstance(self.law, Squashed):
+            return self._joint(self.law.log_prob_of_last())
+        return self._joint(self.law.log_prob(action.to(self.dtype)))
 
     def entropy(self) -> Tensor:
-        if isinstance(self.law, d.TransformedDistribution):  # no closed form: a one-sample estimate
-            return -self.log_prob(self.law.rsample())
         return self._joint(self.law.entropy())
 
     def _joint(self, values: Tensor) -> Tensor:
@@ -122,6 +112,8 @@ class Joint(d.Distribution):
             raise refusal(message, "size it with Wiring.output_width", code="wrong_shape")
         pieces = enumerate(zip(actions, parameters.split(widths, -1)))
         self.parts = [_Part(leaf, piece, masks.get(f"mask{i}")) for i, (leaf, piece) in pieces]
+        self.remembers = False  # whether `log_prob` knows the last `rsample` when it sees it
+        self._last: Tensor | None = None
         self.has_rsample = all(part.law.has_rsample for part in self.parts)
         super().__init__(parameters.shape[:-1], validate_args=False)
 
@@ -136,7 +128,8 @@ class Joint(d.Distribution):
         return self._pack([part.law.sample(sample_shape) for part in self.parts], sample_shape)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
-        return self._pack([part.law.rsample(sample_shape) for part in self.parts], sample_shape)
+        self._last = self._pack([x.law.rsample(sample_shape) for x in self.parts], sample_shape)
+        return self._last
 
     @property
     def deterministic_sample(self) -> Tensor:
@@ -152,7 +145,7 @@ class Joint(d.Distribution):
             hint = "use ms.Choice(n), or a loss that samples actions, such as PPO"
             raise refusal("this loss needs one choice per agent", hint, code="bad_argument")
         logits: Tensor = self.parts[0].law.logits
-        return logits.clamp(min=-1e4)  # the lowest float would overflow once it is scaled
+        return logits.clamp(min=-1e4)  # a loss may square it
 
     @property
     def probs(self) -> Tensor:
@@ -160,7 +153,8 @@ class Joint(d.Distribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         actions = unpack(value, [part.leaf for part in self.parts])
-        return torch.stack([part.log_prob(x) for part, x in zip(self.parts, actions)]).sum(0)
+        is_last = self.remembers and value is self._last
+        return torch.stack([x.log_prob(a, is_last) for x, a in zip(self.parts, actions)]).sum(0)
 
     def entropy(self) -> Tensor:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)

@@ -28,6 +28,15 @@ class Actor(ProbabilisticActor):
             out.set(leaf.key, value)
         return out
 
+    def get_dist(self, *args: Any, **kwargs: Any) -> Any:
+        """SAC draws from this, and needs the log-probability of a sample before it is rounded.
+
+        `forward` stores that of the rounded action, which is what PPO will work out again.
+        """
+        distribution = super().get_dist(*args, **kwargs)
+        distribution.remembers = True
+        return distribution
+
 
 class Greedy(TensorDictModuleBase):
     """Chooses the legal option of highest value, in the declared dtype and encoding.

@@ -1,85 +1,34 @@
-"""What the training scripts share: any TorchRL env's layout, its batches, logs and checkpoints."""
+"""The loop that the training scripts share: batches, logs, a callback and checkpoints."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import track
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torchrl.envs import (
-    Compose,
-    EnvBase,
-    ExplorationType,
-    InitTracker,
-    PettingZooWrapper,
-    RewardSum,
-    StepCounter,
-    TensorDictPrimer,
-    TransformedEnv,
-    UnsqueezeTransform,
-    set_exploration_type,
-)
+from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_exploration_type
 
-from marlspec.envs.drivers.collecting import batches
-from marlspec.envs.env import Env
-from marlspec.envs.functional import FunctionalEnv
+from marlspec._compat.env_base import tap, untap
+from marlspec.envs.drivers.collecting import carry_of, caught_up
+from marlspec.envs.drivers.eager import driver_of
 from marlspec.layout.axes import whole
-from marlspec.layout.flat import flatten
-from marlspec.layout.layout import Layout
 from marlspec.layout.reading import base_of
-from marlspec.problems import dotted, refusal
-from marlspec.sequences.memory import memories
+from marlspec.layout.wrappers import innermost, load_whole_state
+from marlspec.problems import SpecError, dotted, refusal
+from marlspec.training.checkpoints import EnvSaver, from_plain, restored
+from marlspec.training.evaluation import Tally, collect
 from marlspec.training.wiring import Wiring
 
-BOOKKEEPING = (InitTracker, RewardSum, StepCounter, TensorDictPrimer)
-
-
-def read_env(env: EnvBase, device: Any = None) -> tuple[EnvBase, Layout]:
-    """The env on `device`, and its layout less what transforms add for their own records."""
-    if not isinstance(env, EnvBase):
-        message = f"expected a TorchRL env, got {type(env).__name__}"
-        raise refusal(message, "pass an EnvBase instance", code="bad_argument")
-    env = env if device is None else env.to(device)
-    base = base_of(env)
-    if isinstance(base, PettingZooWrapper) and base.parallel and base.use_mask:
-        listed, alive = ([(group, name) for group in base.group_map] for name in ("mask", "alive"))
-        env = TransformedEnv(env, UnsqueezeTransform(-1, in_keys=listed, out_keys=alive))
-    transforms = Compose(env.transform.clone()) if env is not base else Compose()
-    kept = [t.clone() for t in _unnested(transforms) if not isinstance(t, BOOKKEEPING)]
-    layout = Layout.from_env(TransformedEnv(base, Compose(*kept)) if kept else base)
-    if not layout.groups:
-        hint = "nest each group's specs in a Composite that has an agent axis"
-        raise refusal("the env has no group of agents", hint, code="bad_argument")
-    for key in flatten(env.full_action_spec):
-        if key not in layout.leaves:
-            hint = "put agents whose actions differ in separate groups"
-            raise refusal("one network cannot write this action", hint, key, "bad_argument")
-    return env, layout
-
-
-def with_memory(env: EnvBase, *networks: nn.Module) -> EnvBase:
-    """The env, carrying the state of each `Memory` in the networks."""
-    for memory in memories(nn.ModuleList(networks)):
-        env = memory.attach(env)
-    return env
-
-
-def steps_of(env: EnvBase, frames_per_batch: int | None, default: int) -> int:
-    """How many steps each env takes in one batch."""
-    if frames_per_batch is None:
-        return default
-    envs = env.batch_size.numel()
-    steps, rest = divmod(whole(frames_per_batch, "frames_per_batch"), envs)
-    if rest:
-        message = f"a batch of {frames_per_batch} frames does not divide between {envs} envs"
-        raise refusal(message, f"use frames_per_batch={(steps + 1) * envs}", code="bad_argument")
-    return steps
+Callback = Callable[[int, Any], object]
+FORMAT = 2
 
 
 class Run:
@@ -87,130 +36,217 @@ class Run:
 
     Args:
         env: The env to collect from.
+        wirings: Those of the groups that learn.
         parts: Whatever else a checkpoint holds, by name. Each has a `state_dict`.
         seed: Seeds the env.
         logger: A TorchRL logger, or None.
         checkpoint: The file to save to, and to resume from if it exists.
         checkpoint_every: The number of iterations between checkpoints.
+        settled: The options that a resumed run cannot change, by name, in plain types.
+        start: The networks, if they hold weights that the user gave to start from.
     """
 
     def __init__(
         self,
         env: EnvBase,
+        wirings: list[Wiring],
         parts: Mapping[str, Any],
         seed: int,
         logger: Any,
         checkpoint: str | os.PathLike[str] | None,
         checkpoint_every: int,
+        settled: Mapping[str, Any],
+        start: nn.Module | None,
     ) -> None:
-        self.env, self.parts, self.seed, self.logger = env, parts, seed, logger
+        self.env, self.wirings, self.parts = env, wirings, parts
+        self.seed, self.logger, self.settled = seed, logger, dict(settled)
         self.path = None if checkpoint is None else Path(checkpoint)
         self.every = whole(checkpoint_every, "checkpoint_every")
-        # Only a FunctionalEnv's state_dict is sure to hold all of its state.
-        self.stores_env = isinstance(base_of(env), FunctionalEnv)
+        self.tally = Tally({wiring.group: wiring.rewards for wiring in wirings})
         self.curve: list[float] = []
         self.frames = 0
+        self.start = _weights(start)
+        self.last: TensorDictBase | None = None  # the step to go on from; None to reset
+        self.saver = None if self.path is None else EnvSaver(env)
+        if self.path and self.path.exists():
+            self._load(self.path, start)
+        else:
+            self._seed()
 
     def batches(
-        self, policy: Any, steps: int, iterations: int, wirings: list[Wiring], name: str
+        self,
+        policy: Any,
+        steps: int,
+        iterations: int,
+        name: str,
+        callback: Callback | None,
+        trained: Any,
     ) -> Iterator[TensorDictBase]:
-        """One batch for each iteration that is left. A checkpoint follows the caller's update."""
-        iterations, last = whole(iterations, "iterations"), None
-        self._seed()
-        if self.path and self.path.exists():
-            last = self._load(self.path)
-        stream, left = self._collect(policy, steps, last), range(len(self.curve), iterations)
-        console = Console(stderr=True)
-        for iteration in track(left, name, console=console, disable=not console.is_terminal):
+        """One for each iteration that is left. `callback` gets `trained` after each update."""
+        if whole(iterations, "iterations") < len(self.curve):
+            message = f"{self.path} is at iteration {len(self.curve)}, past iterations={iterations}"
+            warnings.warn(f"{message}; that policy is returned", stacklevel=3)
+        console, left = Console(stderr=True), range(len(self.curve) + 1, iterations + 1)
+        for done in track(left, name, console=console, disable=not console.is_terminal):
+            if self.last is None:
+                self.tally.totals = None
             with set_exploration_type(ExplorationType.RANDOM):
-                batch = next(stream)
+                batch = next(collect(self.env, policy, steps, self.last))
             last = batch[..., -1].clone()
             self.frames += batch.numel()
-            rewards = [self._log_rewards(wiring, batch) for wiring in wirings]
-            self.curve.append(rewards[0])
+            self._log_batch(batch)
             yield batch
-            if self.path and (iteration + 1 == iterations or (iteration + 1) % self.every == 0):
-                self._save(self.path, last)
-                if not self.stores_env:  # a resumed run can only start anew, so this one does too
-                    self._seed()
-                    stream = self._collect(policy, steps, None)
+            self.last = (
+                last if callback is None else self._after(partial(callback, done, trained), last)
+            )
+            if self.path and (done == iterations or done % self.every == 0):
+                self._save(self.path)
 
-    def _collect(
-        self, policy: Any, steps: int, after: TensorDictBase | None
-    ) -> Iterator[TensorDictBase]:
-        if isinstance(base_of(self.env), Env):
-            return self.env.collect(policy, steps, after)  # type: ignore[no-any-return]
-        return batches(self.env, policy, steps, after)
+    def _after(self, callback: Callable[[], object], last: TensorDictBase) -> TensorDictBase | None:
+        """The step to go on from, though the callback may play the env or assign its state."""
+        before, base, resets = carry_of(self.env), innermost(self.env), []
+        if before is not None:
+            callback()
+            return caught_up(self.env, last, before)
+
+        def counted(reset: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            resets.append(True)
+            return reset(*args, **options)
+
+        tap(base, "_reset", counted)
+        try:
+            callback()
+        finally:
+            untap(base, "_reset")
+        return None if resets else last
 
     def log(self, name: str, value: Tensor | float) -> None:
         if self.logger is not None:
             self.logger.log_scalar(name, float(value), step=self.frames)
 
-    def _log_rewards(self, wiring: Wiring, batch: TensorDictBase) -> float:
-        """Log each reward's mean per step and that of their weighted sum, which is returned."""
-        for leaf in wiring.rewards.leaves:
-            reward = batch["next"][leaf.key]
-            mean = wiring.mean(reward, batch) if leaf.group else reward.mean()
-            self.log(f"{wiring.group}/rewards/{dotted(leaf.key)}", mean)
-        total = float(wiring.mean(wiring.rewards.per_agent(batch["next"]), batch))
-        self.log(f"{wiring.group}/reward", total)
-        return total
+    def _log_batch(self, batch: TensorDictBase) -> None:
+        """Each reward's mean per step, that of their weighted sum, and the episodes that ended."""
+        totals, ended = [], self.tally.add(batch)[1]
+        for wiring in self.wirings:
+            for leaf in wiring.rewards.leaves:
+                reward = batch["next"][leaf.key]
+                mean = wiring.mean(reward, batch) if leaf.group else reward.mean()
+                self.log(f"{wiring.group}/rewards/{dotted(leaf.key)}", mean)
+            totals.append(float(wiring.mean(wiring.rewards.per_agent(batch["next"]), batch)))
+            self.log(f"{wiring.group}/reward", totals[-1])
+        self.curve.append(totals[0])
+        if len(ended.lengths):
+            self.log("episode_length", ended.lengths.double().mean())
+            for group, returns in ended.returns.items():
+                self.log(f"{group}/episode_return", returns.mean())
 
     def _seed(self) -> None:
+        """A bare seed would make the env forget what its `restart` keeps of a given state."""
+        driver = None if carry_of(self.env) is None else driver_of(innermost(self.env))
+        keeps = driver is not None and (driver.was_assigned or self.frames > 0)
         self.env.set_seed(self.seed + self.frames)
         torch.manual_seed(self.seed + self.frames + 1)
+        if driver is not None and keeps:
+            driver.carry = driver.carry._replace(reseeded=False)
 
-    def _save(self, path: Path, last: TensorDictBase) -> None:
-        saved = {
+    def _save(self, path: Path) -> None:
+        assert self.saver is not None
+        saved = self.saver.save(self.last) | {
+            "format": FORMAT,
             "parts": {name: part.state_dict() for name, part in self.parts.items()},
             "curve": self.curve,
             "frames": self.frames,
+            "totals": self.tally.totals,
+            "seed": self.seed,
+            "settled": self.settled,
+            "start": self.start,
+            "random": (torch.get_rng_state(), torch.cuda.get_rng_state_all()),
         }
-        if self.stores_env:
-            # A TransformedEnv's state_dict holds only its transforms.
-            saved["env"] = self.env.state_dict(), base_of(self.env).state_dict()
-            saved["last"] = to_plain(last)
-            saved["random"] = torch.get_rng_state(), torch.cuda.get_rng_state_all()
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_name(f"{path.name}.part")  # a crash must not cost the last one
         torch.save(saved, unfinished)
         unfinished.replace(path)
+        if not saved["goes_on"]:  # a resumed run can only start anew, so this one does too
+            self.last = None
+            self._seed()
 
-    def _load(self, path: Path) -> TensorDictBase | None:
-        """The step to go on from, or None to start with a reset."""
+    def _load(self, path: Path, start: nn.Module | None) -> None:
         try:
             saved = torch.load(path, map_location="cpu", weights_only=True)
+            self._refuse_changes(path, saved)
             for name, part in self.parts.items():
-                part.load_state_dict(saved["parts"][name])
+                _load_part(part, saved["parts"][name])
             self.curve, self.frames = saved["curve"], saved["frames"]
-            if not self.stores_env:
-                self._seed()
-                return None
-            self.env.load_state_dict(saved["env"][0])
-            base_of(self.env).load_state_dict(saved["env"][1])
-            torch.set_rng_state(saved["random"][0])
-            torch.cuda.set_rng_state_all(saved["random"][1])
-            return from_plain(saved["last"], self.env.device)
+            known = (saved.get("start"), _weights(start))
+            if self.start is not None and not any(_same(self.start, x) for x in known):
+                message = f"{path} is of a run that did not start from this policy="
+                raise refusal(message, "leave it out, or name another file", code="bad_argument")
+            self.start = saved.get("start")
+            self._load_env(saved if "format" in saved else self._from_format_1(saved))
         except Exception as error:
+            if isinstance(error, SpecError) and error.problems[0].code == "bad_argument":
+                raise
             message = f"{path} is not a checkpoint of this env and these networks: {error!r}"
             hint = "resume with the arguments that wrote it, or name another file"
             raise refusal(message, hint, code="bad_state") from error
 
+    def _refuse_changes(self, path: Path, saved: dict[str, Any]) -> None:
+        if saved.get("format", 1) > FORMAT:
+            message = f"{path} has format {saved['format']}, and this release reads up to {FORMAT}"
+            raise refusal(message, "upgrade marlspec", code="bad_argument")
+        for name, value in self.settled.items():
+            if (old := saved.get("settled", {}).get(name, value)) != value:
+                message = (
+                    f"{path} was trained with {name}={old!r}, which cannot change to {value!r}"
+                )
+                hint = "name another file, and pass the trained policy as policy="
+                raise refusal(message, hint, code="bad_argument")
 
-def to_plain(data: TensorDictBase) -> tuple[torch.Size, dict[str, Any]]:
-    """A tensordict in types that load without running code. Each level keeps its batch size."""
-    entries = {k: to_plain(v) if isinstance(v, TensorDictBase) else v for k, v in data.items()}
-    return data.batch_size, entries
+    def _load_env(self, saved: dict[str, Any]) -> None:
+        if (carry := carry_of(self.env)) is not None and carry.assigned:
+            names = ", ".join(map(dotted, carry.assigned))
+            warnings.warn(
+                f"{self.path} replaces the state that was given for {names}", stacklevel=5
+            )
+        if saved["env"]:
+            self.env.reset()  # many transforms make their buffers only then
+            options = {} if saved["is_whole"] else {"strict": False}
+            load_whole_state(self.env, restored(saved["env"]), **options)
+        if saved["last"] is not None:
+            self.last = from_plain(saved["last"], self.env.device)
+            self.tally.totals = saved.get("totals")
+        if saved["goes_on"] and saved.get("seed", self.seed) == self.seed:
+            torch.set_rng_state(saved["random"][0])
+            torch.cuda.set_rng_state_all(saved["random"][1])
+        else:
+            self._seed()
+
+    def _from_format_1(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """It held the outermost transforms and a `FunctionalEnv`, and nothing of any other env."""
+        if "env" not in saved:
+            return {"env": {}, "last": None, "goes_on": False}
+        outer, base = saved["env"]
+        prefix, env = "", self.env
+        while isinstance(env, TransformedEnv):
+            prefix, env = prefix + "base_env.", env.base_env
+        state = (dict(outer) if prefix else {}) | {prefix + k: v for k, v in base.items()}
+        return saved | {"env": state, "is_whole": base_of(self.env) is self.env, "goes_on": True}
 
 
-def from_plain(plain: tuple[torch.Size, dict[str, Any]], device: Any = None) -> TensorDictBase:
-    """The inverse of `to_plain`."""
-    batch_size, entries = plain
-    entries = {k: from_plain(v, device) if isinstance(v, tuple) else v for k, v in entries.items()}
-    return TensorDict(entries, batch_size, device=device)
+def _load_part(part: Any, state: dict[str, Any]) -> None:
+    """An optimizer keeps the learning rate that this run was given."""
+    groups = part.param_groups if isinstance(part, torch.optim.Optimizer) else []
+    rates = [group["lr"] for group in groups]
+    part.load_state_dict(state)
+    for group, rate in zip(part.param_groups if groups else (), rates):
+        group["lr"] = rate
 
 
-def _unnested(transform: Any) -> list[Any]:
-    if not isinstance(transform, Compose):
-        return [transform]
-    return [inner for part in transform for inner in _unnested(part)]
+def _weights(networks: nn.Module | None) -> Tensor | None:
+    if networks is None:
+        return None
+    return nn.utils.parameters_to_vector(networks.parameters()).detach().cpu()
+
+
+def _same(weights: Tensor, other: Tensor | None) -> bool:
+    return other is not None and weights.equal(other)

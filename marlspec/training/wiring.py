@@ -21,6 +21,7 @@ from marlspec.training.inputs import Vector
 from marlspec.training.losses import PER_TEAM, TEAM_REWARD, configure
 from marlspec.training.networks import Inputs, chain_network, flat_inputs, state_of, with_masks
 from marlspec.training.policies import Actor, Greedy
+from marlspec.training.presence import living, real_frames
 from marlspec.training.rewards import Rewards, RewardWeights
 from marlspec.validation.rules import align
 
@@ -243,12 +244,18 @@ class Wiring:
             raise refusal('expected a tensordict with "next"', hint, code="bad_argument")
         unbounded = [leaf.key for leaf in self.layout.leaves.values() if UNBOUNDED in leaf.shape]
         keys, batch = self.keys, pad_transitions(batch, unbounded) if unbounded else batch.copy()
-        after, alive = batch["next"], batch[keys.alive] if keys.alive else None
+        after, alive = batch["next"], living(batch, self.layout, self.group, batch)
         done, terminated = self._flag(after, keys.done), self._flag(after, keys.terminated)
         if alive is not None:
             # An env with per-agent flags, as PettingZoo's are, also drops the agents it truncates.
             cut = after.get(keys.truncated, torch.zeros_like(alive))
-            terminated = terminated | ~alive | (~after[keys.alive] & ~cut)
+            stays = living(after, self.layout, self.group, batch)
+            assert stays is not None
+            terminated = terminated | ~alive | (~stays & ~cut)
+        if (real := real_frames(batch, self.layout)) is not None and batch.ndim:
+            # Or an advantage would flow back from the padding, into a trajectory that was cut off.
+            goes_on = torch.cat([real[..., 1:], real[..., -1:]], -1)
+            done = done | align(real & ~goes_on, done)
         after[keys.terminated], after[keys.truncated] = terminated, done & ~terminated
         after[keys.done] = done | terminated
         after[TEAM_REWARD] = self.rewards.per_team(after, alive)
@@ -269,8 +276,8 @@ class Wiring:
             SpecError: If there is something to leave out, and `values` lacks those axes.
         """
         counts = torch.ones_like(values, dtype=torch.bool)
-        alive = batch[self.keys.alive].squeeze(-1) if self.keys.alive else None
-        for mask in (batch.get(("collector", "mask"), None), alive):
+        alive = living(batch, self.layout, self.group, batch)
+        for mask in (real_frames(batch, self.layout), None if alive is None else alive.squeeze(-1)):
             if mask is not None:
                 if values.shape[: mask.ndim] != mask.shape:
                     message = f"values of {list(values.shape)} do not start with {list(mask.shape)}"
@@ -306,7 +313,8 @@ class Wiring:
         Raises:
             SpecError: If a term has already been averaged over dead agents or padding.
         """
-        frames, terms = batch.get(("collector", "mask"), None), []
+        frames, terms = real_frames(batch, self.layout), []
+        alive = living(batch, self.layout, self.group, batch)
         for name, loss in losses.items():
             if not name.startswith("loss"):  # how TorchRL tells terms from statistics
                 continue
@@ -315,7 +323,7 @@ class Wiring:
                     hint = "draw whole sequences with SequencePlan.sampler(), which pads none"
                     raise refusal("QMixerLoss averages padding in", hint, code="bad_argument")
                 terms.append(loss)
-            elif not loss.ndim and (self.keys.alive or frames is not None):
+            elif not loss.ndim and (alive is not None or frames is not None):
                 message = f"{name} is already averaged over dead agents or padding"
                 raise refusal(message, 'build the loss with reduction="none"', code="bad_argument")
             else:

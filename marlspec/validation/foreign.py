@@ -11,7 +11,7 @@ import torch
 from torchrl.data import Composite, NonTensor, Stacked, StackedComposite, TensorSpec
 from torchrl.envs import EnvBase
 
-from marlspec._compat.env_base import HookedEnv
+from marlspec._compat.env_base import HookedEnv, unspecified_outputs
 from marlspec.layout.flat import flatten
 from marlspec.layout.leaves import GAME_STATE, Kind, Leaf
 from marlspec.layout.reading import base_of, group_map_of, group_sizes, read_leaf
@@ -36,8 +36,9 @@ class EnvSpecs:
     `lookalikes` has, for an action with no mask, an observation of flags in a mask's shape.
     """
 
-    def __init__(self, env: EnvBase) -> None:
-        self.batch_size, self.groups = env.batch_size, group_sizes(env)
+    def __init__(self, env: EnvBase, batch_size: torch.Size | None = None) -> None:
+        self.batch_size = env.batch_size if batch_size is None else batch_size
+        self.groups = group_sizes(env)
         inner = base_of(env)
         self.declared = inner.layout.leaves if isinstance(inner, HookedEnv) else {}
         self.leaves: dict[Key, Leaf] = {}
@@ -51,6 +52,10 @@ class EnvSpecs:
             "reward": env.full_reward_spec,
             "flag": env.full_done_spec,
         }
+        if self.batch_size != env.batch_size:  # of an env that is not batch-locked
+            first = (0,) * len(env.batch_size)
+            for kind, root in self.roots.items():
+                self.roots[kind] = (root[first] if first else root).expand(self.batch_size)
         for root in self.roots.values():
             self.splits.update(_stacks(root, ()))
         self.actions: list[Leaf] = []
@@ -64,7 +69,7 @@ class EnvSpecs:
                     self.opaque[key] = kind
                     continue
                 groups = {} if key[:1] in self.splits else self.groups
-                leaf = read_leaf(key, kind, spec, env.batch_size, groups)
+                leaf = read_leaf(key, kind, spec, self.batch_size, groups)
                 if kind == "observation":
                     leaf = replace(leaf, kind=self._observed_kind(leaf))
                 if kind == "action":  # apart, since an env may observe its last action
@@ -72,6 +77,7 @@ class EnvSpecs:
                 else:
                     self.leaves[key] = leaf
         self.inputs = {*self.read(env.full_state_spec), *self.read(env.full_action_spec)}
+        self.unspecified = set(self.read(unspecified_outputs(env)))
         self.actions = [self._with_mask(action) for action in self.actions]
 
     def of(self, kind: Kind) -> list[Leaf]:

@@ -45,7 +45,7 @@ class OutputValidator:
             key: kind for key, kind in specs.opaque.items() if kind != "action"
         }
         kinds |= {key: leaf.kind for key, leaf in specs.leaves.items()}
-        self.known = {*kinds, *specs.inputs}
+        self.known = {*kinds, *specs.inputs, *specs.unspecified}
         self.required = {
             "step": [key for key, kind in kinds.items() if kind != "flag"],
             "reset": [key for key, kind in kinds.items() if kind not in ("flag", "reward")],

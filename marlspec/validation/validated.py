@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marlspec._compat.env_base import WrappingEnv, may_start_done, sample_actions_with
+from marlspec._compat.env_base import WrappingEnv, key_cache, may_start_done, sample_actions_with
 from marlspec.layout.layout import Layout
+from marlspec.layout.wrappers import load_whole_state, whole_state
 from marlspec.problems import Problem, SpecError, refusal
 from marlspec.validation.foreign import EnvSpecs, reset_rows
 from marlspec.validation.outputs import OutputValidator
@@ -41,10 +44,9 @@ def validated(env: EnvBase) -> EnvBase:
         torch.Size([3])
     """
     if not isinstance(env, EnvBase):
+        got = f"the class {env.__name__}" if isinstance(env, type) else type(env).__name__
         hint = "pass an EnvBase instance; from_parallel_env takes a PettingZoo env"
-        raise refusal(
-            f"expected a TorchRL env, got {type(env).__name__}", hint, None, "bad_argument"
-        )
+        raise refusal(f"expected a TorchRL env, got {got}", hint, None, "bad_argument")
     return ValidatedEnv(env)
 
 
@@ -56,66 +58,63 @@ class ValidatedEnv(WrappingEnv):
     def __init__(self, env: EnvBase) -> None:
         super().__init__(env)
         self._steps = 0
-        self._read_specs()
         if type(env).rand_action is not EnvBase.rand_action:
             sample_actions_with(self, _base_action)
-
-    def _read_specs(self) -> None:
-        env = self.base_env
-        self._specs = specs = EnvSpecs(env)
-        self._outputs = OutputValidator(specs, env.device, may_start_done(env))
-        self._actions = Validator(specs.actions, value_rules(specs.actions, env.device))
-        self._legal = [(IsLegal(x, x.mask), x.mask) for x in specs.actions if x.mask]
 
     @cached_property
     def layout(self) -> Layout:
         return Layout.from_env(self.base_env)
 
-    def to(self, device: Any) -> EnvBase:  # type: ignore[override]
-        super().to(device)
-        self._read_specs()
-        return self
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs:  # as a part of another module, which will load it as a child
+            return super().state_dict(*args, **kwargs)
+        return whole_state(self)
 
-    def _reset(self, tensordict: TensorDictBase | None = None, **options: Any) -> TensorDictBase:
-        inputs = {} if tensordict is None else self._specs.read(tensordict)
-        rows = reset_rows(inputs, self.batch_size)
-        output = self.reset_base(tensordict, options)
+    def load_state_dict(self, state_dict: Any, *args: Any, **options: Any) -> Any:
+        options.update(zip(("strict", "assign"), args))
+        return load_whole_state(self, state_dict, **options)
+
+    def around_reset(
+        self, reset: Callable[..., Any], tensordict: Any = None, **options: Any
+    ) -> Any:
+        checks = self._checks_for(tensordict)
+        inputs = {} if tensordict is None else checks.specs.read(tensordict)
+        rows = reset_rows(inputs, checks.specs.batch_size)
+        output = reset(tensordict, **options)
         when = f"reset after step {self._steps}" if self._steps else ""
-        self._check(output, "reset", rows, when)
+        self._check(self._checks_for(output), output, "reset", rows, when)
         if rows is None or rows.all():
             self._steps = 0
         return output
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+    def around_step(self, step: Callable[..., Any], tensordict: TensorDictBase) -> Any:
+        checks = self._checks_for(tensordict)
         when, rows = f"step {self._steps + 1}", tensordict.get("_step", None)
         if rows is not None:
-            rows = rows.reshape(self.batch_size)
-        if problems := self._action_problems(self._specs.read(tensordict), rows):
+            rows = rows.reshape(checks.specs.batch_size)
+        if problems := checks.action_problems(checks.specs.read(tensordict), rows):
             context = f"given to {type(self.base_env).__name__}, {when}"
             raise SpecError(replace(problem, context=context) for problem in problems)
-        output = self.step_base(tensordict)
-        self._check(output, "step", rows, when)
+        output = step(tensordict)
+        self._check(checks, output, "step", rows, when)
         self._steps += 1
         return output
 
-    def _action_problems(self, given: dict[Any, Any], rows: torch.Tensor | None) -> list[Problem]:
-        validator = self._actions
-        actions = {key: given[key] for key in validator.leaves if key in given}
-        sound = validator.well_formed(actions) and all(r.holds(actions) for r in validator.rules)
-        if not sound and (problems := validator.problems(given, rows=rows, strict=False)):
-            return problems
-        for rule, key in self._legal:
-            mask, legal = self._specs.leaves[key], given.get(key)
-            if mask.kind == "action_mask" and legal is not None and legal.shape == mask.shape:
-                values = {rule.key: actions[rule.key]}
-                values[mask.key] = legal.bool().view(*rule.leaf.slot_shape, -1)
-                if not rule.holds(values) and (problem := rule.problem(values, rows)):
-                    return [problem]
-        return []
+    def _checks_for(self, data: Any) -> _Checks:
+        """An env that is not batch-locked takes any batch. A change of spec clears the cache."""
+        batch, cache = self.batch_size, key_cache(self)
+        if not self.batch_locked and isinstance(data, TensorDictBase):
+            batch = data.batch_size
+        checks: _Checks | None = cache.get(_Checks.__name__)
+        if checks is None or checks.specs.batch_size != batch:
+            checks = cache[_Checks.__name__] = _Checks(self.base_env, batch)
+        return checks
 
-    def _check(self, output: Any, phase: str, rows: torch.Tensor | None, when: str) -> None:
+    def _check(
+        self, checks: _Checks, output: Any, phase: str, rows: Tensor | None, when: str
+    ) -> None:
         if isinstance(output, TensorDictBase):
-            found = self._outputs.problems(output, self._specs.read(output), phase, rows)
+            found = checks.outputs.problems(output, checks.specs.read(output), phase, rows)
             errors = [problem for problem in found if problem.severity == "error"]
         else:
             message = f"expected a TensorDict, got {type(output).__name__}"
@@ -123,3 +122,28 @@ class ValidatedEnv(WrappingEnv):
         if errors:
             context = f"returned by {type(self.base_env).__name__}._{phase}, {when or 'reset'}"
             raise SpecError(replace(problem, context=context) for problem in errors)
+
+
+class _Checks:
+    """Of an env's actions and outputs, at one batch size."""
+
+    def __init__(self, env: EnvBase, batch: torch.Size) -> None:
+        self.specs = specs = EnvSpecs(env, batch)
+        self.outputs = OutputValidator(specs, env.device, may_start_done(env))
+        self._actions = Validator(specs.actions, value_rules(specs.actions, env.device))
+        self._legal = [(IsLegal(x, x.mask), x.mask) for x in specs.actions if x.mask]
+
+    def action_problems(self, given: dict[Any, Any], rows: Tensor | None) -> list[Problem]:
+        validator = self._actions
+        actions = {key: given[key] for key in validator.leaves if key in given}
+        sound = validator.well_formed(actions) and all(r.holds(actions) for r in validator.rules)
+        if not sound and (problems := validator.problems(given, rows=rows, strict=False)):
+            return problems
+        for rule, key in self._legal:
+            mask, legal = self.specs.leaves[key], given.get(key)
+            if mask.kind == "action_mask" and legal is not None and legal.shape == mask.shape:
+                values = {rule.key: actions[rule.key]}
+                values[mask.key] = legal.bool().view(*rule.leaf.slot_shape, -1)
+                if not rule.holds(values) and (problem := rule.problem(values, rows)):
+                    return [problem]
+        return []

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from torch import nn
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv, transforms
 
-from marlspec._compat.env_base import WrappingEnv, workers_of
+from marlspec._compat.env_base import workers_of
 from marlspec.checks.facts import known_promises
 from marlspec.checks.plays.imported import as_torchrl, is_game, written_by_user
 from marlspec.checks.plays.play import Sizes
@@ -24,6 +24,7 @@ from marlspec.envs.env import Env
 from marlspec.envs.preflight import arguments_with, why_no_twin
 from marlspec.envs.rules import rules_of
 from marlspec.layout.reading import base_of
+from marlspec.layout.wrappers import innermost
 from marlspec.problems import Key, SpecError, describe, did_you_mean, refusal
 from marlspec.validation.foreign import EnvSpecs
 
@@ -69,7 +70,7 @@ def transforms_of(env: EnvBase) -> list[nn.Module]:
 
 def authored(env: EnvBase) -> list[Any]:
     """The objects whose classes the user wrote, beneath any transforms, wrappers and workers."""
-    base = base_of(env, WrappingEnv)
+    base = innermost(env)
     if isinstance(base, SerialEnv):
         return [owner for worker in workers_of(base) for owner in authored(worker)]
     return [written_by_user(base)]
@@ -77,7 +78,7 @@ def authored(env: EnvBase) -> list[Any]:
 
 def declarations(env: EnvBase) -> tuple[list[str], bool]:
     """What those objects promise, and whether they have rules."""
-    base = base_of(env, WrappingEnv)
+    base = innermost(env)
     # The caller's own workers are never started.
     replica = _replica(base) if isinstance(base, SerialEnv | ParallelEnv) else None
     try:

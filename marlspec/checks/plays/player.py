@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marlspec._compat.env_base import WrappingEnv, complete_flags
+from marlspec._compat.env_base import complete_flags
 from marlspec.checks.plays.actions import Actions
 from marlspec.checks.plays.draws import noting_draws, seed_globals, shift_globals
 from marlspec.checks.plays.factory import EnvFactory, close, layers, pools_rows
@@ -28,6 +28,7 @@ from marlspec.envs.env import legal_action
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.layout.axes import UNBOUNDED
 from marlspec.layout.reading import base_of
+from marlspec.layout.wrappers import innermost
 from marlspec.problems import Key, dotted
 from marlspec.validation.foreign import EnvSpecs
 from marlspec.validation.rules import align
@@ -305,6 +306,6 @@ class Player:
 
 def samples_itself(env: EnvBase, specs: EnvSpecs) -> bool:
     """Whether only the env knows its legal actions: it has a sampler of its own, and no mask."""
-    sampler = type(base_of(env, WrappingEnv)).rand_action
+    sampler = type(innermost(env)).rand_action
     overrides = sampler not in (EnvBase.rand_action, legal_action)
     return overrides and not any(leaf.mask for leaf in specs.actions)

@@ -1,4 +1,4 @@
-"""The loop behind `collect`."""
+"""The loop behind `collect`, and how it goes on after the user has changed the env."""
 
 from __future__ import annotations
 
@@ -7,40 +7,88 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, unravel_key
 from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
 
-from marlspec._compat.env_base import HookedEnv, WrappingEnv, rollout_policy
+from marlspec._compat.env_base import HookedEnv, rollout_policy
+from marlspec.envs.core import Carry
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.drivers.rollouts import run_nonstop
-from marlspec.layout.reading import base_of
+from marlspec.envs.hooks import start_anew
+from marlspec.envs.packing.dicts import nest, own
+from marlspec.layout.wrappers import innermost, transforms_of
+from marlspec.problems import dotted
+from marlspec.validation.rules import DONE
 
 
 def batches(
     outer: EnvBase, policy: Any, steps: int, after: TensorDictBase | None
 ) -> Iterator[TensorDictBase]:
     """`Env.collect` for any TorchRL env, such as a marlspec env under transforms."""
-    env, last = base_of(outer, WrappingEnv), None if after is None else after.clone()
-
-    def carry() -> Any:
-        return driver_of(env).carry if isinstance(env, HookedEnv) else None
-
+    last = None if after is None else after.clone()
     while True:
         with torch.no_grad(), set_exploration_type(exploration_type() or ExplorationType.RANDOM):
             if isinstance(outer, HookedEnv) and driver_of(outer).direct:
-                start = outer.reset() if last is None else driver_of(outer).resume(outer, last)
+                start = _reset(outer) if last is None else driver_of(outer).resume(outer, last)
                 batch = driver_of(outer).run(outer, steps, policy, start)
                 driver_of(outer).settle(outer)
             else:
-                start = outer.reset() if last is None else outer.maybe_reset(outer.step_mdp(last))
+                start = _reset(outer) if last is None else outer.maybe_reset(outer.step_mdp(last))
                 batch = run_nonstop(outer, steps, rollout_policy(outer, policy, False), start)
-        last, before = batch[..., -1].clone(), carry()
+        last, before = batch[..., -1].clone(), carry_of(outer)
         yield batch
-        if (now := carry()) is not before:  # `last` no longer shows what the env holds
-            last = None
-            if now.episode is before.episode and now.state is not before.state:
-                warnings.warn(
-                    "env.state was set between two batches, so the next starts with a reset, "
-                    "which keeps only what restart() does.",
-                    stacklevel=2,
-                )
+        last = caught_up(outer, last, before)
+
+
+def carry_of(outer: EnvBase) -> Carry | None:
+    """None unless a marlspec env lies beneath the wrappers."""
+    env = innermost(outer)
+    return driver_of(env).carry if isinstance(env, HookedEnv) else None
+
+
+def caught_up(outer: EnvBase, last: TensorDictBase, before: Carry | None) -> TensorDictBase | None:
+    """The `last` step, with what an assigned state shows. None if only a reset can follow it."""
+    now = carry_of(outer)
+    if now is before or now is None or before is None:
+        return last
+    # Only an assignment leaves the flags in place.
+    if not now.assigned or now.shown[DONE] is not before.shown[DONE] or now.reseeded:
+        return None
+    changed = {key: x for key, x in now.shown.items() if not x.equal(before.shown[key])}
+    read = {unravel_key((key,)) for part in transforms_of(outer) for key in part.in_keys}
+    for key in changed:
+        held = last["next"].get(key, None)
+        if unravel_key(key) in read or held is None or not held.equal(before.shown[key]):
+            message = f"env.state was set between two batches, and a transform reads {dotted(key)}"
+            warnings.warn(f"{message}, so new episodes start from the entries given", stacklevel=3)
+            return None
+    if last["next"][DONE].any() and type(innermost(outer)).restart is start_anew:
+        warnings.warn(
+            "env.state was set as some episodes ended, and initial() replaces it in those envs. "
+            "To keep an entry from one episode to the next, return it from restart(self, state).",
+            stacklevel=3,
+        )
+    for key, value in own(changed).items():
+        last["next"][key] = value
+    return last
+
+
+def warn_of_lost_state(outer: EnvBase, cause: str, hint: str) -> None:
+    """Before something that would discard what the user has just assigned."""
+    carry = carry_of(outer)
+    if (
+        carry
+        and carry.assigned
+        and (carry.reseeded or type(innermost(outer)).restart is start_anew)
+    ):
+        names = ", ".join(map(dotted, carry.assigned))
+        warnings.warn(
+            f"{cause} replaces the state that was given for {names}; {hint}", stacklevel=3
+        )
+
+
+def _reset(outer: EnvBase) -> TensorDictBase:
+    """New episodes, from any entries of the state that the user has just given."""
+    if (carry := carry_of(outer)) is None or not carry.assigned:
+        return outer.reset()
+    return outer.reset(state=nest({key: carry.state[key] for key in carry.assigned}))

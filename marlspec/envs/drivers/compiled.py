@@ -54,7 +54,7 @@ class CompiledDriver(Driver):
         state, episode, out, faulty = self.call(self.step_graph, env, given)
         if faulty:
             explain_step(self.dynamics(env, self.plan), carry.steps, carry.episode | given, out)
-        self.carry = Carry(state, episode, carry.form, carry.steps + 1, carry.reseeded)
+        self.carry = Carry(state, episode, carry.form, carry.steps + 1, carry.reseeded, out)
         return out
 
     def restart(self, env: Any, out: Values, finished: EnvMask | None) -> Values:
@@ -64,7 +64,7 @@ class CompiledDriver(Driver):
         state, episode, following, faulty = self.call(self.restart_graph, env, out)
         if faulty:
             explain_reset(self.dynamics(env, self.plan), carry.steps, following, out[DONE])
-        self.carry = Carry(state, episode, carry.form, carry.steps, carry.reseeded)
+        self.carry = Carry(state, episode, carry.form, carry.steps, carry.reseeded, following)
         return following
 
     def well_formed_actions(self, source: TensorDictBase) -> Values | None:
@@ -98,13 +98,14 @@ class DeferringDriver(CompiledDriver):
             return super().step_and_reset(env, source)
         with self.random:
             state, episode, out, faulty = self.call(self.step_graph, env, given)
-            self.carry = Carry(state, episode, before.form, before.steps + 1)
+            self.carry = Carry(state, episode, before.form, before.steps + 1, shown=out)
             memory = write_outputs(plan, source, out)
             done, following = out[DONE], out
             if not done.is_cpu or done.any():  # on the CPU, looking costs nothing
                 state, episode, following, marked = self.call(self.restart_graph, env, out)
                 steps = 0 if done.is_cpu and done.all() else before.steps + 1
-                self.carry, faulty = Carry(state, episode, before.form, steps), faulty | marked
+                self.carry = Carry(state, episode, before.form, steps, shown=following)
+                faulty = faulty | marked
         masks = {key: before.episode[key] for key in plan.episodes.masks}
         starts = {key: following[key] for key in plan.merged}
         self.record(faulty, before.steps, given=given | masks, out=out, following=starts)

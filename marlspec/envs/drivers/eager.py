@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -25,9 +25,9 @@ from marlspec.envs.packing.steps import next_inputs, write_outputs
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.envs.state_form import state_form
-from marlspec.problems import SpecError, refusal
+from marlspec.problems import Key, SpecError, refusal
 from marlspec.validation.forms import form_problem
-from marlspec.validation.rules import DONE
+from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
 
 D = TypeVar("D", bound="Driver")
 
@@ -37,6 +37,8 @@ class Driver:
 
     It is handed its env at each call, so a copy of the env needs only a copy of the driver.
     """
+
+    was_assigned = False  # whether the user has given a state since the last seed
 
     def __init__(
         self,
@@ -59,18 +61,27 @@ class Driver:
         driver.plan, driver.dynamics, driver.sampler = other.plan, other.dynamics, other.sampler
         driver.carry, driver.random = other.carry, copy.copy(other.random)
         driver.untried, driver.direct, driver.seed = other.untried, other.direct, other.seed
+        driver.was_assigned = other.was_assigned
         return driver
 
     def set_seed(self, seed: int | None) -> None:
         self.seed, self.carry = seed, self.carry._replace(reseeded=True)
         self.random.seed(seed)
+        self.was_assigned = False
+
+    def note_assignment(self, carry: Carry, entries: Iterable[Key]) -> None:
+        self.carry = carry._replace(assigned=tuple(dict.fromkeys([*carry.assigned, *entries])))
+        self.was_assigned = True
 
     def move(self, device: torch.device) -> None:
         plan, carry, states = self.plan, self.carry, self.random.states
         self.plan = plan.but(device)
-        state, episode = ({k: v.to(device) for k, v in part.items()} for part in carry[:2])
+        state, episode, shown = (
+            {key: value.to(device) for key, value in part.items()}
+            for part in (carry.state, carry.episode, carry.shown)
+        )
         form = carry.form and state_form(state, plan.layout, device)
-        self.carry = carry._replace(state=state, episode=episode, form=form)
+        self.carry = carry._replace(state=state, episode=episode, form=form, shown=shown)
         self.random = RandomState(device)
         self.random.resume(states)
 
@@ -83,6 +94,11 @@ class Driver:
         with self.random:
             gate = Gate(dynamics, carry.steps)
             self.carry, out = core.reset(dynamics, gate, carry, chosen, source, options)
+        if chosen is not None and carry.shown:  # an env that has ended may be left to wait
+            flags = {key: chosen.clear(carry.shown[key]) for key in (DONE, TERMINATED, TRUNCATED)}
+            self.carry = self.carry._replace(shown=out | flags)
+        if chosen is None and dynamics.holds_state and options.get("state") is not None:
+            self.note_assignment(self.carry, self.plan.plain.read(options["state"], {}))
         return self.plan.reset_tree.build(out, self.plan.device)
 
     def step(self, env: Any, source: TensorDictBase) -> TensorDictBase:

@@ -35,6 +35,12 @@ class RandomState:
         saved = [state.cpu().clone() for state in states[: len(self.states)]]
         self.states = saved + self.states[len(saved) :]
 
+    def branch(self) -> RandomState:
+        """Another stream that follows from this one, and leaves it as it is."""
+        other = RandomState(self.device)
+        other.seed(hash(tuple(self.states[0].tolist())) if self.states else None)
+        return other
+
     def _swap(self, states: list[Tensor]) -> list[Tensor]:
         generator = torch.default_generator
         previous = [generator.get_state()]

@@ -18,6 +18,8 @@ def save(driver: Driver) -> dict[str, Any]:
         "format": FORMAT,
         "state": own(carry.state),
         "memory": own(carry.episode),
+        "shown": own(carry.shown),
+        "assigned": list(carry.assigned),
         "steps": carry.steps,
         "reseeded": carry.reseeded,
         "random": [state.clone() for state in driver.random.states],
@@ -31,11 +33,14 @@ def load(driver: Driver, env: Any, saved: dict[str, Any]) -> None:
     if saved["format"] > FORMAT:
         message = f"the state has format {saved['format']}, and this release reads up to {FORMAT}"
         raise refusal(message, "upgrade marlspec", code="bad_state")
-    state, episode = (
-        {key: value.to(plan.device, copy=True) for key, value in saved[part].items()}
-        for part in ("state", "memory")
+    state, episode, shown = (
+        {key: value.to(plan.device, copy=True) for key, value in saved.get(part, {}).items()}
+        for part in ("state", "memory", "shown")
     )
-    carry = Carry(state, episode, None, saved["steps"], saved["reseeded"])
+    if not all(key in shown for key in plan.merged):  # an earlier release's, or with less tracked
+        shown = {}
+    assigned = tuple(saved.get("assigned", ()))
+    carry = Carry(state, episode, None, saved["steps"], saved["reseeded"], shown, assigned)
     if episode:
         groups = dict(plan.layout.groups)
         if saved.get("groups", groups) != groups:

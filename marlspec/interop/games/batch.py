@@ -79,6 +79,10 @@ class Batch:
         outcome = game.last
         is_seen = is_present and agent in outcome.observations
         seen = outcome.observations[agent] if is_seen else None
+        if (
+            seen is None and game.turns and not may_choose
+        ):  # PettingZoo lets a waiting agent see None
+            is_seen = False
         for part in group.observations:
             if is_seen:
                 self._put(part.key, place, part_of(seen, part, agent), agent)
@@ -89,7 +93,9 @@ class Batch:
             self._put((group.name, "reward"), place, reward, agent)
         for part in group.masks:
             holder = outcome.infos.get(agent) if group.masks_in_info else seen
-            if may_choose and (game.living or not group.masks_in_info):
+            if may_choose and group.masks_are_presumed and not _holds(holder, part):
+                self.arrays[part.key][place] = True
+            elif may_choose and (game.living or not group.masks_in_info):
                 self._put_mask(part.key, place, part_of(holder, part, agent), agent)
             else:
                 self.arrays[part.key][place] = self.blanks[part.key]
@@ -137,6 +143,13 @@ def part_of(value: Any, part: Part, owner: Any) -> Any:
         message = f"the value of {owner} has no entry {''.join(f'[{n!r}]' for n in part.path)}"
         raise refusal(message, "return every entry each time", part.key, "missing_key") from None
     return value
+
+
+def _holds(value: Any, part: Part) -> bool:
+    try:
+        return part_of(value, part, None) is not None
+    except SpecError:
+        return False
 
 
 def flat_mask(mask: Any) -> np.ndarray:

@@ -14,7 +14,7 @@ from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
 from marlspec.interop.games.batch import Batch
 from marlspec.interop.games.game import Game
-from marlspec.interop.games.layout import Part, read_spaces, role_of
+from marlspec.interop.games.layout import Part, mask_in, read_spaces, role_of
 from marlspec.interop.spaces import assembled, spaces
 from marlspec.layout.layout import Envs, Layout
 from marlspec.problems import Key, refusal
@@ -102,7 +102,21 @@ class ImportedEnv(Env):
         for key, path, space in group.actions:
             value = actions[key][row, seat]
             parts[path] = int(value) if isinstance(space, spaces.Discrete) else value
+        if not group.masks and isinstance(group.action_space, spaces.Discrete):
+            self._heed_late_mask(self.games[row], agent, group.actions[0], parts[()])
         return assembled(group.action_space, parts)
+
+    def _heed_late_mask(self, game: Game, agent: Any, part: Part, action: int) -> None:
+        mask = mask_in(game.last.infos.get(agent))
+        if (
+            mask is not None
+            and np.shape(mask) == (part.space.n,)
+            and np.any(mask)
+            and not mask[action - part.space.start]
+        ):
+            message = f"the info of {agent} forbids {action}, and held no mask at the first reset"
+            hint = "give an action_mask in reset() too, so that the layout declares it"
+            raise refusal(message, hint, part.key, "illegal_action")
 
     def render(self, index: int = 0) -> Tensor:
         """One env's picture, as `uint8[height, width, 3]`."""

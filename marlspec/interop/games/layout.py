@@ -38,6 +38,7 @@ class GroupSpaces(NamedTuple):
     actions: list[Part]
     masks: list[Part]
     masks_in_info: bool
+    masks_are_presumed: bool  # from another group's, so this one's may never come
 
 
 class MappedLayout(NamedTuple):
@@ -55,19 +56,25 @@ def read_spaces(
     turns: bool = False,
 ) -> MappedLayout:
     """Add the agents' groups to `layout`. `infos`, from a reset, may show that they hold masks."""
-    groups = []
+    groups, infos = [], infos or {}
+    # In a game of turns, perhaps only the mover's info holds a mask.
+    others_have_masks = turns and any(mask_in(info) is not None for info in infos.values())
     for name, agents in _grouped(by_agent).items():
         seen, action_space, reward_space = by_agent[agents[0]]
         paid = {} if reward_space is None else {"reward": _reward(reward_space, name)}
         observed, acted = parts_of(seen), parts_of(action_space)
-        info_masks = (mask_in((infos or {}).get(agent)) for agent in agents)
+        info_masks = (mask_in(infos.get(agent)) for agent in agents)
         info_mask = next((mask for mask in info_masks if mask is not None), None)
-        in_info = info_mask is not None and not any(path[:1] == (MASK,) for path in observed)
+        may_be_in_info = info_mask is not None or others_have_masks
+        in_info = may_be_in_info and not any(path[:1] == (MASK,) for path in observed)
         offered = _paths_in(info_mask, (MASK,)) if in_info else list(observed)
+        if in_info and info_mask is None:
+            offered = [(MASK, *path) for path in acted]
         masked = [p for p in acted if can_be_masked(acted[p]) and _under((MASK, *p), offered)]
         for path in masked:
             observed = {p: x for p, x in observed.items() if not _under((MASK, *path), [p])}
-        for nested in (False, True):  # observations and actions share their group's keys
+        is_taken = turns and any(path[:1] == (TURN,) for path in observed)
+        for nested in (is_taken, True):  # observations and actions share their group's keys
             observations = _parts((name,), "observation", observed, nested)
             actions = _parts((name,), "action", acted, nested)
             observe = _features(observations, 1) | ({TURN: Flag(1)} if turns else {})
@@ -83,7 +90,16 @@ def read_spaces(
         mask_keys = {part: layout.leaves[part].mask for part, *_ in actions}
         masks = [Part(mask, (MASK, *p), x) for key, p, x in actions if (mask := mask_keys[key])]
         groups.append(
-            GroupSpaces(name, agents, action_space, observations, actions, masks, in_info)
+            GroupSpaces(
+                name,
+                agents,
+                action_space,
+                observations,
+                actions,
+                masks,
+                in_info,
+                in_info and info_mask is None,
+            )
         )
     state = [] if state_space is None else _parts((), "state", parts_of(state_space), True)
     return MappedLayout(layout.shared(_features(state, 0) or None), groups, state)

@@ -46,6 +46,21 @@ def _space(leaf: Leaf, agent: int) -> Any:
     return mask_space(leaf) if _is_pettingzoos_mask(leaf) else space_of(leaf, agent)
 
 
+def _in_form(given: torch.Tensor, leaf: Leaf, agent: str) -> torch.Tensor:
+    """An action in its leaf's dtype and encoding. One that would change its value is refused."""
+    is_index = bool(leaf.n and leaf.one_hot)
+    if given.is_floating_point() and not (leaf.dtype.is_floating_point or is_index):
+        return given  # to be refused for its dtype
+    value = given.to(torch.int64 if is_index else leaf.dtype)
+    is_lost = value.double() != given.double()
+    if is_index and (not isinstance(leaf.n, tuple) or value.shape[-1:] == (len(leaf.n),)):
+        is_lost |= (value < 0) | (value >= torch.tensor(leaf.n))
+    if not value.is_floating_point() and is_lost.any():
+        message = f"{agent} was given {given[is_lost][0].item()}, which its action space lacks"
+        raise refusal(message, "keep to the action space", leaf.key, "out_of_range")
+    return leaf.encode(value) if is_index else value
+
+
 class ExportedEnv(_ParallelEnv):
     """What `to_parallel_env` returns."""
 
@@ -162,11 +177,7 @@ class ExportedEnv(_ParallelEnv):
             value = action
             for name in leaf.key[1:] if len(leaves) > 1 else ():
                 value = value[name]
-            value = torch.as_tensor(np.array(value))
-            if leaf.n and leaf.one_hot:
-                value = leaf.encode(value.long())
-            if leaf.dtype.is_floating_point or not value.is_floating_point():
-                value = value.to(leaf.dtype)
+            value = _in_form(torch.as_tensor(np.array(value)), leaf, agent)
             slot = given[leaf.key].view(-1, *leaf.shape[leaf.lead :])[i]
             own = Leaf(
                 (agent, *leaf.key[1:]), "action", leaf.axes[leaf.lead :], leaf.dtype, n=leaf.n

@@ -86,7 +86,9 @@ class FusedDriver(CompiledDriver):
                 values = self._fill(env, step, chunk, start, values, frames)
         batch = part(frames, "data")
         count = _steps_after(carry.steps, frames[NEXT_DONE])
-        self.carry = Carry(part(values, "state"), part(values, "episode"), carry.form, count)
+        state, episode = part(values, "state"), part(values, "episode")
+        shown = self.plan.carried(part(values, "data", "next"))
+        self.carry = Carry(state, episode, carry.form, count, shown=shown)
         return nested(step.like, batch, steps).refine_names(..., "time")
 
     def _prepared(

@@ -1,0 +1,148 @@
+"""Returns and lengths of whole episodes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
+
+from marlspec._compat.env_base import HookedEnv
+from marlspec.envs.drivers.collecting import batches
+from marlspec.envs.random_policy import RandomPolicy
+from marlspec.layout.axes import whole
+from marlspec.layout.layout import Layout
+from marlspec.layout.wrappers import innermost
+from marlspec.problems import refusal
+from marlspec.sequences.memory import with_memory
+from marlspec.sequences.padding import pad_rollout
+from marlspec.training.reading import require_env
+from marlspec.training.rewards import Rewards, RewardWeights
+from marlspec.validation.rules import DONE
+
+MOST_STEPS = 32  # of one batch, so that pictures fit in memory and few steps are played in vain
+MAX_LENGTH = 10_000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Whole episodes.
+
+    Attributes:
+        returns: For each group, each agent's sum of rewards, as `[episode, agent]`.
+        lengths: The steps of each, as `[episode]`.
+    """
+
+    returns: dict[str, Tensor]
+    lengths: Tensor
+
+
+class Tally:
+    """Sums the rewards of each env's running episode, from one batch to the next."""
+
+    def __init__(self, rewards: Mapping[str, Rewards]) -> None:
+        self.rewards = rewards
+        self.totals: Tensor | None = None  # [env, column]: the steps, then each agent's return
+
+    def add(self, batch: TensorDictBase) -> tuple[Tensor, Evaluation]:
+        """The episodes that end in an `[env, time]` batch, by time, and the env of each."""
+        after, steps = pad_rollout(batch["next"]), batch.shape[-1]
+        done = after[DONE].reshape(after.numel(), -1).any(-1).view(-1, steps).cpu()  # [env, time]
+        paid = [x.per_agent(after).reshape(*done.shape, -1).cpu() for x in self.rewards.values()]
+        gains = torch.cat([torch.ones(*done.shape, 1), *paid], -1).double()
+        totals = torch.zeros_like(gains[:, 0]) if self.totals is None else self.totals
+        ended = []
+        for t in range(steps):
+            totals = totals + gains[:, t]
+            ended.append(totals[done[:, t]])
+            totals = totals.masked_fill(done[:, t, None], 0)
+        self.totals = totals
+        lengths, *returns = torch.cat(ended).split([1, *(x.shape[-1] for x in paid)], -1)
+        by_group = {group: x.to(y.dtype) for group, x, y in zip(self.rewards, returns, paid)}
+        return done.T.nonzero()[:, 1], Evaluation(by_group, lengths.squeeze(-1).long())
+
+
+def evaluate(
+    env: EnvBase,
+    policy: Any = None,
+    episodes: int = 256,
+    *,
+    seed: int | None = None,
+    reward_weights: RewardWeights | None = None,
+    max_length: int | None = None,
+) -> Evaluation:
+    """Play whole episodes from a reset, the same number in each env.
+
+    So short episodes count no more than long ones. The policy runs without gradients, and does
+    not explore unless an exploration type is set. Each `Memory` in it is carried.
+
+    Args:
+        env: Any multi-agent TorchRL env.
+        policy: A TorchRL policy; by default, random legal actions.
+        episodes: How many to play. It is rounded up to a multiple of the number of envs.
+        seed: If given, it seeds the env first.
+        reward_weights: As for `Wiring`. A return sums an agent's own rewards and the shared ones.
+        max_length: The most steps that an episode may take: the horizon, or else 10,000.
+
+    Returns:
+        `returns[group]`, as `[episode, agent]`, and `lengths`, as `[episode]`, both on the CPU.
+        Every env's first episode comes first, then every env's second, and so on.
+
+    Raises:
+        SpecError: If no group has a reward, or an episode does not end within `max_length`.
+
+    Examples:
+        >>> from marlspec.examples import Swarm
+        >>> result = evaluate(Swarm(envs=4, horizon=10), episodes=8)
+        >>> result.returns["agents"].shape, result.lengths.unique()
+        (torch.Size([8, 5]), tensor([10]))
+    """
+    require_env(env)
+    envs, base = env.batch_size.numel(), innermost(env)
+    share = -(-whole(episodes, "episodes") // envs)
+    horizon = base.layout.horizon if isinstance(base, HookedEnv) else None
+    limit = (horizon or MAX_LENGTH) if max_length is None else whole(max_length, "max_length")
+    tally = Tally(_rewards_of(env, reward_weights))
+    if seed is not None:
+        env.set_seed(seed)
+    if policy is None and not isinstance(base, HookedEnv):
+        policy = RandomPolicy(env)  # TorchRL's own samples past masks
+    stream = collect(with_memory(env, policy), policy, min(limit, MOST_STEPS))
+    counts, played = torch.zeros(envs, dtype=torch.int64), []
+    while (counts < share).any():
+        with set_exploration_type(exploration_type() or ExplorationType.DETERMINISTIC):
+            played.append(tally.add(next(stream)))
+        counts += played[-1][0].bincount(minlength=envs)
+        assert tally.totals is not None
+        if (tally.totals[counts < share, 0] >= limit).any():
+            hint = "give the env a horizon or a StepCounter(max_steps), or raise max_length"
+            raise refusal(
+                f"an episode has not ended after {limit} steps", hint, code="bad_argument"
+            )
+    # Sorted by env, each env's episodes lie together and in their order.
+    by_env = torch.cat([rows for rows, _ in played]).argsort(stable=True)
+    chosen = by_env[(counts.cumsum(0) - counts + torch.arange(share)[:, None]).flatten()]
+    returns = {g: torch.cat([x.returns[g] for _, x in played])[chosen] for g in tally.rewards}
+    return Evaluation(returns, torch.cat([x.lengths for _, x in played])[chosen])
+
+
+def collect(
+    env: EnvBase, policy: Any, steps: int, after: TensorDictBase | None = None
+) -> Iterator[TensorDictBase]:
+    """The env's own `collect`, which may be compiled, or else the same for any TorchRL env."""
+    if isinstance(innermost(env), HookedEnv):
+        return env.collect(policy, steps, after)  # type: ignore[no-any-return]
+    return batches(env, policy, steps, after)
+
+
+def _rewards_of(env: EnvBase, weights: RewardWeights | None) -> dict[str, Rewards]:
+    layout = Layout.from_env(env)
+    rewards = {group: x for group in layout.groups if (x := Rewards(layout, group, weights)).leaves}
+    if not rewards or DONE[0] not in env.full_done_spec.keys():
+        hint = 'give it a group of agents with a reward, and "done" at the root'
+        raise refusal("the env has no episodes of agents to evaluate", hint, code="bad_argument")
+    return rewards

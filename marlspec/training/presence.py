@@ -1,0 +1,49 @@
+"""Which frames of a batch are real and which agents are there, however TorchRL marks them."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marlspec.layout.layout import Layout
+
+MASK = "mask"
+
+
+def real_frames(batch: TensorDictBase, layout: Layout) -> Tensor | None:
+    """Booleans in the batch's shape, False for padding; None if nothing marks any."""
+    keys = [
+        (MASK,),  # split_trajectories, at the root or beside the trajectories' ids
+        *((name, MASK) for name, child in batch.items() if isinstance(child, TensorDictBase)),
+        ("masks", "done"),  # pad_sequence, which has a mask for each entry
+        ("shifted_valid",),  # value estimators with shifted=True
+    ]
+    marks = [batch.get(key, None) for key in keys if key not in layout.leaves]
+    return _all_of([x for x in marks if _is_mark(x, batch.shape)], batch.shape)
+
+
+def living(data: TensorDictBase, layout: Layout, group: str, root: TensorDictBase) -> Tensor | None:
+    """`[..., agent, 1]`, in `root` or in what it holds under "next"; None if nobody can leave."""
+    if alive := layout.keys(group).alive:
+        return data[alive]  # type: ignore[no-any-return]
+    # A PettingZooWrapper, known by its flags for each agent, lists the agents that act.
+    listed = {
+        name: root[name, MASK]
+        for name, size in layout.groups.items()
+        if (name, "done") in root.keys(True)
+        and _is_mark(root.get((name, MASK), None), (*root.shape, size))
+    }
+    takes_turns = sum(x.sum(-1) for x in listed.values()) <= torch.tensor(1)
+    if group not in listed or takes_turns.all():
+        return None
+    return data[group, MASK].reshape(*data.shape, -1, 1)  # type: ignore[no-any-return]
+
+
+def _is_mark(value: object, shape: tuple[int, ...]) -> bool:
+    is_boolean = isinstance(value, Tensor) and value.dtype is torch.bool
+    return is_boolean and value.shape in (shape, (*shape, 1))  # type: ignore[attr-defined]
+
+
+def _all_of(marks: list[Tensor], shape: torch.Size) -> Tensor | None:
+    return torch.stack([mark.reshape(shape) for mark in marks]).all(0) if marks else None

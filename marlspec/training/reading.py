@@ -1,0 +1,84 @@
+"""Any TorchRL env, as the training scripts need it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchrl.envs import (
+    Compose,
+    EnvBase,
+    InitTracker,
+    ParallelEnv,
+    PettingZooWrapper,
+    RewardSum,
+    StepCounter,
+    TensorDictPrimer,
+    TransformedEnv,
+    UnsqueezeTransform,
+)
+
+from marlspec.layout.axes import whole
+from marlspec.layout.flat import flatten
+from marlspec.layout.layout import Layout
+from marlspec.layout.reading import group_sizes
+from marlspec.layout.wrappers import base_envs, innermost, transforms_of
+from marlspec.problems import refusal
+from marlspec.training.presence import MASK
+
+BOOKKEEPING = (InitTracker, RewardSum, StepCounter, TensorDictPrimer)
+
+
+def require_env(env: object) -> None:
+    if not isinstance(env, EnvBase):
+        message = f"expected a TorchRL env, got {type(env).__name__}"
+        raise refusal(message, "pass an EnvBase instance", code="bad_argument")
+
+
+def read_env(env: EnvBase, device: Any = None) -> tuple[EnvBase, Layout]:
+    """The env on `device`, and its layout less what transforms add for their own records."""
+    require_env(env)
+    env = env if device is None else env.to(device)
+    observed = flatten(env.full_observation_spec)
+    groups = [x for x in group_sizes(env) if (x, MASK) in observed and (x, "alive") not in observed]
+    if groups and _lists_the_living(env):
+        listed, alive = ([(group, name) for group in groups] for name in (MASK, "alive"))
+        marking = UnsqueezeTransform(-1, in_keys=listed, out_keys=alive)
+        env = TransformedEnv(env, marking, auto_unwrap=False)  # which would copy the transforms
+    kept = [x.clone() for x in transforms_of(env) if not isinstance(x, BOOKKEEPING)]
+    base = innermost(env)
+    layout = Layout.from_env(TransformedEnv(base, Compose(*kept)) if kept else base)
+    if not layout.groups:
+        hint = "nest each group's specs in a Composite that has an agent axis"
+        raise refusal("the env has no group of agents", hint, code="bad_argument")
+    for key in flatten(env.full_action_spec):
+        if key not in layout.leaves:
+            hint = "put agents whose actions differ in separate groups"
+            raise refusal("one network cannot write this action", hint, key, "bad_argument")
+    return env, layout
+
+
+def _lists_the_living(env: EnvBase) -> bool:
+    """Whether a parallel `PettingZooWrapper` lies beneath. Others list only the mover."""
+    base = base_envs(env)[0]
+    if isinstance(base, ParallelEnv):  # asking a worker for what it lacks would kill it
+        worker = base.create_env_fn[0]
+        if isinstance(worker, EnvBase):
+            return _lists_the_living(worker)
+        try:
+            return _lists_the_living(worker := worker(**base.create_env_kwargs[0]))
+        finally:
+            if isinstance(worker, EnvBase):
+                worker.close(raise_if_closed=False)
+    return isinstance(base, PettingZooWrapper) and bool(base.parallel and base.use_mask)
+
+
+def steps_of(env: EnvBase, frames_per_batch: int | None, default: int) -> int:
+    """How many steps each env takes in one batch."""
+    if frames_per_batch is None:
+        return default
+    envs = env.batch_size.numel()
+    steps, rest = divmod(whole(frames_per_batch, "frames_per_batch"), envs)
+    if rest:
+        message = f"a batch of {frames_per_batch} frames does not divide between {envs} envs"
+        raise refusal(message, f"use frames_per_batch={(steps + 1) * envs}", code="bad_argument")
+    return steps
