@@ -252,6 +252,6 @@ def test_collect_never_goes_on_from_an_observation_that_is_out_of_date():
     env.set_seed(0)
     assert_same(next(batches), first)
     env.state = {"x": torch.full((4, 3, 2), -50.0)}
-    with pytest.warns(UserWarning, match="starts with a reset"):
-        batch = next(batches)
+    batch = next(batches)
+    assert (batch[SEEN][:, 0] == -50).all()
     torch.testing.assert_close(batch["next"][SEEN], batch[SEEN] + 0.1)

@@ -71,3 +71,14 @@ def test_a_change_of_encoding_keeps_the_choices(n, one_hot):
     code = form_problem(leaf, wrong).hint.removeprefix("use ").split(";")[0]
     fixed = eval("x" * code.startswith(".") + code, {"x": wrong, "torch": torch})
     assert torch.equal(fixed.to(leaf.dtype), leaf.encode(index))
+
+
+def test_common_slips_are_told_their_fix():
+    from marlspec.examples import PredatorPrey
+
+    with pytest.raises(ms.SpecError, match="set_seed"):
+        PredatorPrey(envs=2).reset(seed=0)
+    with pytest.raises(ms.SpecError, match="predators=5"):
+        PredatorPrey.layout.resize(agents=5)
+    with pytest.raises(ms.SpecError, match=r"one tuple: \(84, 84, 3\)"):
+        ms.Integer(84, 84, 3)

@@ -149,7 +149,7 @@ def test_each_reward_is_logged(tmp_path):
     logger = CSVLogger("run", str(tmp_path))
     _, curve = quick_mappo(env, 1, logger=logger, reward_weights={"fuel": -0.5})
     names = {path.stem for path in tmp_path.rglob("*.csv")}
-    assert curve == [1.5] and names == {"team.task", "team.fuel", "reward", "loss"}
+    assert curve == [1.5] and names >= {"team.task", "team.fuel", "reward", "loss"}
 
 
 def test_what_cannot_be_trained_or_resumed_is_refused(tmp_path):

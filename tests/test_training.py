@@ -198,7 +198,7 @@ def test_a_bounded_actions_density_is_torchrls():
 
     env = Ones(team(ACTIONS["box"]))
     law = Wiring(env.layout, "team").actor(nn.Linear(2, 4)).get_dist(env.reset())
-    normal, actions = law.parts[0].law.base_dist, law.sample((5,))
+    normal, actions = law.parts[0].law, law.sample((5,))
     bounds = {"low": torch.tensor([0, -3.0]), "high": torch.tensor([1, 7.0])}
     expected = TanhNormal(normal.loc, normal.scale, **bounds).log_prob(actions)
     torch.testing.assert_close(law.log_prob(actions), expected, atol=1e-3, rtol=1e-3)

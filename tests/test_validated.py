@@ -7,7 +7,15 @@ from strategies import assert_same
 from tensordict import TensorDict
 from torchrl.collectors import Collector
 from torchrl.data import Categorical, Composite, Unbounded
-from torchrl.envs import EnvBase, ParallelEnv, PendulumEnv, RewardSum, SerialEnv, TransformedEnv
+from torchrl.envs import (
+    EnvBase,
+    ParallelEnv,
+    PendulumEnv,
+    RewardSum,
+    SerialEnv,
+    TransformedEnv,
+    transforms,
+)
 
 import marlspec as ms
 from marlspec.examples import PredatorPrey
@@ -112,4 +120,94 @@ def test_bad_and_forbidden_actions_are_refused():
 
 def test_only_a_torchrl_env_is_taken():
     with pytest.raises(ms.SpecError, match="expected a TorchRL env"):
+        ms.validated(Plain)
+
+
+# What EnvBase offers, less its specs and keys, which are tried all together.
+PLAYING = {"step", "reset", "maybe_reset", "step_and_maybe_reset", "rand_step", "rollout"}
+ASKING = {"all_actions", "any_done", "cardinality", "fake_tensordict", "step_mdp", "forward"}
+ASKING |= {"set_state", "configure_parallel", "set_seed", "rand_action"}
+CHANGING = {"add_truncated_keys", "append_transform", "auto_specs_", "check_env_specs", "close"}
+CHANGING |= {"compile", "eager", "empty_cache", "register_collector", "set_spec_lock_", "to"}
+OF_THE_CLASS = {"make_parallel", "register_gym", "ndimension", "numel"}
+
+
+def offered():
+    return {name: value for name, value in vars(EnvBase).items() if not name.startswith("_")}
+
+
+def test_every_method_of_torchrls_is_accounted_for():
+    methods = {name for name in offered() if callable(getattr(EnvBase, name))}
+    assert methods <= PLAYING | ASKING | CHANGING | OF_THE_CLASS
+
+
+@pytest.mark.parametrize("make", [Plain, PendulumEnv, lambda: TransformedEnv(Plain(), RewardSum())])
+def test_every_property_is_the_envs(make):
+    def read(env, name):
+        try:
+            return getattr(env, name)
+        except Exception as error:
+            return type(error)
+
+    env = make()
+    for name in (name for name, value in offered().items() if isinstance(value, property)):
+        assert read(ms.validated(env), name) == read(env, name), name
+
+
+@pytest.mark.parametrize("name", sorted((PLAYING | ASKING) & offered().keys()))
+def test_a_method_that_the_env_replaces_is_the_envs(name):
+    env = ms.validated(type("Own", (Plain,), {name: lambda *given: ("own", given[1:])})())
+    assert getattr(env, name)(1)[0] == "own"
+
+
+def test_an_env_with_its_own_step_is_still_validated():
+    class Own(Plain):
+        def step(self, tensordict):
+            return super().step(tensordict).set("mark", torch.ones(4))
+
+    env = ms.validated(Own())
+    assert env.rollout(2)["mark"].all()
+    with pytest.raises(ms.SpecError, match="action"):
+        env.step(env.reset().set(ACTION, torch.full((4, 3), 9)))
+
+
+def test_changes_reach_the_env_and_the_validation():
+    env = ms.validated(base := Plain())
+    env.rollout(2)
+    assert "truncated" in env.add_truncated_keys().done_keys and "truncated" in base.done_keys
+    env.full_action_spec = base.nest(action=Categorical(20, (4, 3)))
+    env.step(env.reset().set(ACTION, torch.full((4, 3), 9)))
+    env.set_spec_lock_(False).empty_cache()
+    env.to("cpu").eval()
+    ms.validated(PendulumEnv()).check_env_specs()
+    assert not base.training and env.numel() == 4 and env.ndimension() == 1
+    assert env.append_transform(RewardSum()).rollout(2)["next", "team", "episode_reward"].numel()
+    env.close()
+    assert base.is_closed
+
+
+def test_an_env_that_is_not_batch_locked_takes_any_batch():
+    env = ms.validated(PendulumEnv())
+    for size in (10, 3):
+        start = env.reset(env.gen_params(batch_size=[size]))
+        assert env.rollout(3, tensordict=start, auto_reset=False).shape == (size, 3)
+    with pytest.raises(ms.SpecError, match="action"):
+        env.step(start.set("action", torch.full((3, 1), 99.0)))
+    if hasattr(PendulumEnv, "_supports_set_state"):
+        assert env.reset(env.reset().set("th", torch.tensor(1.0)), set_state=True)["th"] == 1
+
+
+@pytest.mark.skipif(not hasattr(transforms, "NextObservationDelta"), reason="an older TorchRL")
+def test_a_transform_that_acts_after_step_mdp_is_kept():
+    def played(wrap):
+        env = wrap(TransformedEnv(Plain(), transforms.NextObservationDelta(in_keys=[SEEN])))
+        env.set_seed(0)
+        return env.step_and_maybe_reset(env.rand_action(env.reset()))
+
+    for got, expected in zip(played(ms.validated), played(lambda env: env)):
+        assert_same(got, expected)
+
+
+def test_a_class_is_refused_by_its_name():
+    with pytest.raises(ms.SpecError, match="the class Plain"):
         ms.validated(Plain)

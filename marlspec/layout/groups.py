@@ -77,7 +77,7 @@ def check_name(name: Any, what: str, key: Key | None = None) -> None:
         raise refusal(f"{reprlib.repr(name)} cannot be {what}", hint, key)
 
 
-def _check_key_part(name: Any, what: str, prefix: Key) -> None:
+def check_key_part(name: Any, what: str, prefix: Key) -> None:
     check_name(name, what, prefix or None)
     if name in _RESERVED:
         raise refusal(f"the name {name!r} is reserved", _RESERVED[name], (*prefix, name))
@@ -87,7 +87,7 @@ def _check_key_part(name: Any, what: str, prefix: Key) -> None:
 
 
 def check_group_name(name: Any) -> None:
-    _check_key_part(name, "a group's name", ())
+    check_key_part(name, "a group's name", ())
     if name in _ARGUMENTS or name in _BELONGS_IN:
         hint = "an env's constructor or TorchRL already uses it; choose another name"
         raise refusal(f"the name {name!r} is reserved", hint, (name,))
@@ -137,7 +137,7 @@ def _walk(node: Any, prefix: Key, path: Key) -> Iterator[tuple[Key, Feature]]:
         raise refusal(f"features nest at most {MAX_DEPTH} deep", "flatten the dict", key)
     else:
         for name, child in node.items():
-            _check_key_part(name, "a feature's name", key)
+            check_key_part(name, "a feature's name", key)
             yield from _walk(child, prefix, (*path, name))
 
 

@@ -146,6 +146,22 @@ class BeyondBound(Squashed):
         return self._mean_density(_inverse_softplus(start), x, _inverse_softplus(end), end - start)
 
 
+class Free(Squashed):
+    """The normal itself."""
+
+    def squash(self, x: Tensor) -> Tensor:
+        return x
+
+    def log_slope(self, x: Tensor) -> Tensor:
+        return torch.zeros_like(x)
+
+    def mean_log_slope(self) -> Tensor:
+        return torch.zeros_like(self.loc)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return _log_normal((action - self.loc) / self.scale) - self.scale.log()
+
+
 def _inverse_softplus(y: Tensor) -> Tensor:
     return y + (-(-y).expm1()).log()
 

@@ -11,7 +11,7 @@ from torch import distributions as d
 
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import refusal
-from marlspec.training.bounded import BetweenBounds, BeyondBound, Squashed
+from marlspec.training.bounded import BetweenBounds, BeyondBound, Free, Squashed
 
 _FORBIDDEN = -1e20  # a logit; the lowest float would overflow in a sum or in a gradient
 _UNIT_SCALE = 0.5413  # softplus gives 1 here, so an untrained network explores
@@ -72,8 +72,8 @@ class _Part:
         elif (edge := high if low is None else low) is not None:
             self.law = BeyondBound(loc, scale, leaf.dtype, edge, -1 if low is None else 1)
         else:
-            self.law = d.Normal(loc, scale, validate_args=False)
-        self.centre = self.law.squash(loc) if isinstance(self.law, Squashed) else loc
+            self.law = Free(loc, scale, leaf.dtype)
+        self.centre = self.law.squash(loc)
 
     def encode(self, value: Tensor) -> Tensor:
         leaf = self.leaf

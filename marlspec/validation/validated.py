@@ -26,7 +26,7 @@ def validated(env: EnvBase) -> EnvBase:
     """The env, with its specs and trajectories unchanged, refusing bad actions and bad outputs.
 
     Outputs are checked as `_step` and `_reset` return them, before TorchRL reshapes them or fills
-    in flags. Change the env's specs, if you must, before you wrap it.
+    in flags.
 
     Args:
         env: Any TorchRL env.

@@ -14,6 +14,7 @@ from torch import Tensor
 from torchrl.data import TensorSpec
 
 from marlspec._objects import ATOMS, Entries, Held, Item, Path, contents, walk
+from marlspec.envs.core import Carry
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
 
@@ -31,6 +32,8 @@ def reachable(root: object) -> Iterator[Held]:
     """What can be reached through attributes and containers, nearest first."""
 
     def entries(held: Held) -> Entries:
+        if isinstance(held.value, Carry):  # the last outputs are no state of the game's
+            return contents(held.value._replace(shown={}, assigned=()))
         return () if isinstance(held.value, CLOSED) else contents(held.value)
 
     return walk(root, entries, limit=MAX_OBJECTS)

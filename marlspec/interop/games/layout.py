@@ -12,7 +12,7 @@ from marlspec.envs.packing.dicts import nest
 from marlspec.interop.games.game import AgentSpaces
 from marlspec.interop.spaces import Path, can_be_masked, feature_of, parts_of, spaces
 from marlspec.layout.features import Feature, Flag, Real
-from marlspec.layout.groups import check_group_name
+from marlspec.layout.groups import check_group_name, check_key_part
 from marlspec.layout.layout import Layout
 from marlspec.problems import Key, SpecError, refusal
 from marlspec.validation.foreign import MASK
@@ -142,6 +142,14 @@ def _allowed(name: str) -> str:
     return "state_group" if name == "state" else name
 
 
+def _key_part(name: Any) -> str:
+    try:
+        check_key_part(str(name), "a key", ())
+    except SpecError:
+        return f"{str(name).replace('.', '_').lstrip('_')}_entry"
+    return str(name)
+
+
 def mask_in(holder: Any) -> Any:
     """Of an info or an observation; None if it has none."""
     return holder.get(MASK) if isinstance(holder, Mapping) else None
@@ -160,7 +168,7 @@ def _under(prefix: Path, paths: Collection[Path]) -> bool:
 
 def _parts(owner: Key, kind: str, parts: Mapping[Path, spaces.Space], nested: bool) -> list[Part]:
     return [
-        Part((*owner, *([kind] if nested or not path else []), *map(str, path)), path, space)
+        Part((*owner, *([kind] if nested or not path else []), *map(_key_part, path)), path, space)
         for path, space in parts.items()
     ]
 

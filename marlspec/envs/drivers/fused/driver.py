@@ -87,7 +87,10 @@ class FusedDriver(CompiledDriver):
         batch = part(frames, "data")
         count = _steps_after(carry.steps, frames[NEXT_DONE])
         state, episode = part(values, "state"), part(values, "episode")
-        shown = self.plan.carried(part(values, "data", "next"))
+        shown = {
+            k: v.select(start.ndim, -1).clone()
+            for k, v in self.plan.carried(part(batch, "next")).items()
+        }
         self.carry = Carry(state, episode, carry.form, count, shown=shown)
         return nested(step.like, batch, steps).refine_names(..., "time")
 
