@@ -91,3 +91,21 @@ def test_collect_plays_from_it_or_says_why_not():
     env.state = far
     with pytest.warns(UserWarning, match="rollout replaces the state"):
         env.rollout(1)
+
+
+def test_a_wrapper_passes_it_on_or_is_refused():
+    far = {"x": torch.full((4, 3, 2), 50.0)}
+    passing = ms.validated(TransformedEnv(env := Drift(), StepCounter()))
+    passing.reset()
+    passing.state = far
+    assert (env.state["x"] == 50).all()
+    passing.base_env.state = far
+    with pytest.raises(ms.SpecError, match="base_env"):
+        next(passing.base_env.collect(steps=1))
+
+
+def test_a_waiting_env_is_safe_from_a_transform_that_works_in_place():
+    env = TransformedEnv(Drift(), lambda data: (data[SEEN].mul_(2), data)[1])
+    data = env.rand_step(env.reset())["next"]
+    waited = env.rand_step(data.clone().set("_step", torch.arange(4) > 0))["next"]
+    assert waited[SEEN][0].equal(data[SEEN][0])

@@ -91,3 +91,12 @@ def test_the_scripts_log_returns_across_batches_and_checkpoints(tmp_path):
     for iterations in (1, 3):
         mappo.train(Ones(team()), iterations, logger=Logger(), **options)
     assert logged == [(12, 4.0), (18, 4.0)]
+
+
+def test_a_seed_repeats_and_leaves_later_draws_free():
+    env, starts = PredatorPrey(envs=2, horizon=3), []
+    results = []
+    for _ in range(2):
+        results.append(evaluate(env, episodes=8, seed=0).returns["prey"])
+        starts.append(env.reset()["state"])
+    assert results[0].equal(results[1]) and not starts[0].equal(starts[1])

@@ -67,3 +67,17 @@ def test_wiring_reads_that_wrappers_own_marks():
     listed = batch["tank", "mask"]
     wiring = Wiring(ms.Layout.from_env(env), "tank")
     assert not listed.all() and wiring.mean(listed.float(), batch) == 1
+    assert wiring.mean(listed[3:].float(), batch[3:]) == 1
+
+
+def test_an_observation_called_mask_marks_nothing():
+    class Masked(Drift):
+        layout = Drift.layout.shared(observe={"mask": ms.Flag(1)})
+
+        def observe(self, state):
+            return {"team": state["x"], "mask": torch.zeros(4, 1, dtype=torch.bool)}
+
+    batch = Masked().rollout(3)
+    torch.testing.assert_close(
+        Wiring(Masked.layout, "team").mean(batch[REWARD], batch), batch[REWARD].mean()
+    )

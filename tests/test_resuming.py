@@ -54,7 +54,16 @@ def stacked(env):
     return T.TransformedEnv(frames, T.VecNormV2([SEEN], decay=0.9), auto_unwrap=False)
 
 
+class OwnDraws(Drift):
+    def _set_seed(self, seed):
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def initial(self):
+        return {"x": torch.randn(*self.shape_of("team"), 2, generator=self.generator)}
+
+
 WRAPPED = {
+    "own generator": lambda: (env := OwnDraws(), env.set_seed(0))[0],
     "nested": lambda: stacked(Drift()),
     "validated": lambda: ms.validated(stacked(ms.validated(Drift()))),
     "serial": lambda: T.SerialEnv(2, lambda: stacked(Drift(envs=None))),
@@ -161,10 +170,12 @@ def test_an_assigned_state_is_trained_on_before_between_and_after_checkpoints(wr
         env.reset(state=level(7))
 
         def raise_level(done, policy):
-            evaluate(env, episodes=4) if done == 3 else None
-            env.state = level(done)
+            evaluate(env, episodes=4, seed=0) if done == 3 else None
+            (wrapped if wrap is not stacked else env).state = level(done)
 
-        return ppo(wrap(env), iterations, callback=raise_level, checkpoint=tmp_path / "run.pt")[1]
+        return ppo(
+            wrapped := wrap(env), iterations, callback=raise_level, checkpoint=tmp_path / "run.pt"
+        )[1]
 
     train(2)
     assert train(5) == [7, 1, 2, 3, 4]

@@ -1,5 +1,7 @@
 """`ms.validated`: any TorchRL env, unchanged, but checked at every step."""
 
+import pickle
+
 import pytest
 import torch
 from games import ACTION, SEEN
@@ -211,3 +213,11 @@ def test_a_transform_that_acts_after_step_mdp_is_kept():
 def test_a_class_is_refused_by_its_name():
     with pytest.raises(ms.SpecError, match="the class Plain"):
         ms.validated(Plain)
+
+
+def test_a_running_one_can_be_copied_and_follows_a_new_transform():
+    env = ms.validated(TransformedEnv(PredatorPrey(envs=2), transforms.StepCounter()))
+    env.rollout(2)
+    assert pickle.loads(pickle.dumps(env)).rollout(1).shape == (2, 1)
+    env.insert_transform(0, transforms.InitTracker())
+    assert "is_init" in env.observation_spec.keys() and env.rollout(2)["is_init"].any()

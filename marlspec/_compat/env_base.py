@@ -71,11 +71,7 @@ class HookedEnv(EnvBase, metaclass=_Portable):
         return super()._reset_proc_data(tensordict, tensordict_reset)
 
     def _rollout_stop_early(self, **given: Any) -> Any:
-        if given["break_when_all_done"] and (loop := self.__marlspec_all_done_loop__()):
-            return loop(
-                self, *(given[n] for n in ("max_steps", "policy", "tensordict", "callback"))
-            )
-        return super()._rollout_stop_early(**given)
+        return _stopping_early(self, self.__marlspec_all_done_loop__(), given)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         """An env that holds its own state once saved no extra state, and that must still load."""
@@ -83,6 +79,12 @@ class HookedEnv(EnvBase, metaclass=_Portable):
         missing, key = args[2], prefix + "_extra_state"
         if key in missing and not self.__marlspec_dynamics__.holds_state:
             missing.remove(key)
+
+
+def _stopping_early(env: EnvBase, loop: Callable[..., Any] | None, given: dict[str, Any]) -> Any:
+    if loop and given["break_when_all_done"]:
+        return loop(env, *(given[n] for n in ("max_steps", "policy", "tensordict", "callback")))
+    return EnvBase._rollout_stop_early(env, **given)
 
 
 def sample_actions_with(env: EnvBase, sampler: Callable[..., Any]) -> None:
@@ -155,6 +157,10 @@ def unspecified_outputs(env: EnvBase) -> Any:
     return env.fake_tensordict()["next"]
 
 
+def replaces_seeding(env: EnvBase, base: type[EnvBase]) -> bool:
+    return type(env)._set_seed is not base._set_seed
+
+
 def may_start_done(env: EnvBase) -> bool:
     return bool(env._allow_done_after_reset)
 
@@ -210,6 +216,12 @@ def stand_in(env: EnvBase, batch_size: Any, replaced: dict[str, Any]) -> Any:
         vars(double)[table] = {k: v for k, v in vars(env)[table].items() if k not in replaced}
     vars(double).update(replaced)
     return double
+
+
+def holder_of(env: EnvBase, name: str) -> EnvBase:
+    """The layer that has this attribute. A `TransformedEnv` passes on reads, and keeps writes."""
+    is_own = hasattr(type(env), name) or any(name in table for table in module_tables(env))
+    return env if is_own or not isinstance(env, TransformedEnv) else holder_of(env.base_env, name)
 
 
 def _of_base(name: str) -> property:
@@ -301,6 +313,36 @@ class WrappingEnv(EnvBase, metaclass=_Portable):
         env = self.base_env
         self.__dict__.update(_input_spec=env.input_spec, _output_spec=env.output_spec)
         self._cache.clear()
+
+    def follow_specs(self) -> None:
+        """The base env may have new ones, say after `insert_transform`."""
+        env = self._modules.get("base_env")
+        if env is not None and env.output_spec is not vars(self).get("_output_spec"):
+            self._share_specs()
+
+    def _output(self) -> Any:
+        self.follow_specs()
+        return EnvBase.output_spec.fget(self)
+
+    def _input(self) -> Any:
+        self.follow_specs()
+        return EnvBase.input_spec.fget(self)
+
+    output_spec, input_spec = EnvBase.output_spec.getter(_output), EnvBase.input_spec.getter(_input)
+
+    def _rollout_stop_early(self, **given: Any) -> Any:
+        env = self.base_env
+        loop = env.__marlspec_all_done_loop__() if isinstance(env, HookedEnv) else None
+        return _stopping_early(self, loop, given)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What is read from the base env is written there too."""
+        env = vars(self).get("_modules", {}).get("base_env")
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if env is None or is_own or name == "base_env" or not hasattr(env, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(holder_of(env, name), name, value)
 
     def empty_cache(self) -> None:
         self.base_env.empty_cache()

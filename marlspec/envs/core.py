@@ -27,7 +27,7 @@ class Carry(NamedTuple):
     form: Validator | None = None  # the keys, shapes and dtypes that the state must keep
     steps: int = 0  # since every env was last reset together
     reseeded: bool = False  # the next reset of every env forgets the earlier episodes
-    shown: Values = {}  # the latest outputs, not copied, which an env repeats while it waits
+    shown: Values = {}  # the latest outputs, which an env repeats while it waits
     assigned: tuple[Key, ...] = ()  # entries of the state that the user gave, and no step has read
 
 

@@ -137,7 +137,10 @@ class FunctionalEnv(Env):
             Gate(dynamics, carry.steps).check_state(carry.form, carry.state | entries, "", "")
         with driver.random.branch():
             carry = dynamics.with_state(carry, own(carry.state | entries))
-        driver.note_assignment(carry, entries)
+        old = driver.carry.state
+        driver.note_assignment(
+            carry, [k for k in entries if k not in old or not old[k].equal(carry.state[k])]
+        )
 
     def replay(self, state: Any, action: Any) -> Step:
         """Call `transition` on one env's tensors, in plain Python, so that `print` and pdb work.

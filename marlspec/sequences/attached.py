@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, TransformedEnv
 
-from marlspec._compat.env_base import rollout_policy, through_wrappers
+from marlspec._compat.env_base import holder_of, rollout_policy, through_wrappers
 from marlspec.envs.drivers.collecting import batches
 from marlspec.envs.env import Env
 from marlspec.layout.axes import whole
@@ -38,6 +38,12 @@ class _MarkingStarts:
 
 class SavedWhole(TransformedEnv):
     """Its `state_dict` holds the base env's too, which TorchRL's leaves out."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "state":
+            setattr(holder_of(self.base_env, name), name, value)
+        else:
+            super().__setattr__(name, value)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         # Within another module, torch passes a destination, and loads each child by itself.

@@ -14,7 +14,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from marlspec._compat.env_base import own_attributes
+from marlspec._compat.env_base import own_attributes, replaces_seeding
 from marlspec.envs.env import Env
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.layout.wrappers import base_envs, transforms_of, whole_state
@@ -70,8 +70,10 @@ class EnvSaver:
         state = stored(whole_state(self.env))
         lost = [key for key, value in state.items() if not _loads(value)]
         saved = {"env": {k: v for k, v in state.items() if k not in lost}, "is_whole": not lost}
+        # An env that seeds a generator of its own may not save it.
+        saved["holds_draws"] = not any(replaces_seeding(x, Env) for x in self.bases)
         for name, value in self._plain_attributes():
-            if not np.array_equal(value, self._attributes.get(name, ())):
+            if value != self._attributes.get(name):
                 self._say(f"{name}, which has changed; make it a buffer or a part of the state")
         # Only a FunctionalEnv's state_dict is sure to hold all of its state.
         lost += [type(x).__name__ for x in self.bases if not isinstance(x, FunctionalEnv)][:1]
@@ -90,7 +92,7 @@ class EnvSaver:
             warnings.warn(f"the checkpoint cannot hold {what}", stacklevel=2)
 
     def _plain_attributes(self) -> Iterator[tuple[str, Any]]:
-        """The numbers and arrays that users' classes keep outside their `state_dict`."""
+        """What users' classes keep outside their `state_dict`, in a form that can be compared."""
         pure = [x for x in self.bases if isinstance(x, FunctionalEnv)]
         for owner in (*pure[:1], *transforms_of(self.env)):
             cls = type(owner)
@@ -98,14 +100,14 @@ class EnvSaver:
             if saves_more or cls.__module__.partition(".")[0] in ("torchrl", "marlspec"):
                 continue
             for name, value in own_attributes(owner).items():
+                if name in vars(nn.Module()):
+                    continue
                 if isinstance(value, Tensor):
-                    value = value.detach().cpu().double()
-                if isinstance(value, int | float | Tensor) or _is_numeric_array(value):
-                    yield f"{cls.__name__}.{name}", np.nan_to_num(np.array(value, float))
-
-
-def _is_numeric_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+                    value = value.detach().cpu().double().numpy()
+                if isinstance(value, np.ndarray):
+                    yield f"{cls.__name__}.{name}", value.tobytes()
+                elif isinstance(value, int | float | str | list | tuple | dict | set):
+                    yield f"{cls.__name__}.{name}", repr(value)
 
 
 def _loads(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch import Tensor
 from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
 
 from marlspec._compat.env_base import HookedEnv
-from marlspec.envs.drivers.collecting import batches
+from marlspec.envs.drivers.collecting import batches, carry_of, reseed, warn_of_lost_state
+from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.layout.axes import whole
 from marlspec.layout.layout import Layout
@@ -20,7 +22,7 @@ from marlspec.layout.wrappers import innermost
 from marlspec.problems import refusal
 from marlspec.sequences.memory import with_memory
 from marlspec.sequences.padding import pad_rollout
-from marlspec.training.reading import require_env
+from marlspec.training.reading import marking_absent, require_env
 from marlspec.training.rewards import Rewards, RewardWeights
 from marlspec.validation.rules import DONE
 
@@ -54,16 +56,17 @@ class Tally:
         done = after[DONE].reshape(after.numel(), -1).any(-1).view(-1, steps).cpu()  # [env, time]
         paid = [x.per_agent(after).reshape(*done.shape, -1).cpu() for x in self.rewards.values()]
         gains = torch.cat([torch.ones(*done.shape, 1), *paid], -1).double()
-        totals = torch.zeros_like(gains[:, 0]) if self.totals is None else self.totals
+        totals: Any = 0 if self.totals is None else self.totals
         ended = []
         for t in range(steps):
             totals = totals + gains[:, t]
             ended.append(totals[done[:, t]])
             totals = totals.masked_fill(done[:, t, None], 0)
         self.totals = totals
-        lengths, *returns = torch.cat(ended).split([1, *(x.shape[-1] for x in paid)], -1)
+        is_whole = ~torch.cat(ended)[:, 0].isnan()  # NaN stands for a start that is not known
+        lengths, *returns = torch.cat(ended)[is_whole].split([1, *(x.shape[-1] for x in paid)], -1)
         by_group = {group: x.to(y.dtype) for group, x, y in zip(self.rewards, returns, paid)}
-        return done.T.nonzero()[:, 1], Evaluation(by_group, lengths.squeeze(-1).long())
+        return done.T.nonzero()[is_whole, 1], Evaluation(by_group, lengths.squeeze(-1).long())
 
 
 def evaluate(
@@ -84,7 +87,8 @@ def evaluate(
         env: Any multi-agent TorchRL env.
         policy: A TorchRL policy; by default, random legal actions.
         episodes: How many to play. It is rounded up to a multiple of the number of envs.
-        seed: If given, it seeds the env first.
+        seed: Seeds the env and the policy for this call. Afterwards the env gets a new seed
+            from torch's generator, so that training does not go on from the same one each time.
         reward_weights: As for `Wiring`. A return sums an agent's own rewards and the shared ones.
         max_length: The most steps that an episode may take: the horizon, or else 10,000.
 
@@ -107,18 +111,39 @@ def evaluate(
     horizon = base.layout.horizon if isinstance(base, HookedEnv) else None
     limit = (horizon or MAX_LENGTH) if max_length is None else whole(max_length, "max_length")
     tally = Tally(_rewards_of(env, reward_weights))
-    if seed is not None:
-        env.set_seed(seed)
     if policy is None and not isinstance(base, HookedEnv):
         policy = RandomPolicy(env)  # TorchRL's own samples past masks
-    stream = collect(with_memory(env, policy), policy, min(limit, MOST_STEPS))
+    warn_of_lost_state(env, "evaluate", "keep it in restart(self, state)")
+    if (carry := carry_of(env)) is not None:
+        driver_of(base).carry = carry._replace(assigned=())
+    stream = collect(with_memory(marking_absent(env), policy), policy, min(limit, MOST_STEPS))
+    with nullcontext() if seed is None else _seeded(env, seed):
+        return _first_episodes(stream, tally, envs, share, limit)
+
+
+@contextmanager
+def _seeded(env: EnvBase, seed: int) -> Iterator[None]:
+    later = int(torch.randint(2**31, ()))
+    with torch.random.fork_rng():
+        try:
+            reseed(env, seed, keep=True)
+            torch.manual_seed(seed)
+            yield
+        finally:
+            reseed(env, later, keep=True)
+
+
+def _first_episodes(
+    stream: Iterator[TensorDictBase], tally: Tally, envs: int, share: int, limit: int
+) -> Evaluation:
     counts, played = torch.zeros(envs, dtype=torch.int64), []
     while (counts < share).any():
         with set_exploration_type(exploration_type() or ExplorationType.DETERMINISTIC):
             played.append(tally.add(next(stream)))
         counts += played[-1][0].bincount(minlength=envs)
         assert tally.totals is not None
-        if (tally.totals[counts < share, 0] >= limit).any():
+        is_late = (tally.totals[counts < share, 0] >= limit).any()
+        if is_late or (played[-1][1].lengths > limit).any():
             hint = "give the env a horizon or a StepCounter(max_steps), or raise max_length"
             raise refusal(
                 f"an episode has not ended after {limit} steps", hint, code="bad_argument"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import nn
 from marlspec.layout.layout import Layout
 from marlspec.problems import did_you_mean, refusal
 from marlspec.sequences.memory import memories
-from marlspec.training.policies import Actor
+from marlspec.training.policies import Actor, Greedy
 
 
 class Fixed(TensorDictModuleBase):
@@ -22,6 +23,13 @@ class Fixed(TensorDictModuleBase):
         super().__init__()
         self.group, self.policy = group, _part_for(policy, layout, group)
         self.actions = list(layout.keys(group).actions)
+        trained: list[Any] = [
+            x for x in _modules(self.policy) if isinstance(x, Actor | Greedy | Fixed)
+        ]
+        if trained and not any(self.actions[0] in x.out_keys for x in trained):
+            warnings.warn(
+                f"no network in the fixed policy of {group!r} plays that group", stacklevel=4
+            )
         states = [key for memory in memories(self.policy) for key in memory.state_keys]
         self.in_keys = list(getattr(self.policy, "in_keys", ()))
         self.out_keys = [*self.actions, *(("next", *key) for key in states if key[0] == group)]
@@ -88,6 +96,10 @@ def _is_joint(policy: Any) -> bool:
 def _part_for(policy: Any, layout: Layout, group: str) -> Any:
     parts = _players(policy, layout.keys(group).actions) if _is_joint(policy) else []
     return parts[0] if parts else policy
+
+
+def _modules(policy: Any) -> list[nn.Module]:
+    return list(policy.modules()) if isinstance(policy, nn.Module) else []
 
 
 def _shapes(module: nn.Module) -> dict[str, Any]:

@@ -15,7 +15,8 @@ def real_frames(batch: TensorDictBase, layout: Layout) -> Tensor | None:
     """Booleans in the batch's shape, False for padding; None if nothing marks any."""
     keys = [
         (MASK,),  # split_trajectories, at the root or beside the trajectories' ids
-        *((name, MASK) for name, child in batch.items() if isinstance(child, TensorDictBase)),
+        ("collector", MASK),  # also the slice samplers
+        *((name, MASK) for name in batch.keys() if (name, "traj_ids") in batch.keys(True)),
         ("masks", "done"),  # pad_sequence, which has a mask for each entry
         ("shifted_valid",),  # value estimators with shifted=True
     ]
@@ -23,21 +24,15 @@ def real_frames(batch: TensorDictBase, layout: Layout) -> Tensor | None:
     return _all_of([x for x in marks if _is_mark(x, batch.shape)], batch.shape)
 
 
-def living(data: TensorDictBase, layout: Layout, group: str, root: TensorDictBase) -> Tensor | None:
-    """`[..., agent, 1]`, in `root` or in what it holds under "next"; None if nobody can leave."""
+def living(data: TensorDictBase, layout: Layout, group: str) -> Tensor | None:
+    """`[..., agent, 1]`, at a step's root or under its "next"; None if nobody can leave."""
     if alive := layout.keys(group).alive:
         return data[alive]  # type: ignore[no-any-return]
-    # A PettingZooWrapper, known by its flags for each agent, lists the agents that act.
-    listed = {
-        name: root[name, MASK]
-        for name, size in layout.groups.items()
-        if (name, "done") in root.keys(True)
-        and _is_mark(root.get((name, MASK), None), (*root.shape, size))
-    }
-    takes_turns = sum(x.sum(-1) for x in listed.values()) <= torch.tensor(1)
-    if group not in listed or takes_turns.all():
+    # A PettingZooWrapper lists the agents that act. In a game of turns the others only wait.
+    listed, done = data.get((group, MASK), None), data.get((group, "done"), None)
+    if done is None or not _is_mark(listed, done.shape[:-1]):
         return None
-    return data[group, MASK].reshape(*data.shape, -1, 1)  # type: ignore[no-any-return]
+    return listed.reshape(done.shape) | ~done  # type: ignore[no-any-return]
 
 
 def _is_mark(value: object, shape: tuple[int, ...]) -> bool:

@@ -37,13 +37,7 @@ def require_env(env: object) -> None:
 def read_env(env: EnvBase, device: Any = None) -> tuple[EnvBase, Layout]:
     """The env on `device`, and its layout less what transforms add for their own records."""
     require_env(env)
-    env = env if device is None else env.to(device)
-    observed = flatten(env.full_observation_spec)
-    groups = [x for x in group_sizes(env) if (x, MASK) in observed and (x, "alive") not in observed]
-    if groups and _lists_the_living(env):
-        listed, alive = ([(group, name) for group in groups] for name in (MASK, "alive"))
-        marking = UnsqueezeTransform(-1, in_keys=listed, out_keys=alive)
-        env = TransformedEnv(env, marking, auto_unwrap=False)  # which would copy the transforms
+    env = marking_absent(env if device is None else env.to(device))
     kept = [x.clone() for x in transforms_of(env) if not isinstance(x, BOOKKEEPING)]
     base = innermost(env)
     layout = Layout.from_env(TransformedEnv(base, Compose(*kept)) if kept else base)
@@ -55,6 +49,17 @@ def read_env(env: EnvBase, device: Any = None) -> tuple[EnvBase, Layout]:
             hint = "put agents whose actions differ in separate groups"
             raise refusal("one network cannot write this action", hint, key, "bad_argument")
     return env, layout
+
+
+def marking_absent(env: EnvBase) -> EnvBase:
+    """The env, with `alive` flags if it marks its absent agents in another way."""
+    observed = flatten(env.full_observation_spec)
+    groups = [x for x in group_sizes(env) if (x, MASK) in observed and (x, "alive") not in observed]
+    if groups and _lists_the_living(env):
+        listed, alive = ([(group, name) for group in groups] for name in (MASK, "alive"))
+        marking = UnsqueezeTransform(-1, in_keys=listed, out_keys=alive)
+        env = TransformedEnv(env, marking, auto_unwrap=False)  # which would copy the transforms
+    return env
 
 
 def _lists_the_living(env: EnvBase) -> bool:

@@ -17,11 +17,10 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_exploration_type
 
 from marlspec._compat.env_base import tap, untap
-from marlspec.envs.drivers.collecting import carry_of, caught_up
-from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.drivers.collecting import carry_of, caught_up, reseed, warn_of_lost_state
 from marlspec.layout.axes import whole
 from marlspec.layout.reading import base_of
-from marlspec.layout.wrappers import innermost, load_whole_state
+from marlspec.layout.wrappers import base_envs, innermost, load_whole_state
 from marlspec.problems import SpecError, dotted, refusal
 from marlspec.training.checkpoints import EnvSaver, from_plain, restored
 from marlspec.training.evaluation import Tally, collect
@@ -72,6 +71,8 @@ class Run:
             self._load(self.path, start)
         else:
             self._seed()
+            for worker in (x for x in base_envs(env) if x is not innermost(env)):
+                warn_of_lost_state(worker, "training", "keep it in restart(self, state)")
 
     def batches(
         self,
@@ -141,13 +142,8 @@ class Run:
                 self.log(f"{group}/episode_return", returns.mean())
 
     def _seed(self) -> None:
-        """A bare seed would make the env forget what its `restart` keeps of a given state."""
-        driver = None if carry_of(self.env) is None else driver_of(innermost(self.env))
-        keeps = driver is not None and (driver.was_assigned or self.frames > 0)
-        self.env.set_seed(self.seed + self.frames)
+        reseed(self.env, self.seed + self.frames, keep=self.frames > 0)
         torch.manual_seed(self.seed + self.frames + 1)
-        if driver is not None and keeps:
-            driver.carry = driver.carry._replace(reseeded=False)
 
     def _save(self, path: Path) -> None:
         assert self.saver is not None
@@ -168,6 +164,7 @@ class Run:
         unfinished.replace(path)
         if not saved["goes_on"]:  # a resumed run can only start anew, so this one does too
             self.last = None
+        if not (saved["goes_on"] and saved["holds_draws"]):
             self._seed()
 
     def _load(self, path: Path, start: nn.Module | None) -> None:
@@ -214,8 +211,9 @@ class Run:
             load_whole_state(self.env, restored(saved["env"]), **options)
         if saved["last"] is not None:
             self.last = from_plain(saved["last"], self.env.device)
-            self.tally.totals = saved.get("totals")
-        if saved["goes_on"] and saved.get("seed", self.seed) == self.seed:
+            self.tally.totals = saved.get("totals", torch.tensor(torch.nan))
+        holds_draws = saved["goes_on"] and saved.get("holds_draws", True)
+        if holds_draws and saved.get("seed", self.seed) == self.seed:
             torch.set_rng_state(saved["random"][0])
             torch.cuda.set_rng_state_all(saved["random"][1])
         else:

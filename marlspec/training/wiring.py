@@ -244,12 +244,12 @@ class Wiring:
             raise refusal('expected a tensordict with "next"', hint, code="bad_argument")
         unbounded = [leaf.key for leaf in self.layout.leaves.values() if UNBOUNDED in leaf.shape]
         keys, batch = self.keys, pad_transitions(batch, unbounded) if unbounded else batch.copy()
-        after, alive = batch["next"], living(batch, self.layout, self.group, batch)
+        after, alive = batch["next"], living(batch, self.layout, self.group)
         done, terminated = self._flag(after, keys.done), self._flag(after, keys.terminated)
         if alive is not None:
             # An env with per-agent flags, as PettingZoo's are, also drops the agents it truncates.
             cut = after.get(keys.truncated, torch.zeros_like(alive))
-            stays = living(after, self.layout, self.group, batch)
+            stays = living(after, self.layout, self.group)
             assert stays is not None
             terminated = terminated | ~alive | (~stays & ~cut)
         if (real := real_frames(batch, self.layout)) is not None and batch.ndim:
@@ -276,7 +276,7 @@ class Wiring:
             SpecError: If there is something to leave out, and `values` lacks those axes.
         """
         counts = torch.ones_like(values, dtype=torch.bool)
-        alive = living(batch, self.layout, self.group, batch)
+        alive = living(batch, self.layout, self.group)
         for mask in (real_frames(batch, self.layout), None if alive is None else alive.squeeze(-1)):
             if mask is not None:
                 if values.shape[: mask.ndim] != mask.shape:
@@ -314,7 +314,7 @@ class Wiring:
             SpecError: If a term has already been averaged over dead agents or padding.
         """
         frames, terms = real_frames(batch, self.layout), []
-        alive = living(batch, self.layout, self.group, batch)
+        alive = living(batch, self.layout, self.group)
         for name, loss in losses.items():
             if not name.startswith("loss"):  # how TorchRL tells terms from statistics
                 continue

@@ -40,7 +40,7 @@ class EnvSpecs:
         self.batch_size = env.batch_size if batch_size is None else batch_size
         self.groups = group_sizes(env)
         inner = base_of(env)
-        self.declared = inner.layout.leaves if isinstance(inner, HookedEnv) else {}
+        self.declared = dict(inner.layout.leaves) if isinstance(inner, HookedEnv) else {}
         self.leaves: dict[Key, Leaf] = {}
         self.opaque: dict[Key, Kind] = {}
         self.splits: dict[Key, int] = {}

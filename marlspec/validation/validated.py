@@ -65,6 +65,17 @@ class ValidatedEnv(WrappingEnv):
     def layout(self) -> Layout:
         return Layout.from_env(self.base_env)
 
+    def compile(self, **options: Any) -> Any:
+        if "policy" in options:
+            hint = "compile the FunctionalEnv itself, which validates every step"
+            raise refusal("a wrapper cannot be compiled with a policy", hint, code="bad_argument")
+        self.base_env.compile(**options)
+        return self
+
+    def eager(self) -> Any:
+        self.base_env.eager()
+        return self
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         if args or kwargs:  # as a part of another module, which will load it as a child
             return super().state_dict(*args, **kwargs)
@@ -96,12 +107,20 @@ class ValidatedEnv(WrappingEnv):
             context = f"given to {type(self.base_env).__name__}, {when}"
             raise SpecError(replace(problem, context=context) for problem in problems)
         output = step(tensordict)
-        self._check(checks, output, "step", rows, when)
+        # A TransformedEnv hands back what the policy wrote under "next", such as its memory.
+        passed = [
+            key
+            for key in checks.specs.read(tensordict.get("next", {}))
+            if key not in checks.outputs.known
+        ]
+        own = output.exclude(*passed) if passed and isinstance(output, TensorDictBase) else output
+        self._check(checks, own, "step", rows, when)
         self._steps += 1
         return output
 
     def _checks_for(self, data: Any) -> _Checks:
         """An env that is not batch-locked takes any batch. A change of spec clears the cache."""
+        self.follow_specs()
         batch, cache = self.batch_size, key_cache(self)
         if not self.batch_locked and isinstance(data, TensorDictBase):
             batch = data.batch_size

@@ -16,8 +16,8 @@ from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.drivers.rollouts import run_nonstop
 from marlspec.envs.hooks import start_anew
 from marlspec.envs.packing.dicts import nest, own
-from marlspec.layout.wrappers import innermost, transforms_of
-from marlspec.problems import dotted
+from marlspec.layout.wrappers import base_envs, innermost, layers_of, transforms_of
+from marlspec.problems import dotted, refusal
 from marlspec.validation.rules import DONE
 
 
@@ -48,12 +48,15 @@ def carry_of(outer: EnvBase) -> Carry | None:
 
 def caught_up(outer: EnvBase, last: TensorDictBase, before: Carry | None) -> TensorDictBase | None:
     """The `last` step, with what an assigned state shows. None if only a reset can follow it."""
+    _refuse_stray_state(outer)
     now = carry_of(outer)
     if now is before or now is None or before is None:
         return last
     # Only an assignment leaves the flags in place.
-    if not now.assigned or now.shown[DONE] is not before.shown[DONE] or now.reseeded:
+    if not now.shown or now.shown[DONE] is not before.shown[DONE] or now.reseeded > before.reseeded:
         return None
+    if not now.assigned:
+        return last
     changed = {key: x for key, x in now.shown.items() if not x.equal(before.shown[key])}
     read = {unravel_key((key,)) for part in transforms_of(outer) for key in part.in_keys}
     for key in changed:
@@ -73,6 +76,23 @@ def caught_up(outer: EnvBase, last: TensorDictBase, before: Carry | None) -> Ten
     return last
 
 
+def reseed(outer: EnvBase, seed: int, keep: bool) -> None:
+    """Seed the env. With `keep`, or once a state was given, its `restart` still gets the last."""
+    drivers = [driver_of(env) for env in base_envs(outer) if isinstance(env, HookedEnv)]
+    were_assigned = [driver.was_assigned for driver in drivers]
+    outer.set_seed(seed)
+    for driver, was_assigned in zip(drivers, were_assigned):
+        driver.was_assigned = was_assigned
+        driver.carry = driver.carry._replace(reseeded=not (keep or was_assigned))
+
+
+def _refuse_stray_state(outer: EnvBase) -> None:
+    *wrappers, env = layers_of(outer)
+    if isinstance(env, HookedEnv) and any(isinstance(vars(x).get("state"), dict) for x in wrappers):
+        message = "a state was assigned to a TransformedEnv, which does not pass it on"
+        raise refusal(message, "assign to env.base_env.state", code="bad_state")
+
+
 def warn_of_lost_state(outer: EnvBase, cause: str, hint: str) -> None:
     """Before something that would discard what the user has just assigned."""
     carry = carry_of(outer)
@@ -89,6 +109,7 @@ def warn_of_lost_state(outer: EnvBase, cause: str, hint: str) -> None:
 
 def _reset(outer: EnvBase) -> TensorDictBase:
     """New episodes, from any entries of the state that the user has just given."""
+    _refuse_stray_state(outer)
     if (carry := carry_of(outer)) is None or not carry.assigned:
         return outer.reset()
     return outer.reset(state=nest({key: carry.state[key] for key in carry.assigned}))

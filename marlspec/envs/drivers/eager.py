@@ -21,6 +21,7 @@ from marlspec.envs.dynamics import Dynamics
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
+from marlspec.envs.packing.dicts import own
 from marlspec.envs.packing.steps import next_inputs, write_outputs
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.random_policy import RandomPolicy
@@ -94,9 +95,10 @@ class Driver:
         with self.random:
             gate = Gate(dynamics, carry.steps)
             self.carry, out = core.reset(dynamics, gate, carry, chosen, source, options)
+        shown = own(out)  # a transform may change its input in place
         if chosen is not None and carry.shown:  # an env that has ended may be left to wait
-            flags = {key: chosen.clear(carry.shown[key]) for key in (DONE, TERMINATED, TRUNCATED)}
-            self.carry = self.carry._replace(shown=out | flags)
+            shown |= {key: chosen.clear(carry.shown[key]) for key in (DONE, TERMINATED, TRUNCATED)}
+        self.carry = self.carry._replace(shown=shown)
         if chosen is None and dynamics.holds_state and options.get("state") is not None:
             self.note_assignment(self.carry, self.plan.plain.read(options["state"], {}))
         return self.plan.reset_tree.build(out, self.plan.device)
@@ -105,6 +107,7 @@ class Driver:
         self.settle(env)
         with self.random:
             out = self.advance(env, source, self.chosen(source, "_step"))
+        self.carry = self.carry._replace(shown=own(self.plan.carried(out)))
         return self.plan.step_tree.build(out, self.plan.device)
 
     def takes(self, source: Any) -> bool:

@@ -177,4 +177,7 @@ def _features(parts: list[Part], start: int, masked: Collection[Path] = ()) -> d
     features: dict[Key, Feature] = {
         key[start:]: feature_of(space, key, path in masked) for key, path, space in parts
     }
+    for part in (x for x in parts if sum(x.key == y.key for y in parts) > 1):
+        message = f"the entry {part.path} and another would get the same key"
+        raise refusal(message, "rename one of them", part.key, "bad_argument")
     return nest(features)
