@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import sys
 import sysconfig
 import traceback
 from pathlib import Path
 
+Location = tuple[str, int]  # a file and a line
 _PACKAGE = Path(__file__).resolve().parent
 _STANDARD = Path(sysconfig.get_path("stdlib")).resolve()
 # Each library, with the folder in it that holds no game. PettingZoo's games count as a user's.
@@ -38,6 +40,15 @@ def owner(file: str) -> str:
 
 def is_installed(file: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+def users_line() -> Location | None:
+    """The innermost line of the user's that is running."""
+    frames = traceback.walk_stack(sys._getframe())
+    own = (
+        (f.f_code.co_filename, line) for f, line in frames if owner(f.f_code.co_filename) == "user"
+    )
+    return next(own, None)
 
 
 def user_frames(error: BaseException) -> list[traceback.FrameSummary]:

@@ -8,6 +8,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torchrl import compile_with_warmup
 
 
 def compile_apart(
@@ -32,7 +33,14 @@ def compile_apart(
     if "mode" not in options:
         options = options | {"options": settings | options.get("options", {})}
     apart = FunctionType(function.__code__.replace(), function.__globals__)
-    return torch.compile(apart, **{"dynamic": False, **options})
+    return compile_after_warmup(apart, **{"dynamic": False, **options})
+
+
+def compile_after_warmup(function: Any, warmup: int | None = None, **options: Any) -> Any:
+    """`torch.compile`, with TorchRL's option to make the first calls uncompiled."""
+    if warmup is None:
+        return torch.compile(function, **options)
+    return compile_with_warmup(function, warmup=warmup, **options)
 
 
 def _guards_to_keep(first: str, guards: Sequence[Any]) -> list[bool]:

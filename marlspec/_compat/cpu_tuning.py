@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,7 +17,8 @@ aten = torch.ops.aten
 
 NARROW, VECTOR = 8, 16  # lengths of a last axis
 VECTOR_LOOP_ELEMENTS = 2048
-BLOCK_ELEMENTS, MOST_BLOCKS = 2**16, 16
+LARGE_LAYER = 3 * 2**20  # multiplications, which outweigh the 40 µs of a call to oneDNN
+_ACTIVATIONS: dict[Any, str] = {aten.tanh.default: "tanh", aten.relu.default: "relu"}
 
 # The rational function that Eigen and XLA use, highest power first.
 _TANH_ABOVE = (-2.76076847742355e-16, 2.00018790482477e-13, -8.60467152213735e-11,
@@ -44,15 +46,41 @@ def tiny_addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float
 
 
 def one_sample(weights: Tensor, count: int, replacement: bool = False, **options: Any) -> Any:
-    """`multinomial` as a race of exponential draws, since the C++ caller cannot call torch's."""
+    """`multinomial` from one uniform draw, since the C++ caller cannot call torch's."""
     if count != 1:
         return NotImplemented
-    times = -torch.rand(weights.shape, device=weights.device).clamp(min=1e-30).log()
-    return (weights / times).argmax(-1, keepdim=True)
+    weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
+    if weights.shape[-1] <= VECTOR:  # written out, since cumsum is a call that fuses with nothing
+        sums = torch.stack(list(accumulate(weights.unbind(-1))), -1)
+    else:
+        sums = weights.cumsum(-1)
+    total = sums[..., -1:]
+    drawn = total * torch.rand(total.shape, dtype=total.dtype, device=total.device)
+    return ((sums <= drawn) & (sums < total)).sum(-1, keepdim=True)  # the draw may round up
+
+
+def tiny_sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+    """A stable sort of a few values by counting, where torch's costs 100 ns for each row."""
+    if not x.ndim or not 0 < x.shape[dim] <= NARROW or x.dtype is torch.bool:
+        return NotImplemented
+
+    def precedes(a: Tensor, b: Tensor) -> Tensor:
+        a, b = (b, a) if descending else (a, b)
+        return (a < b) | (b.isnan() & ~a.isnan()) if x.is_floating_point() else a < b
+
+    x = x.movedim(dim, -1)
+    places = torch.arange(x.shape[-1], device=x.device)
+    # [..., item, other]
+    item, other = x.unsqueeze(-1), x.unsqueeze(-2)
+    is_before = precedes(other, item) | (~precedes(item, other) & (places < places[:, None]))
+    order = ((is_before.sum(-1).unsqueeze(-2) == places[:, None]) * places).sum(-1)
+    return x.gather(-1, order).movedim(-1, dim), order.movedim(-1, dim)
 
 
 DECOMPOSITIONS: dict[Any, Any] = {
     aten.multinomial.default: one_sample,
+    aten.sort.default: tiny_sort,
+    aten.sort.stable: tiny_sort,
     aten.addmm.default: tiny_addmm,
     aten.tanh.default: quick_tanh,
 }
@@ -62,7 +90,7 @@ def settings(module: GraphModule) -> dict[str, Any]:
     """A C++ caller, and no vector code at all if every tensor is small."""
     values = (node.meta.get("val") for node in module.graph.nodes)
     large = any(isinstance(x, Tensor) and x.numel() >= 4 * VECTOR_LOOP_ELEMENTS for x in values)
-    return {"cpp_wrapper": True, "cpp.simdlen": None if large else 1}
+    return {"cpp_wrapper": True, "cpp.simdlen": None if large else 1, "fallback_random": True}
 
 
 @contextmanager
@@ -72,74 +100,57 @@ def vectors_only_where_full() -> Iterator[None]:
     Inductor vectorises every loop or none. Across the short last axes of envs, such as x and y,
     it gathers and transposes, which costs more than it gains; a policy's layers need the vectors.
     """
-    from torch._inductor.codegen.cpp import TilingSelect
+    from torch._inductor.codegen.cpp import CppKernelProxy
+    from torch._inductor.cpu_vec_isa import invalid_vec_isa
 
-    usual = TilingSelect.select_tiling
+    usual = CppKernelProxy.codegen_functions
 
-    def select_tiling(self: Any, functions: Any, sizes: Any) -> Any:
-        factors, axes, *rest = usual(self, functions, sizes)
+    def codegen_functions(self: Any, functions: Any, sizes: Any) -> Any:
         kept, reduced = max(sizes, key=lambda size: len(size[1]))
-        lengths = (*kept, *reduced)
-        is_full = len(axes) == 1 and axes[0] % len(lengths) == len(lengths) - 1
-        is_full = is_full and (lengths[-1] % VECTOR == 0 or lengths[-1] >= 4 * VECTOR)
-        pays = is_full and math.prod(lengths) >= VECTOR_LOOP_ELEMENTS
-        return (factors, axes, *rest) if pays else ([], [], *rest)
+        lengths = (*kept, *reduced) or (1,)
+        is_full = lengths[-1] % VECTOR == 0 or lengths[-1] >= 4 * VECTOR
+        if not is_full or math.prod(lengths) < VECTOR_LOOP_ELEMENTS:
+            self.picked_vec_isa = invalid_vec_isa
+        return usual(self, functions, sizes)
 
-    TilingSelect.select_tiling = select_tiling  # type: ignore[method-assign,assignment]
+    CppKernelProxy.codegen_functions = codegen_functions  # type: ignore[method-assign,assignment]
     try:
         yield
     finally:
-        TilingSelect.select_tiling = usual  # type: ignore[method-assign]
+        CppKernelProxy.codegen_functions = usual  # type: ignore[method-assign]
 
 
-def split_rows(module: GraphModule) -> None:
-    """Run each MLP over many rows a block at a time, so that its layers stay in the cache."""
-    graph, done = module.graph, set()
-    for first in graph.find_nodes(op="call_function", target=aten.addmm.default):
-        if first in done or len(chain := _layers_from(first)) < 2:
+@torch.library.custom_op("marlspec::layer", mutates_args=())
+def layer(rows: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
+    """An operator of our own, since Inductor calls oneDNN's only for weights that never change."""
+    return torch.ops.mkldnn._linear_pointwise(rows, weight.T, bias.contiguous(), activation, [], "")  # type: ignore[no-any-return]
+
+
+@layer.register_fake
+def _(rows: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
+    return rows.new_empty(len(rows), weight.shape[1])
+
+
+def fuse_layers(module: GraphModule) -> None:
+    """Give each large layer to oneDNN, which applies its activation while the rows are in cache."""
+    graph = module.graph
+    layers = graph.find_nodes(op="call_function", target=aten.addmm.default)
+    for node in layers if torch.backends.mkldnn.is_available() else ():
+        bias, rows, weight = node.args
+        b, x, w = (operand.meta["val"] for operand in node.args)
+        is_plain = b.shape == w.shape[1:] and x.dtype is torch.float32 and not node.kwargs
+        if not is_plain or x.numel() * w.shape[1] < LARGE_LAYER:
             continue
-        done.update(chain)
-        layers = [node.meta["val"] for node in chain if node.target is aten.addmm.default]
-        blocks = min(max(x.numel() for x in layers) // BLOCK_ELEMENTS, MOST_BLOCKS)
-        if blocks < 4:
-            continue
-        rows, results = len(layers[0]), []
-        size = -(-rows // blocks)
-        with graph.inserting_before(chain[-1]):
-            for start in range(0, rows, size):
-                x = graph.call_function(aten.slice.Tensor, (first.args[1], 0, start, start + size))
-                for node in chain:
-                    at = 1 if node.target is aten.addmm.default else 0
-                    args = (*node.args[:at], x, *node.args[at + 1 :])
-                    x = graph.call_function(node.target, args, node.kwargs)  # type: ignore[arg-type]
-                results.append(x)
-            chain[-1].replace_all_uses_with(graph.call_function(aten.cat.default, (results,)))
-    graph.eliminate_dead_code()
+        user = _only_user(node)
+        if user is not None and user.target is aten.view.default:
+            user = _only_user(user)
+        activation = "none" if user is None else _ACTIVATIONS.get(user.target, "none")
+        node.target, node.args = torch.ops.marlspec.layer.default, (rows, weight, bias, activation)
+        if user is not None and activation != "none":
+            user.replace_all_uses_with(user.args[0])  # type: ignore[arg-type]
+            graph.erase_node(user)
     module.recompile()
 
 
-def _layers_from(first: Node) -> list[Node]:
-    """The layers and activations that follow one another from `first`, up to the last layer."""
-    chain, length, node = [], 0, first
-    rows = len(first.meta["val"])
-    previous = first.args[1]
-    while True:
-        if node.target is aten.addmm.default:
-            bias, given, weight = node.args
-            is_layer = given is previous and previous not in (bias, weight)
-            if not (is_layer and len(node.meta["val"]) == rows and bias.meta["val"].ndim == 1):  # type: ignore[union-attr]
-                break
-            chain.append(node)
-            length = len(chain)
-        elif torch.Tag.pointwise in getattr(node.target, "tags", ()):
-            if node.all_input_nodes != [previous] or list(node.args).count(previous) != 1:
-                break
-            if node.args[0] is not previous or node.is_impure():
-                break
-            chain.append(node)
-        elif node.target is not aten.view.default:
-            break
-        if len(node.users) != 1:
-            break
-        previous, node = node, next(iter(node.users))
-    return chain[:length]
+def _only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None

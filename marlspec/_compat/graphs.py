@@ -1,123 +1,260 @@
-"""Tracing a function into a graph, and compiling that with no guards."""
+"""Tracing a function into a graph that has no guards, and saying what it depends on."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.fx import GraphModule, Node
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from marlspec._compat import cpu_tuning
+from marlspec._compat.operands import SafeOperands
+from marlspec._compat.versions import needs_torch_internals
+from marlspec._frames import Location, users_line
+
+aten = torch.ops.aten
 
 
-@contextmanager
-def _as_compiling() -> Iterator[None]:
-    """As under `torch.compile`, libraries then leave out checks that read a tensor's values."""
-    validating = Distribution._validate_args
-    Distribution.set_default_validate_args(False)
-    try:
-        with torch.compiler._compile_session_context():
+class Untraceable(Exception):
+    """What a graph would not repeat. With no `location`, the traceback gives the line."""
+
+    def __init__(self, message: str, hint: str, location: Location | None = None) -> None:
+        super().__init__(message)
+        self.message, self.hint, self.location = message, hint, location
+
+
+@dataclass
+class Found:
+    """A tensor that the function met outside its arguments, such as a weight."""
+
+    real: Tensor
+    fake: Tensor
+    is_written: bool = False
+    is_frozen: bool = False  # read as a Python number, which the graph holds
+    location: Location | None = None  # of the write, or else of that reading
+
+
+@dataclass
+class Trace:
+    """A graph of the inputs in `used`, and then of the `constants`.
+
+    It returns the function's results, and then a vector that is True for each of the `checks`
+    that failed, and ends in False. A check has a message and a line where eager torch would have raised.
+    """
+
+    graph: GraphModule
+    used: list[int]
+    constants: list[Tensor]
+    found: list[Found]
+    checks: list[tuple[str, Location | None] | None] = field(default_factory=list)
+
+    @property
+    def written(self) -> list[Tensor]:
+        return [x.real for x in self.found if x.is_written]
+
+
+class Tracer(TorchDispatchMode):
+    """Stands a fake in for each tensor from outside, and notes what is done to it."""
+
+    def __init__(self, mode: Any, is_checked: bool) -> None:
+        super().__init__()
+        self.mode, self.operands = mode, SafeOperands(self.check) if is_checked else None
+        self.found: dict[int, Found] = {}
+        self.by_memory: dict[int, Found] = {}  # that of the fake, which its views share
+        self.met: set[int] = set()  # the ids of the real tensors in the latest calls
+        self.marks: list[Tensor] = []
+        self.checks: list[tuple[str, Location | None] | None] = []
+        self._why_pure = ""
+
+    def check(self, faults: Tensor, message: str | None = None) -> None:
+        """Make the graph report whether any of `faults` is True."""
+        self.marks.append(faults.any())
+        self.checks.append(None if message is None else (message, users_line()))
+
+    @contextmanager
+    def changing_nothing(self, why: str) -> Iterator[None]:
+        self._why_pure = why
+        try:
             yield
-    finally:
-        Distribution.set_default_validate_args(validating)
+        finally:
+            self._why_pure = ""
+
+    def find(self, real: Tensor) -> Found:
+        from torch._subclasses.fake_tensor import FakeTensor
+        from torch.utils._python_dispatch import _disable_current_modes
+
+        if id(real) not in self.found:
+            with _disable_current_modes():
+                empty = torch.empty_strided(
+                    real.shape, real.stride(), dtype=real.dtype, device="meta"
+                )
+                fake = FakeTensor(self.mode, empty, real.device)
+            self.found[id(real)] = self.by_memory[_memory(fake)] = Found(real, fake)
+        return self.found[id(real)]
+
+    def freeze(self, found: Found) -> None:
+        found.is_frozen, found.location = True, users_line()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from torch.utils._python_dispatch import _disable_current_modes
+
+        if func is aten.lift_fresh.default:  # a literal, which nothing else holds
+            return func(*args)
+        if func is aten._local_scalar_dense.default and _is_real(args[0]):
+            self.freeze(self.find(args[0]))
+            with _disable_current_modes():
+                return args[0].item()
+        given = args
+        args, kwargs = tree_map_only(Tensor, self._stand_in, (args, kwargs or {}))
+        for tensor in _written(func, args, kwargs):
+            self._note_write(func, tensor)
+        result = self.operands.call(func, args, kwargs) if self.operands else func(*args, **kwargs)
+        return given[0] if args and result is args[0] else result
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if not _is_real(tensor):
+            return tensor
+        self.met.add(id(tensor))
+        return self.find(tensor).fake
+
+    def _note_write(self, func: Any, tensor: Tensor) -> None:
+        if (found := self.by_memory.get(_memory(tensor))) is None:
+            return
+        if torch.Tag.inplace_view in func.tags:
+            if tensor is found.fake and func is not aten.detach_.default:
+                hint = "write into it with copy_, and keep its shape"
+                raise Untraceable("this line reshapes or replaces a lasting tensor", hint)
+            return
+        if self._why_pure:
+            hint = "keep the value in the state, or change it in transition"
+            raise Untraceable(f"this line changes a lasting tensor, and {self._why_pure}", hint)
+        found.is_written, found.location = True, users_line()
+
+
+class _Calls(TorchFunctionMode):
+    """Sees what happens above the dispatcher."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self.tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tracer, kwargs = self.tracer, kwargs or {}
+        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise Untraceable("a graph cannot assign to a tensor's data", "use tensor.copy_(value)")
+        if func in (torch._is_all_true, Tensor._is_all_true):  # how a distribution validates
+            tracer.check(~args[0], "a distribution's parameter or value is outside its range")
+            return True
+        if func is torch.nn.functional.one_hot:  # on fakes it checks nothing
+            classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
+            torch.empty(max(classes, 1), device=args[0].device).index_select(0, args[0].flatten())
+        tracer.met.clear()
+        result = func(*args, **kwargs)
+        # `torch.tensor([x])` reads the numbers in a list without dispatching.
+        listed = (x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple))
+        for leaf in tree_leaves(list(listed)):
+            if isinstance(leaf, Tensor) and _is_real(leaf) and id(leaf) not in tracer.met:
+                tracer.freeze(tracer.find(leaf))
+        return result
 
 
 def trace(
-    function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]
-) -> tuple[torch.fx.GraphModule, list[int], list[Tensor]]:
-    """The graph, which of `inputs` it takes, and the tensors that it takes after those.
+    function: Callable[..., list[Tensor]], inputs: Sequence[Tensor], is_checked: bool
+) -> Trace:
+    """Trace `function(tracer, *inputs)`. A graph that eager kernels will run needs no checks."""
+    with needs_torch_internals():
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.proxy_tensor import make_fx
 
-    The last are the tensors that `function` found elsewhere, such as weights.
-    """
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.fx.experimental.proxy_tensor import make_fx
+        # With no ShapeEnv, an operation whose shape depends on values raises, at the user's line.
+        mode = FakeTensorMode(allow_non_fake_inputs=True)
+        tracer, session = Tracer(mode, is_checked), _compile_session()
 
-    # With no ShapeEnv, an operation whose shape depends on values raises, at the user's line.
-    with FakeTensorMode(allow_non_fake_inputs=True) as mode, _as_compiling():
-        module = make_fx(function)(*(mode.from_tensor(x).clone() for x in inputs))
+    def watched(*tensors: Tensor) -> list[Tensor]:
+        with tracer, _Calls(tracer):
+            results = function(tracer, *tensors)
+        return [*results, torch.stack([*tracer.marks, torch.zeros((), dtype=torch.bool, device=inputs[0].device)])]
+
+    with mode, session:
+        module = make_fx(watched)(*(mode.from_tensor(x).clone() for x in inputs))
+    _refuse_hidden_changes(found := list(tracer.found.values()))
     graph = module.graph
     graph.eliminate_dead_code()
     given = graph.find_nodes(op="placeholder")
-    lifted: dict[int, tuple[Tensor, torch.fx.Node]] = {}
-    last = given[-1]
-    for node in graph.find_nodes(op="get_attr"):
-        if isinstance(tensor := attrgetter(node.target)(module), Tensor):
-            if id(tensor) not in lifted:
-                with graph.inserting_after(last):
-                    last = graph.placeholder(f"constant{len(lifted)}")
-                last.meta["val"] = mode.from_tensor(tensor)
-                lifted[id(tensor)] = tensor, last
-            node.replace_all_uses_with(lifted[id(tensor)][1])
-            graph.erase_node(node)
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):
-        node.target = torch.ops.aten.clone.default
+    constants = _lift_constants(module, mode, {id(x.fake): x.real for x in found})
     used = [i for i, node in enumerate(given) if node.users]
     for node in given:
         if not node.users:
             graph.erase_node(node)
     graph.set_codegen(torch.fx.graph.CodeGen())
-    module = torch.fx.GraphModule(module, graph)
-    if inputs[0].is_cpu:
-        cpu_tuning.split_rows(module)
-    return module, used, [tensor for tensor, _ in lifted.values()]
+    return Trace(GraphModule(module, graph), used, constants, found, tracer.checks)
 
 
-def compile_graph(
-    function: Callable[..., list[Tensor]],
-    inputs: Sequence[Tensor],
-    windows: Sequence[Tensor],
-    dim: int,
-    options: dict[str, Any],
-) -> Callable[..., list[Tensor]]:
-    """Compile a function of tensors like `inputs` and `windows`, with `torch.compile`'s options.
-
-    Each window is a slice, along `dim`, of a contiguous tensor of any length.
-    """
-    from torch._dynamo.backends.registry import lookup_backend
-    from torch._dynamo.source import LocalSource
-    from torch._guards import TracingContext, tracing
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.fx.experimental.proxy_tensor import make_fx
-    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-
-    backend = options.get("backend", "inductor")
-    if backend in ("eager", "aot_eager"):
-        return function
-    shapes, device = ShapeEnv(), inputs[0].device
-
-    def any_stride(name: str, example: int) -> Any:
-        symbol = shapes.create_symbol(example, LocalSource(name), DimDynamic.DYNAMIC)
-        return shapes.create_symintnode(symbol, hint=example, source=LocalSource(name))
-
-    strides: list[Any] = [x.stride() for x in inputs]
-    for i, x in enumerate(windows):
-        free = (any_stride(f"window{i}_{d}", 64 * x.stride(d)) for d in range(dim))
-        strides.append((*free, *x.stride()[dim:]))
-    with FakeTensorMode(shape_env=shapes) as mode:
-        fakes: list[Any] = [
-            torch.empty_strided(x.shape, stride, dtype=x.dtype, device=x.device)
-            for x, stride in zip([*inputs, *windows], strides)
-        ]
-    on_cpu = device.type == "cpu"
-    module = make_fx(function, cpu_tuning.DECOMPOSITIONS if on_cpu else {}, "symbolic")(*fakes)
-    with tracing(TracingContext(mode)), cpu_tuning.vectors_only_where_full():
-        if backend != "inductor":
-            return lookup_backend(backend)(module, fakes)  # type: ignore[return-value]
-        settings = torch._inductor.list_mode_options(options.get("mode", "default"))
-        settings = settings | {"triton.cudagraphs": False}  # the caller replays whole chunks
-        settings |= {"size_asserts": False} | (cpu_tuning.settings(module) if on_cpu else {})
-        return torch._inductor.compile(module, fakes, settings | options.get("options", {}))  # type: ignore[no-any-return]
+def _compile_session() -> Any:
+    """As under `torch.compile`, libraries then leave out checks that read a tensor's values."""
+    return torch.compiler._compile_session_context()
 
 
-def has_cpp_compiler() -> bool:
-    from torch._inductor.cpp_builder import get_cpp_compiler
+def _lift_constants(module: GraphModule, mode: Any, reals: dict[int, Tensor]) -> list[Tensor]:
+    """Make the tensors that the graph holds its last inputs, and return them."""
+    graph, lifted = module.graph, dict[int, tuple[Tensor, Node]]()
+    last = graph.find_nodes(op="placeholder")[-1]
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(held := attrgetter(node.target)(module), Tensor):
+            if id(held) not in lifted:
+                with graph.inserting_after(last):
+                    last = graph.placeholder(f"constant{len(lifted)}")
+                last.meta["val"] = held if id(held) in reals else mode.from_tensor(held)
+                lifted[id(held)] = reals.get(id(held), held), last
+            node.replace_all_uses_with(lifted[id(held)][1])
+            graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        node.target = aten.clone.default
+    return [tensor for tensor, _ in lifted.values()]
 
-    try:
-        get_cpp_compiler()
-    except RuntimeError:
-        return False
-    return True
+
+def _refuse_hidden_changes(found: list[Found]) -> None:
+    """The graph takes each tensor for one of its own, and each frozen number for a constant."""
+    for written in (x for x in found if x.is_written):
+        for other in (x for x in found if _memory(x.real) == _memory(written.real)):
+            if other.is_frozen:
+                message = "a tensor that a step changes is read as a Python number"
+                hint = "to look up a table, use table.index_select(0, index.view(1))[0]"
+                raise Untraceable(message, hint, other.location)
+            if other is not written:
+                message = "this line changes a tensor, and a stored view of it is read too"
+                raise Untraceable(message, "take the view anew in each step", written.location)
+
+
+def shares_memory(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    return not set(map(_memory, first)).isdisjoint(map(_memory, second))
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+
+
+def _is_real(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor or isinstance(tensor, torch.nn.Parameter)
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return is_plain and not is_wrapped and tensor.layout is torch.strided
+
+
+def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """The operands that an operator changes. Batch norm's schema does not say so itself."""
+    schema = func._schema
+    values = dict(zip((x.name for x in schema.arguments), args)) | kwargs
+    if not (schema.is_mutable or "running_mean" in values):
+        return
+    info = torch._C._SchemaInfo(schema)
+    info.add_argument_values({name: x for name, x in values.items() if isinstance(x, bool)})
+    for name, value in values.items():
+        if info.is_mutable(name):
+            yield from (x for x in tree_leaves(value) if isinstance(x, Tensor))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from marlspec._compat.env_base import MODULE_TABLES
+from marlspec._frames import Location
 from marlspec._objects import Path, spelt
 from marlspec.checks.evidence import Difference, Twins, departure, first_difference
 from marlspec.checks.findings import Finding, NotRun
@@ -22,7 +23,6 @@ from marlspec.checks.plays.state import Length, assign, name_in
 from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.runner import if_time
 from marlspec.checks.tape import finders
-from marlspec.checks.tape.lines import Location
 from marlspec.checks.tape.tape import Op
 from marlspec.problems import Problem
 from marlspec.validation.tolerance import same

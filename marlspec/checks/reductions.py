@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from marlspec._compat.tracing import Operation
+from marlspec._frames import Location
 from marlspec.checks.agents.flow import Flow, taped_flow
 from marlspec.checks.agents.sizing import ENV_COUNTS, keywords
 from marlspec.checks.agents.tampering import drew_alike, tampered
@@ -25,7 +26,7 @@ from marlspec.checks.plays.actions import Rows
 from marlspec.checks.plays.play import Sizes
 from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.runner import EVERY_DEPTH, Check, Skip
-from marlspec.checks.tape.lines import Location, current_line
+from marlspec.checks.tape.lines import current_line
 from marlspec.checks.tape.tape import Op, ancestors
 from marlspec.validation.tolerance import REORDERING
 

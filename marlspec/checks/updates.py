@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from marlspec._compat.tracing import Operation
+from marlspec._frames import Location
 from marlspec.checks.agents.flow import is_in_torch, taped_flow
 from marlspec.checks.agents.tampering import tampered
 from marlspec.checks.evidence import first_difference
 from marlspec.checks.findings import Finding
 from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.runner import EVERY_DEPTH, Check, own_work
-from marlspec.checks.tape.lines import Location, current_line
+from marlspec.checks.tape.lines import current_line
 from marlspec.problems import Problem
 from marlspec.validation.tolerance import unequal
 

@@ -11,6 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from marlspec._compat.compiling import compile_after_warmup
 from marlspec._compat.env_base import (
     HookedEnv,
     rollout_policy,
@@ -344,7 +345,7 @@ class Env(HookedEnv):
         if "policy" in options:
             message = "only a FunctionalEnv or a VmapEnv can be compiled with its policy"
             raise refusal(message, "leave out policy=; collect works without", code="bad_argument")
-        step = torch.compile(written(type(self)._step), **options)
+        step = compile_after_warmup(written(type(self)._step), **options)
         driver_of(self).dynamics = functools.partial(PortedDynamics, step=step)
         return self
 

@@ -194,6 +194,7 @@ class FunctionalEnv(Env):
             The env itself. The compiling is done at the first step or rollout, which raises a
             `SpecError` with the code "untraceable" for what a `policy`'s graph cannot follow.
         """
+        options = {name: value for name, value in options.items() if value is not None}
         default = GRAPH_CHECK_EVERY if cuda_graph else 1
         every = default if check_every is None else whole(check_every, "check_every")
         kind = CompiledDriver if every == 1 else DeferringDriver

@@ -55,6 +55,7 @@ class HookDynamics(Dynamics):
     """Hooks are handed copies of the carry's state, so they may write to what they are given."""
 
     holds_state = True
+    keeps_envs_apart = False  # whether no env's results can depend on another's
 
     def reset(
         self,

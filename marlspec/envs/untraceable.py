@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from marlspec._compat.graphs import Untraceable
 from marlspec._frames import user_frames
 from marlspec.problems import Problem, SpecError
 
@@ -46,7 +47,9 @@ def untraceable(error: Exception, function: Any, context: str) -> SpecError:
     """The error for `function` having raised `error` in code that runs well on plain tensors."""
     frames = user_frames(error)
     location = (frames[-1].filename, frames[-1].lineno or 0) if frames else None
-    if function is Tensor.__bool__:
+    if isinstance(error, Untraceable):
+        message, hint, location = error.message, error.hint, error.location or location
+    elif function is Tensor.__bool__:
         message = "Python branches on a tensor's value"
         hint = f"compute both sides, and choose: {_as_where(location)}"
     elif function in _READS_A_NUMBER:

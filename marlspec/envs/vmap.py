@@ -24,6 +24,7 @@ from marlspec.validation.validator import Validator
 
 
 class VmapDynamics(HookDynamics):
+    keeps_envs_apart = True
     state_hint = "the state is a dict of tensors that keep their form"
 
     def initial(self, gate: Gate) -> Raw:

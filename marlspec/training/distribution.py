@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,36 @@ def width(leaf: Leaf) -> int:
     return 2 * own.numel()
 
 
+class _Choice:
+    """One of the legal options, on the last axis. With none, as in a finished env, it is any."""
+
+    has_rsample = False
+
+    def __init__(self, logits: Tensor, legal: Tensor) -> None:
+        legal = legal | ~legal.any(-1, keepdim=True)
+        best = logits.detach().masked_fill(~legal, -torch.inf).amax(-1, keepdim=True)
+        self.shifted = (logits - best).masked_fill(~legal, _FORBIDDEN)
+        # Masked afterwards, since an exp that underflows is several times slower.
+        self.weights = self.shifted.where(legal, 0).exp() * legal
+        self.total = self.weights.sum(-1, keepdim=True)
+
+    @property
+    def logits(self) -> Tensor:
+        return self.shifted - self.total.log()
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        rows = self.weights.detach().reshape(-1, self.weights.shape[-1])
+        drawn = torch.multinomial(rows, math.prod(sample_shape), replacement=True)
+        return drawn.T.reshape((*sample_shape, *self.weights.shape[:-1]))
+
+    def log_prob(self, index: Tensor) -> Tensor:
+        index, shifted = torch.broadcast_tensors(index.unsqueeze(-1), self.shifted)
+        return (shifted.gather(-1, index[..., :1]) - self.total.log()).squeeze(-1)
+
+    def entropy(self) -> Tensor:
+        return -(self.weights / self.total * self.logits.clamp(min=_FORBIDDEN)).sum(-1)
+
+
 class _Part:
     """One action, whose samples and log-probabilities start with `batch`."""
 
@@ -49,14 +80,8 @@ class _Part:
             slots = leaf.slot_shape[leaf.lead :]
             logits = parameters.reshape(*self.batch, *slots, -1)
             legal = leaf.slots(torch.ones_like(logits, dtype=torch.bool) if mask is None else mask)
-            logits = leaf.slots(logits)
-            # Shifted first, so that no legal option lies as low as the forbidden ones.
-            best = logits.detach().masked_fill(~legal, -torch.inf).amax(-1, keepdim=True)
-            logits = (logits - best.nan_to_num(neginf=0)).masked_fill(~legal, _FORBIDDEN)
-            self.law, self.centre = (
-                d.Categorical(logits=logits, validate_args=False),
-                logits.argmax(-1),
-            )
+            self.law = _Choice(leaf.slots(logits), legal)
+            self.centre = self.law.shifted.argmax(-1)
         elif leaf.dtype is torch.bool:
             logits = parameters.reshape(*self.batch, *own)
             self.law, self.centre = d.Bernoulli(logits=logits, validate_args=False), logits > 0

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from marlspec._frames import Location
 from marlspec.checks.agents.sample import is_per_agent
 from marlspec.checks.plays.record import Frame
 from marlspec.checks.plays.state import as_tensor
 from marlspec.checks.tape.following import is_users, on_calls
-from marlspec.checks.tape.lines import Location
 from marlspec.problems import Key
 from marlspec.validation.foreign import EnvSpecs
 from marlspec.validation.tolerance import same

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from marlspec._frames import Location
 from marlspec._objects import Path
 from marlspec.checks.agents.renumbering import Renumbering
 from marlspec.checks.agents.seats import Guess, renumbered
@@ -17,7 +18,6 @@ from marlspec.checks.agents.survey import holdings_of
 from marlspec.checks.agents.symmetry import RAW, Departure, Symmetry
 from marlspec.checks.plays.holdings import Holdings, is_instance
 from marlspec.checks.plays.record import last_calls
-from marlspec.checks.tape.lines import Location
 from marlspec.checks.tape.lookups import Lookups, Site
 from marlspec.checks.tape.tape import Op, origin
 from marlspec.validation.tolerance import REORDERING, same, unequal

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from marlspec._compat.tracing import Operation, Watching
+from marlspec._frames import Location
 from marlspec.checks.agents.matching import Output
 from marlspec.checks.agents.numbers import renumbered_action
 from marlspec.checks.agents.renumbering import Renumbering
@@ -27,7 +28,7 @@ from marlspec.checks.plays.play import Sizes
 from marlspec.checks.plays.player import Player
 from marlspec.checks.plays.record import Attention, Frame
 from marlspec.checks.plays.tester import MAX_KEPT_BYTES, EnvTester
-from marlspec.checks.tape.lines import Location, current_line
+from marlspec.checks.tape.lines import current_line
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
 from marlspec.layout.leaves import Leaf

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from marlspec._frames import Location
 from marlspec._objects import Path
 from marlspec.checks.agents.asking import Call, Observations, noting_calls
 from marlspec.checks.agents.sample import has_choice, is_per_agent
@@ -23,7 +24,6 @@ from marlspec.checks.plays.record import Frame
 from marlspec.checks.plays.state import as_tensor
 from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.tape.following import on_lines
-from marlspec.checks.tape.lines import Location
 from marlspec.layout.reading import base_of
 from marlspec.problems import Key, Problem
 from marlspec.validation.foreign import EnvSpecs

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from marlspec._frames import Location
 from marlspec.checks.agents.sample import is_per_agent
 from marlspec.checks.agents.seat_lines import Evidence, line_behind
 from marlspec.checks.agents.seats import OF_DRAWS, OF_RULES, Guess
@@ -23,7 +24,6 @@ from marlspec.checks.plays.player import Player
 from marlspec.checks.plays.record import Frame
 from marlspec.checks.plays.state import name_in
 from marlspec.checks.runner import if_time
-from marlspec.checks.tape.lines import Location
 from marlspec.validation.tolerance import REORDERING, same, unequal
 
 MAX_RULES = 6  # fixed attributes that are tried as the cause, at a play each

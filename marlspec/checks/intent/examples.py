@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from marlspec._frames import Location
 from marlspec.checks.intent.cases import Cases, take
 from marlspec.checks.intent.port import Port
 from marlspec.checks.tape.finders import computer
-from marlspec.checks.tape.lines import Location
 from marlspec.checks.tape.tape import Tape
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.episodes import Values

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from marlspec._frames import Location
 from marlspec.checks.agents.events import Kinds, has_dried_up
 from marlspec.checks.intent.coverage import Coverage
 from marlspec.checks.intent.differences import ENDING_HINT, difference
@@ -20,7 +21,6 @@ from marlspec.checks.plays.record import SUMS, Attention, Frame, is_wide, last_c
 from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.runner import Skip, if_time
 from marlspec.checks.tape.finders import computer
-from marlspec.checks.tape.lines import Location
 from marlspec.envs.episodes import Values
 from marlspec.envs.packing.dicts import nest
 from marlspec.layout.axes import Axis

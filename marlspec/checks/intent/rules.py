@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from marlspec._frames import Location
 from marlspec.checks.intent.cases import Cases
 from marlspec.checks.intent.examples import code_of, example_of
 from marlspec.checks.intent.port import Hooks, Port
 from marlspec.checks.runner import Skip
 from marlspec.checks.tape.following import on_calls
-from marlspec.checks.tape.lines import Location, raising_line, user_traceback
+from marlspec.checks.tape.lines import raising_line, user_traceback
 from marlspec.envs.episodes import Values
 from marlspec.envs.one_env import map_tensors
 from marlspec.envs.packing.dicts import nest, own

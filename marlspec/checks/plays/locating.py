@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from marlspec._frames import Location
 from marlspec.checks.codes import OWNERSHIP
 from marlspec.checks.plays.play import Play, Sizes
 from marlspec.checks.plays.player import Player
@@ -12,7 +13,7 @@ from marlspec.checks.plays.record import Attention, Fault, last_calls
 from marlspec.checks.runner import if_time
 from marlspec.checks.tape import finders
 from marlspec.checks.tape.aliases import handed_out
-from marlspec.checks.tape.lines import Location, raising_line
+from marlspec.checks.tape.lines import raising_line
 from marlspec.problems import Problem
 
 NewPlayer = Callable[[Sizes, Attention, int], Player]

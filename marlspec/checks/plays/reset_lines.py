@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from marlspec._frames import Location
 from marlspec._objects import Path
 from marlspec.checks.plays.holdings import PLAIN, Holdings, are_equal
 from marlspec.checks.plays.play import Move, Play, Reset
@@ -17,7 +18,6 @@ from marlspec.checks.plays.record import Frame
 from marlspec.checks.plays.state import as_tensor, name_in
 from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.tape.following import on_lines
-from marlspec.checks.tape.lines import Location
 
 MAX_CAUSES = 6  # attributes that are put back, at a play each
 

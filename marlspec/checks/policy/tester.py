@@ -14,13 +14,14 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
 from marlspec._compat.tracing import failed_calls, refused_entry
+from marlspec._frames import Location
 from marlspec.checks.plays.draws import seed_globals
 from marlspec.checks.plays.factory import name_of
 from marlspec.checks.policy.inputs import IS_INIT, Batch, Inputs, Values
 from marlspec.checks.policy.outputs import output_problems, shape_problem
 from marlspec.checks.runner import Tester
 from marlspec.checks.tape import finders
-from marlspec.checks.tape.lines import Location, raising_line, user_traceback
+from marlspec.checks.tape.lines import raising_line, user_traceback
 from marlspec.checks.tape.tape import Tape, Value, ancestors
 from marlspec.layout.axes import signature
 from marlspec.layout.flat import flatten

@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 
 from marlspec._compat.symbols import NEEDS_VALUES, NeedsNumpy
+from marlspec._frames import Location
 from marlspec.checks.findings import Finding, Proved
 from marlspec.checks.plays.factory import EnvFactory, Target
 from marlspec.checks.plays.play import STAGGERED, Sizes
@@ -36,7 +37,7 @@ from marlspec.checks.proof.tracing import (
 )
 from marlspec.checks.report import Report
 from marlspec.checks.runner import Check, Clock, Depth, OutOfTime, Skip
-from marlspec.checks.tape.lines import Location, raising_line, user_traceback
+from marlspec.checks.tape.lines import raising_line, user_traceback
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.plan import StepPlan

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from marlspec._compat.env_base import module_tables, stand_in
 from marlspec._compat.symbols import symbolic
+from marlspec._frames import Location
 from marlspec.checks.plays.draws import other_states
-from marlspec.checks.tape.lines import Location, current_line
+from marlspec.checks.tape.lines import current_line
 from marlspec.envs import core
 from marlspec.envs.core import Carry
 from marlspec.envs.drivers.eager import driver_of

@@ -10,8 +10,7 @@ from collections.abc import Collection, Iterator
 from torch import Tensor
 
 from marlspec._compat.tracing import storage_id
-from marlspec._frames import owner
-from marlspec.checks.tape.lines import Location
+from marlspec._frames import Location, owner
 from marlspec.checks.tape.tape import Tape
 
 

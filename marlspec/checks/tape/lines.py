@@ -8,10 +8,8 @@ import linecache
 import traceback
 from types import FrameType
 
-from marlspec._frames import is_installed, owner
+from marlspec._frames import Location, is_installed, owner
 from marlspec.problems import describe
-
-Location = tuple[str, int]
 
 
 def current_line() -> Location | None:

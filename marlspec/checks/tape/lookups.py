@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from marlspec._frames import Location
 from marlspec.checks.tape.following import is_users, on_calls
-from marlspec.checks.tape.lines import Location
 
 
 class Site(NamedTuple):

@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from marlspec._compat.tracing import Operation, Watching, storage_id, tensors_in
-from marlspec.checks.tape.lines import Location, current_line
+from marlspec._frames import Location
+from marlspec.checks.tape.lines import current_line
 
 MAX_BYTES = 2**28
 # These read their first argument's shape or type only.

@@ -26,7 +26,7 @@ def _step(fixed: Any, env: Any, state: Values, episode: Values, given: Values) -
     dynamics = make_dynamics(env, plan)
     gate = MarkingGate(dynamics)
     carry, out = core.step(dynamics, gate, Carry(state, episode, form), given)
-    return carry.state, carry.episode, out, gate.faulty.any()
+    return carry.state, carry.episode, out, gate.faulty
 
 
 def _restart(fixed: Any, env: Any, state: Values, episode: Values, out: Values) -> tuple[Any, ...]:
@@ -34,7 +34,7 @@ def _restart(fixed: Any, env: Any, state: Values, episode: Values, out: Values) 
     dynamics, finished = make_dynamics(env, plan), EnvMask(out[DONE], eager=False)
     gate = MarkingGate(dynamics)
     carry, following = core.auto_reset(dynamics, gate, Carry(state, episode, form), out, finished)
-    return carry.state, carry.episode, following, gate.faulty.any()
+    return carry.state, carry.episode, following, gate.faulty
 
 
 class CompiledDriver(Driver):

@@ -9,7 +9,7 @@ from marlspec.envs.dynamics import Dynamics, Raw
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
-from marlspec.validation.rules import InRange, IsLegal
+from marlspec.validation.rules import InRange, IsLegal, align
 from marlspec.validation.validator import Validator
 
 
@@ -20,7 +20,7 @@ class MarkingGate(Gate):
 
     def __init__(self, dynamics: Dynamics) -> None:
         super().__init__(dynamics, 0)
-        self.faulty = self.plan.episodes.false  # [env, 1]: where any rule has been broken
+        self.faulty = self.plan.episodes.false.new_zeros(())  # whether any rule has been broken
 
     def actions(self, given: Raw, chosen: EnvMask | None, source: TensorDictBase | None) -> Values:
         actions = super().actions(given, chosen, source)
@@ -37,11 +37,13 @@ class MarkingGate(Gate):
     def check_values(
         self, validator: Validator, values: Values, phase: str, chosen: EnvMask | None
     ) -> None:
-        envs = self.faulty.shape[:-1]
         for rule in validator.rules:
             if all(key in values for key in rule.needs):
-                marks = rule.faults(values).reshape(*envs, -1).any(-1, keepdim=True)
-                self.faulty = self.faulty | (marks if chosen is None else marks & chosen.mask)
+                faults = rule.faults(values)
+                self.mark(faults if chosen is None else faults & align(chosen.envs, faults))
+
+    def mark(self, faults: Tensor) -> None:
+        self.faulty = self.faulty | faults.any()
 
 
 def explain_step(dynamics: Dynamics, steps: int, given: Values, out: Values) -> None:

@@ -1,8 +1,7 @@
-"""The driver that runs whole rollouts of one policy, several steps to a call."""
+"""The driver that runs whole rollouts of one policy, in a compiled loop."""
 
 from __future__ import annotations
 
-import copy
 import warnings
 from typing import Any
 
@@ -10,29 +9,26 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import exploration_type
+from torchrl.modules import recurrent_mode
 
 from marlspec._compat.env_base import rollout_policy
-from marlspec._compat.graphs import has_cpp_compiler
+from marlspec._compat.loops import has_cpp_compiler
 from marlspec.envs.core import Carry
 from marlspec.envs.drivers.compiled import CompiledDriver
-from marlspec.envs.drivers.fused.chunks import Chunk, empty_frames
-from marlspec.envs.drivers.fused.step import (
-    FAULTY,
-    NEXT_DONE,
-    Named,
-    RolloutStep,
-    flat,
-    named,
-    nested,
-    part,
-)
+from marlspec.envs.drivers.fused.loop import FAILED, Loop, empty_frames, identity_of, loop_for
+from marlspec.envs.drivers.fused.spares import USED
+from marlspec.envs.drivers.fused.step import RolloutStep, keeping_values
+from marlspec.envs.drivers.fused.values import NEXT_DONE, Named, flat, named, nested, part
 from marlspec.envs.drivers.marking import explain_reset, explain_step
-from marlspec.envs.drivers.rollouts import run_nonstop
 from marlspec.envs.hooks import start_anew
-from marlspec.problems import refusal
+from marlspec.problems import Problem, SpecError, refusal
 
 KEPT_TRACES = 6  # enough for two exploration types, in train and eval mode
 WARN_AT_TRACE = 8
+
+
+class StepFailed(SpecError, IndexError, RuntimeError):
+    """An operation would have raised in an eager step. It is caught as any such error is."""
 
 
 class FusedDriver(CompiledDriver):
@@ -42,7 +38,14 @@ class FusedDriver(CompiledDriver):
         for key in self.plan.episodes.unbounded:
             message = "an axis that grows cannot be part of a compiled rollout"
             raise refusal(message, 'give it a limit, as in "time<=50"', key, "untraceable")
-        for name in options.keys() - {"backend", "mode", "options", "fullgraph", "dynamic"}:
+        for name in options.keys() - {
+            "backend",
+            "mode",
+            "options",
+            "fullgraph",
+            "dynamic",
+            "warmup",
+        }:
             message = f"a compiled rollout has no option {name!r}"
             raise refusal(message, "use backend=, mode= or options=", code="bad_argument")
         if options.get("backend", "inductor") == "inductor" and not has_cpp_compiler():
@@ -56,7 +59,7 @@ class FusedDriver(CompiledDriver):
         cuda_graph = cuda_graph or options.get("mode") == "reduce-overhead"
         self.policy, self.act = policy, rollout_policy(env, policy, False)
         self.cuda_graph, self.options = cuda_graph, options
-        self.traced: list[tuple[Any, RolloutStep, Chunk]] = []
+        self.traced: list[tuple[Any, RolloutStep, Loop]] = []
         self.traces = 0
 
     def run(
@@ -66,84 +69,89 @@ class FusedDriver(CompiledDriver):
         # Only a reset of every env heeds a new seed, and a graph cannot branch on that.
         if not is_fused or (self.carry.reseeded and type(env).restart is not start_anew):
             return super().run(env, steps, policy, start, trust_policy)
-        try:
-            return self._run_graph(env, steps, start)
-        except (IndexError, RuntimeError):
-            # A bad value may have crashed a later step before its mark was read.
-            twin = copy.copy(env)
-            twin.is_closed = True  # or its __del__ closes what it shares with the env
-            with torch.no_grad():
-                run_nonstop(twin, steps, self.act, start)
-            raise
-
-    def _run_graph(self, env: Any, steps: int, start: TensorDictBase) -> TensorDictBase:
         carry = self.carry
         with torch.no_grad():
             values = named(carry, flat(start))
-            step, chunk = self._prepared(env, steps, start, values)
+            step, loop = self._prepared(env, start, values)
             frames = empty_frames(step, steps)
-            with self.random:
-                values = self._fill(env, step, chunk, start, values, frames)
+            with self.random, keeping_values(step.trace.written, only_on_error=True):
+                values = self._fill(env, step, loop, start, values, frames)
         batch = part(frames, "data")
         count = _steps_after(carry.steps, frames[NEXT_DONE])
         state, episode = part(values, "state"), part(values, "episode")
-        shown = {
-            k: v.select(start.ndim, -1).clone()
-            for k, v in self.plan.carried(part(batch, "next")).items()
-        }
+        shown = self.plan.carried(part(batch, "next"))
+        shown = {key: value.select(start.ndim, -1).clone() for key, value in shown.items()}
         self.carry = Carry(state, episode, carry.form, count, shown=shown)
         return nested(step.like, batch, steps).refine_names(..., "time")
 
-    def _prepared(
-        self, env: Any, steps: int, start: TensorDictBase, values: Named
-    ) -> tuple[RolloutStep, Chunk]:
+    def _prepared(self, env: Any, start: TensorDictBase, values: Named) -> tuple[RolloutStep, Loop]:
         device = self.plan.device.type
-        settings = exploration_type(), torch.get_default_dtype(), torch.is_autocast_enabled(device)
-        for traced_with, step, chunk in self.traced:
+        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        threads = torch.get_num_threads()
+        settings = (
+            exploration_type(),
+            recurrent_mode(),
+            torch.get_default_dtype(),
+            autocast,
+            threads,
+        )
+        for traced_with, step, loop in self.traced:
             if traced_with == settings and step.fits(values):
-                return step, chunk
+                return step, loop
         self.traces += 1
         if self.traces == WARN_AT_TRACE:
-            cause = self.traced[0][1].watch.changed() if self.traced else None
+            cause = self.traced[0][1].changed() if self.traced else None
             warnings.warn(
                 f"The rollout has been traced {self.traces} times, now because "
-                f"{cause or 'a setting'} changed. Keep it in a tensor, and change that in place.",
-                stacklevel=5,
+                f"{cause or 'a setting'} changed. Keep it in a tensor, change that in place, "
+                "and use it only in arithmetic with other tensors.",
+                stacklevel=4,
             )
-        step = RolloutStep(self.dynamics(env, self.plan), self.act, self.carry, start)
-        known = (chunk for _, _, chunk in self.traced if chunk.serves(step))
-        chunk = next(known, None) or Chunk(step, steps, self.cuda_graph, self.options)
-        self.traced = [(settings, step, chunk), *self.traced[: KEPT_TRACES - 1]]
-        return step, chunk
+        dynamics: Any = self.dynamics(env, self.plan)
+        step = RolloutStep(dynamics, self.act, self.carry, start)
+        known = (
+            x
+            for kept, _, x in self.traced
+            if (kept[-1], x.identity) == (threads, identity_of(step))
+        )
+        loop = next(known, None) or loop_for(step, self.cuda_graph, self.options)
+        self.traced = [(settings, step, loop), *self.traced[: KEPT_TRACES - 1]]
+        return step, loop
 
     def _fill(
-        self, env: Any, step: RolloutStep, chunk: Chunk, start: Any, values: Named, frames: Named
+        self, env: Any, step: RolloutStep, loop: Loop, start: Any, values: Named, frames: Named
     ) -> Named:
         """Write every step into `frames`, and return the last values."""
-        dim, t = start.ndim, 0
-        steps = frames[NEXT_DONE].shape[dim]
+        steps, on_cpu, t = frames[NEXT_DONE].shape[start.ndim], self.plan.device.type == "cpu", 0
         values = _as_if_stepped(step, values)
-        while t < steps and not (self.plan.device.type == "cpu" and t and values[FAULTY].any()):
-            if any(key not in values for key in step.needs):  # the policy reads what it last wrote
-                values = step.first(self.carry, start.copy())[1]
-            elif steps - t >= chunk.length:
-                values, t = chunk.run(step, values, frames, t)
-                continue
-            else:
-                values = step(values)
+        if any(key not in values for key in step.needs):  # the policy reads what it last wrote
+            values, t = values | step.first(self.carry, start.copy()), 1
             for key, frame in frames.items():
-                frame.select(dim, t).copy_(values[key])
-            t += 1
-        if values[FAULTY].any():
-            self._explain(env, part(frames, "data"), t)
+                frame.select(start.ndim, 0).copy_(values[key])
+        with step.without_autocast():
+            while t < steps and not (on_cpu and FAILED in values and values[FAILED].any()):
+                if step.making and (values[USED] & values[NEXT_DONE]).any():
+                    values |= step.spares()
+                values, t = loop.run(step, values, frames, t)
+        if FAILED in values and values[FAILED].any():
+            self._explain(env, step.trace.checks[int(values[FAILED].int().argmax())], frames, t)
         return values
 
-    def _explain(self, env: Any, batch: Named, steps: int) -> None:
-        """Find the first fault among the frames, and raise it as the eager path would."""
+    def _explain(self, env: Any, check: Any, frames: Named, steps: int) -> None:
+        """Raise the first fault, as the eager path would."""
+        if check is not None:
+            message, location = check
+            hint, context = (
+                "run it without compiling to see the values",
+                f"in {type(env).__name__} with its policy",
+            )
+            raise StepFailed(
+                [Problem("out_of_range", message, None, hint, "error", location, context)]
+            )
         dynamics, dim = self.dynamics(env, self.plan), len(self.plan.layout.batch_size)
         count, done = self.carry.steps, self.plan.episodes.false
         for t in range(steps):
-            frame = {key: value.select(dim, t) for key, value in batch.items()}
+            frame = {key: value.select(dim, t) for key, value in part(frames, "data").items()}
             explain_reset(dynamics, count, frame, done)
             count = 0 if done.all() else count
             explain_step(dynamics, count, frame, part(frame, "next"))
@@ -154,12 +162,14 @@ class FusedDriver(CompiledDriver):
 
 def _as_if_stepped(step: RolloutStep, values: Named) -> Named:
     """A rollout's first inputs, as the outputs of a step after which no env is reset."""
-    values = values | {FAULTY: step.dynamics.plan.episodes.false}
-    for key, example in zip(step.needs, step.example):
+    values = dict(values)
+    for key in (*step.needs, NEXT_DONE):
         if key[:2] == ("data", "next"):
             held = values.get(("data", *key[2:]))
-            values[key] = torch.zeros_like(example) if held is None else held
-    return values
+            values[key] = torch.zeros_like(step.example[key]) if held is None else held
+        elif key[0] == "spare":
+            values[key] = step.example[key]
+    return values | ({USED: step.dynamics.plan.episodes.true} if step.making else {})
 
 
 def _steps_after(before: int, done: Tensor) -> int:
