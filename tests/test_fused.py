@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,7 +18,8 @@ from torch import nn
 from torchrl.envs import ExplorationType, ObservationNorm, TransformedEnv, set_exploration_type
 
 import marlspec as ms
-from marlspec._compat import cpu_tuning
+from marlspec._compat import cpu_tuning, loops
+from marlspec._compat.graphs import trace
 from marlspec.envs.drivers.fused import driver
 from marlspec.examples import PredatorPrey, VmapSwarm
 from marlspec.sequences import Memory
@@ -159,13 +161,16 @@ def test_draws_have_the_eager_distribution_and_a_seed_repeats(random_policy):
 
 
 @pytest.mark.slow
-def test_inductor_follows_weights_at_any_length_with_one_compile(capsys):
+def test_inductor_follows_weights_at_any_length_with_one_compile(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(loops, "_folder", lambda: tmp_path)
     policy = linear()
     env = Still().compile(policy=policy)
     for steps in (2, 7, 1):
         assert_close(batch := rollout(env, policy, steps), rollout(Still(), policy, steps))
         assert all(value.is_contiguous() for value in batch.values(True, True))
         policy.load_state_dict(linear().state_dict())
+    again = Still().compile(policy=policy)  # as in another process
+    assert_close(rollout(again, policy), rollout(Still(), policy))
     assert capsys.readouterr().err.count("compiling Still") == 1
 
 
@@ -389,24 +394,41 @@ def test_the_quick_tanh_is_tanh_within_rounding():
     )
 
 
-@pytest.mark.parametrize(
-    "activation", [nn.Tanh(), nn.LeakyReLU(0.1), nn.LayerNorm(16), nn.ReLU(True)]
-)
-def test_an_mlp_that_is_split_by_rows_gives_the_same_actions(activation, monkeypatch):
-    monkeypatch.setattr(cpu_tuning, "BLOCK_ELEMENTS", 36)  # five blocks, which 12 rows do not fill
-    network = nn.Sequential(nn.Linear(2, 16), activation, nn.Linear(16, 2), nn.Tanh())
-    policy = TensorDictModule(network, [SEEN], [ACTION])
-    assert_close(rollout(fused(Still(), policy), policy, 2), rollout(Still(), policy, 2))
+@pytest.mark.parametrize("activation", [nn.Tanh(), nn.ReLU(), nn.LayerNorm(16), nn.ReLU(True)])
+def test_layers_that_go_to_onednn_give_the_same_values(activation, monkeypatch):
+    monkeypatch.setattr(cpu_tuning, "LARGE_LAYER", 1)
+    network, x = nn.Sequential(nn.Linear(2, 16), activation, nn.Linear(16, 2)), torch.randn(4, 3, 2)
+    with torch.no_grad():
+        traced = trace(lambda _, x: [network(x)], [x], is_checked=True)
+        cpu_tuning.fuse_layers(traced.graph)
+        torch.testing.assert_close(traced.graph(x, *traced.constants)[0], network(x))
+    assert traced.graph.code.count("marlspec.layer") == 2
 
 
 def test_inductor_is_left_as_it_was():
-    from torch._inductor.codegen.cpp import TilingSelect
+    from torch._inductor.codegen.cpp import CppKernelProxy
 
-    usual = TilingSelect.select_tiling
+    usual = CppKernelProxy.codegen_functions
     with pytest.raises(KeyError), cpu_tuning.vectors_only_where_full():
-        assert TilingSelect.select_tiling is not usual
+        assert CppKernelProxy.codegen_functions is not usual
         raise KeyError
-    assert TilingSelect.select_tiling is usual
+    assert CppKernelProxy.codegen_functions is usual
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("dim", [0, -1])
+def test_the_tiny_sort_is_torchs_stable_one(dim, descending):
+    values = torch.tensor([-torch.inf, -1, 0, 0, 2, torch.inf, torch.nan])
+    for x in (values[torch.randint(7, (6, 50, 5))], torch.randint(3, (6, 50, 5))):
+        expected = x.sort(dim=dim, descending=descending, stable=True)
+        got = cpu_tuning.tiny_sort(x, dim, descending)
+        torch.testing.assert_close(got, tuple(expected), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_missing_private_call_is_blamed_on_torchs_version(monkeypatch):
+    monkeypatch.delattr(torch.compiler, "_compile_session_context")
+    with pytest.raises(RuntimeError, match=re.escape(f"with torch {torch.__version__}")):
+        rollout(fused(Still(), steady), steady)
 
 
 def test_one_sample_has_the_weights_and_never_draws_a_zero():

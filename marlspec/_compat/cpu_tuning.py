@@ -26,16 +26,17 @@ _TANH_ABOVE = (-2.76076847742355e-16, 2.00018790482477e-13, -8.60467152213735e-1
                4.89352455891786e-03)  # fmt: skip
 _TANH_BELOW = (1.19825839466702e-06, 1.18534705686654e-04, 2.26843463243900e-03,
                4.89352518554385e-03)  # fmt: skip
+_TANH_REACH = 7.90531110763549805  # it gives exactly 1 here, and no more than 1 below
 
 
 def quick_tanh(x: Tensor) -> Any:
     """Inductor's own calls a library for each element or vector, and is several times slower."""
     if x.dtype is not torch.float32:
         return NotImplemented
-    x = x.clamp(-9, 9)
+    x = x.clamp(-_TANH_REACH, _TANH_REACH)
     square = x * x
     above, below = (reduce(lambda y, c: y * square + c, cs) for cs in (_TANH_ABOVE, _TANH_BELOW))
-    return (x * above / below).clamp(-1, 1)
+    return x * above / below
 
 
 def tiny_addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Any:
@@ -90,7 +91,12 @@ def settings(module: GraphModule) -> dict[str, Any]:
     """A C++ caller, and no vector code at all if every tensor is small."""
     values = (node.meta.get("val") for node in module.graph.nodes)
     large = any(isinstance(x, Tensor) and x.numel() >= 4 * VECTOR_LOOP_ELEMENTS for x in values)
-    return {"cpp_wrapper": True, "cpp.simdlen": None if large else 1, "fallback_random": True}
+    return {
+        "cpp_wrapper": True,
+        "cpp.simdlen": None if large else 1,
+        "fallback_random": True,  # torch's own generator is the faster on a CPU
+        "realize_opcount_threshold": 20,  # so that a tanh which is read twice is worked out once
+    }
 
 
 @contextmanager

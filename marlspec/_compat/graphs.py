@@ -45,8 +45,8 @@ class Found:
 class Trace:
     """A graph of the inputs in `used`, and then of the `constants`.
 
-    It returns the function's results, and then a vector that is True for each of the `checks`
-    that failed, and ends in False. A check has a message and a line where eager torch would have raised.
+    It returns the function's results, and then the number of the first of the `checks` to fail,
+    counted from 1, or else 0. A check has a message and a line if eager torch would have raised.
     """
 
     graph: GraphModule
@@ -180,7 +180,10 @@ def trace(
     def watched(*tensors: Tensor) -> list[Tensor]:
         with tracer, _Calls(tracer):
             results = function(tracer, *tensors)
-        return [*results, torch.stack([*tracer.marks, torch.zeros((), dtype=torch.bool, device=inputs[0].device)])]
+        failed = torch.zeros((), dtype=torch.int64, device=inputs[0].device)
+        for number, mark in reversed(list(enumerate(tracer.marks, 1))):
+            failed = failed.masked_fill(mark, number)
+        return [*results, failed]
 
     with mode, session:
         module = make_fx(watched)(*(mode.from_tensor(x).clone() for x in inputs))

@@ -42,10 +42,8 @@ def compile_loop(
     `announce()` is a context that is entered only if there is compiling to do.
     """
     with needs_torch_internals():
-        from torch._inductor.runtime.cache_dir_utils import cache_dir
-
         settings = cpu_tuning.settings(step) | inductor_settings(options)
-        path = Path(cache_dir(), "marlspec", _key(step, forms, settings))
+        path = _folder() / _key(step, forms, settings)
         if (call := _stored(path, settings)) is None:
             with announce():
                 compiled = _compile(step, forms, settings)
@@ -144,6 +142,12 @@ def _looped(body: GraphModule) -> GraphModule:
     loop.meta["val"] = (last.meta["val"],)
     graph.output((last,))
     return GraphModule({"test": GraphModule({}, test), "body": body}, graph)
+
+
+def _folder() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir(), "marlspec")
 
 
 def _key(step: GraphModule, forms: Sequence[Form], settings: dict[str, Any]) -> str:

@@ -48,6 +48,11 @@ class SafeOperands:
         source, index, other = values.get("self"), values.get("index"), values.get("other")
         if op is aten.embedding:
             return {"indices": self._index(values["indices"], len(values["weight"]), False)}
+        if op in _DIVISIONS and isinstance(other, Tensor):
+            rounds = values.get("rounding_mode") or op not in (aten.div, aten.div_)
+            if rounds and not torch.result_type(values["self"], other).is_floating_point:
+                self.check(other == 0, "an integer is divided by zero")
+                return {"other": other.masked_fill(other == 0, 1)}
         if not isinstance(source, Tensor):
             return {}
         if isinstance(values.get("indices"), list | tuple):
@@ -58,16 +63,6 @@ class SafeOperands:
             )
             wraps = "dim" not in values or op in (aten.index_fill, aten.index_fill_)
             return {"index": self._index(index, size, wraps)}
-        is_whole = (
-            isinstance(other, Tensor) and not torch.result_type(source, other).is_floating_point
-        )
-        if (
-            op in _DIVISIONS
-            and is_whole
-            and values.get("rounding_mode", op not in (aten.div, aten.div_))
-        ):
-            self.check(other == 0, "an integer is divided by zero")  # type: ignore[arg-type]
-            return {"other": other.masked_fill(other == 0, 1)}  # type: ignore[union-attr]
         if op is aten.multinomial:
             total = source.masked_fill(source < 0, torch.nan).sum(-1)
             message = "probabilities to sample from are NaN, infinite, negative or all zero"

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torchrl.data import TensorSpec
 from torchrl.envs import EnvBase
 
 from marlspec.layout.bounds import limits
@@ -36,7 +38,7 @@ class RandomPolicy:
     def __init__(self, source: Layout | EnvBase) -> None:
         layout = source if isinstance(source, Layout) else Layout.from_env(source)
         self.actions = [x.under(()) for x in layout.leaves.values() if x.kind == "action"]
-        self.specs = {x.key: leaf_spec(narrowed(x)) for x in self.actions if not x.n}
+        self.specs: dict[Any, TensorSpec] = {}
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self.fill(tensordict, {}, tensordict.device)
@@ -52,7 +54,7 @@ class RandomPolicy:
             if leaf.group and leaf.group not in data.keys():
                 data[leaf.group] = TensorDict(batch_size=(*batch, leaf.shape[0]))
             if not leaf.n:
-                data.set(leaf.key, self.specs[leaf.key].rand(batch).to(device))
+                data.set(leaf.key, self._spec(leaf, device).rand(batch))
                 continue
             if leaf.mask:
                 legal = data.get(leaf.mask, masks.get(leaf.mask))
@@ -71,6 +73,12 @@ class RandomPolicy:
                     index = torch.randint(leaf.n, (*batch, *shape), device=device)
             data.set(leaf.key, leaf.encode(index))
         return data
+
+    def _spec(self, leaf: Leaf, device: Device) -> TensorSpec:
+        """Kept for each device, so that a step copies nothing from the host."""
+        if (leaf.key, device) not in self.specs:
+            self.specs[leaf.key, device] = leaf_spec(narrowed(leaf)).to(device or "cpu")
+        return self.specs[leaf.key, device]
 
 
 def _any_of(legal: Tensor) -> Tensor:

@@ -10,15 +10,28 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from marlspec.layout.axes import PENDING, Axis
 from marlspec.problems import refusal
+
+_COPIES: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 def limits(dtype: torch.dtype) -> tuple[float, float]:
     """The least and the greatest finite value of a numeric dtype."""
     info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     return info.min, info.max
+
+
+def moved(constant: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A tensor that never changes, copied to a device once: a CUDA graph cannot hold a copy."""
+    if constant.device == device:
+        return constant.to(dtype or constant.dtype)
+    copies = _COPIES.setdefault(constant, {})
+    if device not in copies:
+        copies[device] = constant.to(device)
+    return copies[device].to(dtype or constant.dtype)  # type: ignore[no-any-return]
 
 
 def read_bounds(low: Any, high: Any, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, softplus
 
+from marlspec.layout.bounds import moved
+
 LOG_ROOT_TAU, ROOT_2 = math.log(math.tau) / 2, math.sqrt(2)
 NARROW = 0.05  # deviations; across so few, the density is flat to one part in 10,000
 LEAST_SPACING = 1e-30  # so that 1 / spacing, a gradient, stays finite in float32
@@ -194,7 +196,7 @@ def _mean_softplus(loc: Tensor, scale: Tensor) -> Tensor:
     first = -to_zero.clamp(max=REACH)
     last = ((BEND - distance).clamp(-REACH * scale, REACH * scale) / scale).maximum(first)
     half = (last - first) / 2
-    nodes = first + half * (1 + NODES.to(loc))
+    nodes = first + half * (1 + moved(NODES, loc.device, loc.dtype))
     density = _log_normal(nodes).exp() + _log_normal(nodes + 2 * to_zero).exp()
     bend = softplus(-(distance + scale * nodes))
-    return straight + (half * WEIGHTS.to(loc) * density * bend).sum(-1)  # type: ignore[no-any-return]
+    return straight + (half * moved(WEIGHTS, loc.device, loc.dtype) * density * bend).sum(-1)  # type: ignore[no-any-return]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch import distributions as d
 
+from marlspec.layout.bounds import moved
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import refusal
 from marlspec.training.bounded import BetweenBounds, BeyondBound, Free, Squashed
@@ -91,7 +92,9 @@ class _Part:
 
     def _continuous(self, loc: Tensor, scale: Tensor) -> None:
         leaf = self.leaf
-        low, high = (b if b is None else b.to(loc) for b in (leaf.low, leaf.high))
+        low, high = (
+            b if b is None else moved(b, loc.device, loc.dtype) for b in (leaf.low, leaf.high)
+        )
         if low is not None and high is not None:
             self.law = BetweenBounds(loc, scale, leaf.dtype, low, high)
         elif (edge := high if low is None else low) is not None:
@@ -105,7 +108,9 @@ class _Part:
         if leaf.n:
             return leaf.encode(value)
         value = value.to(leaf.dtype)
-        low, high = (b if b is None else b.to(value) for b in (leaf.low, leaf.high))
+        low, high = (
+            b if b is None else moved(b, value.device, value.dtype) for b in (leaf.low, leaf.high)
+        )
         return value if low is None and high is None else value.clamp(low, high)  # rounding
 
     def log_prob(self, action: Tensor, is_last_sample: bool) -> Tensor:

@@ -129,12 +129,12 @@ class FusedDriver(CompiledDriver):
             for key, frame in frames.items():
                 frame.select(start.ndim, 0).copy_(values[key])
         with step.without_autocast():
-            while t < steps and not (on_cpu and FAILED in values and values[FAILED].any()):
+            while t < steps and not (on_cpu and values.get(FAILED)):
                 if step.making and (values[USED] & values[NEXT_DONE]).any():
                     values |= step.spares()
                 values, t = loop.run(step, values, frames, t)
-        if FAILED in values and values[FAILED].any():
-            self._explain(env, step.trace.checks[int(values[FAILED].int().argmax())], frames, t)
+        if values.get(FAILED):
+            self._explain(env, step.trace.checks[int(values[FAILED]) - 1], frames, t)
         return values
 
     def _explain(self, env: Any, check: Any, frames: Named, steps: int) -> None:

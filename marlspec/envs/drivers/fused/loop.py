@@ -24,7 +24,7 @@ from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
 aten = torch.ops.aten
 HUGE_BYTES = 2**22
 ANY_ROWS = 2**40  # what the compiler is told of a batch's length, so that one kernel serves all
-FAILED = ("failed",)  # a boolean for each of the trace's checks, at the last step
+FAILED = ("failed",)  # the number of the trace's first check to fail, or 0
 GOES_ON, TIME, STEPS = ("goes on",), ("time",), ("steps",)
 _NEVER_SET = [("data", *flag) for flag in (DONE, TERMINATED, TRUNCATED)]  # on a step's input side
 
@@ -76,7 +76,7 @@ class Loop:
 
 
 class PythonLoop(Loop):
-    """Calls the compiled step from Python. Off the CPU it never waits, so it plays on past a fault."""
+    """Calls the compiled step from Python. Off the CPU it plays on past a fault, with no wait."""
 
     def __init__(self, step: RolloutStep, cuda_graph: bool, options: dict[str, Any]) -> None:
         super().__init__(step)
@@ -96,7 +96,7 @@ class PythonLoop(Loop):
         # A result may be a view of a buffer, which the next step changes.
         new = {key: x.clone() if step.trace.written else x for key, x in new.items()}
         failed, earlier = results[len(step.names)], values.get(FAILED)
-        new[FAILED] = failed if earlier is None else earlier.where(earlier.any(), failed)
+        new[FAILED] = failed if earlier is None else earlier.where(earlier > 0, failed)
         return values | new, t + 1
 
 
@@ -113,7 +113,7 @@ class NativeLoop(Loop):
         given = self._inputs(step, step.example, 0, 1)
         forms = {name: form_of(tensor) for name, tensor in given.items()}
         for key, width in self.widths.items():
-            forms["column", *key] = (ANY_ROWS, width), (max(width, 1), 1), step.example[key].dtype
+            forms[("column", *key)] = (ANY_ROWS, width), (max(width, 1), 1), step.example[key].dtype
         graph = self._graph(step, list(forms))
         with step.without_autocast():
             self.call = compile_loop(graph, list(forms.values()), options, self.announce)
@@ -126,11 +126,13 @@ class NativeLoop(Loop):
         return values | {key: given[key] for key in (*self.carried, FAILED)}, int(given[TIME])
 
     def _inputs(self, step: RolloutStep, values: Named, t: int, steps: int) -> Named:
-        failed = torch.zeros(len(step.trace.checks) + 1, dtype=torch.bool)
         return (
             {GOES_ON: torch.tensor(True), TIME: torch.tensor(t), STEPS: torch.tensor(steps)}
-            | {FAILED: failed}
-            | {key: values[key].clone(memory_format=torch.contiguous_format) for key in self.carried}
+            | {FAILED: torch.tensor(0)}
+            | {
+                key: values[key].clone(memory_format=torch.contiguous_format)
+                for key in self.carried
+            }
             | {key: values[key].contiguous() for key in self.spares}
             | {("constant", str(i)): tensor for i, tensor in enumerate(step.trace.constants)}
         )
@@ -139,8 +141,13 @@ class NativeLoop(Loop):
         """The step, as a function of `_inputs` and the columns that says whether to go on."""
         graph, source = Graph(), step.trace.graph.graph
         given = {name: graph.placeholder(f"input{i}") for i, name in enumerate(names)}
-        inputs = [*(given[key] for key in step.needs), *(x for k, x in given.items() if k[0] == "constant")]
-        results: Any = graph.graph_copy(source, dict(zip(source.find_nodes(op="placeholder"), inputs)))
+        inputs = [
+            *(given[key] for key in step.needs),
+            *(x for k, x in given.items() if k[0] == "constant"),
+        ]
+        results: Any = graph.graph_copy(
+            source, dict(zip(source.find_nodes(op="placeholder"), inputs))
+        )
 
         def op(target: Any, *args: Any, **kwargs: Any) -> Node:
             return graph.call_function(target, args, kwargs)
@@ -151,8 +158,15 @@ class NativeLoop(Loop):
         numbers = op(aten.arange.default, self.envs, device="cpu")
         rows = op(aten.add.Tensor, op(aten.mul.Tensor, numbers, given[STEPS]), given[TIME])
         for key, width in self.widths.items():
-            column, frame = given["column", *key], op(aten.reshape.default, new[key], [self.envs, width])
-            op(aten.copy_.default, column, op(aten._unsafe_index_put.default, column, [rows], frame))
+            column, frame = (
+                given[("column", *key)],
+                op(aten.reshape.default, new[key], [self.envs, width]),
+            )
+            op(
+                aten.copy_.default,
+                column,
+                op(aten._unsafe_index_put.default, column, [rows], frame),
+            )
         stops = op(aten.ge.Tensor, new[TIME], given[STEPS])
         lacking = [op(aten.bitwise_and.Tensor, new[USED], new[NEXT_DONE])] if USED in new else []
         for reasons in (new[FAILED], *lacking):
