@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -58,7 +59,15 @@ def identity_of(step: RolloutStep) -> Any:
 def loop_for(step: RolloutStep, cuda_graph: bool, options: dict[str, Any]) -> Loop:
     on_cpu = step.dynamics.plan.device.type == "cpu"
     if on_cpu and options.get("backend", "inductor") == "inductor":
-        return NativeLoop(step, options)
+        try:
+            return NativeLoop(step, options)
+        except Exception as error:  # Inductor's C++ caller lacks some of what its Python one has
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            warnings.warn(
+                f"torch {torch.__version__} cannot compile this step inside a loop, so it is "
+                f"called from Python, which is slower. {cause}",
+                stacklevel=5,
+            )
     return PythonLoop(step, cuda_graph, options)
 
 
