@@ -18,7 +18,6 @@ import in_jax
 import tasks
 import torch
 from matplotlib.figure import Figure
-from memory import in_new_process
 from tensordict.nn import TensorDictSequential
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import MLP
@@ -106,12 +105,6 @@ def examples(device):
     }
 
 
-def cached_compile(device):
-    torch.set_num_threads(1)
-    loop = fused(tasks.Functional(*SIZES[0], device=device), tasks.policy(0).to(device), 200)
-    return race({FUSED: loop}, 200, 1)[1][FUSED]
-
-
 def show(title, rows, compiled):
     """A Markdown table: the first contender's time, and each other's speed relative to it."""
     first, *others = next(iter(rows.values()))[0]
@@ -157,8 +150,6 @@ def main():
         show("Rollout", rows, [FUSED, "JAX"])
         draw(rows, args.plot)
         show("Example", examples(args.device), [FUSED])
-        seconds = in_new_process(cached_compile, args.device)
-        print(f"Compiling the first rollout again, in a new process: {seconds:.0f} s")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ SLOW = {"README.md", "architecture.md", "checking.md", "proofs.md", "reports.md"
 SLOW |= {"porting.md", "speed.md", "training.md"}
 BY_SECTION = {"interop.md"}  # no one install has all the libraries that its sections need
 OPTIONAL = re.compile(
-    r"^(?:from|import) (benchmarl|gymnasium|lbforaging|mpe2|pettingzoo|vmas)\b", re.M
+    r"(?:^from|^import|# pip install) (benchmarl|gymnasium|lbforaging|mpe2|pettingzoo|vmas)\b", re.M
 )
 
 

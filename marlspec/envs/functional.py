@@ -186,7 +186,7 @@ class FunctionalEnv(Env):
             check_every: How many steps may pass before value faults are read back; they always
                 are before `rollout` returns. The default is 1, or 64 with `cuda_graph`.
             policy: A policy to compile with the env. `collect`, and `rollout` with
-                `break_when_any_done=False`, then run several of its steps to a call, with no
+                `break_when_any_done=False`, then run as one compiled loop, with no
                 gradients. Weights may change in place at any time.
             **options: Passed to `torch.compile`.
 
