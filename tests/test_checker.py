@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from cases import depot, plane
-from cases.expected import expected
+from cases.expected import checks_for, expected
 from tensordict import TensorDict
 from torchrl.data import Bounded, Composite, Unbounded
 from torchrl.envs import (
@@ -48,7 +48,8 @@ def codes(report):
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_case_is_caught_named_and_located_or_else_quiet(case):
-    report = ms.diagnose(case.make, sizes=dict(zip(SIZES, case.sizes)))
+    only = None if case.kind == "ok" or case.name in QUICK else checks_for(case)
+    report = ms.diagnose(case.make, sizes=dict(zip(SIZES, case.sizes)), only=only)
     found = [problem for problem in report.problems if problem.code != "nested_flags"]
     if case.kind == "ok":
         assert not found

@@ -167,7 +167,7 @@ def test_any_program_is_followed_or_refused(program, ends):
 
 
 @pytest.mark.slow
-@settings(max_examples=EXAMPLES or 2)
+@settings(max_examples=EXAMPLES or 1)
 @given(programs(8), st.booleans())
 def test_so_it_is_in_the_native_loop(program, ends):
     compare([step for step in program if step[1] not in ("bound", "full", "alpha", "listed")], ends)

@@ -62,3 +62,21 @@ WARNINGS |= {"dead_agent_acts", "dead_agent_earns", "dead_agent_seen", "mask_mis
 def expected(case):
     code = CODES.get(case.name) or CODES[case.kind]
     return code, "warning" if code in WARNINGS else "error"
+
+
+# The check that finds a code, where it is neither "specs" nor "outputs".
+CHECKS = {
+    **dict.fromkeys(("missing_agent_axis", "missing_env_axis", "swapped_axes"), "sizes"),
+    **dict.fromkeys(("size_dependent", "out_of_range"), "sizes"),
+    **dict.fromkeys(("envs_mixed", "reset_disturbs_others"), "independence"),
+    **dict.fromkeys(("reset_incomplete", "episode_leak"), "resets"),
+    **dict.fromkeys(("output_overwritten", "input_mutated"), "ownership"),
+    **dict.fromkeys(("seed_ignored", "episodes_repeat", "shared_state"), "seeding"),
+    "action_ignored": "actions",
+    "envs_identical": "starts",
+}
+
+
+def checks_for(case):
+    """Those that a faulty case needs."""
+    return {"specs", "outputs", CHECKS.get(expected(case)[0], "outputs")}
