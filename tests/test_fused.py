@@ -329,7 +329,8 @@ def counting(env, x):
         (counting, r"changes Odd\.calls", False),
         (lambda env, x: x + random.random(), "Python's generator", False),
         (lambda env, x: x + env.rng.random(), "changes in Python", False),
-        (lambda env, x: x + next(env.count), "changes in Python", False),
+        (lambda env, x: x + next(env.count) // 8, r"changes Odd\.count", False),
+        (lambda env, x: counting(env.stats, x), r"changes Odd\.stats\.calls", False),
         (lambda env, x: x if x.sum() > 0 else -x, r"torch\.where\(x\.sum\(\) > 0, x, -x\)", True),
         (lambda env, x: x / x.abs().max().item(), "Python number", True),
         (lambda env, x: x + float(env.table[0] * 2), "Python number", True),
@@ -345,7 +346,12 @@ def test_what_a_graph_would_freeze_is_refused(move, words, has_line):
 
     env = Odd(preflight=False)
     env.calls, env.rng, env.count = 0, np.random.default_rng(0), itertools.count()
-    env.table, env.generator = torch.zeros(2), torch.Generator()
+    env.table, env.generator, env.stats = (
+        torch.zeros(2),
+        torch.Generator(),
+        SimpleNamespace(calls=0),
+    )
+    env.sparse = torch.eye(2).to_sparse()
     with pytest.raises(ms.SpecError, match=words) as caught:
         rollout(fused(env, steady), steady)
     (problem,) = caught.value.problems
@@ -401,7 +407,9 @@ def test_layers_that_go_to_onednn_give_the_same_values(activation, monkeypatch):
     with torch.no_grad():
         traced = trace(lambda _, x: [network(x)], [x], is_checked=True)
         cpu_tuning.fuse_layers(traced.graph)
-        torch.testing.assert_close(traced.graph(x, *traced.constants)[0], network(x))
+        x[0, 0] = torch.nan
+        got = traced.graph(x, *traced.constants)[0]
+        torch.testing.assert_close(got, network(x), equal_nan=True)
     assert traced.graph.code.count("marlspec.layer") == 2
 
 
@@ -423,6 +431,12 @@ def test_the_tiny_sort_is_torchs_stable_one(dim, descending):
         expected = x.sort(dim=dim, descending=descending, stable=True)
         got = cpu_tuning.tiny_sort(x, dim, descending)
         torch.testing.assert_close(got, tuple(expected), rtol=0, atol=0, equal_nan=True)
+
+
+def test_floor_division_is_the_eager_one():
+    a, b = torch.arange(-40, 40)[:, None] / 10, torch.tensor([0.1, -0.1, 0.3, 2, 0])
+    got, expected = cpu_tuning.floor_divide(a, b), a // b
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_missing_private_call_is_blamed_on_torchs_version(monkeypatch):

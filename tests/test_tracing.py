@@ -34,6 +34,8 @@ class Kept(nn.Module):
         self.register_buffer("day", torch.tensor(1))
         self.register_buffer("scale", torch.tensor(0.75))
         self.pair, self.row = torch.tensor([0.25, -0.5]), self.table[1]
+        self.register_buffer("old", torch.zeros(4, 3, 2))
+        self.register_buffer("older", torch.ones(4, 3, 2))
         self.norm, self.weight = nn.BatchNorm1d(3), torch.tensor([[0.5, -1.0], [0.25, 0.75]])
 
 
@@ -51,6 +53,20 @@ def put(x, k):
 def by_sum(x, k):
     k.scale += 0.125
     return x
+
+
+def delay(x, k):
+    y = x + k.older - k.old / 2
+    k.older.copy_(k.old)
+    k.old.copy_(x)
+    return y
+
+
+def swap(x, k):
+    held = k.old.clone()
+    k.old.copy_(k.older)
+    k.older.copy_(held)
+    return x + k.old
 
 
 def by_data(x, k):
@@ -77,6 +93,7 @@ READS = {
     "one hot": lambda x, k: x + F.one_hot(places(x, 2)[..., 0], 2),
     "whole": lambda x, k: x + (places(x, 7) + k.day) % (places(x, 3) + 1) // 2,
     "put": put,
+    "cells": lambda x, k: x + (k.scale * 0 + 0.5) // 0.1 / 9 + ((k.scale * 0 + 2049).half() - 2048),
     "conv": lambda x, k: F.conv1d(x.transpose(1, 2), k.weight[..., None]).transpose(1, 2),
     "by day": lambda x, k: x + k.table[k.day % 12],
     "at day": lambda x, k: x + k.table[k.day],
@@ -98,6 +115,8 @@ WRITES = {
     "out": lambda x, k: x + torch.add(k.pair, 0.125, out=k.pair),
     "data": lambda x, k: x + k.pair.data.neg_(),
     "new data": by_data,
+    "delay": delay,
+    "swap": swap,
     "batch norm": lambda x, k: k.norm(x),
     "many": lambda x, k: (torch._foreach_mul_([k.pair, k.weight], 0.5), x)[1],
 }
@@ -203,6 +222,7 @@ FAILING = {
     "scatter": lambda x, n: x.scatter(1, n.expand(4, 1, 2), 0.0),
     "division": lambda x, n: x + 6 // (3 - n),
     "one hot": lambda x, n: x + F.one_hot(n.view(1), 3)[:, :2],
+    "loss": lambda x, n: x + F.cross_entropy(x[0].T, n.expand(2), ignore_index=1).nan_to_num(),
     "sample": lambda x, n: x + (3.0 - n).expand(2).multinomial(1),
     "chance": lambda x, n: x + (n / 2).bernoulli(),
     "scale": lambda x, n: torch.distributions.Normal(x, 3.0 - n, validate_args=True).rsample(),
@@ -224,10 +244,24 @@ def test_what_raises_in_an_eager_step_raises_at_its_line(name):
     env = fused(Failing(), steady)
     with pytest.raises(eager.type) as caught:
         rollout(env, steady, 4)
-    if name not in ("sample", "chance"):  # without Inductor, their own kernels raise
-        line = FAILING[name].__code__.co_firstlineno
-        assert caught.value.problems[0].location == (__file__, line)
+    assert caught.value.problems[0].location == (__file__, FAILING[name].__code__.co_firstlineno)
     assert env.count == -1
+
+
+def test_a_restart_may_fail_on_states_that_no_episode_ends_in():
+    class Picky(Drift):
+        def initial(self):
+            return {"x": torch.zeros(4, 3, 2)}
+
+        def restart(self, state):
+            return {"x": (0 // (state["x"] > 0.25).long()).float()}
+
+    assert_close(rollout(fused(Picky(), steady), steady), rollout(Picky(), steady))
+
+
+@pytest.mark.slow
+def test_buffers_that_are_copied_into_one_another_in_the_native_loop():
+    assert compare([("transition", "delay")], True)
 
 
 def test_autocast_is_followed():

@@ -18,7 +18,6 @@ aten = torch.ops.aten
 NARROW, VECTOR = 8, 16  # lengths of a last axis
 VECTOR_LOOP_ELEMENTS = 2048
 LARGE_LAYER = 3 * 2**20  # multiplications, which outweigh the 40 µs of a call to oneDNN
-_ACTIVATIONS: dict[Any, str] = {aten.tanh.default: "tanh", aten.relu.default: "relu"}
 
 # The rational function that Eigen and XLA use, highest power first.
 _TANH_ABOVE = (-2.76076847742355e-16, 2.00018790482477e-13, -8.60467152213735e-11,
@@ -78,7 +77,18 @@ def tiny_sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = 
     return x.gather(-1, order).movedim(-1, dim), order.movedim(-1, dim)
 
 
+def floor_divide(a: Any, b: Any, rounding_mode: str | None = "floor") -> Any:
+    """As in Python and eager torch. Inductor floors a rounded quotient, so its 0.5 // 0.1 is 5."""
+    if rounding_mode != "floor" or not torch.result_type(a, b).is_floating_point:
+        return NotImplemented
+    rest = torch.fmod(a, b)  # which is exact
+    whole = ((a - rest) / b).round() - (rest / b < 0).to(rest.dtype)
+    return whole.where(rest.isfinite(), (a / b).floor())
+
+
 DECOMPOSITIONS: dict[Any, Any] = {
+    aten.floor_divide.default: lambda a, b: torch.div(a, b, rounding_mode="floor"),
+    aten.div.Tensor_mode: floor_divide,
     aten.multinomial.default: one_sample,
     aten.sort.default: tiny_sort,
     aten.sort.stable: tiny_sort,
@@ -150,7 +160,8 @@ def fuse_layers(module: GraphModule) -> None:
         user = _only_user(node)
         if user is not None and user.target is aten.view.default:
             user = _only_user(user)
-        activation = "none" if user is None else _ACTIVATIONS.get(user.target, "none")
+        # Not ReLU, since oneDNN's turns NaN into 0.
+        activation = "tanh" if user is not None and user.target is aten.tanh.default else "none"
         node.target, node.args = torch.ops.marlspec.layer.default, (rows, weight, bias, activation)
         if user is not None and activation != "none":
             user.replace_all_uses_with(user.args[0])  # type: ignore[arg-type]

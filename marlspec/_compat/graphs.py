@@ -72,19 +72,21 @@ class Tracer(TorchDispatchMode):
         self.marks: list[Tensor] = []
         self.checks: list[tuple[str, Location | None] | None] = []
         self._why_pure = ""
+        self._counts: Tensor | None = None
 
     def check(self, faults: Tensor, message: str | None = None) -> None:
         """Make the graph report whether any of `faults` is True."""
-        self.marks.append(faults.any())
+        self.marks.append(faults.any() if self._counts is None else faults.any() & self._counts)
         self.checks.append(None if message is None else (message, users_line()))
 
     @contextmanager
-    def changing_nothing(self, why: str) -> Iterator[None]:
-        self._why_pure = why
+    def changing_nothing(self, why: str, counts: Tensor | None = None) -> Iterator[None]:
+        """For code that eager torch would run only if `counts`, so that only then it can fail."""
+        self._why_pure, self._counts = why, counts
         try:
             yield
         finally:
-            self._why_pure = ""
+            self._why_pure, self._counts = "", None
 
     def find(self, real: Tensor) -> Found:
         from torch._subclasses.fake_tensor import FakeTensor
@@ -153,8 +155,9 @@ class _Calls(TorchFunctionMode):
             tracer.check(~args[0], "a distribution's parameter or value is outside its range")
             return True
         if func is torch.nn.functional.one_hot:  # on fakes it checks nothing
-            classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
-            torch.empty(max(classes, 1), device=args[0].device).index_select(0, args[0].flatten())
+            given = dict(zip(("input", "num_classes"), args)) | kwargs
+            index, classes = given["input"], max(given.get("num_classes", 1), 1)
+            torch.empty(classes, device=index.device).index_select(0, index.flatten())
         tracer.met.clear()
         result = func(*args, **kwargs)
         # `torch.tensor([x])` reads the numbers in a list without dispatching.

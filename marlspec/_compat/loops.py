@@ -60,18 +60,24 @@ def compile_step(step: GraphModule, inputs: Sequence[Tensor], options: dict[str,
     with needs_torch_internals():
         from torch._dynamo.backends.registry import lookup_backend
         from torch._guards import TracingContext, tracing
+        from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
         mode, fakes = _fakes(list(map(form_of, inputs)), [x.device for x in inputs])
+
+    def inner(lowered: GraphModule, inputs: Sequence[Any], **given: Any) -> Any:
+        return compile_fx_inner(_reading_before_writing(lowered), inputs, **given)
+
     with tracing(TracingContext(mode)):
         if backend != "inductor":
             return lookup_backend(backend)(copy.deepcopy(step), fakes)  # type: ignore[return-value]
         settings = inductor_settings(options) | {"triton.cudagraphs": False}  # the caller replays
-        return torch._inductor.compile(copy.deepcopy(step), fakes, settings)  # type: ignore[no-any-return]
+        return compile_fx(copy.deepcopy(step), fakes, inner, settings)  # type: ignore[return-value]
 
 
 def inductor_settings(options: dict[str, Any]) -> dict[str, Any]:
     of_mode = torch._inductor.list_mode_options(options.get("mode", "default"))
-    return {"size_asserts": False} | of_mode | options.get("options", {})  # type: ignore[no-any-return]
+    usual = {"size_asserts": False, "emulate_precision_casts": True}  # `.half()` must round
+    return usual | of_mode | options.get("options", {})  # type: ignore[no-any-return]
 
 
 def has_cpp_compiler() -> bool:
@@ -103,7 +109,9 @@ def _compile(step: GraphModule, forms: Sequence[Form], settings: dict[str, Any])
     results = []
 
     def with_loop(lowered: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
-        results.append(compile_fx_inner(_looped(lowered), inputs, **options))
+        results.append(
+            compile_fx_inner(_looped(_reading_before_writing(lowered)), inputs, **options)
+        )
         return results[-1]
 
     mode, fakes = _fakes(forms, ["cpu"] * len(forms))
@@ -120,6 +128,28 @@ def _compile(step: GraphModule, forms: Sequence[Form], settings: dict[str, Any])
     ):
         compile_fx(step, fakes, with_loop, None, select_decomp_table() | cpu_tuning.DECOMPOSITIONS)
     return results[0]
+
+
+def _reading_before_writing(module: GraphModule) -> GraphModule:
+    """Make what is copied into each input a result of its own, worked out before any is written.
+
+    Inductor drops a plain clone, so `older.copy_(old); old.copy_(new)` would give both the new.
+    """
+    graph: Any = module.graph
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    for write in writes:
+        target, source = write.args[:2]
+        is_put = source.target in (aten._unsafe_index_put.default, aten.index_put.default)
+        if not (is_put and source.args[0] is target):  # which is done in place
+            with graph.inserting_before(writes[0]):
+                is_same = graph.call_function(aten.eq.Tensor, (source, source))
+                kept = graph.call_function(aten.where.self, (is_same, source, source))
+            value = source.meta["val"]
+            is_same.meta["val"], kept.meta["val"] = value == value, value.clone()
+            write.update_arg(1, kept)
+    graph.lint()
+    module.recompile()
+    return module
 
 
 def _looped(body: GraphModule) -> GraphModule:

@@ -63,14 +63,21 @@ class SafeOperands:
             )
             wraps = "dim" not in values or op in (aten.index_fill, aten.index_fill_)
             return {"index": self._index(index, size, wraps)}
+        if "ignore_index" in values:  # a loss's target
+            target, classes = values["target"], source.shape[min(source.ndim - 1, 1)]
+            is_ignored = target == values["ignore_index"]
+            safe = self._index(target.masked_fill(is_ignored, 0), classes, False)
+            return {"target": target.where(is_ignored, safe)}
         if op is aten.multinomial:
             total = source.masked_fill(source < 0, torch.nan).sum(-1)
             message = "probabilities to sample from are NaN, infinite, negative or all zero"
-            self.check(~((total > 0) & (total < torch.inf)), message)
-        elif op in (aten.bernoulli, aten.bernoulli_):
+            self.check(is_bad := ~((total > 0) & (total < torch.inf)), message)
+            return {"self": source.masked_fill(is_bad.unsqueeze(-1), 1)}
+        if op in (aten.bernoulli, aten.bernoulli_):
             chance = values.get("p", source if op is aten.bernoulli else None)
             if isinstance(chance, Tensor):
                 self.check(~((chance >= 0) & (chance <= 1)), "a probability is outside [0, 1]")
+                return {"p" if "p" in values else "self": chance.nan_to_num(0).clamp(0, 1)}
         return {}
 
     def _indices(self, indices: Sequence[Tensor | None], source: Tensor) -> list[Tensor | None]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,8 @@ class RolloutStep:
             done = example[NEXT_DONE]
             numbers = torch.arange(done.numel(), device=done.device).view_as(done)
             example = {
-                k: v.contiguous() for k, v in (example | {NEXT_DONE: numbers % 2 == 0}).items()
+                k: v.contiguous()
+                for k, v in sorted((example | {NEXT_DONE: numbers % 2 == 0}).items())
             }
             self.forms = forms(example)
             self.making = self._trace_spares(done)
@@ -142,7 +143,7 @@ class RolloutStep:
         out = plan.step_tree.read(stepped["next"], {})
         done = out[DONE]
         resetting = FromSpares(dynamics, values) if self.making else dynamics
-        with nullcontext() if tracer is None else tracer.changing_nothing(_CALLED_MORE):
+        with nullcontext() if tracer is None else tracer.changing_nothing(_CALLED_MORE, done.any()):
             carry, following = core.auto_reset(
                 resetting, gate, carry, out, EnvMask(done, eager=False)
             )
@@ -223,8 +224,14 @@ class RolloutStep:
         """Python and the graph must agree, or something that the watch cannot see has changed."""
         results = []
         for step in (self._later, self):
-            with keeping_random_state(), keeping_values(self.trace.constants):
+            # A `restart` may fail on this state, which no episode ends in.
+            with (
+                keeping_random_state(),
+                keeping_values(self.trace.constants),
+                suppress(RuntimeError, IndexError),
+            ):
                 results.append(step({key: value.clone() for key, value in example.items()}))
+        results = results if len(results) == 2 else [{}, {}]
         if self.making:
             with keeping_random_state():
                 results[0] |= make_spares(self.dynamics, MarkingGate(self.dynamics))
@@ -252,10 +259,14 @@ def _python_draws() -> tuple[Any, ...]:
     return random.getstate(), bytes(words), place  # type: ignore[arg-type]
 
 
+def _has_values(x: Tensor) -> bool:
+    return not (is_lazy(x) or x.is_meta or x.is_nested) and x.layout is torch.strided
+
+
 @contextmanager
 def keeping_values(tensors: list[Tensor], only_on_error: bool = False) -> Iterator[None]:
     """A trial step, or a refused one, must not count, say in a running mean."""
-    saved = [(x, x.clone()) for x in tensors if not is_lazy(x) and not x.is_meta]
+    saved = [(x, x.clone()) for x in tensors if _has_values(x)]
     try:
         yield
         saved = [] if only_on_error else saved

@@ -6,11 +6,12 @@ import functools
 import inspect
 import operator
 import sys
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ class Place:
 
     def changed(self) -> list[Any]:
         now, saved = self.read(), self.saved
-        if len(now) == len(saved) and all(map(operator.is_, now.values(), saved.values())):
+        if now.keys() == saved.keys() and all(map(operator.is_, now.values(), saved.values())):
             return []
         names = (name for name in now.keys() | saved.keys() if name not in self.ignored)
         return [n for n in names if n not in now or n not in saved or not _same(now[n], saved[n])]
@@ -122,8 +123,13 @@ def _places(name: str, value: Any, users: bool) -> Iterator[Place]:
     elif isinstance(value, type):
         for cls in filter(_is_users, value.__mro__):
             yield Place(cls.__name__ + ".{}", functools.partial(_class_attributes, cls))
-    elif not isinstance(value, ModuleType):
-        users = _is_users(type(value))
+    elif isinstance(value, ModuleType):
+        if "." in name and _is_users(value):  # a function's own globals are watched by their use
+            yield Place(attribute, functools.partial(_settings_of, value))
+    elif isinstance(value, Iterator) and not _is_users(type(value)):
+        yield Place(name, lambda: {"": _progress_of(value)}, None, users)
+    else:
+        users = users if isinstance(value, SimpleNamespace | Namespace) else _is_users(type(value))
         if isinstance(value, EnvBase):
             yield Place(attribute, lambda: own_attributes(value), vars(value))
         elif isinstance(getattr(value, "__dict__", None), dict):
@@ -154,8 +160,11 @@ def _function_places(function: FunctionType) -> Iterator[Place]:
     defaults = {"": (function.__defaults__, function.__kwdefaults__)}
     yield Place(f"a default of {function.__name__}", lambda: defaults)
     yield Place("{}", lambda: {name: scope[name] for name in names if name in scope}, scope)
-    for module in (scope.get(name) for name in names):
+    modules = [scope.get(name) for name in names]
+    for module in modules:  # it grows by the submodules that are named
         if isinstance(module, ModuleType) and _is_users(module):
+            inner = (x for x in _chosen(module, names).values() if isinstance(x, ModuleType))
+            modules += [x for x in inner if not any(x is known for known in modules)]
             yield Place(module.__name__ + ".{}", functools.partial(_chosen, module, names))
 
 
@@ -169,12 +178,26 @@ def _chosen(module: ModuleType, names: set[str]) -> dict[str, Any]:
     return {name: vars(module)[name] for name in names if name in vars(module)}
 
 
+def _settings_of(module: ModuleType) -> dict[str, Any]:
+    is_plain = (*_VALUES, Tensor, dict, list, tuple, np.ndarray)
+    return {k: v for k, v in vars(module).items() if isinstance(v, is_plain) and k[:2] != "__"}
+
+
+def _progress_of(iterator: Any) -> str:
+    """A count shows it in its text, a generator in its frame, and most others in what is left."""
+    frame = getattr(iterator, "gi_frame", None)
+    numbers = [x for x in (frame.f_locals.values() if frame else ()) if isinstance(x, _VALUES)]
+    return repr((iterator, operator.length_hint(iterator), frame and frame.f_lasti, numbers))
+
+
 def _class_attributes(cls: type) -> dict[str, Any]:
     """Without those that Python itself adds when a class is first copied or inspected."""
     return {k: v for k, v in vars(cls).items() if k not in ("__slotnames__", "__annotations__")}
 
 
 def _is_users(thing: Any) -> bool:
+    if isinstance(thing, type) and any(map(_is_users, thing.__bases__)):
+        return True  # one made by `type(...)` names the metaclass's module as its own
     try:
         return owner(inspect.getfile(thing)) == "user"
     except (TypeError, OSError):  # built in, or defined in a notebook
