@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from itertools import accumulate
@@ -97,13 +97,20 @@ DECOMPOSITIONS: dict[Any, Any] = {
 }
 
 
+def _fills_vectors(lengths: Sequence[int]) -> bool:
+    if math.prod(lengths) < VECTOR_LOOP_ELEMENTS:
+        return False
+    return bool(lengths[-1] % VECTOR == 0 or lengths[-1] >= 4 * VECTOR)
+
+
 def settings(module: GraphModule) -> dict[str, Any]:
-    """A C++ caller, and no vector code at all if every tensor is small."""
-    values = (node.meta.get("val") for node in module.graph.nodes)
-    large = any(isinstance(x, Tensor) and x.numel() >= 4 * VECTOR_LOOP_ELEMENTS for x in values)
+    """A C++ caller, and no vector code, which compiles slowly, unless there is a wide layer."""
+    nodes = (x for x in module.graph.nodes if torch.Tag.pointwise in getattr(x.target, "tags", ()))
+    values = (node.meta.get("val") for node in nodes)
+    is_wide = any(isinstance(x, Tensor) and x.ndim > 1 and _fills_vectors(x.shape) for x in values)
     return {
         "cpp_wrapper": True,
-        "cpp.simdlen": None if large else 1,
+        "cpp.simdlen": None if is_wide else 1,
         "fallback_random": True,  # torch's own generator is the faster on a CPU
         "realize_opcount_threshold": 20,  # so that a tanh which is read twice is worked out once
     }
@@ -123,9 +130,7 @@ def vectors_only_where_full() -> Iterator[None]:
 
     def codegen_functions(self: Any, functions: Any, sizes: Any) -> Any:
         kept, reduced = max(sizes, key=lambda size: len(size[1]))
-        lengths = (*kept, *reduced) or (1,)
-        is_full = lengths[-1] % VECTOR == 0 or lengths[-1] >= 4 * VECTOR
-        if not is_full or math.prod(lengths) < VECTOR_LOOP_ELEMENTS:
+        if not _fills_vectors((*kept, *reduced)):
             self.picked_vec_isa = invalid_vec_isa
         return usual(self, functions, sizes)
 

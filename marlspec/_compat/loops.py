@@ -42,6 +42,9 @@ def compile_loop(
     `announce()` is a context that is entered only if there is compiling to do.
     """
     with needs_torch_internals():
+        for node, (shape, _, dtype) in zip(step.graph.find_nodes(op="placeholder"), forms):
+            node.meta["val"] = torch.empty(shape, dtype=dtype, device="meta")
+        cpu_tuning.fuse_layers(step)
         settings = cpu_tuning.settings(step) | inductor_settings(options)
         path = _folder() / _key(step, forms, settings)
         if (call := _stored(path, settings)) is None:
@@ -115,9 +118,6 @@ def _compile(step: GraphModule, forms: Sequence[Form], settings: dict[str, Any])
         return results[-1]
 
     mode, fakes = _fakes(forms, ["cpu"] * len(forms))
-    for node, fake in zip(step.graph.find_nodes(op="placeholder"), fakes):
-        node.meta["val"] = fake
-    cpu_tuning.fuse_layers(step)
     for node in step.graph.nodes:
         node.meta = {}  # most of it is of the trace's fake mode
     with (
