@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torchrl.envs import ExplorationType, set_exploration_type
 
 import marlspec as ms
-from marlspec.envs.drivers.fused import spares
+from marlspec.envs.drivers.fused import loop, spares
 from marlspec.examples import Foraging
 from marlspec.training import Wiring
 
@@ -260,8 +260,10 @@ def test_a_restart_may_fail_on_states_that_no_episode_ends_in():
 
 
 @pytest.mark.slow
-def test_buffers_that_are_copied_into_one_another_in_the_native_loop():
-    assert compare([("transition", "delay")], True)
+def test_a_step_that_cannot_go_in_a_loop_is_called_from_python(monkeypatch):
+    monkeypatch.setattr(loop, "compile_loop", None)
+    with pytest.warns(UserWarning, match="called from Python"):
+        assert compare([("transition", "delay")], True)
 
 
 def test_autocast_is_followed():

@@ -25,6 +25,7 @@ from marlspec.problems import Problem, SpecError, refusal
 
 KEPT_TRACES = 6  # enough for two exploration types, in train and eval mode
 WARN_AT_TRACE = 8
+OPTIONS = {"backend", "mode", "options", "fullgraph", "dynamic", "warmup"}
 
 
 class StepFailed(SpecError, IndexError, RuntimeError):
@@ -38,14 +39,7 @@ class FusedDriver(CompiledDriver):
         for key in self.plan.episodes.unbounded:
             message = "an axis that grows cannot be part of a compiled rollout"
             raise refusal(message, 'give it a limit, as in "time<=50"', key, "untraceable")
-        for name in options.keys() - {
-            "backend",
-            "mode",
-            "options",
-            "fullgraph",
-            "dynamic",
-            "warmup",
-        }:
+        for name in options.keys() - OPTIONS:
             message = f"a compiled rollout has no option {name!r}"
             raise refusal(message, "use backend=, mode= or options=", code="bad_argument")
         if options.get("backend", "inductor") == "inductor" and not has_cpp_compiler():
