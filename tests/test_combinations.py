@@ -229,7 +229,8 @@ def play(make, layout, script, is_reference):
             stepped, data = env.step_and_maybe_reset(random(data))
             yield stepped
         elif move in ("step", "partial step"):
-            data.update({"_step": rows} if move == "partial step" else {})
+            if move == "partial step" and rows.any():  # torchrl 0.11 crashes if none is to step
+                data["_step"] = rows
             yield (stepped := env.step(random(data)).exclude("_step"))
             data = env.maybe_reset(env.step_mdp(stepped))
         elif move == "partial reset" and rows.any():

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torchrl
 from games import Counter
 from hypothesis import given, settings
 from strategies import layouts
@@ -36,6 +37,8 @@ def test_every_step_of_a_rollout_can_be_played_again(make, envs):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_so_can_a_compiled_one(fused):
+    if fused and torchrl.__version__.startswith("0.11."):
+        pytest.skip("its bounded specs read their values to sample, and cannot be traced")
     env, policy = VmapSwarm(envs=4, horizon=4, track="game_state"), ms.RandomPolicy(Swarm.layout)
     env.compile(backend="eager", **({"policy": policy} if fused else {}))
     data = nonstop(env, policy)

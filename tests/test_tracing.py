@@ -9,6 +9,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
+import torchrl
 from games import ACTION, SEEN, Drift
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -343,7 +344,8 @@ def test_a_policy_copies_nothing_from_the_host_after_its_first_step(action):
     layout = ms.Layout(2).group("team", 3, observe=ms.Real(2), act=action)
     wiring, data = Wiring(layout, "team"), layout.build().observation.rand().to("meta")
     actor = wiring.actor(nn.Linear(2, wiring.output_width, device="meta"))
-    for policy in (actor, ms.RandomPolicy(layout)):
+    is_old = torchrl.__version__.startswith("0.11.")  # its specs read their bounds to sample
+    for policy in (actor,) if is_old else (actor, ms.RandomPolicy(layout)):
         with set_exploration_type(ExplorationType.RANDOM):
             policy(data.copy())
             with HostCopies() as copies:
