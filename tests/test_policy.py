@@ -251,7 +251,7 @@ def test_check_takes_a_policy():
 
 @pytest.mark.slow
 def test_a_graph_network_that_pools_over_the_batch():
-    from torch_geometric.nn import GATConv
+    GATConv = pytest.importorskip("torch_geometric.nn").GATConv
 
     class Attention(nn.Module):
         def __init__(self, per_sample):
