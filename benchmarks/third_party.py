@@ -1,6 +1,9 @@
 """The checker and TorchRL's check_env_specs on envs from other projects.
 
-Usage: python benchmarks/third_party.py [-v] [NAME ...]    (needs: pip install vmas mpe2)
+Usage: python benchmarks/third_party.py [-v] [NAME ...]
+
+It needs `pip install vmas mpe2 "pettingzoo[classic,butterfly,sisl]"`. A NAME is any part of an
+env's name, such as vmas/ or chess. PettingZoo's games are checked with no TorchRL wrapper.
 """
 
 import importlib
@@ -11,9 +14,15 @@ import time
 import warnings
 from functools import partial
 
-import mpe2
 import vmas
-from torchrl.envs import PendulumEnv, PettingZooWrapper, TicTacToeEnv, VmasEnv, check_env_specs
+from torchrl.envs import (
+    EnvBase,
+    PendulumEnv,
+    PettingZooWrapper,
+    TicTacToeEnv,
+    VmasEnv,
+    check_env_specs,
+)
 
 import marlspec as ms
 
@@ -26,15 +35,36 @@ def mpe2_env(task):
     return PettingZooWrapper(importlib.import_module(f"mpe2.{task}").parallel_env())
 
 
+def pettingzoo_env(family, game):
+    module = importlib.import_module(f"pettingzoo.{family}.{game}")
+    return module.env() if family == "classic" else module.parallel_env()
+
+
+def games_in(package):
+    modules = pkgutil.iter_modules(importlib.import_module(package).__path__)
+    return sorted(module.name for module in modules if re.search(r"_v\d+$", module.name))
+
+
 def targets():
     for name in dict.fromkeys([*vmas.scenarios, *vmas.mpe_scenarios]):
         yield f"vmas/{name}", partial(vmas_env, name), {"num_envs": 4}
-    for name in sorted(
-        m.name for m in pkgutil.iter_modules(mpe2.__path__) if re.search(r"_v\d+$", m.name)
-    ):
+    for name in games_in("mpe2"):
         yield f"mpe2/{name}", partial(mpe2_env, name), {}
     yield "torchrl/PendulumEnv", PendulumEnv, {}
     yield "torchrl/TicTacToeEnv", TicTacToeEnv, {}
+    for family in ("classic", "butterfly", "sisl"):
+        for name in games_in(f"pettingzoo.{family}"):
+            yield f"pettingzoo/{name}", partial(pettingzoo_env, family, name), {}
+
+
+def verdict_of_check_env_specs(env):
+    if not isinstance(env, EnvBase):
+        return "does not apply"
+    try:
+        check_env_specs(env, break_when_any_done="both")
+    except Exception as error:
+        return f"raises {type(error).__name__}"
+    return "passes"
 
 
 def main():
@@ -45,11 +75,7 @@ def main():
             continue
         start = time.perf_counter()
         report = ms.diagnose(make, sizes=sizes, seconds=30)
-        seconds, peer = time.perf_counter() - start, "passes"
-        try:
-            check_env_specs(make(**sizes), break_when_any_done="both")
-        except Exception as error:
-            peer = f"raises {type(error).__name__}"
+        seconds, peer = time.perf_counter() - start, verdict_of_check_env_specs(make(**sizes))
         found = [
             ", ".join(sorted({p.code for p in ps})) or "none"
             for ps in (report.errors, report.warnings)
