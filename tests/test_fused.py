@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -411,6 +412,17 @@ def test_layers_that_go_to_onednn_give_the_same_values(activation, monkeypatch):
         got = traced.graph(x, *traced.constants)[0]
         torch.testing.assert_close(got, network(x), equal_nan=True)
     assert traced.graph.code.count("marlspec.layer") == 2
+
+
+@pytest.mark.slow
+def test_so_they_do_in_the_native_loop(monkeypatch):
+    monkeypatch.setattr(cpu_tuning, "LARGE_LAYER", 1)
+    network = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 2))
+    policy = TensorDictModule(network, linear().in_keys, linear().out_keys)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*cannot compile this step inside a loop")
+        batch = rollout(Still().compile(policy=policy), policy)
+    assert_close(batch, rollout(Still(), policy))
 
 
 def test_inductor_is_left_as_it_was():

@@ -142,13 +142,17 @@ def vectors_only_where_full() -> Iterator[None]:
 
 
 @torch.library.custom_op("marlspec::layer", mutates_args=())
-def layer(rows: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
-    """An operator of our own, since Inductor calls oneDNN's only for weights that never change."""
+def layer(rows: Tensor, weight: Tensor, bias: Tensor, with_tanh: bool) -> Tensor:
+    """An operator of our own, since Inductor calls oneDNN's only for weights that never change.
+
+    It takes no string, since passing one needs C++ headers that take seconds to compile.
+    """
+    activation = "tanh" if with_tanh else "none"
     return torch.ops.mkldnn._linear_pointwise(rows, weight.T, bias.contiguous(), activation, [], "")  # type: ignore[no-any-return]
 
 
 @layer.register_fake
-def _(rows: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
+def _(rows: Tensor, weight: Tensor, bias: Tensor, with_tanh: bool) -> Tensor:
     return rows.new_empty(len(rows), weight.shape[1])
 
 
@@ -166,9 +170,9 @@ def fuse_layers(module: GraphModule) -> None:
         if user is not None and user.target is aten.view.default:
             user = _only_user(user)
         # Not ReLU, since oneDNN's turns NaN into 0.
-        activation = "tanh" if user is not None and user.target is aten.tanh.default else "none"
-        node.target, node.args = torch.ops.marlspec.layer.default, (rows, weight, bias, activation)
-        if user is not None and activation != "none":
+        with_tanh = user is not None and user.target is aten.tanh.default
+        node.target, node.args = torch.ops.marlspec.layer.default, (rows, weight, bias, with_tanh)
+        if user is not None and with_tanh:
             user.replace_all_uses_with(user.args[0])  # type: ignore[arg-type]
             graph.erase_node(user)
     module.recompile()
