@@ -98,6 +98,14 @@ def test_routing_is_skipped_where_the_only_action_is_one_agents():
     assert report.ran == [] and "is ignored" in report.skipped["routing"]
 
 
+@pytest.mark.parametrize("seed", [0, 15])
+def test_an_agent_that_seldom_has_a_turn_is_not_called_ignored_in_a_slow_env(seed, monkeypatch):
+    monkeypatch.setattr("marlspec.checks.plays.tester.QUICK", 0)  # every env counts as slow
+    sizes = {"num_envs": 4, "n_agents": 5}
+    report = ms.diagnose(forage.TurnTaking, sizes=sizes, seed=seed, only="actions")
+    assert "actions" in report.ran and not report.problems
+
+
 class Shifted(Drift):
     promises = ("deterministic",)
 

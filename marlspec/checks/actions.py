@@ -57,10 +57,11 @@ def _known_to_matter(tester: EnvTester) -> set[tuple[Key, int]]:
 
 
 def _matters(tester: EnvTester, leaf: Leaf, agent: int | None) -> bool:
-    """Whether other actions, for a whole episode, change any output."""
-    # A batch tries as many starts in one play as a single env does in several.
-    is_enough = not tester.is_thorough and tester.specs.batch_size.numel() > 2
-    for salt, other in enumerate(_OTHERS[:1] if is_enough else _OTHERS):
+    """Whether other actions, for a whole episode, change any output.
+
+    A "no" takes every play, however slow the env: an agent may have one turn in an episode.
+    """
+    for salt, other in enumerate(_OTHERS):
         varied = Actions(change=Change(other, key=leaf.key, agent=agent))
         twins = Twins(tester.opening(salt=salt), tester.opening(varied, salt))
         if departure(tester, twins, fresh=False):
