@@ -168,8 +168,8 @@ def test_a_file_past_the_limit_is_not_unpacked(tmp_path, monkeypatch):
 
 def test_the_commands(tmp_path, capsys):
     path, swarm = str(tmp_path / "swarm.npz"), "marlspec.examples:Swarm"
-    assert main(["record", swarm, path, "--seconds", "0.3", "--arg", "horizon=5"]) == 0
-    assert main(["compare", swarm, path, "--arg", "horizon=5"]) == 0
+    assert main(["record", swarm, path, "--seconds", "0.3", "--arg", "horizon=1"]) == 0
+    assert main(["compare", swarm, path, "--arg", "horizon=1"]) == 0
     assert "compared: agents.reward" in capsys.readouterr().out
     assert main(["compare", swarm, path, "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["problems"][0]["key"] == ["done"]

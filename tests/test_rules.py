@@ -157,7 +157,7 @@ def test_rules_are_found_under_wrappers(make):
 def test_rules_that_are_left_out_are_listed_and_compare_tries_them():
     assert "rules" in ms.diagnose(Bounded, only="specs").skipped
     ruled = with_rule(VmapSwarm, stays_slow)
-    assert [x.check for x in ms.compare(ruled, VmapSwarm, seconds=1).errors] == ["rules"]
+    assert [x.check for x in ms.compare(ruled, VmapSwarm).errors] == ["rules"]
 
 
 def test_compare_tries_the_rules_of_an_env_that_keeps_its_own_state():

@@ -71,7 +71,7 @@ def compare(
 
     Examples:
         >>> from marlspec.examples import Swarm, VmapSwarm
-        >>> compare(VmapSwarm, Swarm).problems
+        >>> compare(VmapSwarm, Swarm, seconds=1).errors
         []
     """
     refuse_bad_limits(seed, None, seconds)
