@@ -71,7 +71,7 @@ def compare(
 
     Examples:
         >>> from marlspec.examples import Swarm, VmapSwarm
-        >>> compare(VmapSwarm, Swarm, seconds=1).errors
+        >>> compare(VmapSwarm(horizon=3), Swarm(horizon=3)).problems
         []
     """
     refuse_bad_limits(seed, None, seconds)
