@@ -44,9 +44,9 @@ def plot_rollout(
         SpecError: If a key is not in the layout, or the env is not in the rollout.
     """
     shown = ("observation", "action", "reward")
-    leaves = [leaf for leaf in layout.leaves.values() if leaf.kind in shown]
+    leaves = [leaf for leaf in layout.tensors.values() if leaf.kind in shown]
     if keys is not None:
-        known = {dotted(key): leaf for key, leaf in layout.leaves.items()}
+        known = {dotted(key): leaf for key, leaf in layout.tensors.items()}
         names = [key if isinstance(key, str) else dotted(key) for key in keys]
         for name in set(names) - known.keys():
             raise refusal(

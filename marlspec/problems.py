@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 import linecache
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -131,6 +132,15 @@ def _coloured(text: str, style: str) -> str:
 def refusal(message: str, hint: str, key: Key | None = None, code: str = "bad_layout") -> SpecError:
     """The error for a single problem, ready to raise."""
     return SpecError([Problem(code, message, key, hint)])
+
+
+@contextmanager
+def about(key: Key) -> Iterator[None]:
+    """Give this key to whatever the block refuses without naming one."""
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError(replace(x, key=x.key or key) for x in error.problems) from None
 
 
 def describe(error: BaseException) -> str:

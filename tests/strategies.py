@@ -6,7 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 import marlspec as ms
-from marlspec.envs.packing.dicts import nest
+from marlspec.layout.flat import nest
 from marlspec.layout.leaves import OBSERVED
 
 SIZES = st.integers(1, 3)

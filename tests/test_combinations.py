@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torchrl import envs as T
 
 import marlspec as ms
-from marlspec.envs.packing.dicts import nest
+from marlspec.layout.flat import nest
 from marlspec.layout.leaves import OBSERVED
 from marlspec.layout.wrappers import load_whole_state, whole_state
 from marlspec.sequences import Memory

@@ -51,11 +51,11 @@ class HookedEnv(EnvBase, metaclass=_Portable):
         """The last chance to add to the specs."""
 
     def __marlspec_before_merge__(self, old: TensorDictBase, fresh: TensorDictBase) -> None:
-        """Sees both sides of a partial reset before TorchRL merges them."""
+        """Sees the input and the output of a reset before TorchRL merges them."""
         raise NotImplementedError
 
-    def __marlspec_all_done_loop__(self) -> Callable[..., list[TensorDictBase]] | None:
-        """The loop to use for `rollout(break_when_all_done=True)`, if not TorchRL's."""
+    def __marlspec_early_stop__(self, waits_for_all: bool) -> Callable[..., Any] | None:
+        """The loop to use for a rollout that stops as envs end, if not TorchRL's."""
         raise NotImplementedError
 
     def __marlspec_check_batch__(self, tensordict: TensorDictBase) -> None:
@@ -66,12 +66,12 @@ class HookedEnv(EnvBase, metaclass=_Portable):
         self.__marlspec_check_batch__(tensordict)
 
     def _reset_proc_data(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        if tensordict is not None and "_reset" in tensordict.keys():
+        if tensordict is not None:
             self.__marlspec_before_merge__(tensordict, tensordict_reset)
         return super()._reset_proc_data(tensordict, tensordict_reset)
 
     def _rollout_stop_early(self, **given: Any) -> Any:
-        return _stopping_early(self, self.__marlspec_all_done_loop__(), given)
+        return _stopping_early(self, self, given)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         """An env that holds its own state once saved no extra state, and that must still load."""
@@ -81,9 +81,11 @@ class HookedEnv(EnvBase, metaclass=_Portable):
             missing.remove(key)
 
 
-def _stopping_early(env: EnvBase, loop: Callable[..., Any] | None, given: dict[str, Any]) -> Any:
-    if loop and given["break_when_all_done"]:
-        return loop(env, *(given[n] for n in ("max_steps", "policy", "tensordict", "callback")))
+def _stopping_early(env: EnvBase, base: EnvBase, given: dict[str, Any]) -> Any:
+    waits_for_all = bool(given["break_when_all_done"])
+    if isinstance(base, HookedEnv) and (loop := base.__marlspec_early_stop__(waits_for_all)):
+        arguments = (given[name] for name in ("max_steps", "policy", "tensordict", "callback"))
+        return loop(env, *arguments, waits_for_all)
     return EnvBase._rollout_stop_early(env, **given)
 
 
@@ -331,9 +333,7 @@ class WrappingEnv(EnvBase, metaclass=_Portable):
     output_spec, input_spec = EnvBase.output_spec.getter(_output), EnvBase.input_spec.getter(_input)
 
     def _rollout_stop_early(self, **given: Any) -> Any:
-        env = self.base_env
-        loop = env.__marlspec_all_done_loop__() if isinstance(env, HookedEnv) else None
-        return _stopping_early(self, loop, given)
+        return _stopping_early(self, self.base_env, given)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """What is read from the base env is written there too."""

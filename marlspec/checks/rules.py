@@ -55,7 +55,7 @@ def _name(function: Any) -> str:
 
 
 def _of_states(tester: EnvTester, env: FunctionalEnv) -> Iterator[Finding]:
-    if any(UNBOUNDED in leaf.shape for leaf in env.layout.leaves.values()):
+    if any(UNBOUNDED in leaf.shape for leaf in env.layout.tensors.values()):
         reason = "its state grows; write the rules as functions of a tensordict, in rules="
         yield NotRun(f"of {type(env).__name__}", reason)
         return

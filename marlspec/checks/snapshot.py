@@ -76,7 +76,7 @@ def _reorderings(old: Layout, new: Layout) -> Iterator[Problem]:
 
 def _orders(layout: Layout, keys: set[Key]) -> dict[tuple[str | None, str], list[str]]:
     orders: dict[tuple[str | None, str], list[str]] = {}
-    for key, leaf in layout.leaves.items():
+    for key, leaf in layout.tensors.items():
         if key in keys and leaf.kind in ("observation", "action"):
             orders.setdefault((leaf.group, leaf.kind), []).append(dotted(key[bool(leaf.group) :]))
     return orders

@@ -15,7 +15,6 @@ from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
 from marlspec.problems import Key
-from marlspec.validation.rules import DONE
 from marlspec.validation.validator import Validator
 
 
@@ -78,10 +77,11 @@ def step(
         episode = chosen.merge(episode, carry.episode)
         # Not from `source`, where a transform may have changed them.
         held = dynamics.plan.carried(carry.shown or out)
-        out = {
-            key: chosen.pick(value, held[key]) if key in held else chosen.clear_others(value)
-            for key, value in out.items()
-        }
+        for key, value in out.items():
+            if key in held:
+                out[key] = chosen.pick(value, held[key])
+            elif key in dynamics.plan.rewards:
+                out[key] = chosen.clear_others(value)
     return Carry(state, episode, carry.form, carry.steps + 1, carry.reseeded, out), out
 
 
@@ -89,5 +89,9 @@ def auto_reset(
     dynamics: Dynamics, gate: Gate, carry: Carry, out: Values, finished: EnvMask | None
 ) -> tuple[Carry, Values]:
     """The inputs that follow a step's `out`, with new episodes in the `finished` envs, or all."""
-    request = dynamics.reset_request(out[DONE])
-    return reset(dynamics, gate, carry._replace(shown=out), finished, request)
+    request = dynamics.reset_request(out)
+    carry, following = reset(dynamics, gate, carry._replace(shown=out), finished, request)
+    if finished is not None:
+        for key in dynamics.plan.flags.lasting:
+            following[key] = finished.clear(out[key])
+    return carry, following

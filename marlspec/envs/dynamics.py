@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDictBase
-from torch import Tensor
 
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.plan import StepPlan
+from marlspec.layout.habits import Habit
 from marlspec.problems import Key
 from marlspec.validation.validator import Validator
 
@@ -26,6 +26,7 @@ class Dynamics:
     """Calls one env's hooks. It holds nothing of its own, and is made anew for each call."""
 
     holds_state = False  # whether the game's state is in the carry
+    cannot_take: tuple[Habit, ...] = ()
     state_hint = "the state is a dict of tensors that start with the env axes and keep their form"
 
     def __init__(self, env: Any, plan: StepPlan) -> None:
@@ -57,8 +58,8 @@ class Dynamics:
         """The name of the method that returns `key` in a "reset" or a "step"."""
         raise NotImplementedError
 
-    def reset_request(self, done: Tensor) -> TensorDictBase | None:
-        """The `source` of an automatic reset."""
+    def reset_request(self, out: Values) -> TensorDictBase | None:
+        """The `source` of the automatic reset after a step with these outputs."""
         return None
 
     def as_written(

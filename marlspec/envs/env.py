@@ -18,14 +18,15 @@ from marlspec._compat.env_base import (
     sample_actions_with,
     through_wrappers,
 )
+from marlspec.envs.by_hand import refuse_specs_set_by_hand, specs_of
 from marlspec.envs.drivers import saving
 from marlspec.envs.drivers.collecting import batches, warn_of_lost_state
 from marlspec.envs.drivers.eager import Driver, driver_of
-from marlspec.envs.drivers.rollouts import run_nonstop, run_until_all_done
+from marlspec.envs.drivers.resetting import mark_ended, merge_outside_flags
+from marlspec.envs.drivers.rollouts import run_nonstop, run_until_done
 from marlspec.envs.dynamics import Dynamics
 from marlspec.envs.env_mask import grow
 from marlspec.envs.episodes import TRACKED
-from marlspec.envs.packing.dicts import nest
 from marlspec.envs.packing.trees import loose_tensordict
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.ported import PortedDynamics, validate_calls, written
@@ -33,6 +34,8 @@ from marlspec.envs.preflight import preflight
 from marlspec.envs.random_policy import needs_own_sampler
 from marlspec.envs.rendering import takes
 from marlspec.layout.axes import whole
+from marlspec.layout.flat import nest
+from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import GAME_STATE
 from marlspec.layout.specs import Device, build_specs
@@ -68,7 +71,7 @@ def legal_action(env: Env, tensordict: TensorDictBase | None = None) -> TensorDi
 def _sampler_for(cls: type[Env], layout: Layout) -> Callable[..., Any]:
     if cls.rand_action not in (EnvBase.rand_action, legal_action):
         return cls.rand_action  # type: ignore[no-any-return]
-    actions = (leaf for leaf in layout.leaves.values() if leaf.kind == "action")
+    actions = (leaf for leaf in layout.tensors.values() if leaf.kind == "action")
     return legal_action if any(map(needs_own_sampler, actions)) else EnvBase.rand_action
 
 
@@ -84,7 +87,7 @@ def _keeps_the_loop(cls: type[Env]) -> bool:
         cls.step is EnvBase.step
         and cls.reset is EnvBase.reset
         and cls.maybe_reset is EnvBase.maybe_reset
-        and cls.any_done is EnvBase.any_done
+        and cls.any_done is Env.any_done
     )
 
 
@@ -106,6 +109,8 @@ class Env(HookedEnv):
     Attributes:
         layout: The description that the specs and the validation come from.
         promises: Facts that `check` must find true, such as "alike" or "zero_sum".
+        own_random_stream: Whether the hooks draw from a stream of the env's own. If False they
+            share torch's default generator with the policy, as a plain `EnvBase` does.
         renders: Whether the class can draw one of its envs, with `render(index=0)`.
 
     Raises:
@@ -131,6 +136,7 @@ class Env(HookedEnv):
 
     layout: Layout
     promises: Collection[str] = ()
+    own_random_stream = True
     renders = False
     __marlspec_dynamics__: ClassVar[type[Dynamics]] = PortedDynamics
 
@@ -169,18 +175,31 @@ class Env(HookedEnv):
         self.layout, self.group_map = layout, layout.group_map
         if isinstance(track, bool):
             track = TRACKED if track else ()
-        plan = StepPlan(layout, device, validate, [track] if isinstance(track, str) else [*track])
-        if GAME_STATE in plan.track and not self.__marlspec_dynamics__.holds_state:
+        dynamics, track = (
+            self.__marlspec_dynamics__,
+            [track] if isinstance(track, str) else [*track],
+        )
+        refuse_habits(layout, f"the hooks of {type(self).__name__}", *dynamics.cannot_take)
+        plan = StepPlan(layout, device, validate, track, (), dynamics.holds_state)
+        if GAME_STATE in plan.track and not dynamics.holds_state:
             message = f"cannot track {GAME_STATE!r}: {type(self).__name__} keeps its own state"
             hint = "declare it as info, or subclass ms.FunctionalEnv"
             raise refusal(message, hint, code="bad_argument")
-        self.__marlspec__ = Driver(
-            plan, self.__marlspec_dynamics__, preflight, _keeps_the_loop(type(self))
-        )
-        specs = build_specs(plan.leaves, layout.batch_size, {}, device)
+        # Under unusual flags, a subclass's `_reset` expects the masks of TorchRL's own loop.
+        fits = plan.is_regular and (dynamics.holds_state or layout.endings.is_usual)
+        direct = fits and _keeps_the_loop(type(self))
+        self.__marlspec__ = Driver(plan, dynamics, preflight, direct, self.own_random_stream)
+        specs = build_specs(plan.leaves, layout.nesting, {}, device)
         self.full_observation_spec, self.full_action_spec = specs.observation, specs.action
         self.full_reward_spec, self.full_done_spec = specs.reward, specs.done
+        if plan.inputs.leaves or not specs.state.is_empty():
+            self.full_state_spec = specs.state
+        vars(self)["__marlspec_specs__"] = specs_of(self)
         sample_actions_with(self, _sampler_for(type(self), layout))
+
+    def __marlspec_after_init__(self) -> None:
+        if (built := vars(self).pop("__marlspec_specs__", None)) is not None:
+            refuse_specs_set_by_hand(self, built)
 
     # For subclasses
 
@@ -208,7 +227,7 @@ class Env(HookedEnv):
             `[env]` booleans.
         """
         driver = driver_of(self)
-        chosen = driver.chosen(tensordict, "_reset")
+        chosen = driver.to_reset(tensordict)
         return driver.plan.episodes.true.squeeze(-1).clone() if chosen is None else chosen.envs
 
     def pack(
@@ -222,9 +241,9 @@ class Env(HookedEnv):
         """The output of `_reset` or `_step`, from dicts that mirror the layout.
 
         Args:
-            observations: Observations, action masks and `alive` flags.
+            observations: Observations, action masks, `alive` flags and any agents' own flags.
             reward: Rewards, at a step.
-            terminated: `[env, 1]` booleans; False when left out.
+            terminated: `[env, 1]` booleans, or in the root's declared form; False when left out.
             truncated: The same. The layout's horizon is applied for you.
             info: The declared info.
 
@@ -232,12 +251,14 @@ class Env(HookedEnv):
             A tensordict, which is validated when the hook returns it.
         """
         plan = driver_of(self).plan
-        results = plan.results(reward, terminated, truncated, info, plan.flag)
+        results = plan.results(reward, terminated, truncated, info, plan.flags.filled)
         values = plan.pad(plan.observed.read(observations, {}) | results)
-        return loose_tensordict(nest(values), self.layout, plan.device)
+        return loose_tensordict(nest(values), self.layout.nesting, plan.device)
 
     def _set_seed(self, seed: int | None) -> None:
         """Seed generators other than torch's default one, which marlspec seeds itself."""
+        if not self.own_random_stream and seed is not None:
+            torch.manual_seed(seed)
 
     # Running
 
@@ -272,6 +293,17 @@ class Env(HookedEnv):
         if driver.direct and driver.takes(tensordict):
             return tensordict, driver.step_and_reset(self, tensordict)
         return super().step_and_maybe_reset(tensordict)  # type: ignore[no-any-return]
+
+    def any_done(self, tensordict: TensorDictBase) -> bool:
+        """Whether any episode has ended. If so, it writes the "_reset" masks for `reset`.
+
+        Args:
+            tensordict: The input of the next step.
+
+        Returns:
+            Whether a reset is due.
+        """
+        return mark_ended(self, self.layout, tensordict)
 
     def rollout(
         self, max_steps: int, policy: Any = None, callback: Any = None, **options: Any
@@ -418,13 +450,24 @@ class Env(HookedEnv):
 
     def __marlspec_before_merge__(self, old: TensorDictBase, fresh: TensorDictBase) -> None:
         """TorchRL fills what `old` lacks with zeros, and cannot merge unequal lengths."""
-        plan = driver_of(self).plan
-        old.update(fresh.exclude(*plan.reset_tree.read(old, {})))
+        driver = driver_of(self)
+        plan, driver.is_unmerged = driver.plan, False
+        merge_outside_flags(plan.layout, old, fresh)
+        if "_reset" not in old.keys():
+            return
+        if plan.is_regular:
+            old.update(fresh.exclude(*plan.reset_tree.read(old, {})))
+        else:
+            old.update(fresh.exclude(*old.keys()))
         for key in plan.episodes.unbounded:
             if old["_reset"].all():
                 old[key] = fresh[key]
             fresh[key] = grow(fresh[key], old[key].shape)
             old[key] = grow(old[key], fresh[key].shape)
 
-    def __marlspec_all_done_loop__(self) -> Callable[..., list[TensorDictBase]] | None:
-        return run_until_all_done if driver_of(self).plan.episodes.unbounded else None
+    def __marlspec_early_stop__(self, waits_for_all: bool) -> Callable[..., Any] | None:
+        """TorchRL's loop cannot wait with axes that grow, or with flags below the root."""
+        plan = driver_of(self).plan
+        cannot_wait = waits_for_all and (plan.episodes.unbounded or plan.flags.lasting)
+        is_needed = cannot_wait or plan.flags.endings.needs_all
+        return functools.partial(run_until_done, plan.ended) if is_needed else None

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from marlspec.envs.env_mask import EnvMask, grow
+from marlspec.envs.flags import Flags
 from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
 from marlspec.layout.keys import episode_key
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import GAME_STATE, Leaf
 from marlspec.problems import Key, did_you_mean, refusal
-from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED, align
+from marlspec.validation.rules import align
 
 Values = dict[Key, Tensor]
 TRACKED = ("step_count", "episode_reward", "is_init")
@@ -31,12 +32,14 @@ def tracked_leaves(layout: Layout, track: Collection[str], state: Iterable[Leaf]
         leaves.append(Leaf(STEP_COUNT, "observation", axes, torch.int64, low=torch.tensor(0)))
     if "is_init" in track:
         leaves.append(Leaf(IS_INIT, "observation", axes, torch.bool))
-    for leaf in layout.leaves.values():
+    for leaf in layout.tensors.values():
         if leaf.kind == "reward" and "episode_reward" in track:
             key = episode_key(leaf.key)
-            leaves.append(replace(leaf, key=key, kind="observation", low=None, high=None))
+            leaves.append(
+                replace(leaf, key=key, kind="observation", low=None, high=None, written_as=None)
+            )
     for tracked in [*(leaf.key for leaf in leaves), *[(GAME_STATE,)] * (GAME_STATE in track)]:
-        if any(key[: len(tracked)] == tracked for key in layout.leaves):
+        if any(key[: len(tracked)] == tracked for key in layout.tensors):
             raise refusal("this key is both declared and tracked", "drop one of the two", tracked)
     return leaves + [replace(leaf, key=(GAME_STATE, *leaf.key)) for leaf in state]
 
@@ -47,8 +50,10 @@ class Episodes:
     It never shares a tensor with the outputs, which their holder may change in place.
     """
 
-    def __init__(self, layout: Layout, track: Collection[str], device: torch.device) -> None:
-        leaves = layout.leaves.values()
+    def __init__(
+        self, layout: Layout, track: Collection[str], device: torch.device, holds_state: bool
+    ) -> None:
+        leaves = layout.tensors.values()
         self.counts, self.marks = "step_count" in track, "is_init" in track
         self.masks = [leaf.key for leaf in leaves if leaf.kind == "action_mask"]
         self.stacks = [(leaf.key, leaf.lead, leaf.history) for leaf in leaves if leaf.history]
@@ -64,17 +69,21 @@ class Episodes:
         self.false = torch.zeros(*layout.batch_size, 1, dtype=torch.bool, device=device)
         self.true = ~self.false
         kept = [*self.masks, *self.unbounded, *(key for key, _, _ in self.stacks)]
-        self.shapes = {key: tuple(layout.leaves[key].shape) for key in kept}
+        self.shapes = {key: tuple(layout.tensors[key].shape) for key in kept}
         self.shapes.update((key, tuple(leaf.shape)) for leaf, key in self.totals)
         # A birth starts an agent's history and return anew, so these need the last `alive` flags.
         flags = {leaf.group: leaf.key for leaf in leaves if leaf.kind == "alive"}
-        restarted = [(key, layout.leaves[key].group) for key, _, _ in self.stacks]
+        restarted = [(key, layout.tensors[key].group) for key, _, _ in self.stacks]
         restarted += [(key, leaf.group) for leaf, key in self.totals]
         self.alive = {key: flags[group] for key, group in restarted if group in flags}
-        self.shapes.update((key, tuple(layout.leaves[key].shape)) for key in self.alive.values())
+        self.agent_of = {leaf.key: leaf.agent for leaf in leaves if leaf.agent is not None}
+        self.agent_of |= {key: leaf.agent for leaf, key in self.totals if leaf.agent is not None}
+        self.shapes.update((key, tuple(layout.tensors[key].shape)) for key in self.alive.values())
         self.copied = [*self.masks, *dict.fromkeys(self.alive.values())]
         self.shapes[CLOCK] = tuple(self.false.shape)
         self.only_clock = len(self.shapes) == 1 and not track
+        has_history = bool(self.stacks or track or layout.horizon)
+        self.flags = Flags(layout, device, holds_state or has_history)
 
     def check(self, episode: Values) -> None:
         """Refuse what an env of another layout or size saved."""
@@ -87,15 +96,7 @@ class Episodes:
     def end_step(self, out: Values, episode: Values) -> Tensor:
         """Complete the flags in `out`, and return the new clock."""
         clock = episode[CLOCK] + self.one
-        terminated, truncated = out.get(TERMINATED), out.get(TRUNCATED)
-        if terminated is None:
-            terminated = out[TERMINATED] = self.false.clone()
-        if self.horizon is not None:
-            late = clock >= self.horizon
-            truncated = late if truncated is None else truncated | late
-        elif truncated is None:
-            truncated = self.false.clone()
-        out[TRUNCATED], out[DONE] = truncated, terminated | truncated
+        self.flags.complete(out, None if self.horizon is None else clock >= self.horizon)
         return clock
 
     def record_step(self, out: Values, episode: Values) -> Values:
@@ -131,8 +132,7 @@ class Episodes:
                 out[key] = grow(out[key], episode[key].shape)
         if self.marks:
             out[IS_INIT] = (self.true if chosen is None else chosen.mask).clone()
-        false = self.false
-        out[DONE], out[TERMINATED], out[TRUNCATED] = false.clone(), false.clone(), false.clone()
+        self.flags.clear(out)
         return kept if self.only_clock else self._publish(out, kept)
 
     def record_change(self, out: Values, episode: Values) -> Values:
@@ -155,6 +155,8 @@ class Episodes:
         if key not in self.alive:
             return episode[key]
         born = out[self.alive[key]] & ~episode[self.alive[key]]
+        if key in self.agent_of:
+            born = born.select(-2, self.agent_of[key])
         return episode[key].masked_fill(align(born.squeeze(-1), episode[key]), 0)
 
     def _publish(self, out: Values, kept: Values) -> Values:

@@ -14,10 +14,12 @@ from marlspec.envs.env import Env
 from marlspec.envs.gate import Gate
 from marlspec.envs.hooks import HookDynamics, Step, start_anew
 from marlspec.envs.one_env import form_of, read_actions, read_state
-from marlspec.envs.packing.dicts import nest, own
+from marlspec.envs.packing.dicts import own
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.rendering import by_index
 from marlspec.layout.axes import whole
+from marlspec.layout.flat import nest
+from marlspec.layout.habits import refuse_habits
 from marlspec.layout.leaves import GAME_STATE
 from marlspec.layout.specs import build_specs
 from marlspec.problems import refusal
@@ -68,6 +70,7 @@ class FunctionalEnv(Env):
 
     def __marlspec_after_init__(self) -> None:
         """A tracked state needs specs, and `initial` may need all that a subclass has set up."""
+        super().__marlspec_after_init__()
         driver = vars(self).get("__marlspec__")
         if driver is None or GAME_STATE not in (plan := driver.plan).track:
             return
@@ -76,7 +79,7 @@ class FunctionalEnv(Env):
             raise refusal(message, 'give it a limit, as in "time<=50"', key, "bad_argument")
         state = form_of(self).leaves.values()
         driver.plan = StepPlan(plan.layout, plan.device, plan.level, plan.track, state)
-        specs = build_specs(driver.plan.leaves, self.batch_size, {}, self.device)
+        specs = build_specs(driver.plan.leaves, plan.layout.nesting, {}, self.device)
         self.full_observation_spec = specs.observation
 
     def initial(self) -> Mapping[str, Any]:
@@ -194,6 +197,7 @@ class FunctionalEnv(Env):
             The env itself. The compiling is done at the first step or rollout, which raises a
             `SpecError` with the code "untraceable" for what a `policy`'s graph cannot follow.
         """
+        refuse_habits(self.layout, "a compiled env", "unlike", "non_tensor")
         options = {name: value for name, value in options.items() if value is not None}
         default = GRAPH_CHECK_EVERY if cuda_graph else 1
         every = default if check_every is None else whole(check_every, "check_every")

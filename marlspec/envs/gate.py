@@ -14,7 +14,6 @@ from marlspec.envs.episodes import Values
 from marlspec.envs.packing.dicts import own
 from marlspec.layout.flat import flatten
 from marlspec.problems import Key, SpecError
-from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
 from marlspec.validation.validator import Validator
 
 
@@ -39,20 +38,20 @@ class Gate:
 
     def step_output(self, raw: Raw, episode: Values, chosen: EnvMask | None) -> Values:
         plan = self.plan
-        if self.quick and (out := plan.step.admit(raw)) is not None and DONE not in out:
+        is_derived = raw.keys().isdisjoint(plan.flags.checked)
+        if self.quick and is_derived and (out := plan.step.admit(raw)) is not None:
             return out
         self.check_forms(plan.step, raw, "step", chosen)
         out = own(raw)
-        if DONE in out:
-            plan.split_done(out)
-            self.check_values(plan.agreeing, out, "step", chosen)
         flagged = dict(out)  # a finished env may have an empty mask, so the rules need the flags
         plan.episodes.end_step(flagged, episode)
+        if not is_derived:
+            self.check_values(plan.agreeing, flagged, "step", chosen)
         self.check_values(plan.step, flagged, "step", chosen)
         return out
 
     def reset_output(self, raw: Raw, chosen: EnvMask | None, copy: bool) -> Values:
-        plan, flagged = self.plan, DONE in raw or TERMINATED in raw or TRUNCATED in raw
+        plan, flagged = self.plan, not raw.keys().isdisjoint(self.plan.flags.false)
         if self.quick and not flagged and (out := plan.reset.admit(raw, copy)) is not None:
             return out
         self.check_forms(plan.reset, raw, "reset", chosen)

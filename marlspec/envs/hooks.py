@@ -14,11 +14,12 @@ from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
 from marlspec.envs.one_env import in_every_env, map_tensors
-from marlspec.envs.packing.dicts import nest, own
+from marlspec.envs.packing.dicts import own
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.envs.state_form import state_form
+from marlspec.layout.flat import nest
+from marlspec.layout.habits import Habit
 from marlspec.problems import Key, Problem, SpecError, refusal
-from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
 from marlspec.validation.validator import Validator
 
 Hook = Callable[..., tuple[Any, ...]]
@@ -55,6 +56,7 @@ class HookDynamics(Dynamics):
     """Hooks are handed copies of the carry's state, so they may write to what they are given."""
 
     holds_state = True
+    cannot_take: tuple[Habit, ...] = ("inputs",)
     keeps_envs_apart = False  # whether no env's results can depend on another's
 
     def reset(
@@ -113,8 +115,8 @@ class HookDynamics(Dynamics):
         out = own(raw)
         episode = plan.episodes.record_change(out, carry.episode)
         plan.show_state(out, state)
-        flags = {key: last.get(key, plan.episodes.false) for key in (DONE, TERMINATED, TRUNCATED)}
-        return carry._replace(state=state, episode=episode, shown=out | flags)
+        flags = {key: last.get(key, plan.flags.false[key]) for key in plan.flags.keys}
+        return carry._replace(state=state, episode=episode, shown=plan.carried(out | flags))
 
     def for_every_env(self, hook: Hook, *inputs: Values) -> tuple[Any, ...]:
         """Call a function that is written as the hooks are, on a batch."""
@@ -131,7 +133,7 @@ class HookDynamics(Dynamics):
         return tuple(map_tensors(first, part) for part in results)
 
     def call_transition(self, state: Values, actions: Values, steps: int = 0) -> Step:
-        step = self.env.transition(nest(state), nest(actions, self.plan.action_paths))
+        step = self.env.transition(nest(state), self.plan.nest_actions(actions))
         if not isinstance(step, Step):
             message, hint = f"expected an ms.Step, got {type(step).__name__}", "return ms.Step(...)"
             context = Gate(self, steps).context("step", None, "transition")
@@ -156,7 +158,7 @@ class HookDynamics(Dynamics):
 
     def flag(self, value: bool) -> Tensor:
         """A flag that a hook gave as True or False."""
-        return self.plan.flag(value)
+        return self.plan.flags.filled(value)
 
     def hook(self, phase: str, key: Key | None) -> str:
         leaf = self.plan.layout.leaves.get(key or ())

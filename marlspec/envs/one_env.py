@@ -13,10 +13,11 @@ from torch import Tensor
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
-from marlspec.envs.packing.dicts import Shorthand, own
+from marlspec.envs.packing.dicts import own
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.envs.state_form import state_form
 from marlspec.layout.leaves import Leaf
+from marlspec.layout.shorthand import IrregularShorthand, Shorthand
 from marlspec.problems import Key, SpecError
 from marlspec.validation.validator import Validator
 
@@ -44,10 +45,18 @@ def read_state(env: Any, state: Any, method: str) -> Values:
 
 def read_actions(env: Any, action: Any, method: str) -> Values:
     """The same for its actions: as `transition` takes them, or in a step's tensordict."""
-    leaves = [leaf for leaf in env.layout.leaves.values() if leaf.kind == "action"]
+    leaves = [leaf for leaf in env.layout.tensors.values() if leaf.kind == "action"]
+    if isinstance(action, TensorDictBase) and driver_of(env).plan.unlike_actions:
+        found = IrregularShorthand(env.layout.resize(envs=None)).read(action.exclude("next"), {})
+        return _admit(env, leaves, {x.key: found[x.key] for x in leaves if x.key in found}, method)
     if isinstance(action, TensorDictBase):
         return _admit(env, leaves, driver_of(env).plan.action_tree.read(action, {}), method)
-    return _admit(env, leaves, Shorthand(leaves).read(action, {}), method)
+    return _admit(env, leaves, _action_shorthand(env, leaves).read(action, {}), method)
+
+
+def _action_shorthand(env: Any, leaves: list[Leaf]) -> Shorthand:
+    is_regular = driver_of(env).plan.is_regular
+    return Shorthand(leaves) if is_regular else IrregularShorthand(env.layout, leaves)
 
 
 def _admit(env: Any, leaves: Iterable[Leaf], given: Mapping[Key, Any], method: str) -> Values:
@@ -66,4 +75,6 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """Nested dicts with each of their tensors changed."""
     if isinstance(value, Mapping | TensorDictBase):
         return {name: map_tensors(change, child) for name, child in value.items()}
+    if isinstance(value, list):  # one for each of a group's unlike agents
+        return [map_tensors(change, part) for part in value]
     return change(value) if isinstance(value, Tensor) else value

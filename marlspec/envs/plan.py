@@ -8,23 +8,17 @@ from typing import Any
 import torch
 
 from marlspec.envs.episodes import Episodes, tracked_leaves
-from marlspec.envs.packing.dicts import Shorthand, own
+from marlspec.envs.packing.dicts import own
 from marlspec.envs.packing.ragged import default_mask_into, pad_into
-from marlspec.envs.packing.trees import Tree
+from marlspec.envs.packing.trees import IrregularTree, Tree
+from marlspec.layout.endings import TERMINATED, TRUNCATED
+from marlspec.layout.flat import nest
 from marlspec.layout.layout import Layout
-from marlspec.layout.leaves import GAME_STATE, OBSERVED, Leaf
+from marlspec.layout.leaves import GAME_STATE, OBSERVED, Leaf, public
+from marlspec.layout.shorthand import IrregularShorthand, Shorthand
 from marlspec.layout.specs import closed_bounds
 from marlspec.problems import Key, Problem, did_you_mean, refusal
-from marlspec.validation.rules import (
-    DONE,
-    TERMINATED,
-    TRUNCATED,
-    FlagsAgree,
-    IsClear,
-    IsLegal,
-    mask_rules,
-    value_rules,
-)
+from marlspec.validation.rules import IsClear, IsLegal, mask_rules, value_rules
 from marlspec.validation.validator import Validator
 
 LEVELS = ("full", "shapes", "off")
@@ -44,7 +38,7 @@ class Trusting(Validator):
 
 
 class StepPlan:
-    """Immutable, and free of anything that grows with the env count but one flag per env."""
+    """Immutable, and free of anything that grows with the env count but its flags."""
 
     tracked_form: Validator | None = None  # the state's, if the outputs hold it
 
@@ -55,60 +49,105 @@ class StepPlan:
         level: str,
         track: Collection[str],
         state: Collection[Leaf] = (),
+        holds_state: bool = True,
     ) -> None:
         if level not in LEVELS:
             message = f"there is no validation level {level!r}"
             raise refusal(message, did_you_mean(level, LEVELS), code="bad_argument")
         self.layout, self.device, self.level, self.track = layout, device, level, track
-        self.episodes = Episodes(layout, track, device)
-        declared = layout.leaves
-        self.leaves = [*declared.values(), *tracked_leaves(layout, track, state)]
+        self.holds_state = holds_state
+        self.episodes = Episodes(layout, track, device, holds_state)
+        self.flags, self.ended = self.episodes.flags, layout.endings.ended
+        self.leaves = [*layout.all_leaves, *tracked_leaves(layout, track, state)]
         self.tracked_form = Validator(state, (), device) if state else None
-        frames = {key: leaf.frame() for key, leaf in declared.items()}
+        frames = [leaf.frame() for leaf in layout.all_leaves]
+        # Whether every step is the same plain tensors, which the fast paths rely on.
+        self.is_regular = all(x.is_tensor and x.agent is None and x.kind != "input" for x in frames)
+        for leaf in (x for x in frames if x.variable or not x.is_tensor):
+            if (group := layout.nesting.group_of(leaf.key)) and group.key in layout.nesting.unlike:
+                message = "a group of unlike agents can hold only tensors of fixed length"
+                hint = (
+                    "put unlike agents in separate groups, or declare this entry outside the group"
+                )
+                raise refusal(message, hint, public(leaf.key), "bad_argument")
 
         def of(*kinds: str) -> list[Leaf]:
-            return [leaf for leaf in frames.values() if leaf.kind in kinds]
+            return [leaf for leaf in frames if leaf.kind in kinds]
 
-        self.ragged = [(x, frames[x.mask]) for x in frames.values() if x.variable and x.mask]
-        self.defaulted = [(x, frames[x.default]) for x in of("action_mask") if x.default]
-        self.infos = of("info")
+        observed = {leaf.key: leaf for leaf in of(*OBSERVED)}
+        self.ragged = [(x, observed[x.mask]) for x in observed.values() if x.variable and x.mask]
+        self.defaulted = [(x, observed[x.default]) for x in of("action_mask") if x.default]
+        self.infos, self.rewards = of("info"), {leaf.key for leaf in of("reward")}
         self.checks_forms = level != "off" or bool(self.ragged)
 
+        def shorthand(leaves: Collection[Leaf] = ()) -> Shorthand:
+            return Shorthand(leaves) if self.is_regular else IrregularShorthand(layout, leaves)
+
+        self.observed, self.earned = shorthand(of("observation")), shorthand(of("reward"))
+        self.informed, self.outputs, self.plain = shorthand(self.infos), shorthand(), Shorthand()
+        self.unlike_actions = [leaf for leaf in of("action") if leaf.agent is not None]
         # Hooks' dicts: a group with one action is passed its tensor.
-        self.observed, self.earned = Shorthand(of("observation")), Shorthand(of("reward"))
-        self.informed, self.plain = Shorthand(self.infos), Shorthand()
         sole = Shorthand(of("action")).sole
-        self.action_paths = {
-            x.key: x.key[:1] if x.group and x.key[:1] in sole else x.key for x in of("action")
-        }
+        self.action_paths = {public(leaf.key): public(leaf.key) for leaf in of("action")}
+        for prefix in {
+            layout.key_of(leaf.group) for leaf in of("action") if leaf.group
+        } & sole.keys():
+            self.action_paths[sole[prefix]] = prefix
 
         def validator(leaves: list[Leaf], *rules: Any, optional: Collection[Key]) -> Validator:
             checked = [*value_rules(leaves, device), *rules] if level == "full" else []
             return (Validator if self.checks_forms else Trusting)(leaves, checked, device, optional)
 
-        flags, masks = of("flag"), list(mask_rules(of("action_mask")))
+        flags, masks = self.flags.written, list(mask_rules(of("action_mask", "flag")))
         legal = [IsLegal(leaf, leaf.mask) for leaf in of("action") if leaf.mask]
-        spare = [leaf.key for leaf in of("flag", "padding")]
-        self.actions = validator(of("action", "action_mask"), *legal, optional=())
-        self.step = validator(of(*OBSERVED, "reward", "flag"), *masks, optional=spare)
-        self.reset = validator(of(*OBSERVED, "flag"), *masks, optional=spare)
-        self.agreeing = validator(flags, FlagsAgree(flags[0]), optional=spare)
+        # A hook may hand on an input, and leave out an entry that an agent lacks.
+        outputs = {leaf.key for leaf in of(*OBSERVED, "reward", "flag")}
+        passed = [leaf for leaf in of("input") if leaf.key not in outputs]
+        absent = {leaf.key for leaf in frames if leaf.is_empty and leaf.agent is not None}
+        spare = {leaf.key for leaf in (*flags, *of("padding"), *passed)} | absent
+        self.actions = validator(of("action", "action_mask"), *legal, optional=absent)
+        self.inputs = validator(of("input"), optional=[leaf.key for leaf in of("input")])
+        self.step = validator([*of(*OBSERVED, "reward"), *flags, *passed], *masks, optional=spare)
+        self.reset = validator([*of(*OBSERVED), *flags, *passed], *masks, optional=spare)
+        self.agreeing = validator(
+            [*flags, *of("alive")], *self.flags.rules(layout), optional=outputs | spare
+        )
         self.cleared = validator(flags, *map(IsClear, flags), optional=spare)
 
-        size = layout.batch_size
-        emitted = [leaf for leaf in self.leaves if leaf.kind != "action"]
+        def tree(leaves: list[Leaf], dropped: Collection[Key] = ()) -> Tree:
+            if self.is_regular:
+                return Tree(leaves, layout.nesting, dropped)
+            return IrregularTree(leaves, layout.nesting, self.outputs)
+
+        emitted = [leaf for leaf in self.leaves if leaf.kind not in ("action", "input")]
         carried = [leaf for leaf in emitted if leaf.kind != "reward"]
         dropped = [("next",), ("_reset",), *(leaf.key for leaf in of("reward"))]
-        self.action_tree, self.step_tree = Tree(of("action"), size), Tree(emitted, size)
-        self.reset_tree = Tree(carried, size, dropped)
-        self.merged = [leaf.key for leaf in carried if leaf.kind != "flag"]
+        self.action_tree, self.input_tree = tree(of("action")), tree(of("input"))
+        self.step_tree, self.reset_tree = tree(emitted + passed), tree(carried + passed, dropped)
+        flagged = [level.prefix for level in layout.endings.outermost]
+        self.outside_flags = [
+            public(x.key) for x in carried if not any(x.key[: len(key)] == key for key in flagged)
+        ]
+        self.merged = [
+            x.key for x in carried if x.kind != "flag" and x.is_tensor and x.key not in absent
+        ]
 
     def __deepcopy__(self, memo: Any) -> StepPlan:
         return self
 
     def but(self, device: torch.device | None = None, level: str | None = None) -> StepPlan:
         state = self.tracked_form.leaves.values() if self.tracked_form else ()
-        return StepPlan(self.layout, device or self.device, level or self.level, self.track, state)
+        device, level = device or self.device, level or self.level
+        return StepPlan(self.layout, device, level, self.track, state, self.holds_state)
+
+    def nest_actions(self, actions: Mapping[Key, Any]) -> dict[str, Any]:
+        """As `transition` takes them. Where a group's agents differ, it has a list."""
+        if self.unlike_actions:
+            actions, groups = dict(actions), self.layout.groups
+            for leaf in self.unlike_actions:
+                each = actions.setdefault(public(leaf.key), [None] * groups[leaf.group or ""])
+                each[leaf.agent] = actions.get(leaf.key)
+        return nest(actions, self.action_paths)
 
     def show_state(self, out: dict[Key, Any], state: Mapping[Key, torch.Tensor]) -> None:
         """Add a copy of the state to the outputs, if it is tracked."""
@@ -117,7 +156,7 @@ class StepPlan:
 
     def carried(self, out: Mapping[Key, Any]) -> dict[Key, Any]:
         """The outputs that are the next step's inputs, which is all but the rewards."""
-        return {key: out[key] for key in (*self.merged, DONE, TERMINATED, TRUNCATED)}
+        return {key: out[key] for key in (*self.merged, *self.flags.keys)}
 
     def results(
         self, reward: Any, terminated: Any, truncated: Any, info: Any, flag: Callable[[bool], Any]
@@ -134,9 +173,6 @@ class StepPlan:
             values[TRUNCATED] = flag(truncated) if type(truncated) is bool else truncated
         return values
 
-    def flag(self, value: bool) -> torch.Tensor:
-        return torch.full_like(self.episodes.false, value)
-
     def pad(self, values: dict[Key, Any]) -> dict[Key, Any]:
         for leaf, mask in self.ragged:
             pad_into(values, leaf, mask, self.device)
@@ -147,7 +183,9 @@ class StepPlan:
     def fill_info(self, values: dict[Key, Any]) -> None:
         """No step has run at a reset, so info left out is the allowed value nearest zero."""
         for leaf in self.infos:
-            if leaf.key not in values:
+            if leaf.key not in values and not leaf.is_tensor:
+                self.outputs.read(None, values, leaf.key)
+            elif leaf.key not in values:
                 shape = [max(size, 0) for size in leaf.shape]
                 zeros = torch.zeros(shape, dtype=leaf.dtype, device=self.device)
                 if leaf.low is not None or leaf.high is not None:
@@ -159,10 +197,3 @@ class StepPlan:
                 if leaf.mask:
                     rank = len(self.reset.leaves[leaf.mask].axes)
                     values[leaf.mask] = zeros.new_zeros(shape[:rank], dtype=torch.bool)
-
-    def split_done(self, values: dict[Key, Any]) -> None:
-        """Fill in the flags that a step's own `done` implies, as TorchRL reads them."""
-        done, false = values[DONE], self.episodes.false
-        if TERMINATED not in values:
-            values[TERMINATED] = done & ~values.get(TRUNCATED, false)
-        values.setdefault(TRUNCATED, false.clone())

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
 
 from marlspec.envs.core import Carry
 from marlspec.envs.dynamics import Dynamics, Raw
@@ -57,13 +56,15 @@ class PortedDynamics(Dynamics):
         source: TensorDictBase | None,
         options: dict[str, Any],
     ) -> tuple[Values, None, Raw]:
+        self._check_inputs(gate, source, chosen)
         output = written(type(self.env)._reset)(self.env, source, **options)
         return {}, None, self._flat(gate, output, "reset")
 
     def step(
         self, gate: Gate, carry: Carry, actions: Values, chosen: EnvMask | None, source: Any
     ) -> tuple[Values, Raw]:
-        if type(source) is TensorDict:
+        self._check_inputs(gate, source, chosen)
+        if type(source) is TensorDict and self.plan.is_regular:
             given = self.plan.action_tree.carry(source, actions, None, source.device)
         else:
             given = source.clone()
@@ -73,12 +74,20 @@ class PortedDynamics(Dynamics):
     def hook(self, phase: str, key: Key | None) -> str:
         return f"_{phase}"
 
-    def reset_request(self, done: Tensor) -> TensorDictBase:
+    def reset_request(self, out: Values) -> TensorDictBase:
+        done = self.plan.ended(out)
         return TensorDict({"_reset": done.clone()}, done.shape[:-1], device=self.plan.device)
+
+    def _check_inputs(self, gate: Gate, source: Any, chosen: EnvMask | None) -> None:
+        plan = self.plan
+        if plan.inputs.leaves and source is not None:
+            given = plan.input_tree.read(source, {})
+            gate.check_forms(plan.inputs, given, "actions", chosen)
+            gate.check_values(plan.inputs, given, "actions", chosen)
 
     def _flat(self, gate: Gate, output: Any, phase: str) -> Raw:
         if not isinstance(output, TensorDictBase | dict):
             message = f"expected a TensorDict, got {type(output).__name__}"
             hint, context = "return self.pack(...)", gate.context(phase, None)
             raise SpecError([Problem("not_a_tensor", message, None, hint, context=context)])
-        return self.plan.pad(self.plan.plain.read(output, {}))
+        return self.plan.pad(self.plan.outputs.read(output, {}))

@@ -74,7 +74,7 @@ def _try(env: Any, reset_options: dict[str, Any]) -> None:
 def _try_twin(env: Any) -> None:
     """Equal sizes hide swaps and broadcasts, so try an env count that equals no other axis."""
     counts = tuple(env.batch_size)
-    others = {a.size for leaf in env.layout.leaves.values() for a in leaf.axes if a.role != "env"}
+    others = {a.size for leaf in env.layout.tensors.values() for a in leaf.axes if a.role != "env"}
     if not any(n > 1 and (n in others or counts.count(n) > 1) for n in counts):
         return
     unused = (n for n in itertools.count(3) if n not in others and n not in counts)

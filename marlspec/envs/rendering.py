@@ -14,9 +14,9 @@ from torch import Tensor
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.episodes import Values
 from marlspec.envs.one_env import read_state
-from marlspec.envs.packing.dicts import nest
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.layout.axes import signature
+from marlspec.layout.flat import nest
 from marlspec.problems import refusal
 
 

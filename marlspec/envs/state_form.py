@@ -16,7 +16,7 @@ from marlspec.validation.validator import Validator
 
 def state_form(state: Mapping[Key, Any], layout: Layout, device: torch.device) -> Validator:
     batch, leaves = env_axes(layout.batch_size), []
-    may_grow = any(UNBOUNDED in leaf.shape for leaf in layout.leaves.values())
+    may_grow = any(UNBOUNDED in leaf.shape for leaf in layout.tensors.values())
     for key, value in state.items():
         shape = tuple(value.shape) if isinstance(value, torch.Tensor) else ()
         rank = len(batch)

@@ -18,13 +18,15 @@ from marlspec.envs.hooks import Hook, HookDynamics
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.preflight import keeping_torch_state
 from marlspec.envs.untraceable import LastCall, untraceable
+from marlspec.layout.endings import DONE, TERMINATED, TRUNCATED
 from marlspec.problems import Key
-from marlspec.validation.rules import TERMINATED, TRUNCATED
+from marlspec.validation.rules import align
 from marlspec.validation.validator import Validator
 
 
 class VmapDynamics(HookDynamics):
     keeps_envs_apart = True
+    cannot_take = ("inputs", "non_tensor")
     state_hint = "the state is a dict of tensors that keep their form"
 
     def initial(self, gate: Gate) -> Raw:
@@ -44,14 +46,15 @@ class VmapDynamics(HookDynamics):
         envs = self.plan.layout.batch_size
         for key in (TERMINATED, TRUNCATED):
             if isinstance(flag := results.get(key), Tensor) and flag.ndim == len(envs):
-                results[key] = flag.unsqueeze(-1)
+                like = self.plan.flags.false[DONE]  # a hook's flag is one boolean
+                results[key] = align(flag, like).expand_as(like)
         return new, results
 
     def for_one_env(self, hook: Hook, *inputs: Values) -> tuple[Any, ...]:
         return hook(*inputs)
 
     def flag(self, value: bool) -> Tensor:
-        return self.plan.episodes.false.new_full((), value)
+        return self.plan.flags.false[DONE].new_full((), value)
 
     def as_written(
         self, validator: Validator, values: Mapping[Key, Any]

@@ -163,7 +163,7 @@ def train(
     """
     torch.manual_seed(seed)
     env, layout = read_env(Swarm(envs=64, device=device) if env is None else env, device)
-    for leaf in layout.leaves.values():
+    for leaf in layout.tensors.values():
         if leaf.kind == "action" and leaf.group is None:
             hint = "move it to a group of one agent"
             raise refusal("no agent takes this shared action", hint, leaf.key, "bad_argument")

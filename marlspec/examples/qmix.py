@@ -145,7 +145,7 @@ def train(
     if policy is not None:
         start_from(policy, {group: q_network}, layout)
     ms.check_policy(q_network, layout)
-    space = "one_hot" if layout.leaves[wiring.keys.action].one_hot else "categorical"
+    space = "one_hot" if layout.tensors[wiring.keys.action].one_hot else "categorical"
     loss = wiring.configure(QMixerLoss(q_network, mixer, action_space=space, delay_value=True))
     loss.make_value_estimator(gamma=gamma)
     optimizer, target = torch.optim.Adam(loss.parameters(), lr), SoftUpdate(loss, tau=0.02)

@@ -31,7 +31,7 @@ class LastStep(Transform):
         super().__init__()
         self.rewards = Rewards(layout, group, reward_weights)
         self.keys, self.key = layout.keys(group), (group, "last_step")
-        self.one_hot, self.width = layout.leaves[self.keys.action].one_hot, 1 + actions
+        self.one_hot, self.width = layout.tensors[self.keys.action].one_hot, 1 + actions
 
     def transform_observation_spec(self, spec: Composite) -> Composite:
         shape = (*spec[self.keys.group].shape, self.width)
@@ -134,7 +134,7 @@ class Agent(TensorDictSequential):
         reward_weights: RewardWeights | None = None,
     ) -> None:
         keys = layout.keys(group)
-        seen, action = layout.leaves[keys.observation], layout.leaves[keys.action]
+        seen, action = layout.tensors[keys.observation], layout.tensors[keys.action]
         if (
             not isinstance(action.n, int)
             or len(action.axes) != action.lead + action.one_hot

@@ -8,17 +8,18 @@ import reprlib
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
+from marlspec.layout.formulas import is_formula
 from marlspec.problems import refusal
 
 MAX_RANK = 8
 MAX_ELEMENTS = 2**32
 UNBOUNDED = -1  # TorchRL's mark for an axis of any length
-PENDING = 0  # a bare name, sized elsewhere in the layout
+PENDING = 0  # of a bare name or a formula, which is sized elsewhere in the layout
 
 Shape = int | str | Sequence[int | str]
 
 _TOKEN = re.compile(r"(?:([^\W\d]\w*)(?:(<=|=)(\d{1,18}|\?))?|(\d{1,18}))")
-_SYNTAX = 'write a shape as 4, (3, 4), "asset=13 2", "time<=50 10" or "time=? 10"'
+_SYNTAX = 'write a shape as 4, (3, 4), "asset=13 2", "allies-1 2*enemies", "time<=50" or "time=?"'
 
 
 class Axis(NamedTuple):
@@ -77,6 +78,10 @@ def _parse_axis(part: Any) -> Axis:
         raise refusal(f"an axis cannot have size {part}", f"name a variable axis: {_SYNTAX}")
     if not isinstance(part, str):
         return Axis(None, whole(part, "an axis size"))
+    if part == "0":  # only as text, since ms.Real(0, 1) is more likely meant as two bounds
+        return Axis(None, 0)
+    if is_formula(part):
+        return Axis(part, PENDING)
     match = _TOKEN.fullmatch(part)
     if match is None or match.group(2, 3) == ("<=", "?"):
         raise refusal(f"cannot read the axis {reprlib.repr(part)}", _SYNTAX)
@@ -96,4 +101,9 @@ def env_axes(batch_size: Sequence[int]) -> tuple[Axis, ...]:
 
 def signature(dtype: object, axes: Iterable[object]) -> str:
     """A tensor's type as messages print it: `float32[env=2, agent=5, 13]`."""
-    return f"{str(dtype).removeprefix('torch.')}[{', '.join(map(str, axes))}]"
+    return f"{dtype_name(dtype)}[{', '.join(map(str, axes))}]"
+
+
+def dtype_name(dtype: object) -> str:
+    """An entry that is not a tensor has no dtype."""
+    return "object" if dtype is None else str(dtype).removeprefix("torch.")

@@ -19,9 +19,23 @@ _COPIES: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 def limits(dtype: torch.dtype) -> tuple[float, float]:
-    """The least and the greatest finite value of a numeric dtype."""
+    """The least and the greatest finite value of a dtype."""
+    if dtype is torch.bool:
+        return 0, 1
     info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     return info.min, info.max
+
+
+def open_at_extremes(bound: Tensor | None, sign: int) -> Tensor | None:
+    """A spec's bound at half the dtype's range or beyond stands for an open side."""
+    if bound is None or (
+        (most := limits(bound.dtype)[1]) < 2**16 and not bound.is_floating_point()
+    ):
+        return bound
+    is_open = sign * bound.double() >= most // 2
+    if is_open.all():
+        return None
+    return bound.masked_fill(is_open, sign * math.inf) if bound.is_floating_point() else bound
 
 
 def moved(constant: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

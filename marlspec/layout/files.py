@@ -16,7 +16,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
-from ruamel.yaml.nodes import MappingNode, ScalarNode
+from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
 from marlspec.problems import Problem, SpecError
 
@@ -141,6 +141,10 @@ def _line_of(node: Any, keys: Sequence[Any]) -> int | None:
     """The line of the deepest of `keys` that is in the file."""
     line = None
     for key in keys:
+        if isinstance(node, SequenceNode) and str(key) in map(str, range(len(node.value))):
+            node = node.value[int(key)]
+            line = node.start_mark.line + 1
+            continue
         pairs = node.value if isinstance(node, MappingNode) else ()
         found = next((pair for pair in pairs if pair[0].value == str(key)), None)
         if found is None:

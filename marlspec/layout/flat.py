@@ -1,4 +1,4 @@
-"""Nested tensordicts and specs as flat dicts."""
+"""Between nested tensordicts, specs or dicts, and flat dicts."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from tensordict.utils import is_non_tensor
 from torch import Tensor
 from torchrl.data import Composite
 
+from marlspec.layout.leaves import member
 from marlspec.problems import Key
 
 
@@ -20,21 +21,21 @@ def flatten(data: Any, splits: Mapping[Key, int] | None = None, prefix: Key = ()
     """
     dim = splits.get(prefix) if splits else None
     if dim is not None and dim < data.ndim:
-        children = {f"#{i}": member for i, member in enumerate(data.unbind(dim))}
+        children = {member(i): part for i, part in enumerate(data.unbind(dim))}
     elif isinstance(data, LazyStackedTensorDict):
         children = {name: _stacked(data, name) for name in data.keys()}
     else:
         children = dict(data.items())
     flat = {}
     for name, child in children.items():
-        if type(child) is not Tensor and _is_branch(child):
+        if type(child) is not Tensor and is_branch(child):
             flat.update(flatten(child, splits, (*prefix, name)))
         elif child is not None:
             flat[(*prefix, name)] = child
     return flat
 
 
-def _is_branch(entry: Any) -> bool:
+def is_branch(entry: Any) -> bool:
     holds_tensors = is_tensor_collection(entry) and not is_non_tensor(entry)
     return holds_tensors or isinstance(entry, Composite)
 
@@ -44,4 +45,19 @@ def _stacked(data: LazyStackedTensorDict, name: str) -> Any:
     try:
         return data.get(name)
     except RuntimeError:
-        return [member.get(name) for member in data.tensordicts]
+        return [part.get(name) for part in data.tensordicts]
+
+
+def nest(values: Mapping[Key, Any], paths: Mapping[Key, Key] | None = None) -> dict[str, Any]:
+    """The nested dict that flat `values` spell out, or that `paths` do for their keys."""
+    root: dict[str, Any] = {}
+    for key in values if paths is None else paths:
+        match key if paths is None else paths[key]:
+            case (name,):
+                root[name] = values[key]
+            case (*parents, name):
+                node = root
+                for parent in parents:
+                    node = node.setdefault(parent, {})
+                node[name] = values[key]
+    return root

@@ -1,35 +1,29 @@
-"""A group's description, and the rules for the names in it."""
+"""The groups and entries that a layout declares, and the rules for their names."""
 
 from __future__ import annotations
 
-import re
 import reprlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
-from marlspec.layout.axes import UNBOUNDED, whole
-from marlspec.layout.features import Feature, Real
-from marlspec.layout.leaves import FLAGS, Kind
+from marlspec.layout.axes import whole
+from marlspec.layout.features import Feature
+from marlspec.layout.leaves import FLAGS, Kind, public
 from marlspec.problems import Key, refusal
 
 MAX_AGENTS = 1_000_000
 MAX_DEPTH = 8
-MAX_FEATURES = 4096
 MAX_NAME = 200
 
-Features = Feature | Mapping[str, Any] | None
-
-KEYWORDS = {"observation": "observe", "action": "act", "reward": "reward", "info": "info"}
-POSES_AS_FLAG = re.compile(
-    r"(is_?|has_?)?(dones?|terminated|truncated|terminations?|truncations?)|is_terminal", re.I
+BELONGS_IN = {"action": "act=", "reward": "reward=", "info": "info=", "alive": "mortal=True"}
+FLAG_HINT = (
+    "return terminated= or truncated= from the step; for each agent's own, use flags=True; "
+    "or nest a statistic of this name in a dict"
 )
-_FLAG_HINT = "marlspec declares the flags itself: return terminated= or truncated= from the step"
 _RESERVED = {
-    **dict.fromkeys(FLAGS, _FLAG_HINT),
     "next": "TorchRL keeps the next step under this key; choose another name",
     "collector": "TorchRL's collectors write under this key; choose another name",
 }
@@ -38,27 +32,19 @@ _ARGUMENTS = {
     *("env", "envs", "horizon", "layout", "device", "validate", "preflight", "track", "self"),
     *("policy", "compile", "auto_reset", "auto_reset_replace", "spec_locked"),
 }
-_BELONGS_IN = {"action": "act=", "reward": "reward=", "info": "info=", "alive": "mortal=True"}
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A feature as declared: `path` is its key inside the group."""
-
-    kind: Kind
-    path: Key
-    feature: Feature
 
 
 @dataclass(frozen=True)
 class Group:
-    """Agents that share their features. `names` is None when they are only counted."""
+    """Agents along one axis. `names` is None when they are only counted.
+
+    `key` is that of the group's Composite.
+    """
 
     name: str
     size: int
     names: tuple[str, ...] | None
-    entries: tuple[Entry, ...]
-    mortal: bool = False
+    key: Key
 
     @property
     def agents(self) -> list[str]:
@@ -67,6 +53,34 @@ class Group:
     @cached_property
     def agent_set(self) -> frozenset[str]:
         return frozenset(self.agents)
+
+    def holds(self, key: Key) -> bool:
+        """Whether the key is that of the group's Composite, or of something in it."""
+        return key[: len(self.key)] == self.key
+
+    def inner(self, key: Key) -> Key:
+        """A key, relative to the group's Composite if it lies in there."""
+        return key[len(self.key) :] if self.holds(key) else key
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A leaf as declared. `group` is the one whose agent axis follows the env axes.
+
+    If the group's agents differ here, `feature` has one for each, or None for an agent without.
+    """
+
+    kind: Kind
+    key: Key
+    feature: Feature | tuple[Feature | None, ...]
+    group: str | None = None
+
+    @property
+    def features(self) -> dict[int | None, Feature]:
+        """By agent, or under None if all share one."""
+        if isinstance(self.feature, Feature):
+            return {None: self.feature}
+        return {i: x for i, x in enumerate(self.feature) if x is not None}
 
 
 def check_name(name: Any, what: str, key: Key | None = None) -> None:
@@ -77,10 +91,11 @@ def check_name(name: Any, what: str, key: Key | None = None) -> None:
         raise refusal(f"{reprlib.repr(name)} cannot be {what}", hint, key)
 
 
-def check_key_part(name: Any, what: str, prefix: Key) -> None:
+def check_key_part(name: Any, what: str, prefix: Key, may_be_flag: bool = False) -> None:
     check_name(name, what, prefix or None)
-    if name in _RESERVED:
-        raise refusal(f"the name {name!r} is reserved", _RESERVED[name], (*prefix, name))
+    if name in _RESERVED or (name in FLAGS and not may_be_flag):
+        hint = _RESERVED.get(name, FLAG_HINT)
+        raise refusal(f"the name {name!r} is reserved", hint, (*prefix, name))
     if name.startswith("_") or "." in name:
         hint = "TorchRL reserves a leading underscore and joins keys with dots; rename it"
         raise refusal(f"{name!r} cannot be {what}", hint, (*prefix, name))
@@ -88,9 +103,23 @@ def check_key_part(name: Any, what: str, prefix: Key) -> None:
 
 def check_group_name(name: Any) -> None:
     check_key_part(name, "a group's name", ())
-    if name in _ARGUMENTS or name in _BELONGS_IN:
-        hint = "an env's constructor or TorchRL already uses it; choose another name"
+    if name in _ARGUMENTS or name in BELONGS_IN:
+        hint = f"an env's constructor or TorchRL uses it; choose another name, with key={name!r}"
         raise refusal(f"the name {name!r} is reserved", hint, (name,))
+
+
+def read_key(key: Any, may_be_root: bool = False) -> Key:
+    """A whole key as a tuple. Any name will do that a tensordict can hold."""
+    parts = tuple(key) if isinstance(key, tuple | list) else (key,)
+    if not (parts or may_be_root) or len(parts) > 2 * MAX_DEPTH:
+        raise refusal(f"a key has 1 to {2 * MAX_DEPTH} names", 'write it as ("teams", "red")')
+    for part in parts:
+        check_name(part, "a part of a key")
+    if parts[:1] == ("next",):
+        raise refusal("the name 'next' is reserved", _RESERVED["next"], parts)
+    if public(parts) != parts:
+        raise refusal("names such as '#0' stand for single agents", "rename it", parts)
+    return parts
 
 
 def read_agents(group: str, agents: Any) -> tuple[int, tuple[str, ...] | None]:
@@ -111,50 +140,14 @@ def read_agents(group: str, agents: Any) -> tuple[int, tuple[str, ...] | None]:
     return size, None if is_default else tuple(agents)
 
 
-def read_entries(prefix: Key, **declared: Features) -> tuple[Entry, ...]:
-    """Flatten the features given for each kind."""
-    entries = []
-    for kind, features in declared.items():
-        if features is None:
-            continue
-        start = (kind,) if kind == "info" or not isinstance(features, Mapping) else ()
-        for path, feature in islice(_walk(features, prefix, start), MAX_FEATURES + 1):
-            entries.append(Entry(kind, path, feature))  # type: ignore[arg-type]
-            _check_entry(entries[-1], (*prefix, *path))
-    return tuple(entries)
-
-
-def _walk(node: Any, prefix: Key, path: Key) -> Iterator[tuple[Key, Feature]]:
-    key = (*prefix, *path)
-    if isinstance(node, Feature):
-        yield path, node
-    elif not isinstance(node, Mapping):
-        hint = "use ms.Real(shape), ms.Integer(shape), ms.Flag(shape), ms.Choice(n) or a dict"
-        raise refusal(f"expected a feature, got {reprlib.repr(node)}", hint, key)
-    elif not node:
-        raise refusal("the dict holds no feature", "add one, or pass None", key or None)
-    elif len(path) >= MAX_DEPTH:
-        raise refusal(f"features nest at most {MAX_DEPTH} deep", "flatten the dict", key)
-    else:
-        for name, child in node.items():
-            check_key_part(name, "a feature's name", key)
-            yield from _walk(child, prefix, (*path, name))
-
-
-def _check_entry(entry: Entry, key: Key) -> None:
-    kind, feature, first = entry.kind, entry.feature, entry.path[0]
-    if kind == "observation" and POSES_AS_FLAG.fullmatch(key[-1]):
-        raise refusal("TorchRL would not end an episode on this observation", _FLAG_HINT, key)
-    if first in _BELONGS_IN and first != kind:
-        hint = f"declare it with {_BELONGS_IN[first]}, or choose another name"
-        raise refusal(f"the name {first!r} is reserved", hint, key)
-    if feature.masked and kind != "action":
-        raise refusal("only an action can be masked", "drop masked=True", key)
-    if feature.history and kind != "observation":
-        raise refusal("only an observation can have a history", "drop history=", key)
-    if feature.history and any(axis.size == UNBOUNDED for axis in feature.axes):
-        raise refusal("frames of unbounded length cannot be stacked", 'use "name<=limit"', key)
-    if kind == "reward" and not isinstance(feature, Real):
-        raise refusal("a reward must be floating-point", "use ms.Real(1)", key)
-    if kind == "reward" and not feature.axes:
-        raise refusal("a reward needs a trailing axis", "use ms.Real(1)", key)
+def check_distinct(group: Group, others: Sequence[Group]) -> None:
+    for other in others:
+        if group.name == other.name:
+            hint = "rename one, or use resize()"
+            raise refusal("this group is declared twice", hint, (group.name,))
+        if other.holds(group.key) or group.holds(other.key):
+            message = f"the groups {other.name!r} and {group.name!r} share one Composite"
+            raise refusal(message, "give each a key= that is outside the other's", group.key)
+        if (group.names or other.names) and (both := group.agent_set & other.agent_set):
+            message = f"the agent {min(both)!r} is also in the group {other.name!r}"
+            raise refusal(message, "give each agent its own name", (group.name,))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from marlspec.layout.leaves import Leaf
+from marlspec.layout.leaves import FLAGS, Leaf, public
 from marlspec.problems import Key, dotted, refusal
 
 
@@ -14,7 +14,8 @@ class Keys:
     """One group's keys, without "next". The singular forms need exactly one such feature.
 
     `rewards` holds the team reward when the group has none of its own. The flags are the
-    per-agent ones, derived after collection; an env writes only those at the root.
+    per-agent ones, which `Wiring.prepare` derives if the env has none. `prefix` is the key of the
+    group's Composite.
     """
 
     group: str
@@ -30,13 +31,15 @@ class Keys:
     value: Key
     advantage: Key
     value_target: Key
+    prefix: Key
 
     @classmethod
-    def of(cls, group: str, leaves: Sequence[Leaf]) -> Keys:
+    def of(cls, group: str, prefix: Key, leaves: Sequence[Leaf]) -> Keys:
         def find(kind: str, owner: str | None = group) -> tuple[Key, ...]:
-            return tuple(leaf.key for leaf in leaves if (leaf.kind, leaf.group) == (kind, owner))
+            found = (public(x.key) for x in leaves if (x.kind, x.group) == (kind, owner))
+            return tuple(dict.fromkeys(found))
 
-        derived = ("done", "terminated", "truncated", "state_value", "advantage", "value_target")
+        derived = {x: x for x in (*FLAGS, "advantage", "value_target")} | {"value": "state_value"}
         return cls(
             group,
             find("observation"),
@@ -45,8 +48,13 @@ class Keys:
             find("action_mask"),
             find("observation", None),
             next(iter(find("alive")), None),
-            *((group, name) for name in derived),
+            **{field: (*prefix, name) for field, name in derived.items()},
+            prefix=prefix,
         )
+
+    def under(self, name: str) -> Key:
+        """The key of this name in the group's Composite."""
+        return (*self.prefix, name)
 
     @property
     def observation(self) -> Key:
@@ -67,22 +75,22 @@ class Keys:
     @property
     def log_prob(self) -> Key:
         """One joint log-probability for all of the group's actions."""
-        return (self.group, "action_log_prob")
+        return self.under("action_log_prob")
 
     @property
     def action_value(self) -> Key:
         """A Q-network's value for each option."""
-        return (self.group, "action_value")
+        return self.under("action_value")
 
     @property
     def chosen_action_value(self) -> Key:
         """A Q-network's value for the option that it chose."""
-        return (self.group, "chosen_action_value")
+        return self.under("chosen_action_value")
 
     @property
     def state_action_value(self) -> Key:
         """A critic's value for a continuous action."""
-        return (self.group, "state_action_value")
+        return self.under("state_action_value")
 
     @property
     def per_agent(self) -> tuple[Key, ...]:
@@ -99,7 +107,7 @@ class Keys:
         keys: tuple[Key, ...] = getattr(self, field)
         if len(keys) != 1:
             message = f"it has {len(keys)} {field}, not one: {', '.join(map(dotted, keys))}"
-            raise refusal(message, f"choose from .{field}", (self.group,), "bad_argument")
+            raise refusal(message, f"choose from .{field}", self.prefix, "bad_argument")
         return keys[0]
 
 

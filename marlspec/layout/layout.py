@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -14,25 +15,42 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
-from marlspec.layout.axes import PENDING, UNBOUNDED, whole
+from marlspec.layout.axes import PENDING, UNBOUNDED, Shape, parse_shape, whole
+from marlspec.layout.describing import describe_layout
+from marlspec.layout.endings import Endings
+from marlspec.layout.entries import (
+    KEYWORDS,
+    Features,
+    in_order,
+    make_entry,
+    read_entries,
+    resized,
+)
 from marlspec.layout.features import Real
 from marlspec.layout.files import read_file, write_file
+from marlspec.layout.from_specs import SpecReader
 from marlspec.layout.groups import (
     Entry,
-    Features,
     Group,
+    check_distinct,
     check_group_name,
     read_agents,
-    read_entries,
+    read_key,
 )
 from marlspec.layout.keys import Keys
-from marlspec.layout.leaves import Leaf
-from marlspec.layout.reading import describe_env
-from marlspec.layout.resolve import Resolution, resolve
-from marlspec.layout.schema import build_layout, describe_layout
+from marlspec.layout.leaves import SPECS, Kind, Leaf
+from marlspec.layout.nesting import Branch, Nesting
+from marlspec.layout.resolve import (
+    Resolution,
+    check_actions_apart,
+    check_complete,
+    declared_axes,
+    sized,
+)
+from marlspec.layout.schema import build_layout
 from marlspec.layout.specs import Device, Specs, build_specs
 from marlspec.layout.tree import draw_table, draw_tree
-from marlspec.problems import Key, did_you_mean, refusal
+from marlspec.problems import Key, about, did_you_mean, refusal
 
 MAX_BATCH_RANK = 4
 MAX_GROUPS = 256
@@ -50,9 +68,12 @@ class Layout:
     Args:
         envs: A count, a tuple of counts, or None for an unbatched env.
         horizon: The step at which episodes are truncated, if any.
+        flags: The flags at the root. True is `done`, `terminated` and `truncated` as `[env, 1]`
+            booleans, and False is none. A feature or a spec gives those three another form, and
+            a dict names its own.
 
     Raises:
-        SpecError: If either is not a positive whole number.
+        SpecError: If `envs` or `horizon` is not a positive whole number.
 
     Examples:
         >>> from marlspec import Choice, Real
@@ -70,16 +91,36 @@ class Layout:
     batch_size: torch.Size
     horizon: int | None
     _groups: tuple[Group, ...]
-    _shared: tuple[Entry, ...]
+    _entries: tuple[Entry, ...]
+    _branches: tuple[Branch, ...]
 
-    def __init__(self, envs: Envs, horizon: int | None = None) -> None:
-        self._set(_groups=(), _shared=(), **_read_sizes({"envs": envs, "horizon": horizon}))
+    def __init__(self, envs: Envs, horizon: int | None = None, *, flags: Features | bool = True):
+        sizes = _read_sizes({"envs": envs, "horizon": horizon})
+        self._set(None, _groups=(), _entries=read_entries(None, flag=flags), _branches=(), **sizes)
 
-    def _set(self, resolution: Resolution | None = None, **fields: Any) -> Layout:
-        vars(self).update(fields)
-        resolution = resolution or resolve(self.batch_size, self._groups, self._shared)
-        self._leaves: dict[Key, Leaf]
-        vars(self).update(_resolution=resolution, _leaves=resolution.leaves)
+    def _set(self, resolution: Resolution | None, **fields: Any) -> Layout:
+        vars(self).update(fields, _entries=in_order(fields["_entries"], fields["_groups"]))
+        empty = Resolution(self.batch_size, self.horizon)
+        self._resolution: Resolution
+        vars(self)["_resolution"] = resolution or empty.adding(self._groups, self._entries)
+        return self
+
+    def _but(self, resolution: Resolution | None = None, **fields: Any) -> Layout:
+        return object.__new__(type(self))._set(resolution, **self.__getstate__() | fields)
+
+    def _with(self, entries: Iterable[Entry] = (), branches: Iterable[Branch] = ()) -> Layout:
+        """A later shape for a Composite replaces an earlier one."""
+        latest = {(x.key, x.spec or ""): x for x in (*self._branches, *branches)}
+        ordered = tuple(latest[place] for place in sorted(latest))
+        return self._but(_entries=(*self._entries, *entries), _branches=ordered)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._set(None, **(_migrated(state) if "_shared" in state else state))
+
+    def __deepcopy__(self, memo: Any) -> Layout:
         return self
 
     def group(
@@ -92,19 +133,27 @@ class Layout:
         reward: Features = _ONE_REWARD,
         info: Features = None,
         mortal: bool = False,
+        flags: Features | bool = False,
+        inputs: Features = None,
+        key: str | Key | None = None,
     ) -> Layout:
-        """Add a group of agents that share their features.
+        """Add a group of agents.
 
-        A bare feature gets the key `observation`, `action` or `reward`; a dict names its own.
+        A feature is an `ms.Real` or one of its kin, or a TorchRL spec for one agent. A bare one
+        gets the key `observation`, `action` or `reward`; a dict names its own. A list has one
+        for each agent, where they differ.
 
         Args:
-            name: The group's key.
+            name: The group's name, which is also its key.
             agents: A count, or the agents' names.
-            observe: What each agent observes: a feature, a dict of features, or None.
+            observe: What each agent observes: a feature, a dict or a list of features, or None.
             act: What each agent does, in the same form.
             reward: What each agent earns, in the same form.
             info: What is reported for each agent, and not trained on.
             mortal: Whether each agent has an observed `alive` flag.
+            flags: Each agent's own flags, in the forms that `Layout` takes for the root's.
+            inputs: What a step reads for each agent beside its action: TorchRL's `state_spec`.
+            key: Another key for the group's Composite, such as `("teams", "red")`.
 
         Returns:
             The layout with the group.
@@ -113,21 +162,17 @@ class Layout:
             SpecError: If a name is reserved or used twice, or a limit is passed.
         """
         check_group_name(name)
-        if name in self.groups:
-            raise refusal("this group is declared twice", "rename one, or use resize()", (name,))
         if len(self._groups) >= MAX_GROUPS:
             raise refusal(f"a layout has at most {MAX_GROUPS} groups", "merge like agents")
-        if not isinstance(mortal, bool):
-            raise refusal("mortal must be True or False", "pass a bool", (name,))
-        entries = read_entries((name,), observation=observe, action=act, reward=reward, info=info)
-        if not entries:
-            raise refusal("the group has no feature", "give it observe= or act=", (name,))
-        group = Group(name, *read_agents(name, agents), entries, mortal)
-        _check_distinct(group, self._groups)
-        known, resolution = vars(self).get("_resolution"), None  # an old pickle has none
-        if known and known.can_add(group):
-            resolution = known.adding(self.batch_size, [group], ())
-        return copy.copy(self)._set(resolution, _groups=(*self._groups, group))
+        group = Group(name, *read_agents(name, agents), read_key(name if key is None else key))
+        check_distinct(group, self._groups)
+        given = (observe, act, reward, info, inputs, mortal, flags)
+        entries = read_entries(group, **dict(zip(KEYWORDS, given)))
+        check_actions_apart(entries)
+        known = self._resolution
+        resolution = known.adding([group], entries) if known.can_add(group, entries) else None
+        everything = (*self._entries, *entries)
+        return self._but(resolution, _groups=(*self._groups, group), _entries=everything)
 
     def shared(
         self,
@@ -135,14 +180,19 @@ class Layout:
         info: Features = None,
         reward: Features = None,
         act: Features = None,
+        *,
+        inputs: Features = None,
     ) -> Layout:
-        """Add per-env entries at the root: a critic's state, a team reward, a joint action.
+        """Add per-env entries: a critic's state, a team reward, a joint action.
+
+        Their keys start at the root. One that starts with a group's key lies in that group.
 
         Args:
             observe: A feature or a dict of features, observed once for each env.
             info: What is reported for each env, and not trained on.
             reward: A reward that all agents share.
             act: An action that belongs to no group.
+            inputs: What a step reads beside the actions: TorchRL's `state_spec`.
 
         Returns:
             The layout with the entries.
@@ -150,10 +200,76 @@ class Layout:
         Raises:
             SpecError: If a name is reserved or used twice, or a limit is passed.
         """
-        entries = read_entries((), observation=observe, action=act, reward=reward, info=info)
-        order = ("observation", "action", "reward", "info")  # so that equal layouts compare equal
-        merged = sorted(self._shared + entries, key=lambda entry: order.index(entry.kind))
-        return copy.copy(self)._set(_shared=tuple(merged))
+        entries = read_entries(None, **dict(zip(KEYWORDS, (observe, act, reward, info, inputs))))
+        check_actions_apart([*(x for x in self._entries if not x.group), *entries])
+        return self._with(entries)
+
+    def leaf(
+        self, key: str | Key, kind: Kind, feature: Features, group: str | None = None
+    ) -> Layout:
+        """Add one leaf, under any key that TorchRL allows. `group` and `shared` are short for this.
+
+        Args:
+            key: Its whole key.
+            kind: "observation", "action", "reward", "info", "input", "alive" or "flag".
+            feature: A feature or a TorchRL spec, or a list with one for each agent.
+            group: The group whose agent axis follows the env axes; None for one value per env.
+
+        Returns:
+            The layout with the leaf.
+
+        Raises:
+            SpecError: If the key is taken, or the kind or the group is not known.
+
+        Examples:
+            >>> from marlspec.examples import Swarm
+            >>> layout = Swarm.layout.leaf("score", "info", Real(1), group="agents")
+            >>> print(layout.resize(envs=2).leaves["score",])
+            float32[env=2, agent=5, 1]
+        """
+        return self._with([self._entry(key, kind, feature, group)])
+
+    def _entry(self, key: str | Key, kind: Kind, feature: Features, group: str | None) -> Entry:
+        key = read_key(key)
+        if not isinstance(kind, str) or kind not in KEYWORDS:
+            raise refusal(f"there is no kind {kind!r}", did_you_mean(kind, KEYWORDS), key)
+        return make_entry(kind, key, feature, None if group is None else self._group(group))
+
+    def composite(self, key: str | Key, shape: Shape, spec: str | None = None) -> Layout:
+        """Give a Composite other axes than it would have.
+
+        By itself, a Composite in a group has the agent axis if all its leaves do, and any other
+        has only the env axes.
+
+        Args:
+            key: The Composite's whole key.
+            shape: Its axes after the env's: `()` for none, or a group's name for its agent axis.
+            spec: "observation", "action", "reward", "done" or "state", if only in that spec.
+
+        Returns:
+            The layout with that shape.
+
+        Raises:
+            SpecError: If the shape cannot be read. One that its leaves do not start with is
+                refused when the layout is used.
+
+        Examples:
+            >>> from marlspec.examples import Swarm
+            >>> Swarm.layout.resize(envs=2).composite("agents", ()).build().action["agents"].shape
+            torch.Size([2])
+        """
+        return self._with(branches=[self._branch(key, shape, spec)])
+
+    def _branch(self, key: str | Key, shape: Shape, spec: str | None) -> Branch:
+        key = read_key(key, may_be_root=True)
+        if spec is not None and spec not in list(SPECS):
+            raise refusal(f"there is no spec {spec!r}", did_you_mean(spec, SPECS), key)
+        with about(key):
+            axes = parse_shape(shape)
+        if any(axis.name and axis.size != PENDING for axis in axes):
+            hint = "write a number, or a name that a group or a feature gives a size"
+            raise refusal("a Composite's axis cannot give a name its size", hint, key)
+        return Branch(key, axes, spec)
 
     def resize(self, **sizes: Any) -> Layout:
         """The same description with another `envs`, `horizon`, or size of a group or an axis.
@@ -172,7 +288,7 @@ class Layout:
             >>> Swarm.layout.resize(envs=(2, 3), agents=8).shape_of("agents")
             torch.Size([2, 3, 8])
         """
-        declared = (axis for entry in self._entries for axis in entry.feature.axes)
+        declared = declared_axes(self._entries)
         axes = {axis.name: axis for axis in declared if axis.name and axis.size != PENDING}
         fixed = {"envs": None, "horizon": None, **self.groups}
         known = list(fixed | axes)
@@ -193,13 +309,9 @@ class Layout:
             counts[name] = whole(sizes[name], f"the size of axis {name!r}")
         for i, group in enumerate(groups):
             if group.name in sizes:
-                _check_distinct(group, [*groups[:i], *groups[i + 1 :]])
-        groups = [replace(g, entries=_following(g.entries, counts)) for g in groups]
-        return copy.copy(self)._set(
-            _groups=tuple(groups),
-            _shared=_following(self._shared, counts),
-            **_read_sizes(sizes),
-        )
+                check_distinct(group, [*groups[:i], *groups[i + 1 :]])
+        entries = [resized(entry, counts) for entry in self._entries]
+        return self._but(_groups=tuple(groups), _entries=entries, **_read_sizes(sizes))
 
     @property
     def envs(self) -> int | tuple[int, ...] | None:
@@ -217,27 +329,56 @@ class Layout:
 
         A padded axis gives its limit, and one of unbounded length is left out.
         """
-        axes = (axis for entry in self._entries for axis in entry.feature.axes)
+        axes = declared_axes(self._entries)
         named = {a.name: a.size for a in axes if a.name and a.size not in (PENDING, UNBOUNDED)}
         return {"envs": self.envs, **self.groups, **named}
-
-    @property
-    def _entries(self) -> list[Entry]:
-        return [*(entry for group in self._groups for entry in group.entries), *self._shared]
 
     @property
     def group_map(self) -> dict[str, list[str]]:
         """The agents' names in each group, as TorchRL keeps them."""
         return {group.name: group.agents for group in self._groups}
 
-    @property
+    @cached_property
     def leaves(self) -> Mapping[Key, Leaf]:
-        """Every tensor by key, with its `shape`, `dtype`, `low` and `high`."""
-        for leaf in self._leaves.values():
-            for name in leaf.unsized:
-                hint = f'write "{name}=<size>" in a shape, or add a group of that name'
-                raise refusal(f"the axis {name!r} has no size", hint, leaf.key)
-        return MappingProxyType(self._leaves)
+        """Every leaf by key, with its `kind`, `shape`, `dtype`, `low` and `high`.
+
+        Where an input has the key of an output, this holds the output. Where an observation has
+        the key of an action, it holds the action.
+        """
+        leaves = {leaf.key: leaf for leaf in self.all_leaves if leaf.kind != "input"}
+        leaves |= {leaf.key: leaf for leaf in self.all_leaves if leaf.kind == "action"}
+        return MappingProxyType(leaves | {x.key: x for x in self.all_leaves if x.key not in leaves})
+
+    # For marlspec's own use
+
+    @cached_property
+    def all_leaves(self) -> tuple[Leaf, ...]:
+        self.nesting  # noqa: B018 - it refuses a layout that is not complete
+        return self._resolution.leaves
+
+    @cached_property
+    def tensors(self) -> Mapping[Key, Leaf]:
+        """The leaves but for inputs and entries that are not tensors."""
+        kept = {key: x for key, x in self.leaves.items() if x.is_tensor and x.kind != "input"}
+        return MappingProxyType(kept)
+
+    @cached_property
+    def endings(self) -> Endings:
+        return Endings(self.all_leaves)
+
+    @cached_property
+    def nesting(self) -> Nesting:
+        leaves, declared = self._resolution.leaves, {}
+        check_complete(leaves, {group.name: group for group in self._groups})
+        for branch in self._branches:
+            with about(branch.key):
+                axes = [sized(axis, self._resolution.named) for axis in branch.axes]
+                for axis in (x for x in axes if x.name and x.size in (PENDING, UNBOUNDED)):
+                    raise refusal(f"the axis {axis.name!r} has no size", "write a number")
+            declared[branch.spec, branch.key] = tuple(axis.size for axis in axes)
+        nesting = Nesting(self.batch_size, self._groups, leaves, declared)
+        nesting.check()
+        return nesting
 
     def shape_of(self, group: str) -> torch.Size:
         """The axes that a group's tensors start with.
@@ -251,11 +392,28 @@ class Layout:
         Raises:
             SpecError: If there is no such group.
         """
-        groups = self.groups
-        if group not in groups:
-            hint = did_you_mean(group, groups)
-            raise refusal(f"there is no group called {group!r}", hint, code="bad_argument")
-        return torch.Size((*self.batch_size, groups[group]))
+        return torch.Size((*self.batch_size, self._group(group).size))
+
+    def key_of(self, group: str) -> Key:
+        """The key of a group's Composite.
+
+        Args:
+            group: The group's name.
+
+        Returns:
+            The key, as a tuple.
+
+        Raises:
+            SpecError: If there is no such group.
+        """
+        return self._group(group).key
+
+    def _group(self, name: str) -> Group:
+        for group in self._groups:
+            if group.name == name:
+                return group
+        hint = did_you_mean(name, self.groups)
+        raise refusal(f"there is no group called {name!r}", hint, code="bad_argument")
 
     def keys(self, group: str) -> Keys:
         """The nested keys that losses, value estimators and transforms ask for.
@@ -274,8 +432,7 @@ class Layout:
             >>> Swarm.layout.keys("agents").reward
             ('agents', 'reward')
         """
-        self.shape_of(group)
-        return Keys.of(group, list(self.leaves.values()))
+        return Keys.of(group, self.key_of(group), list(self.tensors.values()))
 
     def build(self, device: Device = None, *, batched: bool = True) -> Specs:
         """Plain TorchRL specs, for any `EnvBase`.
@@ -285,13 +442,13 @@ class Layout:
             batched: Whether they have the env axis.
 
         Returns:
-            The `observation`, `action`, `reward` and `done` specs, and the `group_map`.
+            The `observation`, `action`, `reward`, `done` and `state` specs, and the `group_map`.
 
         Raises:
             SpecError: If a named axis was never given a size.
         """
         layout = self if batched else self.resize(envs=None)
-        return build_specs(layout.leaves.values(), layout.batch_size, self.group_map, device)
+        return build_specs(layout.all_leaves, layout.nesting, self.group_map, device)
 
     def validate(self, tensordict: TensorDictBase) -> None:
         """Check a step, a rollout or a replay sample.
@@ -316,26 +473,38 @@ class Layout:
             env: An `EnvBase` instance.
 
         Returns:
-            Its layout. A warning names each entry that a layout cannot hold.
+            The layout that builds the same five specs. A warning names each entry for which it
+            cannot, with the reason.
 
         Raises:
             SpecError: If `env` is not a TorchRL env.
         """
         if isinstance(own := getattr(env, "__dict__", {}).get("layout"), Layout):
             return own
-        groups, shared = describe_env(env)
-        layout = cls(tuple(env.batch_size))
-        for name, arguments in groups.items():
-            layout = layout.group(name, **arguments)
-        return layout.shared(**shared)
+        if not isinstance(env, EnvBase):
+            message = f"expected a TorchRL env, got {type(env).__name__}"
+            raise refusal(message, "pass an EnvBase instance", code="bad_argument")
+        found = SpecReader(env)
+        for i, group in enumerate(found.groups):
+            check_distinct(group, found.groups[:i])
+        layout = cls(tuple(env.batch_size))._but(_groups=(*found.groups,), _entries=found.entries)
+        leaves = layout._resolution.leaves
+        found.note_additions(leaves)
+        for message in found.warnings:
+            warnings.warn(message, stacklevel=2)
+        branches = found.branches(leaves)
+        return layout._with(branches=branches) if branches else layout
 
     def to_dict(self) -> dict[str, Any]:
         """The layout as plain data, which `from_dict` reads back.
 
         Returns:
             A dict in the format of a layout file.
+
+        Raises:
+            SpecError: If a feature is a spec of a class that a file cannot name.
         """
-        return describe_layout(self.envs, self.horizon, self._groups, self._shared)
+        return describe_layout(self.envs, self.horizon, self._groups, self._entries, self._branches)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Layout:
@@ -391,10 +560,10 @@ class Layout:
         return f"Layout(envs={self.envs}, horizon={self.horizon})"
 
     def __repr__(self) -> str:
-        return draw_tree(self._title, self._groups, self._leaves.values())
+        return draw_tree(self._title, self._groups, self._resolution.leaves, self._branches)
 
     def _repr_html_(self) -> str:
-        return draw_table(self._title, self._groups, self._leaves.values())
+        return draw_table(self._title, self._groups, self._resolution.leaves, self._branches)
 
 
 def _read_sizes(sizes: Mapping[str, Any]) -> dict[str, Any]:
@@ -419,23 +588,15 @@ def _resized(group: Group, agents: Any) -> Group:
     return replace(group, size=size, names=names)
 
 
-def _following(entries: Sequence[Entry], counts: Mapping[str, int]) -> tuple[Entry, ...]:
-    """Entries whose axes, where `counts` names them, have those sizes."""
-    followed = []
-    for entry in entries:
-        feature = copy.copy(entry.feature)
-        vars(feature)["axes"] = tuple(
-            a._replace(size=counts[a.name])
-            if a.name and a.name in counts and a.size != PENDING
-            else a
-            for a in feature.axes
-        )
-        followed.append(replace(entry, feature=feature))
-    return tuple(followed)
-
-
-def _check_distinct(group: Group, others: Sequence[Group]) -> None:
-    for other in others:
-        if (group.names or other.names) and (both := group.agent_set & other.agent_set):
-            message = f"the agent {min(both)!r} is also in the group {other.name!r}"
-            raise refusal(message, "give each agent its own name", (group.name,))
+def _migrated(state: dict[str, Any]) -> dict[str, Any]:
+    """From the pickles in which each group held its entries, under keys relative to it."""
+    groups, entries = [], read_entries(None, flag=True)
+    for old in map(vars, state["_groups"]):
+        groups.append(group := Group(old["name"], old["size"], old["names"], (old["name"],)))
+        entries += [
+            Entry(x.kind, (group.name, *x.path), x.feature, group.name) for x in old["entries"]
+        ]
+        entries += read_entries(group, alive=old["mortal"])
+    entries += [Entry(x.kind, x.path, x.feature) for x in state["_shared"]]
+    sizes = {name: state[name] for name in ("batch_size", "horizon")}
+    return {**sizes, "_groups": tuple(groups), "_entries": entries, "_branches": ()}

@@ -2,21 +2,48 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
 
 from marlspec.layout.axes import PENDING, Axis, signature
+from marlspec.layout.formulas import names_in
 from marlspec.problems import Key
+
+if TYPE_CHECKING:
+    from marlspec.layout.features import Feature
 
 FLAGS = ("done", "terminated", "truncated")
 GAME_STATE = "game_state"  # the key under which an env can track its state
 
-Kind = Literal["observation", "info", "alive", "action_mask", "padding", "action", "reward", "flag"]
+Kind = Literal[
+    "observation", "info", "alive", "action_mask", "padding", "action", "reward", "flag", "input"
+]
 OBSERVED: tuple[Kind, ...] = ("observation", "info", "alive", "action_mask", "padding")
+# TorchRL's five specs, each with the kind of leaf that it holds, or the first such kind.
+SPECS: dict[str, Kind] = {
+    "observation": "observation",
+    "reward": "reward",
+    "done": "flag",
+    "action": "action",
+    "state": "input",
+}
+_SPEC_OF = {kind: name for name, kind in SPECS.items()}
+_MEMBER = re.compile(r"#\d+")
+
+
+def member(agent: int) -> str:
+    """The part of a key that stands for one agent of a stacked spec."""
+    return f"#{agent}"
+
+
+def public(key: Key) -> Key:
+    """A key as a tensordict takes it: without the parts that stand for single agents."""
+    return tuple(part for part in key if not _MEMBER.fullmatch(part))
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +53,10 @@ class Leaf:
     An index choice has them too. `mask` is the key of an action's mask, or of the mask that
     tells data from padding. `points_at` names the axis whose entries a choice picks from, and
     `default` is the padding mask that stands in for an action mask which the env leaves out.
+
+    Where a group's agents differ, each `agent` has a leaf of its own, with no agent axis, under a
+    key such as `("team", "#0", "action")`. `written_as` is the feature, if that says which TorchRL
+    spec to build. An entry that is not a tensor has None for its dtype.
     """
 
     key: Key
@@ -41,6 +72,22 @@ class Leaf:
     history: int | None = None
     points_at: str | None = None
     default: Key | None = None
+    agent: int | None = None
+    written_as: Feature | None = None
+
+    @property
+    def spec(self) -> str:
+        """Which of TorchRL's five specs holds it."""
+        return _SPEC_OF.get(self.kind, "observation")
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.dtype is not None
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has no element, as TorchRL declares an entry that some agents lack."""
+        return any(axis.name is None and axis.size == 0 for axis in self.axes[self.lead :])
 
     @cached_property
     def shape(self) -> torch.Size:
@@ -59,7 +106,8 @@ class Leaf:
     def unsized(self) -> list[str]:
         """The names that it uses and that have no size yet."""
         names = [axis.name for axis in self.axes if axis.name and axis.size == PENDING]
-        return [*names, self.points_at] if self.points_at and not self.n else names
+        names += [self.points_at] if self.points_at and not self.n else []
+        return [name for formula in names for name in names_in(formula)]
 
     @property
     def slot_axes(self) -> tuple[Axis, ...]:
@@ -69,6 +117,12 @@ class Leaf:
     @property
     def slot_shape(self) -> torch.Size:
         return self.shape[: len(self.slot_axes)]
+
+    @property
+    def mask_shape(self) -> torch.Size:
+        """That of a choice's mask, in which slots of different sizes lie end to end."""
+        options = sum(self.n) if isinstance(self.n, tuple) else self.n or 0
+        return torch.Size((*self.slot_shape, options))
 
     def __str__(self) -> str:
         return signature(self.dtype, self.axes)

@@ -1,9 +1,7 @@
-"""Reading leaves and features back from the specs of any TorchRL env."""
+"""Reading leaves and features from TorchRL's specs."""
 
 from __future__ import annotations
 
-import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,20 +14,30 @@ from torchrl.data import (
     Composite,
     MultiCategorical,
     MultiOneHot,
-    NonTensor,
     OneHot,
     Stacked,
     TensorSpec,
+    Unbounded,
 )
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
 
 from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
-from marlspec.layout.bounds import limits
-from marlspec.layout.features import Choice, Feature, Flag, Integer, Real
-from marlspec.layout.flat import flatten
-from marlspec.layout.groups import KEYWORDS
+from marlspec.layout.bounds import open_at_extremes
+from marlspec.layout.features import (
+    FLOATS,
+    INTEGERS,
+    AsGiven,
+    Choice,
+    Feature,
+    Flag,
+    Integer,
+    Real,
+)
 from marlspec.layout.leaves import Kind, Leaf
-from marlspec.problems import Key, dotted, refusal
+from marlspec.layout.specs import finite_bounds, usual_class
+from marlspec.problems import Key, refusal
+
+_DISCRETE = (Binary, Categorical, MultiCategorical, OneHot, MultiOneHot)
 
 
 def base_of(env: EnvBase) -> EnvBase:
@@ -55,11 +63,15 @@ def group_map_of(env: EnvBase) -> Mapping[str, Any]:
 
 
 def read_leaf(
-    key: Key, kind: Kind, spec: TensorSpec, batch_size: Sequence[int], groups: Mapping[str, int]
+    key: Key,
+    kind: Kind,
+    spec: TensorSpec,
+    batch_size: Sequence[int],
+    group: str | None = None,
+    agents: int = 0,
 ) -> Leaf:
     """What a tensor spec expects. Bounds lose the leading axes along which they repeat."""
-    group = key[0] if len(key) > 1 and key[0] in groups else None
-    lead = env_axes(batch_size) + ((Axis("agent", groups[group], "agent"),) if group else ())
+    lead = env_axes(batch_size) + ((Axis("agent", agents, "agent"),) if group else ())
     if tuple(spec.shape[: len(lead)]) != tuple(axis.size for axis in lead):
         lead = lead[: len(batch_size)] if spec.shape[: len(batch_size)] == tuple(batch_size) else ()
     axes = (*lead, *(Axis(None, size) for size in spec.shape[len(lead) :]))
@@ -77,7 +89,8 @@ def read_leaf(
         low, high = torch.tensor(0), torch.tensor(int(spec.space.n) - 1)
         n = None if isinstance(spec, Binary) else int(spec.space.n)
     elif isinstance(spec, Bounded) and spec.dtype is not torch.bool:
-        low, high = _bound(spec.space.low, -1), _bound(spec.space.high, 1)
+        low = open_at_extremes(_compact(spec.space.low), -1)
+        high = open_at_extremes(_compact(spec.space.high), 1)
     return Leaf(key, kind, axes, spec.dtype, group, low, high, n, isinstance(spec, OneHot))
 
 
@@ -90,83 +103,68 @@ def _compact(bound: Tensor) -> Tensor:
     return bound.to("cpu", copy=True)
 
 
-def _bound(bound: Tensor, sign: int) -> Tensor | None:
-    """A bound at half the dtype's range or beyond stands for an open side."""
-    bound, most = _compact(bound), limits(bound.dtype)[1]
-    if most < 2**16 and not bound.is_floating_point():
-        return bound
-    is_open = sign * bound.double() >= most // 2
-    if is_open.all():
-        return None
-    return bound.masked_fill(is_open, sign * math.inf) if bound.is_floating_point() else bound
+def feature_of(spec: TensorSpec, kind: Kind) -> Feature:
+    """The feature that a user declares with one agent's spec, or one env's."""
+    if isinstance(spec, Stacked | Composite):
+        hint = "pass a list with one spec for each agent, or one leaf at a time"
+        raise refusal(f"a {type(spec).__name__} is not the spec of one leaf", hint)
+    if getattr(spec, "mask", None) is not None:
+        hint = "leave it out of the spec, and use ms.Choice(n, masked=True) for an observed mask"
+        raise refusal("the spec holds a mask, which would never change", hint)
+    feature, losses = read_feature(spec, read_leaf((), kind, spec, ()))
+    for loss in losses:
+        raise refusal(f"the spec cannot be built back as it is: {loss}", "use ms.Real and its kin")
+    return feature
 
 
-def describe_env(env: EnvBase) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
-    """The arguments of `Layout.group` for each group, and those of `Layout.shared`."""
-    if not isinstance(env, EnvBase):
-        message = f"expected a TorchRL env, got {type(env).__name__}"
-        raise refusal(message, "pass an EnvBase instance", code="bad_argument")
-    sizes, leaves = group_sizes(env), {}
-    roots: dict[Kind, Composite] = {
-        "observation": env.full_observation_spec,
-        "action": env.full_action_spec,
-        "reward": env.full_reward_spec,
-    }
-    for kind, root in roots.items():
-        for key, spec in flatten(root).items():
-            if isinstance(spec, NonTensor) or (isinstance(spec, Stacked) and kind == "action"):
-                message = f"{dotted(key)} is left out: a layout cannot hold a {type(spec).__name__}"
-                warnings.warn(message, stacklevel=3)
-            else:
-                leaves[key] = read_leaf(key, kind, spec, env.batch_size, sizes)
-    group_map = group_map_of(env)
-    owners: dict[str | None, dict[str, Any]] = {None: {}}
-    for name, size in sizes.items():
-        names = group_map.get(name, ())
-        agents = list(map(str, names)) if len(names) == size else size
-        owners[name] = {"agents": agents, "observe": None, "act": None, "reward": None}
-    masks = {leaf.key: mask for leaf in leaves.values() if (mask := _mask_of(leaf, leaves))}
-    for key, leaf in leaves.items():
-        path, owner = key[bool(leaf.group) :], owners[leaf.group]
-        if leaf.group and path == ("alive",) and leaf.dtype is torch.bool:
-            owner["mortal"] = True
-        elif key not in masks.values():
-            is_info = leaf.kind == "observation" and path[0] == "info"
-            *parents, last = path if is_info else (KEYWORDS[leaf.kind], *path)
-            for name in parents:
-                owner[name] = owner.get(name) or {}
-                owner = owner[name]
-            owner[last] = _feature(leaf, masked=key in masks and leaf.kind == "action")
-    shared = owners.pop(None)
-    return owners, shared  # type: ignore[return-value]
-
-
-def _mask_of(leaf: Leaf, leaves: Mapping[Key, Leaf]) -> Key | None:
-    """The key of the mask that a layout would generate for this leaf, if the env has it."""
-    key, at = leaf.key, int(bool(leaf.group))
-    if UNBOUNDED in leaf.shape:
-        mask = (*key[:-1], f"{key[-1]}_mask")
-        return mask if mask in leaves else None
-    found = leaves.get((*key[:at], f"{key[at]}_mask", *key[at + 1 :]))
-    if leaf.kind != "action" or not leaf.n or found is None or found.dtype is not torch.bool:
-        return None
-    options = sum(leaf.n) if isinstance(leaf.n, tuple) else leaf.n
-    return found.key if found.shape == (*leaf.slot_shape, options) else None
-
-
-def _feature(leaf: Leaf, masked: bool) -> Feature:
-    own = leaf.shape[leaf.lead :]
-    shape = [f"length{i}=?" if size == UNBOUNDED else size for i, size in enumerate(own)]
-    if leaf.n and (leaf.one_hot or not leaf.dtype.is_floating_point):
-        if leaf.one_hot:
-            shape[-1:] = [len(leaf.n)] if isinstance(leaf.n, tuple) else []
-        return Choice(leaf.n, shape, leaf.one_hot, masked, dtype=leaf.dtype)
-    if leaf.dtype is torch.bool:
-        return Flag(shape)
-    # A layout's bounds hold for every env, so take the widest.
+def read_feature(spec: TensorSpec, leaf: Leaf, masked: Any = False) -> tuple[Feature, list[str]]:
+    """The feature from which the spec of this leaf is built again, and what it cannot keep."""
+    own, name, losses = leaf.shape[leaf.lead :], _class_of(spec), []
     low, high, rank = leaf.low, leaf.high, len(own) + bool(leaf.group)
-    while low is not None and low.ndim > rank:
-        low = low.amin(0)
-    while high is not None and high.ndim > rank:
-        high = high.amax(0)
-    return (Real if leaf.dtype.is_floating_point else Integer)(shape, low, high, leaf.dtype)
+    is_usual = name == usual_class(leaf)
+    if name and isinstance(spec, Bounded) and spec.dtype is not torch.bool and own.numel():
+        exact = _compact(spec.space.low), _compact(spec.space.high)
+        is_usual = is_usual and all((a == b).all() for a, b in zip(finite_bounds(leaf), exact))
+        low, high = (low, high) if is_usual or UNBOUNDED in own else exact
+    if any(bound is not None and bound.ndim > rank for bound in (low, high)):
+        losses.append("its bounds differ between envs, and a layout has the widest for all")
+        low, high = _widest(low, torch.amin, rank), _widest(high, torch.amax, rank)
+    if name is None:
+        return AsGiven(spec[(0,) * leaf.lead] if leaf.lead else spec, low, high), losses
+    if UNBOUNDED in own and not is_usual:
+        is_usual = True
+        losses.append(f"with an axis that varies, it is built as the usual {usual_class(leaf)}")
+    shape = [f"length{i}=?" if size == UNBOUNDED else str(size) for i, size in enumerate(own)]
+    tag, n = None if is_usual else name, leaf.n
+    if type(spec) is Categorical and spec.dtype is torch.bool and spec.space.n != 2:
+        n = int(spec.space.n)
+    if n:
+        if leaf.one_hot:
+            shape[-1:] = [str(len(n))] if isinstance(n, tuple) else []
+        is_wide = type(spec) is Categorical and n > Choice(1, dtype=leaf.dtype).most_choices  # type: ignore[operator]
+        tag = name if is_wide else None
+        return Choice(n, shape, leaf.one_hot, masked, dtype=leaf.dtype, spec=tag), losses
+    if leaf.dtype is torch.bool:
+        return Flag(shape, spec=tag), losses
+    make = Real if leaf.dtype.is_floating_point else Integer
+    return make(shape, low, high, leaf.dtype, spec=tag), losses
+
+
+def _widest(bound: Tensor | None, reduce: Any, rank: int) -> Tensor | None:
+    while bound is not None and bound.ndim > rank:
+        bound = reduce(bound, 0)
+    return bound
+
+
+def _class_of(spec: TensorSpec) -> str | None:
+    """As a feature's `spec` names it. None if a feature cannot describe all that it does."""
+    cls = type(spec)
+    if spec.dtype not in (*FLOATS, *INTEGERS, torch.bool) or getattr(spec, "use_register", False):
+        return None
+    if cls in _DISCRETE:
+        return None if cls is Categorical and spec.space.n < 1 else cls.__name__
+    for base in (Bounded, Unbounded):
+        if isinstance(spec, base) and cls.__module__ == base.__module__:
+            usual = "continuous" if spec.dtype.is_floating_point else "discrete"
+            return base.__name__ + ("" if spec.domain == usual else spec.domain.title())
+    return None

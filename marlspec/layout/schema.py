@@ -1,26 +1,25 @@
-"""The layout file's format: between a layout's description and plain data."""
+"""The layout file's format, and reading a layout from plain data in it."""
 
 from __future__ import annotations
 
-import math
 import reprlib
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
-from torch import Tensor
+from torchrl.data import NonTensor
 
-from marlspec.layout.features import FLOATS, INTEGERS, Choice, Feature, Flag, Integer, Real
+from marlspec.layout.axes import dtype_name, parse_shape
+from marlspec.layout.features import FLOATS, INTEGERS, Choice, Flag, Integer, Real
 from marlspec.layout.files import Place, bad_file, check_extent
-from marlspec.layout.groups import KEYWORDS, Entry, Group
-from marlspec.problems import Key, Problem, SpecError, did_you_mean
+from marlspec.problems import Key, Problem, SpecError, did_you_mean, refusal
 
 FORMAT = 1
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FLOATS, *INTEGERS, torch.bool)}
+USUAL_REWARD = {"type": "real", "shape": 1}
+_DTYPES = {dtype_name(dtype): dtype for dtype in (*FLOATS, *INTEGERS, torch.bool)}
 
 L = TypeVar("L")
 M = TypeVar("M", bound=BaseModel)
@@ -35,12 +34,28 @@ class _Shared(_Strict):
     act: Any = None
     reward: Any = None
     info: Any = None
+    inputs: Any = None
 
 
 class _Group(_Shared):
     agents: Any
-    reward: Any = {"type": "real", "shape": 1}
+    reward: Any = USUAL_REWARD
     mortal: bool = False
+    flags: Any = False
+    key: Any = None
+
+
+class _Leaf(_Strict):
+    key: Any
+    kind: str
+    feature: Any
+    group: str | None = None
+
+
+class _Composite(_Strict):
+    key: Any
+    shape: Any
+    spec: str | None = None
 
 
 class _Layout(_Strict):
@@ -49,12 +64,24 @@ class _Layout(_Strict):
     horizon: int | None = None
     groups: dict[str, Any] = {}
     shared: Any = None
+    flags: Any = True
+    leaves: list[Any] = []
+    composites: list[Any] = []
 
 
-class _Flag(_Strict):
-    type: Literal["real", "integer", "flag", "choice"]
+class _Feature(_Strict):
+    type: str
     shape: Any
+
+
+class _NonTensor(_Feature):
+    example: Any = None
+    batched: bool = False
+
+
+class _Flag(_Feature):
     history: int | None = None
+    spec: str | None = None
 
 
 class _Number(_Flag):
@@ -67,15 +94,23 @@ class _Choice(_Flag):
     n: Any
     shape: Any = ""
     one_hot: bool = False
-    masked: bool = False
+    masked: Any = False
     dtype: str | None = None
 
 
-_TYPES: dict[str, tuple[Callable[..., Feature], type[_Flag]]] = {
+def _non_tensor(shape: Any, example: Any, batched: bool) -> NonTensor:
+    axes = parse_shape(shape)
+    if any(axis.name for axis in axes):
+        raise refusal("the axes of a non_tensor have no names", "write their sizes")
+    return NonTensor([axis.size for axis in axes], example_data=example, batched=batched)
+
+
+_TYPES: dict[str, tuple[Callable[..., Any], type[_Feature]]] = {
     "real": (Real, _Number),
     "integer": (Integer, _Number),
     "flag": (Flag, _Flag),
     "choice": (Choice, _Choice),
+    "non_tensor": (_non_tensor, _NonTensor),
 }
 _ARGUMENTS = {name for _, model in _TYPES.values() for name in model.model_fields}
 # What Python, NumPy, Gymnasium and TorchRL call each type.
@@ -84,6 +119,7 @@ _OTHER_NAMES = {
     "integer": ("int", "uint", "long"),
     "flag": ("bool", "boolean", "binary", "multibinary"),
     "choice": ("discrete", "categorical", "enum", "multidiscrete", "onehot"),
+    "non_tensor": ("nontensor", "str", "string", "text", "object"),
 }
 
 
@@ -94,7 +130,8 @@ def _type_meant(word: Any) -> str | None:
 
 def _is_feature(node: dict[Any, Any]) -> bool:
     """Whether a mapping describes one feature, rather than names several, perhaps wrongly."""
-    if any(isinstance(child, dict) for child in node.values()):
+    lists = (child for child in node.values() if isinstance(child, list))
+    if any(isinstance(x, dict) for part in (node.values(), *lists) for x in part):
         return isinstance(node.get("type"), str) and _ARGUMENTS.issuperset(node)
     return not _ARGUMENTS.isdisjoint(node)
 
@@ -111,17 +148,32 @@ def build_layout(make: Callable[..., L], data: Any, place: Place = lambda keys: 
         hint = f"this release reads format {FORMAT}; for a later one, upgrade marlspec"
         raise bad_file(f"the format is {version}", hint, place(["format"]))
     top = reader.parse(_Layout, data, ())
+    flags = reader.flags(top.flags, ("flags",))
     with reader.at(()):
-        layout: Any = make(top.envs, top.horizon)
+        layout: Any = make(top.envs, top.horizon, flags=flags)
     for name, entry in top.groups.items():
         group = reader.parse(_Group, entry, path := ("groups", name))
         features = reader.features_of(group, path)
+        features["flags"] = reader.flags(group.flags, (*path, "flags"))
         with reader.at(path):
-            layout = layout.group(name, group.agents, mortal=group.mortal, **features)
+            layout = layout.group(
+                name, group.agents, mortal=group.mortal, key=group.key, **features
+            )
     features = reader.features_of(reader.parse(_Shared, top.shared or {}, ("shared",)), ("shared",))
     with reader.at(("shared",) if top.shared else ()):
         layout = layout.shared(**features)
+    entries, branches = [], []
+    for i, node in enumerate(top.leaves):
+        leaf = reader.parse(_Leaf, node, path := ("leaves", str(i)))
+        feature = reader.features(leaf.feature, (*path, "feature"))
+        with reader.at(path):
+            entries.append(layout._entry(leaf.key, leaf.kind, feature, leaf.group))
+    for i, node in enumerate(top.composites):
+        composite = reader.parse(_Composite, node, path := ("composites", str(i)))
+        with reader.at(path):
+            branches.append(layout._branch(composite.key, composite.shape, composite.spec))
     with reader.at(()):
+        layout = layout._with(entries, branches) if entries or branches else layout
         layout.leaves  # noqa: B018 - it refuses an axis that never got a size
     return layout  # type: ignore[no-any-return]
 
@@ -188,17 +240,29 @@ class _Reader:
         raise SpecError(problems)
 
     def features_of(self, owner: _Shared, path: Key) -> dict[str, Any]:
-        given = {word: getattr(owner, word) for word in KEYWORDS.values()}
+        given = {word: getattr(owner, word) for word in _Shared.model_fields}
         return {
             word: None if node is None else self.features(node, (*path, word))
             for word, node in given.items()
         }
+
+    def flags(self, node: Any, path: Key) -> Any:
+        if isinstance(node, dict | list):
+            return self.features(node, path)
+        if not isinstance(node, bool):
+            message = f"expected true, false or features, got {reprlib.repr(node)}"
+            raise self.refusal(path, message, "write flags: true or flags: false, without quotes")
+        return node
 
     def refusal(self, path: Key, message: str, hint: str) -> SpecError:
         return SpecError([self.problem(path, message, hint)])
 
     def features(self, node: Any, path: Key) -> Any:
         """A feature, or a dict of them. A dict's values are dicts, so one may be named "type"."""
+        if isinstance(node, list) and any(isinstance(x, dict) for x in node):  # one for each agent
+            return [
+                x if x is None else self.features(x, (*path, str(i))) for i, x in enumerate(node)
+            ]
         if not isinstance(node, dict):
             kind, got = (
                 _type_meant(node) or "real",
@@ -235,60 +299,3 @@ def _numbers(bound: Any) -> Any:
     if isinstance(bound, list):
         return list(map(_numbers, bound))
     return float(bound) if bound in ("inf", "-inf") else bound
-
-
-def describe_layout(
-    envs: Any, horizon: int | None, groups: Sequence[Group], shared: Sequence[Entry]
-) -> dict[str, Any]:
-    described: dict[str, Any] = {}
-    for group in groups:
-        own = {"agents": list(group.names or ()) or group.size, **_describe_entries(group.entries)}
-        if own.setdefault("reward", None) == _Group.model_fields["reward"].default:
-            del own["reward"]
-        described[group.name] = own | ({"mortal": True} if group.mortal else {})
-    sizes = {"envs": list(envs) if isinstance(envs, tuple) else envs, "horizon": horizon}
-    rest = {"shared": _describe_entries(shared)} if shared else {}
-    return {"format": FORMAT, **sizes, "groups": described, **rest}
-
-
-def _describe_entries(entries: Sequence[Entry]) -> dict[str, Any]:
-    described: dict[str, Any] = {}
-    counts = Counter(entry.kind for entry in entries)
-    for entry in entries:
-        alone = counts[entry.kind] == 1
-        bare = entry.kind == "info" or (alone and entry.path == (entry.kind,))
-        *parents, last = (KEYWORDS[entry.kind], *entry.path[bare:])
-        node = described
-        for name in parents:
-            node = node.setdefault(name, {})
-        node[last] = _describe_feature(entry.feature)
-    return described
-
-
-def _describe_feature(feature: Feature) -> dict[str, Any]:
-    kind = next(name for name, (cls, _) in _TYPES.items() if isinstance(feature, cls))  # type: ignore[arg-type]
-    shape = " ".join(map(str, feature.axes))
-    usual = {"real": torch.float32, "flag": torch.bool}.get(kind, torch.int64)
-    optional = {
-        "n": list(feature.n) if isinstance(feature.n, tuple) else feature.n,
-        "shape": int(shape) if shape.isdigit() else shape if shape or not feature.n else None,
-        "low": _describe_bound(feature.low),
-        "high": _describe_bound(feature.high),
-        "dtype": None if feature.dtype is usual else str(feature.dtype).removeprefix("torch."),
-        "one_hot": feature.one_hot or None,
-        "masked": feature.masked or None,
-        "history": feature.history,
-    }
-    return {"type": kind, **{name: value for name, value in optional.items() if value is not None}}
-
-
-def _describe_bound(bound: Tensor | None) -> Any:
-    if bound is None or bound.ndim:
-        return bound if bound is None else list(map(_describe_bound, bound))
-    number = bound.item()
-    if math.isinf(number):
-        return str(number)  # JSON has no infinity
-    if bound.dtype is torch.float32:  # 0.1, not 0.10000000149011612, if that reads back the same
-        short = float(str(bound.numpy()))
-        return short if torch.tensor(short, dtype=torch.float32) == bound else number
-    return number

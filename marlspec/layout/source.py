@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from marlspec.layout.groups import KEYWORDS
+from marlspec.layout.entries import KEYWORDS
 
 WIDTH, INDENT = 88, "    "
 _NO_DEFAULT = ("observe", "act")  # of `Layout.group`
@@ -18,19 +18,25 @@ def as_python(described: Mapping[str, Any]) -> str:
     sizes = {"envs": tuple(envs) if isinstance(envs, list) else envs}
     if described["horizon"] is not None:
         sizes["horizon"] = described["horizon"]
+    if "flags" in described:
+        sizes["flags"] = described["flags"]
     source = _call("layout = ms.Layout", [], sizes)
     for name, group in described["groups"].items():
         keywords = dict.fromkeys(_NO_DEFAULT) | {k: v for k, v in group.items() if k != "agents"}
         source += _wrapped(".group(", _arguments([name, group["agents"]], keywords), ")", 0, True)
     if "shared" in described:
         source += _wrapped(".shared(", _arguments([], described["shared"]), ")", 0, True)
-    imports = "import torch\n\n" if any(_dtypes(described)) else ""
-    return f"{imports}import marlspec as ms\n\n{source}"
-
-
-def _dtypes(node: Any) -> Iterator[str]:
-    for name, child in node.items() if isinstance(node, Mapping) else ():
-        yield from [child] if name == "dtype" and isinstance(child, str) else _dtypes(child)
+    for leaf in described.get("leaves", ()):
+        arguments = [_key(leaf["key"]), _literal(leaf["kind"]), _features(leaf["feature"], 1)]
+        arguments += [f"group={_literal(leaf['group'])}"] if "group" in leaf else []
+        source += _wrapped(".leaf(", arguments, ")", 0, True)
+    for composite in described.get("composites", ()):
+        arguments = [_key(composite["key"]), _literal(composite["shape"] or ())]
+        arguments += [f"spec={_literal(composite['spec'])}"] if "spec" in composite else []
+        source += _wrapped(".composite(", arguments, ")", 0, True)
+    imports = "import torch\n" * ("dtype=torch." in source)
+    imports += "from torchrl.data import NonTensor\n" * ("NonTensor(" in source)
+    return f"{imports}\nimport marlspec as ms\n\n{source}".lstrip()
 
 
 def _call(name: str, positional: list[Any], keywords: Mapping[str, Any], depth: int = 0) -> str:
@@ -40,8 +46,10 @@ def _call(name: str, positional: list[Any], keywords: Mapping[str, Any], depth: 
 def _arguments(positional: list[Any], keywords: Mapping[str, Any], depth: int = 0) -> list[str]:
     written = [_literal(value) for value in positional]
     for name, value in keywords.items():
-        if name in KEYWORDS.values() and value is not None:
+        if name in KEYWORDS.values():
             written.append(f"{name}={_features(value, depth + 1)}")
+        elif name == "key":
+            written.append(f"key={_key(value)}")
         elif name == "dtype":
             written.append(f"dtype=torch.{value}")
         else:
@@ -49,10 +57,24 @@ def _arguments(positional: list[Any], keywords: Mapping[str, Any], depth: int = 
     return written
 
 
-def _features(node: Mapping[str, Any], depth: int) -> str:
+def _key(key: str | list[str]) -> str:
+    return _literal(key) if isinstance(key, str) else f"({', '.join(map(_literal, key))})"
+
+
+def _features(node: Any, depth: int) -> str:
+    if isinstance(node, list):
+        return _wrapped("[", [_features(child, depth + 1) for child in node], "]", depth)
+    if not isinstance(node, Mapping):
+        return repr(node)
     if not isinstance(kind := node.get("type"), str):
         items = [f"{_literal(name)}: {_features(child, depth + 1)}" for name, child in node.items()]
         return _wrapped("{", items, "}", depth)
+    if kind == "non_tensor":
+        arguments = [repr(tuple(map(int, str(node["shape"]).split())))]
+        arguments += [f"example_data={node['example']!r}"] if "example" in node else []
+        return _wrapped(
+            "NonTensor(", arguments + ["batched=True"] * ("batched" in node), ")", depth
+        )
     first = "n" if kind == "choice" else "shape"
     rest = {name: value for name, value in node.items() if name not in ("type", first)}
     return _call(f"ms.{kind.title()}", [node[first]], rest, depth)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,12 +17,17 @@ from torchrl.data import (
     MultiCategorical,
     MultiOneHot,
     OneHot,
+    StackedComposite,
     TensorSpec,
     Unbounded,
 )
 
 from marlspec.layout.bounds import limits
-from marlspec.layout.leaves import OBSERVED, Leaf
+from marlspec.layout.leaves import SPECS, Leaf, public
+from marlspec.problems import Key
+
+if TYPE_CHECKING:
+    from marlspec.layout.nesting import Nesting
 
 Device = torch.device | str | int | None
 
@@ -35,44 +41,102 @@ class Specs:
     reward: Composite
     done: Composite
     group_map: dict[str, list[str]]
+    state: Composite
 
 
 def build_specs(
-    leaves: Iterable[Leaf],
-    batch_size: tuple[int, ...],
-    group_map: Mapping[str, list[str]],
-    device: Device,
+    leaves: Iterable[Leaf], nesting: Nesting, group_map: Mapping[str, list[str]], device: Device
 ) -> Specs:
-    kinds = (OBSERVED, ("action",), ("reward",), ("flag",))
-    roots = [Composite(shape=batch_size, device=device) for _ in kinds]
+    leaves = list(leaves)
+    roots = {
+        name: _root(name, [x for x in leaves if x.spec == name], nesting, device) for name in SPECS
+    }
+    return Specs(**roots, group_map=dict(group_map))
+
+
+def _root(name: str, leaves: list[Leaf], nesting: Nesting, device: Device) -> Composite:
+    batch, rank = nesting.batch_size, len(nesting.batch_size)
+    composites: dict[tuple[Key, int | None], Composite] = {}
+
+    def composite(key: Key, agent: int | None = None) -> Composite:
+        """That of one agent, in a stack, lacks the agent axis."""
+        if (key, agent) not in composites:
+            shape = (*batch, *nesting.sizes(key, name)[agent is not None :])
+            made = Composite(shape=shape, device=device)
+            if key and (agent is None or key not in nesting.unlike):
+                parent = composite(key[:-1], agent)
+                parent[key[-1]] = made
+                made = parent[key[-1]]  # the parent may keep a copy
+            composites[key, agent] = made
+        return composites[key, agent]
+
+    stacked = {x.group: nesting.group_of(x.key) for x in leaves if x.agent is not None}
     for leaf in leaves:
-        node = next(root for root, held in zip(roots, kinds) if leaf.kind in held)
-        for name in leaf.key[:-1]:
-            if name not in node.keys():
-                node[name] = Composite(shape=leaf.shape[: leaf.lead], device=device)
-            node = node[name]
-        node[leaf.key[-1]] = leaf_spec(leaf, device)
-    observation, action, reward, done = roots
-    return Specs(observation, action, reward, done, dict(group_map))
+        spec, key = leaf_spec(leaf, device), public(leaf.key)
+        each = {leaf.agent: spec}
+        if leaf.agent is None and leaf.group in stacked and nesting.group_of(key):
+            each = dict(enumerate(spec.unbind(rank)))
+        for agent, own in each.items():
+            composite(key[:-1], agent)[key[-1]] = own
+    for group in filter(None, stacked.values()):
+        members = [composite(group.key, i) for i in range(group.size)]
+        composite(group.key[:-1])[group.key[-1]] = StackedComposite(*members, dim=rank)
+    for spec_name, key in nesting.declared:  # some may be empty
+        if spec_name == name and nesting.group_of(key) not in filter(None, stacked.values()):
+            composite(key)
+    return composite(())
+
+
+def usual_class(leaf: Leaf) -> str:
+    """The name of the spec class that a leaf gets if none is declared."""
+    if leaf.n and leaf.kind != "action_mask":
+        multi = "Multi" if isinstance(leaf.n, tuple) else ""
+        return multi + ("OneHot" if leaf.one_hot else "Categorical")
+    if leaf.dtype is torch.bool:
+        is_binary = leaf.kind != "flag" and len(leaf.axes) > leaf.lead and not leaf.variable
+        return "Binary" if is_binary else "Categorical"
+    return "Unbounded" if leaf.low is None and leaf.high is None else "Bounded"
 
 
 def leaf_spec(leaf: Leaf, device: Device = None) -> TensorSpec:
     common: dict[str, Any] = {"shape": leaf.shape, "dtype": leaf.dtype, "device": device}
-    leaf = leaf.stored()
-    if leaf.n and leaf.kind != "action_mask":
-        if isinstance(leaf.n, tuple):
-            if leaf.one_hot:
-                return MultiOneHot(list(leaf.n), **common)
-            return MultiCategorical(list(leaf.n), remove_singleton=False, **common)
-        return (OneHot if leaf.one_hot else Categorical)(leaf.n, **common)
-    if leaf.dtype is torch.bool:
-        is_binary = leaf.kind != "flag" and len(leaf.axes) > leaf.lead and not leaf.variable
-        return Binary(**common) if is_binary else Categorical(2, **common)
-    if leaf.low is None and leaf.high is None:
-        return Unbounded(**common)
-    low, high = _finite_bounds(leaf)
+    leaf, declared = leaf.stored(), leaf.written_as
+    if declared is not None and (given := declared.given) is not None:
+        spec = given.clone() if given.shape == leaf.shape else given.expand(leaf.shape)
+        return spec if device is None else spec.to(device)
+    name = declared.spec if declared and declared.spec else usual_class(leaf)
+    for domain in ("Continuous", "Discrete"):
+        if name.endswith(domain):
+            name, common["domain"] = name.removesuffix(domain), domain.lower()
+    n: Any = None if leaf.kind == "action_mask" else leaf.n
     shape = [abs(size) for size in leaf.shape]
-    return Bounded(low.expand(shape), high.expand(shape), **common)
+    match name:
+        case "Binary":
+            return Binary(**common)
+        case "Unbounded":
+            return Unbounded(**common)
+        case "Categorical":
+            return Categorical(n or 2, **common)
+        case "OneHot":
+            return OneHot(n, **common)
+        case "MultiOneHot":
+            return MultiOneHot(list(n), **common)
+        case "MultiCategorical":
+            sizes = list(n) if n else (closed_bounds(leaf)[1].long() + 1).expand(shape)
+            return MultiCategorical(sizes, remove_singleton=False, **common)
+    low, high = _exact_bounds(declared) if declared else finite_bounds(leaf)
+    return Bounded(low.expand(shape).clone(), high.expand(shape).clone(), **common)
+
+
+def _exact_bounds(feature: Any) -> tuple[Tensor, Tensor]:
+    """Those of a feature that is declared as `Bounded`, in which an open side is infinite."""
+    dtype = feature.dtype
+    ends = (-math.inf, math.inf) if dtype.is_floating_point else limits(dtype)
+    low, high = (
+        torch.tensor(end, dtype=dtype) if bound is None else bound
+        for bound, end in zip((feature.low, feature.high), ends)
+    )
+    return low, high
 
 
 def closed_bounds(leaf: Leaf) -> tuple[Tensor, Tensor]:
@@ -85,7 +149,7 @@ def closed_bounds(leaf: Leaf) -> tuple[Tensor, Tensor]:
     return low.clamp(min=least), high.clamp(max=most)
 
 
-def _finite_bounds(leaf: Leaf) -> tuple[Tensor, Tensor]:
+def finite_bounds(leaf: Leaf) -> tuple[Tensor, Tensor]:
     """`Bounded` samples from `high - low`, so an open side stops where that is still finite."""
     least, most = limits(leaf.dtype)
     low, high = torch.broadcast_tensors(*closed_bounds(leaf))

@@ -4,39 +4,74 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from html import escape
+from typing import NamedTuple
 
 from torch import Tensor
 
 from marlspec._html import axis_html, table_html
+from marlspec.layout.axes import Axis, dtype_name, signature
 from marlspec.layout.groups import Group
 from marlspec.layout.leaves import Leaf
+from marlspec.layout.nesting import Branch
 from marlspec.problems import dotted
 
 
-def draw_tree(title: str, groups: Sequence[Group], leaves: Iterable[Leaf]) -> str:
-    rows: dict[str | None, list[tuple[str, str, str]]] = {g.name: [] for g in groups} | {None: []}
+class _Row(NamedTuple):
+    name: str
+    dtype: str
+    axes: Sequence[Axis]
+    remarks: str
+
+
+def _rows(
+    groups: Sequence[Group], leaves: Iterable[Leaf], branches: Sequence[Branch]
+) -> dict[Group | None, list[_Row]]:
+    """Under each group, and then under None for what each env has once."""
+    rows: dict[Group | None, list[_Row]] = {group: [] for group in (*groups, None)}
+    by_name, batch = {group.name: group for group in groups}, []
     for leaf in leaves:
-        name = dotted(leaf.key[1:] if leaf.group else leaf.key)
-        rows[leaf.group].append((name, str(leaf), remarks(leaf)))
+        group, batch = by_name.get(leaf.group or ""), [x for x in leaf.axes if x.role == "env"]
+        name, told = dotted(group.inner(leaf.key) if group else leaf.key), remarks(leaf)
+        if group and not group.holds(leaf.key):
+            told += ", outside the group's Composite"
+        rows[group].append(_Row(name, dtype_name(leaf.dtype), leaf.axes, told))
+    for branch in branches:
+        told = f"shape in the {branch.spec} spec" if branch.spec else "shape"
+        name = dotted(branch.key) or "(root)"
+        rows[None].append(_Row(name, "Composite", (*batch, *branch.axes), told))
+    return rows
+
+
+def _heading(group: Group) -> str:
+    place = "" if group.key == (group.name,) else f", under {dotted(group.key)}"
+    return f"{group.name}: {members(group)}{place}"
+
+
+def draw_tree(
+    title: str, groups: Sequence[Group], leaves: Iterable[Leaf], branches: Sequence[Branch]
+) -> str:
     table: list[tuple[str, ...]] = []
-    for group in groups:
-        table.append((f"├── {group.name}: {members(group)}",))
-        table += _branches("│   ", rows[group.name])
-    table += _branches("", rows[None])
-    widths = [max(len(row[i]) for row in table if len(row) > 1) for i in range(3)]
+    for group, rows in _rows(groups, leaves, branches).items():
+        cells = [(x.name, signature(x.dtype, x.axes), x.remarks) for x in rows]
+        table += [(f"├── {_heading(group)}",)] if group else []
+        table += _branches("│   " if group else "", cells)
+    widths = [max((len(row[i]) for row in table if len(row) > 1), default=0) for i in range(3)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
     return "\n".join([title, *lines])
 
 
-def draw_table(title: str, groups: Sequence[Group], leaves: Iterable[Leaf]) -> str:
-    headings = {g.name: f"{g.name}: {members(g)}" for g in groups}
-    sections: dict[str, list[list[str]]] = {text: [] for text in (*headings.values(), "per env")}
-    for leaf in leaves:
-        name = dotted(leaf.key[1:] if leaf.group else leaf.key)
-        axes = "".join(axis_html(str(axis), axis.role) for axis in leaf.axes)
-        dtype = str(leaf.dtype).removeprefix("torch.")
-        row = [escape(name), dtype, axes, escape(remarks(leaf))]
-        sections[headings.get(leaf.group or "", "per env")].append(row)
+def draw_table(
+    title: str, groups: Sequence[Group], leaves: Iterable[Leaf], branches: Sequence[Branch]
+) -> str:
+    def cells(row: _Row) -> list[str]:
+        axes = "".join(axis_html(str(axis), axis.role) for axis in row.axes)
+        return [escape(row.name), row.dtype, axes, escape(row.remarks)]
+
+    sections = {
+        _heading(group) if group else "per env": list(map(cells, rows))
+        for group, rows in _rows(groups, leaves, branches).items()
+        if rows
+    }
     return table_html(title, sections)
 
 
@@ -54,6 +89,8 @@ def members(group: Group) -> str:
 def remarks(leaf: Leaf) -> str:
     """What the leaf is for, and which values it takes."""
     kind = leaf.kind.replace("_", " ")
+    if (declared := leaf.written_as) is not None:
+        kind += f" ({declared.spec or type(declared.given).__name__})"
     if leaf.n and leaf.kind != "action_mask":
         sizes = list(leaf.n) if isinstance(leaf.n, tuple) else leaf.n
         among = f" of {leaf.points_at}" if leaf.points_at else ""

@@ -70,7 +70,7 @@ class Memory(TensorDictModuleBase):
         keys = layout.keys(group)
         in_key = keys.observation if in_key is None else unravel_key(in_key)
         if input_size is None:
-            leaf = layout.leaves.get(in_key)
+            leaf = layout.tensors.get(in_key)
             if leaf is None or len(leaf.axes) != leaf.lead + 1 or leaf.variable:
                 hint = "encode it as one vector per agent, and pass in_key= and input_size="
                 raise refusal("the input's width is not known", hint, in_key, "bad_argument")

@@ -17,6 +17,7 @@ from marlspec.envs.drivers.collecting import batches, carry_of, reseed, warn_of_
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.layout.axes import whole
+from marlspec.layout.endings import DONE
 from marlspec.layout.layout import Layout
 from marlspec.layout.wrappers import innermost
 from marlspec.problems import refusal
@@ -24,7 +25,6 @@ from marlspec.sequences.memory import with_memory
 from marlspec.sequences.padding import pad_rollout
 from marlspec.training.reading import marking_absent, require_env
 from marlspec.training.rewards import Rewards, RewardWeights
-from marlspec.validation.rules import DONE
 
 MOST_STEPS = 32  # of one batch, so that pictures fit in memory and few steps are played in vain
 MAX_LENGTH = 10_000

@@ -66,7 +66,7 @@ def configure(module: Any, layout: Layout, group: str, action: Key, reward: Key)
 
 
 def _refuse_misfits(loss: Any, layout: Layout, group: str) -> None:
-    name, actions = type(loss).__name__, [layout.leaves[k] for k in layout.keys(group).actions]
+    name, actions = type(loss).__name__, [layout.tensors[k] for k in layout.keys(group).actions]
     for leaf in actions:
         is_discrete = leaf.n or not leaf.dtype.is_floating_point
         if is_discrete and isinstance(loss, SACLoss | DDPGLoss | TD3Loss):

@@ -48,7 +48,7 @@ def chain_network(
     for i, (part, following) in enumerate(zip(parts, [*parts[1:], None])):
         written = out_key if following is None else (keys.group, f"{out_key[-1]}_hidden{i}")
         if isinstance(following, Memory):
-            known = {*layout.leaves, *(key for done in chain for key in done.out_keys)}
+            known = {*layout.tensors, *(key for done in chain for key in done.out_keys)}
             written = written if following.in_keys[0] in known else following.in_keys[0]
         keyed = part if hasattr(part, "out_keys") else TensorDictModule(part, reads, [written])
         chain.append(keyed)
@@ -79,8 +79,8 @@ def observed(layout: Layout, keys: Keys) -> list[Leaf]:
 
 def with_masks(layout: Layout, keys: Sequence[Key]) -> list[Leaf]:
     """These leaves, then the padding masks of those that have one."""
-    leaves = [layout.leaves[key] for key in keys]
-    return [*leaves, *(layout.leaves[leaf.mask] for leaf in leaves if leaf.mask)]
+    leaves = [layout.tensors[key] for key in keys]
+    return [*leaves, *(layout.tensors[leaf.mask] for leaf in leaves if leaf.mask)]
 
 
 def _structure(layout: Layout, keys: Keys, central: bool) -> dict[Key, Key]:

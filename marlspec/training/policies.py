@@ -48,7 +48,7 @@ class Greedy(TensorDictModuleBase):
     def __init__(self, layout: Layout, group: str) -> None:
         super().__init__()
         keys = layout.keys(group)
-        self.action, self.alive = layout.leaves[keys.action], keys.alive
+        self.action, self.alive = layout.tensors[keys.action], keys.alive
         self.values, self.chosen = keys.action_value, keys.chosen_action_value
         if not isinstance(self.action.n, int) or width(self.action) != self.action.n:
             message = "Q-learning needs one choice per agent"

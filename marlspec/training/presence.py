@@ -20,7 +20,7 @@ def real_frames(batch: TensorDictBase, layout: Layout) -> Tensor | None:
         ("masks", "done"),  # pad_sequence, which has a mask for each entry
         ("shifted_valid",),  # value estimators with shifted=True
     ]
-    marks = [batch.get(key, None) for key in keys if key not in layout.leaves]
+    marks = [batch.get(key, None) for key in keys if key not in layout.tensors]
     return _all_of([x for x in marks if _is_mark(x, batch.shape)], batch.shape)
 
 

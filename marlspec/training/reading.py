@@ -45,7 +45,7 @@ def read_env(env: EnvBase, device: Any = None) -> tuple[EnvBase, Layout]:
         hint = "nest each group's specs in a Composite that has an agent axis"
         raise refusal("the env has no group of agents", hint, code="bad_argument")
     for key in flatten(env.full_action_spec):
-        if key not in layout.leaves:
+        if key not in layout.tensors:
             hint = "put agents whose actions differ in separate groups"
             raise refusal("one network cannot write this action", hint, key, "bad_argument")
     return env, layout

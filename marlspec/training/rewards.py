@@ -30,7 +30,7 @@ class Rewards:
 
     def __init__(self, layout: Layout, group: str, weights: RewardWeights | None = None) -> None:
         self.layout, self.group = layout, group
-        declared = [leaf for leaf in layout.leaves.values() if leaf.kind == "reward"]
+        declared = [leaf for leaf in layout.tensors.values() if leaf.kind == "reward"]
         self.leaves = [leaf for leaf in declared if leaf.group in (group, None)]
         self.weights: dict[Key, Tensor] = {}
         if not isinstance(weights, Mapping | None):
@@ -54,7 +54,7 @@ class Rewards:
         """Where a prepared batch holds the sum: a lone, unweighted number keeps its own name."""
         leaf, *others = self._required()
         key = leaf.key if leaf.group else (self.group, leaf.key[-1])
-        is_taken = key != leaf.key and key in self.layout.leaves
+        is_taken = key != leaf.key and key in self.layout.tensors
         if others or is_taken or self.weights or leaf.shape[leaf.lead :] != (1,):
             return (self.group, "training_reward")
         return key

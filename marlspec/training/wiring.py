@@ -56,7 +56,7 @@ class Wiring:
     ) -> None:
         self.layout, self.group, self.keys = layout, group, layout.keys(group)
         self.agents, self.rewards = layout.groups[group], Rewards(layout, group, reward_weights)
-        self._actions = [layout.leaves[key] for key in self.keys.actions]
+        self._actions = [layout.tensors[key] for key in self.keys.actions]
         self._sample = self.keys.action if len(self._actions) == 1 else (group, "packed_action")
 
     @property
@@ -242,7 +242,7 @@ class Wiring:
         if not isinstance(batch, TensorDictBase) or "next" not in batch.keys():
             hint = "pass a rollout or a collector's batch"
             raise refusal('expected a tensordict with "next"', hint, code="bad_argument")
-        unbounded = [leaf.key for leaf in self.layout.leaves.values() if UNBOUNDED in leaf.shape]
+        unbounded = [leaf.key for leaf in self.layout.tensors.values() if UNBOUNDED in leaf.shape]
         keys, batch = self.keys, pad_transitions(batch, unbounded) if unbounded else batch.copy()
         after, alive = batch["next"], living(batch, self.layout, self.group)
         done, terminated = self._flag(after, keys.done), self._flag(after, keys.terminated)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,9 +15,10 @@ from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
 from marlspec.layout.flat import flatten
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import FLAGS, OBSERVED, Leaf
+from marlspec.layout.shorthand import IrregularShorthand
 from marlspec.problems import Key, Problem, SpecError, refusal
 from marlspec.validation.forms import form_problem
-from marlspec.validation.rules import DONE, FlagsAgree, mask_rules, value_rules
+from marlspec.validation.rules import FlagsAgree, mask_rules, value_rules
 from marlspec.validation.validator import Validator
 
 
@@ -38,7 +39,7 @@ def batch_axes(layout: Layout, batch_size: torch.Size) -> tuple[Axis, ...]:
 
 
 def _batch_problems(layout: Layout, data: TensorDictBase) -> list[Problem]:
-    leaves = layout.leaves.values()
+    leaves = [leaf for leaf in layout.all_leaves if leaf.is_tensor]
     if any(UNBOUNDED in leaf.shape for leaf in leaves) and (dim := lazy_dim(data)) is not None:
         # Its parts differ in length, so no tensor spans them.
         found: dict[tuple[str, Key | None], Problem] = {}
@@ -48,18 +49,25 @@ def _batch_problems(layout: Layout, data: TensorDictBase) -> list[Problem]:
                 found.setdefault((problem.code, problem.key), replace(problem, context=context))
         return list(found.values())
     batch = batch_axes(layout, data.batch_size)
-    leaves = [leaf.stored().under(batch) for leaf in leaves]  # type: ignore[assignment]
-    root = flatten(data.exclude("next"))
+    leaves = [leaf.stored().under(batch) for leaf in leaves]
+    read: Callable[[Any], dict[Key, Any]] = flatten
+    if layout.nesting.unlike:
+        read = partial(_read_unlike, IrregularShorthand(layout))
+    root = read(data.exclude("next"))
     level = partial(_level_problems, layout, batch, leaves)
     if isinstance(after := data.get("next", None), TensorDictBase):
         return [
             *level(root, {*OBSERVED, "action"}, "", True),
-            *level(flatten(after), {*OBSERVED, "reward", "flag"}, 'in "next"', True),
+            *level(read(after), {*OBSERVED, "reward", "flag"}, 'in "next"', True),
         ]
     kinds: set[str] = {leaf.kind for leaf in leaves if leaf.key in root}
     if not kinds or kinds & set(OBSERVED) or {"flag"} < kinds:
         kinds.update(OBSERVED)
     return level(root, kinds, "", False)
+
+
+def _read_unlike(shorthand: IrregularShorthand, data: TensorDictBase) -> dict[Key, Any]:
+    return shorthand.read(data, {})
 
 
 def lazy_dim(data: TensorDictBase) -> int | None:
@@ -80,14 +88,24 @@ def _level_problems(
     is_transition: bool,
 ) -> list[Problem]:
     device = next((v.device for v in values.values() if isinstance(v, Tensor)), None)
+    # Of the leaves that share a key, the one that this level needs counts.
+    order = sorted(
+        leaves, key=lambda x: (x.kind in required, x.kind == "action", x.kind != "input")
+    )
+    chosen = {leaf.key: leaf for leaf in order}
+    leaves = [leaf for leaf in leaves if chosen[leaf.key] is leaf]
     rules = list(value_rules(leaves, device))
     if is_transition:  # elsewhere the action may be the last step's, beside a newer mask
-        rules += [*mask_rules(leaves), *(FlagsAgree(x) for x in leaves if x.key == DONE)]
-    optional = [leaf.key for leaf in leaves if leaf.kind not in required]
+        rules += [*mask_rules(leaves), *(FlagsAgree(x) for x in leaves if _is_done(x))]
+    optional = [leaf.key for leaf in leaves if leaf.kind not in required or leaf.is_empty]
     optional += _implied_flags(layout, values)
     problems = Validator(leaves, rules, device, optional).problems(values, context, strict=False)
     added = _training_problems(layout, batch, values)
     return [*problems, *(replace(problem, context=context) for problem in added)]
+
+
+def _is_done(leaf: Leaf) -> bool:
+    return leaf.kind == "flag" and leaf.key[-1] == "done"
 
 
 def _implied_flags(layout: Layout, values: Mapping[Key, Any]) -> list[Key]:
@@ -107,9 +125,9 @@ def _training_problems(
         shape = tuple(axis.size for axis in axes)
         added = layout.keys(group).per_agent
         # TorchRL's defaults are at the root, where one value for the team is right too.
-        for key in (*added, *(key[1:] for key in added if agents > 1)):
+        for key in (*added, *(key[-1:] for key in added if agents > 1)):
             value = values.get(key)
-            if not isinstance(value, Tensor) or key in layout.leaves or value.shape != shape:
+            if not isinstance(value, Tensor) or key in layout.tensors or value.shape != shape:
                 continue
             leaf = Leaf(key, "info", (*axes, Axis(None, 1)), value.dtype, group)
             if problem := form_problem(leaf, value):

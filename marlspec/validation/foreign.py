@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, get_args
@@ -13,20 +12,15 @@ from torchrl.envs import EnvBase
 
 from marlspec._compat.env_base import HookedEnv, unspecified_outputs
 from marlspec.layout.flat import flatten
-from marlspec.layout.leaves import GAME_STATE, Kind, Leaf
+from marlspec.layout.layout import Layout
+from marlspec.layout.leaves import GAME_STATE, Kind, Leaf, public
 from marlspec.layout.reading import base_of, group_map_of, group_sizes, read_leaf
 from marlspec.problems import Key, did_you_mean
 
-_MEMBER = re.compile(r"#\d+")
 MASK = "action_mask"  # the key that TorchRL and PettingZoo give that meaning
 # In envs with no layout, masks also go by names such as "legal_moves" and "avail_actions".
 _PERMISSION = {"mask", "masks", "legal", "avail", "available", "valid", "allowed"}
 _CHOICES = {"action", "actions", "move", "moves"}
-
-
-def public(key: Key) -> Key:
-    """A key without the numbers of a stacked spec's members."""
-    return tuple(part for part in key if not _MEMBER.fullmatch(part))
 
 
 class EnvSpecs:
@@ -38,9 +32,10 @@ class EnvSpecs:
 
     def __init__(self, env: EnvBase, batch_size: torch.Size | None = None) -> None:
         self.batch_size = env.batch_size if batch_size is None else batch_size
-        self.groups = group_sizes(env)
         inner = base_of(env)
-        self.declared = dict(inner.layout.leaves) if isinstance(inner, HookedEnv) else {}
+        self.layout: Layout | None = inner.layout if isinstance(inner, HookedEnv) else None
+        self.groups = group_sizes(env) if self.layout is None else self.layout.groups
+        self.declared = {} if self.layout is None else dict(self.layout.tensors)
         self.leaves: dict[Key, Leaf] = {}
         self.opaque: dict[Key, Kind] = {}
         self.splits: dict[Key, int] = {}
@@ -68,8 +63,8 @@ class EnvSpecs:
                 ):
                     self.opaque[key] = kind
                     continue
-                groups = {} if key[:1] in self.splits else self.groups
-                leaf = read_leaf(key, kind, spec, self.batch_size, groups)
+                group = self._group_of(key)
+                leaf = read_leaf(key, kind, spec, self.batch_size, group, self.groups.get(group, 0))
                 if kind == "observation":
                     leaf = replace(leaf, kind=self._observed_kind(leaf))
                 if kind == "action":  # apart, since an env may observe its last action
@@ -86,6 +81,12 @@ class EnvSpecs:
                 f"no leaf is of the kind {kind!r}; {did_you_mean(kind, get_args(Kind))}"
             )
         return [leaf for leaf in self.leaves.values() if leaf.kind == kind]
+
+    def _group_of(self, key: Key) -> str | None:
+        if key in self.declared:
+            return self.declared[key].group if self.declared[key].agent is None else None
+        is_agents = len(key) > 1 and key[0] in self.groups and key[:1] not in self.splits
+        return key[0] if is_agents else None
 
     def _is_state(self, key: Key) -> bool:
         """A tracked state is no output of the game's, and may hold any value."""
@@ -167,7 +168,7 @@ class EnvSpecs:
 
 
 def _members(key: Key) -> list[str]:
-    return [part for part in key if _MEMBER.fullmatch(part)]
+    return [part for part in key if not public((part,))]
 
 
 def _words(key: Key, action: Leaf) -> set[str]:

@@ -15,6 +15,11 @@ from marlspec.layout.axes import UNBOUNDED, Axis, signature
 from marlspec.layout.leaves import FLAGS, Leaf
 from marlspec.problems import Key, Problem, dotted
 
+_FLAG_HINT = (
+    "declare it with flags=, on the Layout for the root's and on a group for each agent's own; "
+    "for agents that die, use mortal=True and alive"
+)
+
 
 def fits(axes: Sequence[Axis], shape: Sequence[int]) -> bool:
     return len(axes) == len(shape) and all(a.size in (n, UNBOUNDED) for a, n in zip(axes, shape))
@@ -24,6 +29,8 @@ def form_problem(leaf: Leaf, value: Any, device: torch.device | None = None) -> 
     """The first of type, shape, dtype and device that is wrong: one cause often spoils all."""
     if isinstance(value, Problem):  # left by an earlier stage, to be reported with the rest
         return value
+    if not leaf.is_tensor:
+        return None
     if not isinstance(value, Tensor):
         hint = f"use torch.as_tensor(value, dtype={leaf.dtype})"
         got = type(value).__name__
@@ -173,7 +180,7 @@ def key_problems(
         if meant:
             del missing[meant]
         elif key[-1] in FLAGS:
-            hint = "flags belong at the root; for agents that die, use mortal=True and alive"
+            hint = _FLAG_HINT
         elif near := _closest(key, {dotted(k): k for k in expected}):
             hint = f"did you mean {near!r}? If not, {hint}"
         problems.append(Problem("unknown_key", "this key is not declared", key, hint))

@@ -8,12 +8,13 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from marlspec.layout.endings import DONE, Endings
 from marlspec.layout.leaves import FLAGS, Leaf
 from marlspec.layout.specs import Device, closed_bounds
 from marlspec.problems import Key, Problem
 
 Values = Mapping[Key, Tensor]
-DONE, TERMINATED, TRUNCATED = ((name,) for name in FLAGS)
+_DISCRETE = ("Binary", "MultiCategorical")
 
 
 def align(mask: Tensor, like: Tensor) -> Tensor:
@@ -111,6 +112,14 @@ def _except_padding(leaf: Leaf, values: Values, faults: Tensor, value: Tensor) -
     return faults
 
 
+class IsWhole(Rule):
+    code, message = "wrong_encoding", "the value is not a whole number, as a discrete spec's are"
+    hint = "round it, or declare it as ms.Real"
+
+    def faults(self, values: Values) -> Tensor:
+        return values[self.key].frac() != 0
+
+
 class IsOneHot(Rule):
     code, message = "wrong_encoding", "the value is not one-hot"
     hint = "set exactly one option to 1 in each slot"
@@ -144,9 +153,23 @@ class LeavesAnOption(Rule):
     code, message = "empty_mask", "the mask allows no action"
     hint = "keep one action legal, such as a no-op, for dead and waiting agents too"
 
+    def __init__(self, leaf: Leaf, flags: Collection[Leaf] = ()) -> None:
+        """Whoever is done needs no option: `flags` are those of this agent and of its env."""
+        super().__init__(leaf)
+        self.flags = flags
+
     def faults(self, values: Values) -> Tensor:
         empty = ~self.leaf.slots(values[self.key]).any(-1)
-        return empty & ~align(values[DONE].squeeze(-1), empty) if DONE in values else empty
+        if not self.flags and DONE in values:
+            return empty & ~align(values[DONE].squeeze(-1), empty)
+        for flag in (x for x in self.flags if x.key in values):
+            is_own = flag.group is not None and flag.group == self.leaf.group
+            lead = flag.lead if is_own or not flag.group else flag.lead - 1
+            done = values[flag.key].bool().reshape(*values[flag.key].shape[:lead], -1).all(-1)
+            if is_own and self.leaf.agent is not None:
+                done = done[..., self.leaf.agent]
+            empty = empty & ~align(done, empty)
+        return empty
 
 
 class FlagsAgree(Rule):
@@ -159,9 +182,9 @@ class FlagsAgree(Rule):
         self.needs = {leaf.key, self.terminated}
 
     def faults(self, values: Values) -> Tensor:
-        done, terminated = values[self.key], values[self.terminated]
-        truncated = values.get(self.truncated, done)  # as TorchRL reads two flags without it
-        return (done != (terminated | truncated)).squeeze(-1)
+        done, terminated = values[self.key].bool(), values[self.terminated].bool()
+        truncated = values.get(self.truncated, done).bool()  # as TorchRL reads two flags without it
+        return _without_trailing_one(self.leaf, done != (terminated | truncated))
 
 
 class IsClear(Rule):
@@ -169,24 +192,35 @@ class IsClear(Rule):
     hint = "start each episode in a state that is not final"
 
     def faults(self, values: Values) -> Tensor:
-        return values[self.key].squeeze(-1)
+        return _without_trailing_one(self.leaf, values[self.key].bool())
+
+
+def _without_trailing_one(leaf: Leaf, flag: Tensor) -> Tensor:
+    return flag.squeeze(-1) if len(leaf.axes) > leaf.lead else flag
 
 
 def value_rules(leaves: Collection[Leaf], device: Device = None) -> Iterator[Rule]:
     """The rules that each tensor must meet by itself."""
     for leaf in leaves:
+        if not leaf.is_tensor or leaf.dtype.is_complex or leaf.is_empty:
+            continue
         if leaf.one_hot:
             yield IsOneHot(leaf)
         elif leaf.dtype.is_floating_point or (
             leaf.dtype is not torch.bool and (leaf.low is not None or leaf.high is not None)
         ):
             yield InRange(leaf, device)
+            declared = leaf.written_as.spec if leaf.written_as else None
+            if leaf.dtype.is_floating_point and (leaf.n or declared in _DISCRETE):
+                yield IsWhole(leaf)
 
 
 def mask_rules(leaves: Collection[Leaf]) -> Iterator[Rule]:
     """The rules for action masks, and for the actions taken under them."""
+    endings = Endings(leaves)
     for leaf in leaves:
         if leaf.kind == "action_mask":
-            yield LeavesAnOption(leaf)
+            own = (x for x in endings.levels if leaf.group and x.done.group == leaf.group)
+            yield LeavesAnOption(leaf, [x.done for x in (*endings.outermost, *own)])
         elif leaf.kind == "action" and leaf.mask:
             yield IsLegal(leaf, leaf.mask)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sized
 import torch
 from torchrl.data import Bounded, Composite
 
-from marlspec.layout.groups import POSES_AS_FLAG
+from marlspec.layout.entries import POSES_AS_FLAG
 from marlspec.layout.leaves import FLAGS
 from marlspec.problems import Problem
 from marlspec.validation.foreign import MASK, EnvSpecs
@@ -17,7 +17,8 @@ _ROOT_NAMES = {"observation": "observation", "action": "action", "reward": "rewa
 
 
 def spec_problems(specs: EnvSpecs) -> Iterator[Problem]:
-    yield from _groups(specs)
+    if specs.layout is None:  # a layout has said where its groups and its flags are
+        yield from _groups(specs)
     yield from _roots(specs)
     yield from _unused_masks(specs)
     yield from _trailing_ones(specs)

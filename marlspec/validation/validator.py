@@ -79,6 +79,8 @@ class Validator:
         forms = self._forms
         for key, value in values.items():
             if key not in forms or not isinstance(value, Tensor):
+                if key in forms and not form_problem(self.leaves[key], value):
+                    continue  # it is declared as no tensor
                 return False
             if (value.shape, value.dtype, value.device) != forms[key] and form_problem(
                 self.leaves[key], value, self.device

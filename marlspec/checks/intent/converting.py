@@ -13,9 +13,9 @@ from torch import Tensor
 
 from marlspec.checks.tape.lines import raising_line, user_traceback
 from marlspec.envs.episodes import Values
-from marlspec.envs.packing.dicts import Shorthand
 from marlspec.layout.axes import signature
 from marlspec.layout.leaves import Leaf
+from marlspec.layout.shorthand import Shorthand
 from marlspec.problems import Key, Problem, SpecError, describe
 from marlspec.validation.forms import key_problems
 

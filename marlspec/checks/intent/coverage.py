@@ -10,10 +10,10 @@ from torch import Tensor
 
 from marlspec.checks.intent.cases import by_row
 from marlspec.envs.episodes import Values
+from marlspec.layout.endings import DONE
 from marlspec.layout.leaves import Kind, Leaf
 from marlspec.problems import Key, Problem, dotted
 from marlspec.validation.foreign import public
-from marlspec.validation.rules import DONE
 
 FEW = 6  # values of a reward, which are then listed, so that a missing one shows
 _EVENTS = {"reward": "not zero", "flag": "true", "action_mask": "with an option forbidden"}

@@ -15,10 +15,10 @@ from marlspec.checks.intent.forbidding import Forbidden
 from marlspec.checks.intent.judging import Mismatch
 from marlspec.checks.intent.odds import Departure
 from marlspec.checks.intent.port import Port
+from marlspec.layout.endings import DONE
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem, dotted
 from marlspec.validation.foreign import public
-from marlspec.validation.rules import DONE
 
 _ORDER = ("observation", "padding", "alive", "action_mask", "reward", "flag")  # cause before effect
 _SIDE_BY_SIDE = 24  # elements of one agent that are shown whole

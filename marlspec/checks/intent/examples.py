@@ -19,7 +19,7 @@ from marlspec.checks.tape.finders import computer
 from marlspec.checks.tape.tape import Tape
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.episodes import Values
-from marlspec.envs.packing.dicts import nest
+from marlspec.layout.flat import nest
 from marlspec.problems import Key
 
 MAX_NUMBERS = 400  # that are worth writing out as code

@@ -13,8 +13,8 @@ from marlspec.checks.intent.judging import Tolerance
 from marlspec.checks.intent.port import Port
 from marlspec.checks.intent.walk import Walk
 from marlspec.envs.episodes import Values
+from marlspec.layout.endings import TERMINATED
 from marlspec.layout.leaves import Leaf
-from marlspec.validation.rules import TERMINATED
 
 MAX_OPTIONS = 64
 

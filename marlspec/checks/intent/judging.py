@@ -15,8 +15,8 @@ from marlspec.checks.intent.odds import LOOKS, Odds
 from marlspec.checks.intent.port import Port
 from marlspec.checks.runner import Clock
 from marlspec.envs.episodes import Values
+from marlspec.layout.endings import DONE, TERMINATED
 from marlspec.problems import Key
-from marlspec.validation.rules import DONE, TERMINATED
 
 POOL = 15  # draws of the port for every step, where it draws at all
 # How often a doubtful step is taken again, and for how many such steps at once.

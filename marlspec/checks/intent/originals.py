@@ -24,9 +24,9 @@ from marlspec.checks.plays.monitor import problems_of
 from marlspec.checks.runner import Skip
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
+from marlspec.layout.endings import DONE, TERMINATED
 from marlspec.layout.leaves import Leaf
 from marlspec.validation.foreign import EnvSpecs
-from marlspec.validation.rules import DONE, TERMINATED
 
 TURN = "turn"  # the flag that importing adds to a game of turns
 

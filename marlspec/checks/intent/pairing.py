@@ -15,13 +15,14 @@ from marlspec.checks.intent.converting import Converter
 from marlspec.checks.intent.port import Port
 from marlspec.checks.intent.wires import Seat, Wires, parts_of
 from marlspec.envs.episodes import Values
-from marlspec.envs.packing.dicts import nest
 from marlspec.layout.axes import Axis
+from marlspec.layout.endings import DONE, TERMINATED
+from marlspec.layout.flat import nest
 from marlspec.layout.leaves import Kind, Leaf
 from marlspec.layout.specs import closed_bounds
 from marlspec.problems import Key, Problem, dotted, refusal
 from marlspec.validation.foreign import public
-from marlspec.validation.rules import DONE, TERMINATED, align
+from marlspec.validation.rules import align
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Side:
     @classmethod
     def of(cls, port: Port) -> Side:
         seats = [(group, i) for group, count in port.layout.groups.items() for i in range(count)]
-        histories = histories_of(port.layout.leaves.values())
+        histories = histories_of(port.layout.tensors.values())
         return cls(list(port.outputs.values()), port.actions, seats, histories)
 
     def of_kind(self, kind: Kind) -> list[Leaf]:

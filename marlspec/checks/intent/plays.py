@@ -22,8 +22,8 @@ from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.runner import Skip, if_time
 from marlspec.checks.tape.finders import computer
 from marlspec.envs.episodes import Values
-from marlspec.envs.packing.dicts import nest
 from marlspec.layout.axes import Axis
+from marlspec.layout.flat import nest
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem
 from marlspec.validation.foreign import EnvSpecs, public

@@ -28,8 +28,8 @@ from marlspec.envs.packing.dicts import own
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.vmap import VmapEnv
 from marlspec.layout.axes import env_axes
+from marlspec.layout.endings import DONE, TERMINATED, TRUNCATED
 from marlspec.layout.leaves import Leaf
-from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
 from marlspec.validation.validator import Validator
 
 WIDTHS = (37, 131, 521, 1031)  # envs in one call; primes, which no other axis is likely to equal
@@ -73,7 +73,8 @@ class Hooks:
 def port_of(factory: EnvFactory) -> Port | None:
     """None unless the env's state can be set, and has one shape."""
     env = factory.build(factory.sizes)
-    if isinstance(env, FunctionalEnv) and not driver_of(env).plan.episodes.unbounded:
+    plan = driver_of(env).plan if isinstance(env, FunctionalEnv) else None
+    if plan and plan.is_regular and plan.flags.endings.is_usual and not plan.episodes.unbounded:
         return Port(env, factory.call)
     discard(env)
     return None
@@ -92,10 +93,11 @@ class Port:
         self.env, self.call, self.layout = env, call, env.layout
         with self.guarded():
             self.state = {key: leaf.under(()) for key, leaf in form_of(env).leaves.items()}
-        leaves = [leaf.frame().under(()) for leaf in env.layout.leaves.values()]
+        leaves = [leaf.frame().under(()) for leaf in env.layout.tensors.values()]
         self.actions = [leaf for leaf in leaves if leaf.kind == "action"]
+        derived = (TRUNCATED, *driver_of(env).plan.flags.lasting)  # from the others
         self.outputs = {
-            x.key: x for x in leaves if x.kind not in ("action", "info") and x.key != TRUNCATED
+            x.key: x for x in leaves if x.kind not in ("action", "info") and x.key not in derived
         }
         self.size = sum(x.shape.numel() for x in (*self.state.values(), *self.outputs.values()))
         self.as_built = Hooks(env, list(self.state.values()))

@@ -24,10 +24,11 @@ from marlspec.checks.tape.following import on_calls
 from marlspec.checks.tape.lines import raising_line, user_traceback
 from marlspec.envs.episodes import Values
 from marlspec.envs.one_env import map_tensors
-from marlspec.envs.packing.dicts import nest, own
+from marlspec.envs.packing.dicts import own
 from marlspec.envs.preflight import keeping_torch_state
 from marlspec.envs.rules import rules_of
 from marlspec.layout.axes import signature
+from marlspec.layout.flat import nest
 from marlspec.problems import Problem, describe
 
 HOLDS = ("holds",)

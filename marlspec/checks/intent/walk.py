@@ -25,9 +25,10 @@ from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import IS_INIT, TRACKED, Values
 from marlspec.envs.plan import StepPlan
 from marlspec.layout.axes import env_axes
+from marlspec.layout.endings import DONE
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import SpecError
-from marlspec.validation.rules import DONE, align
+from marlspec.validation.rules import align
 
 CANDIDATES = 16  # joint actions that are tried on the port, for one step of the original
 INERTIA_STEPS = 3  # that an action is kept up, where its effect on floats may come late
@@ -174,7 +175,7 @@ class _Policy:
     def __init__(self, walk: Walk, policy: Any) -> None:
         env, self.rows, self.port = walk.port.env, walk.rows, walk.port
         track = {name for name in driver_of(env).plan.track if name in TRACKED}
-        track |= set() if IS_INIT in env.layout.leaves else {*IS_INIT}  # a memory asks for it
+        track |= set() if IS_INIT in env.layout.tensors else {*IS_INIT}  # a memory asks for it
         self.plan = StepPlan(env.layout.resize(envs=self.rows), env.device, "full", track)
         self.policy = rollout_policy(env, policy, False)
 

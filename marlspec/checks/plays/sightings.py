@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from marlspec.checks.plays.state import is_dense
+from marlspec.layout.endings import TERMINATED
 from marlspec.problems import Key, dotted
 from marlspec.validation.foreign import EnvSpecs, public
-from marlspec.validation.rules import TERMINATED
 
 NAMED = 5  # options, in one line
 

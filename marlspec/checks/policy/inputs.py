@@ -44,7 +44,7 @@ class Inputs:
             leaves = [*specs.leaves.values(), *actions]
             self.groups, self.carried = specs.groups, {*specs.leaves, *specs.inputs}
         if isinstance(own, Layout):  # it knows the names of axes, and which masks go with what
-            leaves = [*(x for x in leaves if x.key not in own.leaves), *own.leaves.values()]
+            leaves = [*(x for x in leaves if x.key not in own.tensors), *own.tensors.values()]
             self.groups = own.groups
         leaves = [leaf.under(()) for leaf in leaves]
         self.observed = {x.key: x for x in leaves if x.kind in (*OBSERVED, "flag")}

@@ -149,7 +149,9 @@ class Proof:
     def _explore(self) -> None:
         if reason := self.env.batch_size and why_no_twin(self.env):
             raise Skip(f"it cannot be built at other sizes, since {reason}")
-        if any(leaf.variable for leaf in self.env.layout.leaves.values()):
+        if not driver_of(self.env).plan.is_regular:
+            raise Skip("unlike agents and entries that are not tensors have no one shape")
+        if any(leaf.variable for leaf in self.env.layout.tensors.values()):
             raise Skip("a feature of variable length has no one shape")
         self._confirm(self.usual, "", None)
         recipes, samples = self._read_constructor()
@@ -259,7 +261,7 @@ class Proof:
         driver = driver_of(env)  # values are the checker's job
         driver.plan = StepPlan(env.layout, env.device, "shapes", driver.plan.track)
         if GAME_STATE in driver.plan.track:  # this plan leaves it out, as its sizes are unnamed
-            specs = build_specs(driver.plan.leaves, env.batch_size, {}, env.device)
+            specs = build_specs(driver.plan.leaves, env.layout.nesting, {}, env.device)
             env.full_observation_spec = specs.observation
         return env
 

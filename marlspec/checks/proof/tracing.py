@@ -26,10 +26,12 @@ from marlspec.envs.gate import Gate
 from marlspec.envs.hooks import start_anew
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.vmap import VmapEnv
+from marlspec.layout.endings import Endings
+from marlspec.layout.formulas import names_in, work_out
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
+from marlspec.layout.nesting import Nesting
 from marlspec.problems import Key, dotted
-from marlspec.validation.rules import DONE
 from marlspec.validation.validator import Validator
 
 Counts = Mapping[str, Any]
@@ -139,19 +141,31 @@ def layout_at(layout: Layout, counts: Counts) -> Any:
     """As much of a layout as hooks take sizes from. The counts may be symbols."""
     batch = torch.Size([n for name, n in counts.items() if name not in layout.groups])
     groups = {name: counts[name] for name in layout.groups}
+    sizes = layout.sizes | groups
 
     def resized(leaf: Leaf) -> Iterator[Any]:
         yield from (axis._replace(size=size) for axis, size in zip(leaf.axes, batch))
         for axis in leaf.axes[len(layout.batch_size) :]:
             name = leaf.group if axis.role == "agent" else axis.name
-            yield axis._replace(size=groups.get(name or "", axis.size))
+            if name and name in groups:
+                axis = axis._replace(size=groups[name])
+            elif name and not groups.keys().isdisjoint(names_in(name)):
+                axis = axis._replace(size=work_out(name, sizes))
+            yield axis
 
+    leaves = [replace(leaf, axes=(*resized(leaf),)) for leaf in layout.all_leaves]
+    by_key = {leaf.key: leaf for leaf in leaves}
     return SimpleNamespace(
         batch_size=batch,
         envs=keywords(layout, counts).get("envs"),
         horizon=layout.horizon,
         groups=groups,
-        leaves={key: replace(leaf, axes=(*resized(leaf),)) for key, leaf in layout.leaves.items()},
+        all_leaves=leaves,
+        leaves=by_key,
+        tensors=by_key,
+        endings=Endings(leaves),
+        nesting=Nesting(batch, (), leaves, {}),
+        key_of=layout.key_of,
         shape_of=lambda group: torch.Size((*batch, groups[group])),
         keys=layout.keys,
     )
@@ -199,4 +213,4 @@ def _run_hooks(env: FunctionalEnv, layout: Any) -> None:
     }
     carry, out = core.step(dynamics, gate, carry, given)
     if type(env).restart is not start_anew:
-        core.auto_reset(dynamics, gate, carry, out, EnvMask(out[DONE], eager=False))
+        core.auto_reset(dynamics, gate, carry, out, EnvMask(plan.ended(out), eager=False))

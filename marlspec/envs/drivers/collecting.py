@@ -15,10 +15,10 @@ from marlspec.envs.core import Carry
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.drivers.rollouts import run_nonstop
 from marlspec.envs.hooks import start_anew
-from marlspec.envs.packing.dicts import nest, own
+from marlspec.envs.packing.dicts import own
+from marlspec.layout.flat import nest
 from marlspec.layout.wrappers import base_envs, innermost, layers_of, transforms_of
 from marlspec.problems import dotted, refusal
-from marlspec.validation.rules import DONE
 
 
 def batches(
@@ -53,7 +53,9 @@ def caught_up(outer: EnvBase, last: TensorDictBase, before: Carry | None) -> Ten
     if now is before or now is None or before is None:
         return last
     # Only an assignment leaves the flags in place.
-    if not now.shown or now.shown[DONE] is not before.shown[DONE] or now.reseeded > before.reseeded:
+    plan = driver_of(innermost(outer)).plan
+    flag = plan.flags.keys[0]
+    if not now.shown or now.shown[flag] is not before.shown[flag] or now.reseeded > before.reseeded:
         return None
     if not now.assigned:
         return last
@@ -65,7 +67,7 @@ def caught_up(outer: EnvBase, last: TensorDictBase, before: Carry | None) -> Ten
             message = f"env.state was set between two batches, and a transform reads {dotted(key)}"
             warnings.warn(f"{message}, so new episodes start from the entries given", stacklevel=3)
             return None
-    if last["next"][DONE].any() and type(innermost(outer)).restart is start_anew:
+    if plan.ended(last["next"]).any() and type(innermost(outer)).restart is start_anew:
         warnings.warn(
             "env.state was set as some episodes ended, and initial() replaces it in those envs. "
             "To keep an entry from one episode to the next, return it from restart(self, state).",

@@ -18,7 +18,6 @@ from marlspec.envs.episodes import Values
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.packing.steps import next_inputs, write_outputs
 from marlspec.problems import Key
-from marlspec.validation.rules import DONE
 
 
 def _step(fixed: Any, env: Any, state: Values, episode: Values, given: Values) -> tuple[Any, ...]:
@@ -31,7 +30,7 @@ def _step(fixed: Any, env: Any, state: Values, episode: Values, given: Values) -
 
 def _restart(fixed: Any, env: Any, state: Values, episode: Values, out: Values) -> tuple[Any, ...]:
     plan, make_dynamics, form = fixed
-    dynamics, finished = make_dynamics(env, plan), EnvMask(out[DONE], eager=False)
+    dynamics, finished = make_dynamics(env, plan), EnvMask(plan.ended(out), eager=False)
     gate = MarkingGate(dynamics)
     carry, following = core.auto_reset(dynamics, gate, Carry(state, episode, form), out, finished)
     return carry.state, carry.episode, following, gate.faulty
@@ -63,7 +62,7 @@ class CompiledDriver(Driver):
         carry = self.carry
         state, episode, following, faulty = self.call(self.restart_graph, env, out)
         if faulty:
-            explain_reset(self.dynamics(env, self.plan), carry.steps, following, out[DONE])
+            explain_reset(self.dynamics(env, self.plan), carry.steps, following, finished.mask)
         self.carry = Carry(state, episode, carry.form, carry.steps, carry.reseeded, following)
         return following
 
@@ -100,7 +99,7 @@ class DeferringDriver(CompiledDriver):
             state, episode, out, faulty = self.call(self.step_graph, env, given)
             self.carry = Carry(state, episode, before.form, before.steps + 1, shown=out)
             memory = write_outputs(plan, source, out)
-            done, following = out[DONE], out
+            done, following = plan.ended(out), out
             if not done.is_cpu or done.any():  # on the CPU, looking costs nothing
                 state, episode, following, marked = self.call(self.restart_graph, env, out)
                 steps = 0 if done.is_cpu and done.all() else before.steps + 1
@@ -112,7 +111,7 @@ class DeferringDriver(CompiledDriver):
         if self.unchecked >= self.check_every:
             self.settle(env)
         cleared = EnvMask(done & ~done.all(), eager=False)
-        return next_inputs(plan, source, memory, following, cleared)
+        return next_inputs(plan, source, memory, following, done, cleared)
 
     def record(self, faulty: Tensor, steps: int, **parts: Values) -> None:
         new = {(part, key): v for part, values in parts.items() for key, v in values.items()}
@@ -132,4 +131,4 @@ class DeferringDriver(CompiledDriver):
         )
         dynamics, steps = self.dynamics(env, self.plan), int(kept["steps", ()])
         explain_step(dynamics, steps, given, out)
-        explain_reset(dynamics, steps + 1, following, out[DONE])
+        explain_reset(dynamics, steps + 1, following, self.plan.ended(out))

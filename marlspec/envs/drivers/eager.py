@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from marlspec._compat.env_base import rollout_policy
 from marlspec._compat.tensordicts import entries, is_plain
@@ -26,9 +26,9 @@ from marlspec.envs.packing.steps import next_inputs, write_outputs
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.envs.state_form import state_form
+from marlspec.layout.endings import one_flag
 from marlspec.problems import Key, SpecError, refusal
 from marlspec.validation.forms import form_problem
-from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
 
 D = TypeVar("D", bound="Driver")
 
@@ -40,6 +40,7 @@ class Driver:
     """
 
     was_assigned = False  # whether the user has given a state since the last seed
+    is_unmerged = False  # whether TorchRL has dropped some of what the last reset returned
 
     def __init__(
         self,
@@ -47,10 +48,11 @@ class Driver:
         dynamics: Callable[[Any, StepPlan], Dynamics],
         untried: bool,
         direct: bool,
+        own_stream: bool,
     ) -> None:
         self.plan, self.dynamics = plan, dynamics
         self.sampler = RandomPolicy(plan.layout)
-        self.carry, self.random = Carry({}, {}), RandomState(plan.device)
+        self.carry, self.random = Carry({}, {}), RandomState(plan.device, own_stream)
         self.untried = untried  # whether the preflight is still to run
         self.direct = direct  # whether the env's class leaves stepping to this driver
         self.seed: int | None = None
@@ -83,21 +85,22 @@ class Driver:
         )
         form = carry.form and state_form(state, plan.layout, device)
         self.carry = carry._replace(state=state, episode=episode, form=form, shown=shown)
-        self.random = RandomState(device)
+        self.random = RandomState(device, self.random.is_own)
         self.random.resume(states)
 
     def reset(self, env: Any, source: Any, options: dict[str, Any]) -> TensorDictBase:
         self.settle(env)
-        carry, chosen = self.carry, self.chosen(source, "_reset")
+        carry, chosen, plan = self.carry, self.to_reset(source), self.plan
         if chosen is not None and (not carry.episode or chosen.mask.all()):
             chosen, source = None, source.exclude("_reset")
         dynamics = self.dynamics(env, self.plan)
         with self.random:
             gate = Gate(dynamics, carry.steps)
             self.carry, out = core.reset(dynamics, gate, carry, chosen, source, options)
-        shown = own(out)  # a transform may change its input in place
+        shown = own(plan.carried(out))  # a transform may change its input in place
         if chosen is not None and carry.shown:  # an env that has ended may be left to wait
-            shown |= {key: chosen.clear(carry.shown[key]) for key in (DONE, TERMINATED, TRUNCATED)}
+            shown |= {key: chosen.clear(carry.shown[key]) for key in plan.flags.keys}
+        self.is_unmerged = bool(self.masks_below_root(source)) and bool(plan.outside_flags)
         self.carry = self.carry._replace(shown=shown)
         if chosen is None and dynamics.holds_state and options.get("state") is not None:
             self.note_assignment(self.carry, self.plan.plain.read(options["state"], {}))
@@ -105,6 +108,11 @@ class Driver:
 
     def step(self, env: Any, source: TensorDictBase) -> TensorDictBase:
         self.settle(env)
+        if self.is_unmerged:
+            message = "TorchRL's wrapper restarted only the Composites that have flags, so this "
+            message += "entry is still that of the last episode"
+            hint = "keep the flags at the root too, or move the entry into a group that has flags"
+            raise refusal(message, hint, self.plan.outside_flags[0], "bad_argument")
         with self.random:
             out = self.advance(env, source, self.chosen(source, "_step"))
         self.carry = self.carry._replace(shown=own(self.plan.carried(out)))
@@ -126,15 +134,16 @@ class Driver:
         with self.random:
             out = self.advance(env, source, None)
             memory = write_outputs(self.plan, source, out)
-            following, cleared = self.auto_reset(env, out)
-        return next_inputs(self.plan, source, memory, following, cleared)
+            following, cleared = self.auto_reset(env, out, done := self.plan.ended(out))
+        return next_inputs(self.plan, source, memory, following, done, cleared)
 
     def resume(self, env: Any, stepped: TensorDictBase) -> TensorDictBase:
         """The input that follows a step whose finished envs have not been reset yet."""
         out = self.plan.step_tree.read(stepped["next"], {})
         with self.random:
-            following, cleared = self.auto_reset(env, out)
-        return next_inputs(self.plan, stepped, stepped["next"].exclude(*out), following, cleared)
+            following, cleared = self.auto_reset(env, out, done := self.plan.ended(out))
+        memory = stepped["next"].exclude(*out)
+        return next_inputs(self.plan, stepped, memory, following, done, cleared)
 
     def run(
         self, env: Any, steps: int, policy: Any, start: TensorDictBase, trust_policy: bool = False
@@ -154,9 +163,8 @@ class Driver:
         self.carry, out = core.step(dynamics, gate, carry, given, chosen, source)
         return out
 
-    def auto_reset(self, env: Any, out: Values) -> tuple[Values, EnvMask | None]:
+    def auto_reset(self, env: Any, out: Values, done: Tensor) -> tuple[Values, EnvMask | None]:
         """The next step's inputs, and the envs that were reset if only some were."""
-        done = out[DONE]
         if done.equal(self.plan.episodes.false):
             return out, None
         self.random.counts = True  # the step stands, whatever comes of the reset
@@ -174,12 +182,35 @@ class Driver:
         mask = None if source is None else source.get(name, None)
         if mask is None:
             return None
-        layout = self.plan.layout
-        if mask.shape == layout.batch_size:
+        batch_size = self.plan.layout.batch_size
+        if mask.shape == batch_size:
             mask = mask.unsqueeze(-1)
-        if problem := form_problem(replace(layout.leaves[DONE], key=(name,)), mask):
+        if problem := form_problem(one_flag((name,), batch_size), mask):
             raise SpecError([problem])
         return EnvMask(mask.to(self.plan.device))
+
+    def masks_below_root(self, source: TensorDictBase | None) -> list[Tensor]:
+        """TorchRL's "_reset" masks in the outermost flags' Composites, if none is the root."""
+        levels = () if source is None else self.plan.flags.endings.outermost
+        masks = (source.get(level.reset_key, None) for level in levels if level.prefix)  # type: ignore[union-attr]
+        return [mask for mask in masks if mask is not None]
+
+    def to_reset(self, source: TensorDictBase | None) -> EnvMask | None:
+        """The envs in which a reset restarts anything. Its masks have the shapes of the flags."""
+        flags, batch_size = self.plan.flags, self.plan.layout.batch_size
+        if flags.endings.is_usual or source is None:
+            return self.chosen(source, "_reset")
+        masks = self.masks_below_root(source) or [source.get("_reset", None)]
+        if masks[0] is None:
+            return None
+        each = torch.cat([mask.bool().reshape(*batch_size, -1) for mask in masks], -1)
+        envs = each.any(-1, keepdim=True)
+        if flags.restarts_whole_envs and (envs & ~each).any():
+            message = "TorchRL asks to restart only some of an env's agents, as its wrappers do "
+            message += "when one is done and the root has no flag for the whole env"
+            hint = "keep the usual flags at the root too: leave out Layout(flags=)"
+            raise refusal(message, hint, flags.endings.outermost[0].reset_key, "bad_argument")
+        return EnvMask(envs.to(self.plan.device))
 
     @contextmanager
     def rewinding(self, env: Any) -> Iterator[None]:

@@ -50,6 +50,7 @@ def explain_step(dynamics: Dynamics, steps: int, given: Values, out: Values) -> 
     """Raise what the eager step after `steps` steps would, given actions with their masks."""
     gate, plan = Gate(dynamics, steps), dynamics.plan
     gate.check_values(plan.actions, given, "actions", None)
+    gate.check_values(plan.agreeing, out, "step", None)
     gate.check_values(plan.step, plan.episodes.newest(out), "step", None)
 
 

@@ -13,8 +13,8 @@ class RandomState:
     A `with` block draws from them. If it raises, its draws are taken back.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, is_own: bool = True) -> None:
+        self.device, self.is_own = device, is_own  # if not, a block draws from torch's generator
         self.accelerated = device.type not in ("cpu", "meta")
         self.states: list[Tensor] = []  # drawn on first use, so copies of an unseeded env differ
         self._outer: list[Tensor] = []
@@ -52,7 +52,7 @@ class RandomState:
         return previous
 
     def __enter__(self) -> None:
-        if not self._depth:
+        if self.is_own and not self._depth:
             if not self.states:
                 self.seed(None)
             self._outer, self.counts = self._swap(self.states), False
@@ -60,7 +60,7 @@ class RandomState:
 
     def __exit__(self, error: object, *_: object) -> None:
         self._depth -= 1
-        if not self._depth:
+        if self.is_own and not self._depth:
             drawn = self._swap(self._outer)
             if error is None or self.counts:
                 self.states = drawn

@@ -51,10 +51,16 @@ def run_nonstop(
     return out.refine_names(..., "time")  # type: ignore[union-attr]
 
 
-def run_until_all_done(
-    env: EnvBase, max_steps: int, policy: Callable[[Any], Any], data: TensorDictBase, callback: Any
+def run_until_done(
+    ended: Callable[[Any], Tensor],
+    env: EnvBase,
+    max_steps: int,
+    policy: Callable[[Any], Any],
+    data: TensorDictBase,
+    callback: Any,
+    waits_for_all: bool,
 ) -> list[TensorDictBase]:
-    """TorchRL's loop, in which a finished env repeats its last step, for axes that grow."""
+    """TorchRL's loop, in which a finished env repeats its last step, where TorchRL's own fails."""
     steps: list[TensorDictBase] = []
     for t in range(1, max_steps + 1):
         running = data.get("_step", None)
@@ -63,9 +69,11 @@ def run_until_all_done(
         steps.append(
             stepped if running is None else stepped.apply(EnvMask(running).pick, steps[-1])
         )
-        if t == max_steps or (done := steps[-1]["next", "done"]).all():
+        done = ended(steps[-1]["next"])
+        if t == max_steps or (done.all() if waits_for_all else done.any()):
             break
-        data.set("_step", ~done)
+        if waits_for_all:
+            data.set("_step", ~done)
         if callback is not None:
             callback(env, data)
     return steps

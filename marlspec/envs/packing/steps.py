@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from marlspec._compat.tensordicts import entries
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.plan import StepPlan
-from marlspec.validation.rules import DONE
 
 
 def write_outputs(plan: StepPlan, source: TensorDictBase, out: Values) -> TensorDictBase | None:
@@ -27,12 +27,13 @@ def next_inputs(
     stepped: TensorDictBase,
     memory: TensorDictBase | None,
     following: Values,
+    done: Tensor,
     cleared: EnvMask | None,
 ) -> TensorDictBase:
-    """What the policy gets next. Its memory is zero wherever an episode starts."""
+    """What the policy gets next. Its memory is zero in the envs that were `done`."""
     inputs = plan.reset_tree.carry(stepped, following, cleared, stepped.device)
     if memory is not None:
-        inputs.update(memory.apply(EnvMask(stepped["next"][DONE], eager=False).clear))
+        inputs.update(memory.apply(EnvMask(done, eager=False).clear))
     return inputs
 
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from marlspec._compat.tensordicts import entries, unchecked
 from marlspec.envs.env_mask import EnvMask
 from marlspec.layout.leaves import Leaf
+from marlspec.layout.nesting import Nesting
+from marlspec.layout.shorthand import Shorthand
 from marlspec.problems import Key
 
 
@@ -21,11 +23,11 @@ class Tree:
     def __init__(
         self,
         leaves: Collection[Leaf],
-        batch_size: torch.Size,
+        nesting: Nesting | None,
         dropped: Collection[Key] = (),
-        depth: int = 0,
+        prefix: Key = (),
     ) -> None:
-        self.batch_size = batch_size
+        self.batch_size, depth = nesting.shape(prefix) if nesting else torch.Size(), len(prefix)
         self.keys = [(leaf.key[depth], leaf.key) for leaf in leaves if len(leaf.key) == depth + 1]
         self.skipped = {name for name, _ in self.keys}
         self.skipped.update(key[depth] for key in dropped if len(key) == depth + 1)
@@ -33,9 +35,8 @@ class Tree:
         keys = (*(leaf.key for leaf in leaves), *dropped)
         for name in dict.fromkeys(key[depth] for key in keys if len(key) > depth + 1):
             below = [leaf for leaf in leaves if leaf.key[depth] == name]
-            size = below[0].shape[: below[0].lead] if below else batch_size
             gone = [key for key in dropped if key[depth] == name]
-            self.branches[name] = Tree(below, size, gone, depth + 1)
+            self.branches[name] = Tree(below, nesting, gone, (*prefix, name))
         self.filled: dict[str, Tree] = {
             name: tree for name, tree in self.branches.items() if tree.keys or tree.filled
         }
@@ -95,20 +96,32 @@ class Tree:
         return unchecked(data, source.batch_size, device)
 
 
-_BARE = Tree((), torch.Size())
+_BARE = Tree((), None)
 
 
-def loose_tensordict(nested: Mapping[str, Any], layout: Any, device: torch.device) -> TensorDict:
+class IrregularTree(Tree):
+    """For unlike agents, entries that are not tensors, and those that a step may lack."""
+
+    def __init__(self, leaves: Collection[Leaf], nesting: Nesting, shorthand: Shorthand) -> None:
+        self.nesting, self.shorthand, self.batch_size = nesting, shorthand, nesting.batch_size
+        self.wanted = dict.fromkeys(leaf.key for leaf in leaves)
+
+    def build(self, values: Mapping[Key, Tensor], device: torch.device | None) -> TensorDict:
+        held = {key: values[key] for key in self.wanted if key in values}
+        return self.nesting.tensordict(held, self.batch_size, device)
+
+    def read(self, source: Any, into: dict[Key, Any]) -> dict[Key, Any]:
+        for name in dict.fromkeys(key[0] for key in self.wanted):
+            if (child := source.get(name, None)) is not None:
+                found = self.shorthand.read(child, {}, (name,))
+                into.update((key, value) for key, value in found.items() if key in self.wanted)
+        return into
+
+
+def loose_tensordict(nested: Any, nesting: Nesting, device: torch.device, key: Key = ()) -> Any:
     """A TensorDict of values that may be wrong, so that marlspec, not tensordict, says how."""
-
-    def wrap(node: Any, size: torch.Size) -> Any:
-        if not isinstance(node, dict):
-            return node
-        return unchecked({name: wrap(child, size) for name, child in node.items()}, size, device)
-
-    groups, batch_size = layout.groups, layout.batch_size
-    data = {
-        name: wrap(child, layout.shape_of(name) if name in groups else batch_size)
-        for name, child in nested.items()
-    }
-    return unchecked(data, batch_size, device)
+    if not isinstance(nested, dict):
+        return nested
+    data = {name: loose_tensordict(x, nesting, device, (*key, name)) for name, x in nested.items()}
+    is_stack = any(key[: len(group)] == group for group in nesting.unlike)
+    return unchecked(data, nesting.batch_size if is_stack else nesting.shape(key), device)

@@ -72,7 +72,7 @@ def to_task(
 
 
 def _refusals(layout: Layout) -> Iterator[tuple[Key | None, str, str]]:
-    leaves = list(layout.leaves.values())
+    leaves = list(layout.tensors.values())
     actions = [leaf for leaf in leaves if leaf.kind == "action"]
     for group in layout.groups:
         keys = layout.keys(group)
@@ -133,7 +133,7 @@ class _Task(_TaskClass):
         self.make, self.layout, self.steps, self.flatten = make, layout, steps, flatten
         self.rewards = rewards
         # BenchMARL logs an owner's info itself, but only as a flat dict. Any other is renamed.
-        infos = [x for x in layout.leaves.values() if x.kind == "info"]
+        infos = [x for x in layout.tensors.values() if x.kind == "info"]
         self.odd = {_owner(x) for x in infos if len(x.key) != len(_owner(x)) + 2}
         self.renamed = {
             x.key: (*_owner(x), "other_info", *x.key[len(_owner(x)) + 1 :])
@@ -151,7 +151,7 @@ class _Task(_TaskClass):
 
     def _leaves(self, *kinds: str, shared: bool = False) -> list[Leaf]:
         return [
-            x for x in self.layout.leaves.values() if x.kind in kinds and shared != bool(x.group)
+            x for x in self.layout.tensors.values() if x.kind in kinds and shared != bool(x.group)
         ]
 
     def _keys(self, *kinds: str, shared: bool = False) -> list[Key]:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from marlspec.interop.games.game import Game
 from marlspec.interop.games.layout import TURN, GroupSpaces, MappedLayout, Part
+from marlspec.layout.endings import DONE, TERMINATED, TRUNCATED
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.specs import closed_bounds
 from marlspec.problems import Key, Problem, SpecError, refusal
-from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
 
 _SHAPE_HINTS = {
     "reward": "return one number, or declare a reward_space for a vector",
@@ -28,7 +28,7 @@ class Batch:
     def __init__(self, mapped: MappedLayout) -> None:
         self.groups, self.state = mapped.groups, mapped.state
         layout = mapped.layout
-        self.leaves = {k: x for k, x in layout.leaves.items() if x.kind != "action" and k != DONE}
+        self.leaves = {k: x for k, x in layout.tensors.items() if x.kind != "action" and k != DONE}
         self.blanks = {key: _blank(leaf) for key, leaf in self.leaves.items()}
         rank, count = len(layout.batch_size), layout.batch_size.numel()
         self.arrays = {

@@ -83,7 +83,7 @@ class ImportedEnv(Env):
         for group in self.batch.groups:
             for part in group.actions:
                 values = tensordict.get(part.key).numpy(force=True)
-                masked = self.layout.leaves[part.key].mask is not None
+                masked = self.layout.tensors[part.key].mask is not None
                 actions[part.key] = _in_space(
                     values.reshape(count, *values.shape[rank:]), part, masked
                 )

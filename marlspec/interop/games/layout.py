@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from marlspec.envs.packing.dicts import nest
 from marlspec.interop.games.game import AgentSpaces
 from marlspec.interop.spaces import Path, can_be_masked, feature_of, parts_of, spaces
 from marlspec.layout.features import Feature, Flag, Real
+from marlspec.layout.flat import nest
 from marlspec.layout.groups import check_group_name, check_key_part
 from marlspec.layout.layout import Layout
 from marlspec.problems import Key, SpecError, refusal
@@ -87,7 +87,7 @@ def read_spaces(
             except SpecError:
                 if nested:
                     raise
-        mask_keys = {part: layout.leaves[part].mask for part, *_ in actions}
+        mask_keys = {part: layout.tensors[part].mask for part, *_ in actions}
         masks = [Part(mask, (MASK, *p), x) for key, p, x in actions if (mask := mask_keys[key])]
         groups.append(
             GroupSpaces(

@@ -56,7 +56,7 @@ def to_parallel_env(env: Env, *, keep_dead: bool = False) -> Any:
     if not isinstance(env, Env) or env.batch_size.numel() != 1:
         message = "PettingZoo runs one marlspec env at a time"
         raise refusal(message, "build it with envs=1 or envs=None", code="bad_argument")
-    for leaf in env.layout.leaves.values():
+    for leaf in env.layout.tensors.values():
         if leaf.kind == "action" and leaf.group is None:
             hint = "move it to a group of one agent"
             raise refusal("every PettingZoo action is an agent's", hint, leaf.key, "bad_argument")

@@ -13,11 +13,11 @@ from tensordict import TensorDictBase
 from marlspec._extras import require
 from marlspec.envs.env import Env
 from marlspec.envs.functional import FunctionalEnv
-from marlspec.envs.packing.dicts import nest
 from marlspec.envs.ported import written
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.envs.rendering import takes
 from marlspec.interop.spaces import by_slot, mask_space, space_of, spaces
+from marlspec.layout.flat import nest
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Problem, SpecError, did_you_mean, refusal
 from marlspec.validation.foreign import MASK
@@ -82,7 +82,7 @@ class ExportedEnv(_ParallelEnv):
             self.state_space = _arranged(shared, lambda leaf: space_of(leaf, 0), spaces.Dict)
 
     def _of(self, group: str | None, *kinds: str) -> list[Leaf]:
-        return [x for x in self.layout.leaves.values() if x.group == group and x.kind in kinds]
+        return [x for x in self.layout.tensors.values() if x.group == group and x.kind in kinds]
 
     def _seen(self, group: str) -> list[Leaf]:
         return self._of(group, "observation", "padding", "action_mask")
@@ -215,7 +215,7 @@ class ExportedEnv(_ParallelEnv):
             seen[agent] = _arranged(self._seen(group), lambda leaf, i=i: self._read(leaf, i))  # type: ignore[misc]
             for leaf in self._of(group, "action"):
                 if leaf.mask:
-                    legal = self._read(self.layout.leaves[leaf.mask], i)
+                    legal = self._read(self.layout.tensors[leaf.mask], i)
                     self.leaf_spaces[agent][leaf.key].legal = by_slot(legal, leaf.n)
         return seen
 

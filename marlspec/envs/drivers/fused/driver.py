@@ -18,7 +18,7 @@ from marlspec.envs.drivers.compiled import CompiledDriver
 from marlspec.envs.drivers.fused.loop import FAILED, Loop, empty_frames, identity_of, loop_for
 from marlspec.envs.drivers.fused.spares import USED
 from marlspec.envs.drivers.fused.step import RolloutStep, keeping_values
-from marlspec.envs.drivers.fused.values import NEXT_DONE, Named, flat, named, nested, part
+from marlspec.envs.drivers.fused.values import ENDED, Named, flat, named, nested, part
 from marlspec.envs.drivers.marking import explain_reset, explain_step
 from marlspec.envs.hooks import start_anew
 from marlspec.problems import Problem, SpecError, refusal
@@ -71,7 +71,7 @@ class FusedDriver(CompiledDriver):
             with self.random, keeping_values(step.trace.written, only_on_error=True):
                 values = self._fill(env, step, loop, start, values, frames)
         batch = part(frames, "data")
-        count = _steps_after(carry.steps, frames[NEXT_DONE])
+        count = _steps_after(carry.steps, frames[ENDED])
         state, episode = part(values, "state"), part(values, "episode")
         shown = self.plan.carried(part(batch, "next"))
         shown = {key: value.select(start.ndim, -1).clone() for key, value in shown.items()}
@@ -116,7 +116,7 @@ class FusedDriver(CompiledDriver):
         self, env: Any, step: RolloutStep, loop: Loop, start: Any, values: Named, frames: Named
     ) -> Named:
         """Write every step into `frames`, and return the last values."""
-        steps, on_cpu, t = frames[NEXT_DONE].shape[start.ndim], self.plan.device.type == "cpu", 0
+        steps, on_cpu, t = frames[ENDED].shape[start.ndim], self.plan.device.type == "cpu", 0
         values = _as_if_stepped(step, values)
         if any(key not in values for key in step.needs):  # the policy reads what it last wrote
             values, t = values | step.first(self.carry, start.copy()), 1
@@ -124,7 +124,7 @@ class FusedDriver(CompiledDriver):
                 frame.select(start.ndim, 0).copy_(values[key])
         with step.without_autocast():
             while t < steps and not (on_cpu and values.get(FAILED)):
-                if step.making and (values[USED] & values[NEXT_DONE]).any():
+                if step.making and (values[USED] & values[ENDED]).any():
                     values |= step.spares()
                 values, t = loop.run(step, values, frames, t)
         if values.get(FAILED):
@@ -149,7 +149,7 @@ class FusedDriver(CompiledDriver):
             explain_reset(dynamics, count, frame, done)
             count = 0 if done.all() else count
             explain_step(dynamics, count, frame, part(frame, "next"))
-            count, done = count + 1, frame[NEXT_DONE[1:]]
+            count, done = count + 1, frame[ENDED[1:]]
         message = "a reset or a step broke a rule, and the policy then wrote over the entry"
         raise refusal(message, "run it without policy= to see which", code="out_of_range")
 
@@ -157,7 +157,7 @@ class FusedDriver(CompiledDriver):
 def _as_if_stepped(step: RolloutStep, values: Named) -> Named:
     """A rollout's first inputs, as the outputs of a step after which no env is reset."""
     values = dict(values)
-    for key in (*step.needs, NEXT_DONE):
+    for key in (*step.needs, ENDED):
         if key[:2] == ("data", "next"):
             held = values.get(("data", *key[2:]))
             values[key] = torch.zeros_like(step.example[key]) if held is None else held

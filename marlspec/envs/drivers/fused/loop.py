@@ -18,16 +18,20 @@ from torch.fx import Graph, GraphModule, Node
 from marlspec._compat.loops import compile_loop, compile_step, form_of
 from marlspec.envs.drivers.fused.spares import USED
 from marlspec.envs.drivers.fused.step import RolloutStep
-from marlspec.envs.drivers.fused.values import NEXT_DONE, Named
+from marlspec.envs.drivers.fused.values import ENDED, Named
 from marlspec.problems import Key
-from marlspec.validation.rules import DONE, TERMINATED, TRUNCATED
 
 aten = torch.ops.aten
 HUGE_BYTES = 2**22
 ANY_ROWS = 2**40  # what the compiler is told of a batch's length, so that one kernel serves all
 FAILED = ("failed",)  # the number of the trace's first check to fail, or 0
 GOES_ON, TIME, STEPS = ("goes on",), ("time",), ("steps",)
-_NEVER_SET = [("data", *flag) for flag in (DONE, TERMINATED, TRUNCATED)]  # on a step's input side
+
+
+def _never_set(step: RolloutStep) -> list[Key]:
+    """The flags that end an episode, on a step's input side."""
+    flags = step.dynamics.plan.flags
+    return [("data", *key) for key in flags.keys if key not in flags.lasting]
 
 
 def empty_frames(step: RolloutStep, steps: int) -> Named:
@@ -38,7 +42,7 @@ def empty_frames(step: RolloutStep, steps: int) -> Named:
         if key[0] != "data":
             continue
         size = (*shape[:dim], steps, *shape[dim:])
-        if key in _NEVER_SET:
+        if key in _never_set(step):
             frames[key] = torch.zeros(size, dtype=dtype, device=device)
         elif (
             device.type == "cpu" and (count := steps * shape.numel() * dtype.itemsize) >= HUGE_BYTES
@@ -77,7 +81,8 @@ class Loop:
     def __init__(self, step: RolloutStep) -> None:
         self.identity, self.dim = identity_of(step), step.like.ndim
         self.announce = partial(_progress, f"{type(step.dynamics.env).__name__} with its policy")
-        self.columns = [key for key in step.names if key[0] == "data" and key not in _NEVER_SET]
+        never_set = _never_set(step)
+        self.columns = [key for key in step.names if key[0] == "data" and key not in never_set]
 
     def run(self, step: RolloutStep, values: Named, frames: Named, t: int) -> tuple[Named, int]:
         """Play at least the step at time `t`. Returns the last values, and the time after them."""
@@ -114,7 +119,7 @@ class NativeLoop(Loop):
 
     def __init__(self, step: RolloutStep, options: dict[str, Any]) -> None:
         super().__init__(step)
-        is_read = {*step.needs, NEXT_DONE}
+        is_read = {*step.needs, ENDED}
         self.carried = [key for key in step.names if key[0] != "data" or key in is_read]
         self.spares = [key for key in step.needs if key[0] == "spare"]
         self.envs = step.like.numel()
@@ -128,7 +133,7 @@ class NativeLoop(Loop):
             self.call = compile_loop(graph, list(forms.values()), options, self.announce)
 
     def run(self, step: RolloutStep, values: Named, frames: Named, t: int) -> tuple[Named, int]:
-        steps = frames[NEXT_DONE].shape[self.dim]
+        steps = frames[ENDED].shape[self.dim]
         given = self._inputs(step, values, t, steps)
         columns = (frames[key].view(self.envs * steps, width) for key, width in self.widths.items())
         self.call(*given.values(), *columns)
@@ -177,7 +182,7 @@ class NativeLoop(Loop):
                 op(aten._unsafe_index_put.default, column, [rows], frame),
             )
         stops = op(aten.ge.Tensor, new[TIME], given[STEPS])
-        lacking = [op(aten.bitwise_and.Tensor, new[USED], new[NEXT_DONE])] if USED in new else []
+        lacking = [op(aten.bitwise_and.Tensor, new[USED], new[ENDED])] if USED in new else []
         for reasons in (new[FAILED], *lacking):
             stops = op(aten.bitwise_or.Tensor, stops, op(aten.any.default, reasons))
         for key in (*self.carried, FAILED, TIME):

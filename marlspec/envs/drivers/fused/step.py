@@ -18,7 +18,7 @@ from marlspec._compat.versions import UnsupportedTorch
 from marlspec.envs import core
 from marlspec.envs.core import Carry
 from marlspec.envs.drivers.fused.spares import USED, FromSpares, is_costly, make_spares
-from marlspec.envs.drivers.fused.values import NEXT_DONE, Named, flat, forms, named, nested, part
+from marlspec.envs.drivers.fused.values import ENDED, Named, flat, forms, named, nested, part
 from marlspec.envs.drivers.fused.watch import FrozenValues
 from marlspec.envs.drivers.marking import MarkingGate
 from marlspec.envs.env_mask import EnvMask
@@ -28,7 +28,6 @@ from marlspec.envs.packing.steps import next_inputs, start_memory, write_outputs
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.envs.untraceable import GraphCalls, untraceable
 from marlspec.problems import SpecError, dotted, refusal
-from marlspec.validation.rules import DONE
 from marlspec.validation.tolerance import REORDERING, unequal
 
 _KEEP_IN_TENSORS = (
@@ -68,11 +67,10 @@ class RolloutStep:
                 self.like, example = self._act(MarkingGate(dynamics), carry, start.clone())
             self.watch = FrozenValues(roots)
             # Half the envs finish, so that the comparison below covers the reset too.
-            done = example[NEXT_DONE]
+            done = example[ENDED]
             numbers = torch.arange(done.numel(), device=done.device).view_as(done)
             example = {
-                k: v.contiguous()
-                for k, v in sorted((example | {NEXT_DONE: numbers % 2 == 0}).items())
+                k: v.contiguous() for k, v in sorted((example | {ENDED: numbers % 2 == 0}).items())
             }
             self.forms = forms(example)
             self.making = self._trace_spares(done)
@@ -141,14 +139,14 @@ class RolloutStep:
         carry = Carry(part(values, "state"), part(values, "episode"), self.form)
         stepped = nested(self.like, part(values, "data"))
         out = plan.step_tree.read(stepped["next"], {})
-        done = out[DONE]
+        done = values[ENDED]
         resetting = FromSpares(dynamics, values) if self.making else dynamics
         with nullcontext() if tracer is None else tracer.changing_nothing(_CALLED_MORE, done.any()):
             carry, following = core.auto_reset(
                 resetting, gate, carry, out, EnvMask(done, eager=False)
             )
         cleared = EnvMask(done & ~done.all(), eager=False)
-        data = next_inputs(plan, stepped, stepped["next"].exclude(*out), following, cleared)
+        data = next_inputs(plan, stepped, stepped["next"].exclude(*out), following, done, cleared)
         new = self._act(gate, carry, data)[1]
         before, after = self.forms, forms(new)
         for key in (k for k in before.keys() | after.keys() if before.get(k) != after.get(k)):
@@ -164,7 +162,7 @@ class RolloutStep:
         given = plan.action_tree.read(data, {})
         carry, out = core.step(self.dynamics, gate, carry, given, None, data)
         write_outputs(plan, data, out)
-        return data, named(carry, flat(data))
+        return data, named(carry, flat(data)) | {ENDED: plan.ended(out).clone()}
 
     def _trace_spares(self, example: Tensor) -> Trace | None:
         """None if each step is to make the starts itself. Off the CPU, asking would be a wait."""

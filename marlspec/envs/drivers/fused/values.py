@@ -12,12 +12,11 @@ from marlspec._compat.tensordicts import unchecked
 from marlspec.envs.core import Carry
 from marlspec.layout.flat import flatten
 from marlspec.problems import Key, refusal
-from marlspec.validation.rules import DONE
 
 Named = dict[Key, Tensor]
 """Under keys that start with "state", "episode", "data" or "spare"."""
 
-NEXT_DONE = ("data", "next", *DONE)
+ENDED = ("data", "next", "_ended")  # [env, 1]; beside the step's own entries, and not handed out
 
 
 def part(named: Named, *prefix: str) -> Named:
