@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDictBase
 
 from marlspec._extras import require
+from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, did_you_mean, dotted, refusal
@@ -43,6 +44,7 @@ def plot_rollout(
     Raises:
         SpecError: If a key is not in the layout, or the env is not in the rollout.
     """
+    refuse_habits(layout, "plot_rollout", "unlike")
     shown = ("observation", "action", "reward")
     leaves = [leaf for leaf in layout.tensors.values() if leaf.kind in shown]
     if keys is not None:
@@ -58,16 +60,19 @@ def plot_rollout(
         message = f"there is no env {env} in a rollout of shape {list(data.shape)}"
         raise refusal(message, "pass what env.rollout() returned", code="bad_argument")
     steps = pad_rollout(data).reshape(-1, data.shape[-1])[env].detach().cpu()
+    ends = layout.endings.ended(steps["next"]).flatten().nonzero().flatten().tolist()
     figure = require("matplotlib.pyplot", "plot").figure(
         figsize=(3 * elements, 2 * len(leaves)), layout="constrained"
     )
     grid = figure.subplots(len(leaves), elements, sharex=True, squeeze=False)
     for row, leaf in zip(grid, leaves):
-        _draw(row, leaf, steps, layout.group_map.get(leaf.group or "", [""]))
+        _draw(row, leaf, steps, layout.group_map.get(leaf.group or "", [""]), ends)
     return figure
 
 
-def _draw(row: Sequence[Any], leaf: Leaf, steps: TensorDictBase, agents: Sequence[str]) -> None:
+def _draw(
+    row: Sequence[Any], leaf: Leaf, steps: TensorDictBase, agents: Sequence[str], ends: list[int]
+) -> None:
     value = (steps["next"] if leaf.kind == "reward" else steps)[leaf.key]
     low, high = (
         None
@@ -86,7 +91,7 @@ def _draw(row: Sequence[Any], leaf: Leaf, steps: TensorDictBase, agents: Sequenc
         for bound in (b[:MAX_AGENTS, i].unique() for b in (low, high) if b is not None):
             for level in bound[torch.isfinite(bound)].tolist():
                 axes.axhline(level, color="grey", linestyle="--", linewidth=1)
-        for end in steps["next", "done"].flatten().nonzero().flatten().tolist():
+        for end in ends:
             axes.axvline(end + 0.5, color="grey", linestyle=":", linewidth=1)
         index = f"[{i}] of {series.shape[-1]}" if series.shape[-1] > 1 else ""
         axes.set_title(f"{dotted(leaf.key)}{index}", fontsize=9, parse_math=False)

@@ -94,7 +94,7 @@ OUTPUTS = [
     (REWARD, torch.full((2, 5, 1), -math.inf), "non_finite", "-inf"),
     (REWARD, None, "missing_key", "missing"),
     (("terminated",), torch.ones(2, 5, 1).bool(), "extra_axis", ".any(-2)"),
-    (("agents", "done"), torch.ones(2, 5, 1).bool(), "unknown_key", "flags belong at the root"),
+    (("agents", "done"), torch.ones(2, 5, 1).bool(), "unknown_key", "declare it with flags="),
 ]  # fmt: skip
 
 

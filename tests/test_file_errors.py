@@ -77,9 +77,10 @@ def test_each_group_is_resolved_once_and_as_if_all_at_once(monkeypatch):
     calls, leaves_of = [], resolve._leaves_of
     monkeypatch.setattr(resolve, "_leaves_of", lambda *a: calls.append(a) or leaves_of(*a))
     layout = ms.Layout(2).shared({"state": ms.Real("k=3")})
+    calls.clear()
     for i in range(20):
         layout = layout.group(f"g{i}", 2, observe=ms.Real("k g0"), act=None, mortal=True)
-    assert len(calls) == 1 + 20 * 2
+    assert len(calls) == 20 * 3  # an observation, a reward and alive
     assert [(k, str(x)) for k, x in layout.leaves.items()] == [
         (k, str(x)) for k, x in layout.resize().leaves.items()
     ]

@@ -188,7 +188,7 @@ REFUSED = {
     "whole number, got 2.0": lambda: ms.Layout(2.0),
     "whole number, got True": lambda: ms.Choice(True),
     "single string": lambda: group(agents="abc"),
-    "expected a feature": lambda: group(observe=Unbounded(3)),
+    "expected a feature": lambda: group(observe=3),
     "only an action": lambda: group(observe=ms.Choice(2, masked=True)),
     "only an observation": lambda: group(act=ms.Real(1, history=2)),
     "cannot vary": lambda: group(act=ms.Real("n<=3")),

@@ -44,15 +44,24 @@ def _reduce_class(cls: type) -> Any:
 copyreg.pickle(_Portable, _reduce_class)
 
 
-class HookedEnv(EnvBase, metaclass=_Portable):
-    """An `EnvBase` that turns private methods of TorchRL and torch into hooks for `Env`."""
-
-    def __marlspec_after_init__(self) -> None:
-        """The last chance to add to the specs."""
+class MergingHook:
+    """For a subclass of `EnvBase`."""
 
     def __marlspec_before_merge__(self, old: TensorDictBase, fresh: TensorDictBase) -> None:
         """Sees the input and the output of a reset before TorchRL merges them."""
         raise NotImplementedError
+
+    def _reset_proc_data(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        if tensordict is not None:
+            self.__marlspec_before_merge__(tensordict, tensordict_reset)
+        return super()._reset_proc_data(tensordict, tensordict_reset)  # type: ignore[misc]
+
+
+class HookedEnv(MergingHook, EnvBase, metaclass=_Portable):
+    """An `EnvBase` that turns private methods of TorchRL and torch into hooks for `Env`."""
+
+    def __marlspec_after_init__(self) -> None:
+        """The last chance to add to the specs."""
 
     def __marlspec_early_stop__(self, waits_for_all: bool) -> Callable[..., Any] | None:
         """The loop to use for a rollout that stops as envs end, if not TorchRL's."""
@@ -64,11 +73,6 @@ class HookedEnv(EnvBase, metaclass=_Portable):
 
     def _assert_tensordict_shape(self, tensordict: TensorDictBase) -> None:
         self.__marlspec_check_batch__(tensordict)
-
-    def _reset_proc_data(self, tensordict: Any, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        if tensordict is not None:
-            self.__marlspec_before_merge__(tensordict, tensordict_reset)
-        return super()._reset_proc_data(tensordict, tensordict_reset)
 
     def _rollout_stop_early(self, **given: Any) -> Any:
         return _stopping_early(self, self, given)

@@ -9,8 +9,8 @@ import torch
 from marlspec.checks.report import Report
 from marlspec.layout.axes import signature
 from marlspec.layout.layout import Layout
-from marlspec.layout.leaves import Leaf
-from marlspec.layout.specs import closed_bounds
+from marlspec.layout.leaves import Leaf, public
+from marlspec.layout.specs import class_name, closed_bounds
 from marlspec.layout.tree import remarks
 from marlspec.problems import Key, Problem, dotted
 
@@ -41,16 +41,20 @@ def _changes(old: Layout, new: Layout) -> Iterator[Problem]:
             yield _change(True, f"the group was {'added' if now else 'removed'}", (group,))
         elif was != now:
             yield _change(True, f"the number of agents went from {was} to {now}", (group,))
+        elif old.key_of(group) != new.key_of(group):
+            keys = (dotted(layout.key_of(group)) for layout in (old, new))
+            yield _change(True, "the group's key changed", (group,), *keys)
         elif old.group_map[group] != new.group_map[group]:
             reordered = sorted(old.group_map[group]) == sorted(new.group_map[group])
             yield _change(
                 reordered, f"the agents were {'reordered' if reordered else 'renamed'}", (group,)
             )
     yield from _reorderings(old, new)
-    old_leaves, new_leaves = old.leaves, new.leaves
-    for key in {**old_leaves, **new_leaves}:
-        before, after = old_leaves.get(key), new_leaves.get(key)
-        leaf = before or new_leaves[key]
+    yield from _composite_changes(old, new)
+    old_leaves, new_leaves = ({(x.spec, x.key): x for x in y.all_leaves} for y in (old, new))
+    for place in {**old_leaves, **new_leaves}:
+        before, after = old_leaves.get(place), new_leaves.get(place)
+        leaf, key = before or new_leaves[place], place[1]
         if leaf.group and not (leaf.group in old.groups and leaf.group in new.groups):
             continue
         if before and after:
@@ -61,6 +65,21 @@ def _changes(old: Layout, new: Layout) -> Iterator[Problem]:
             yield _change(
                 leaf.kind in ("action", "action_mask"), f"the {remarks(leaf)} was added", key
             )
+
+
+def _composite_changes(old: Layout, new: Layout) -> Iterator[Problem]:
+    """Those that follow from a group's size are told with the group."""
+    places = [
+        {(x.spec, public(x.key)[:i]) for x in layout.all_leaves for i in range(len(public(x.key)))}
+        for layout in (old, new)
+    ]
+    changed = {}
+    for spec, key in sorted(places[0] & places[1]):
+        was, now = (list(layout.nesting.sizes(key, spec)) for layout in (old, new))
+        if len(was) != len(now) or (was != now and old.groups == new.groups):
+            changed[key] = str(was), str(now)
+    for key, sizes in changed.items():
+        yield _change(False, "the Composite's axes after the env's changed", key or None, *sizes)
 
 
 def _reorderings(old: Layout, new: Layout) -> Iterator[Problem]:
@@ -85,12 +104,17 @@ def _orders(layout: Layout, keys: set[Key]) -> dict[tuple[str | None, str], list
 def _leaf_changes(old: Leaf, new: Leaf) -> Iterator[Problem]:
     key, matters = old.key, old.kind in _READ
     was, now = (signature(leaf.dtype, leaf.axes[leaf.lead :]) for leaf in (old, new))
-    forms = [(x.shape[x.lead :], x.dtype, x.kind, x.n, x.one_hot, x.history) for x in (old, new)]
+    forms = [
+        (x.shape[x.lead :], x.dtype, x.kind, x.n, x.one_hot, x.history, x.group) for x in (old, new)
+    ]
     if forms[0] != forms[1]:
         yield _change(
             matters, "its form changed", key, f"{was}, {remarks(old)}", f"{now}, {remarks(new)}"
         )
         return
+    # The usual class follows the bounds, whose changes are told below.
+    if (old.written_as or new.written_as) and class_name(old) != class_name(new):
+        yield _change(False, "the class of its spec changed", key, class_name(old), class_name(new))
     if old.points_at and new.points_at and old.points_at != new.points_at:
         yield _change(False, "it follows another axis", key, remarks(old), remarks(new))
     if was != now:
@@ -103,8 +127,9 @@ def _leaf_changes(old: Leaf, new: Leaf) -> Iterator[Problem]:
             was,
             now,
         )
-    if old.dtype is torch.bool or (
-        old.group and old.shape[old.lead - 1] != new.shape[new.lead - 1]
+    is_numeric = old.is_tensor and old.dtype is not torch.bool and not old.dtype.is_complex
+    if not is_numeric or (
+        old.group and old.agent is None and old.shape[old.lead - 1] != new.shape[new.lead - 1]
     ):
         return
     low, high, new_low, new_high = torch.broadcast_tensors(*closed_bounds(old), *closed_bounds(new))

@@ -9,7 +9,7 @@ from torchrl.data import Composite, StackedComposite, TensorSpec
 from torchrl.envs import EnvBase
 
 from marlspec.layout.leaves import SPECS, member, public
-from marlspec.problems import Key, dotted, refusal
+from marlspec.problems import Key, refusal
 
 Specs = dict[tuple[str, Key], Any]
 
@@ -42,7 +42,7 @@ def specs_of(env: EnvBase) -> Specs:
 
 
 def refuse_specs_set_by_hand(env: EnvBase, built: Specs) -> None:
-    """Validation follows the layout, so it would not know of these. What agrees with it may stay."""
+    """Validation follows the layout, and would not know of these. Those that agree may stay."""
     now, cls = specs_of(env), type(env)
     for name, key in sorted(built.keys() | now.keys(), key=lambda place: (-len(place[1]), place)):
         old, new = built.get((name, key)), now.get((name, key))
@@ -65,9 +65,7 @@ def refuse_specs_set_by_hand(env: EnvBase, built: Specs) -> None:
             keys = {_as_tuple(key) for key in (value if is_list else [value])}
             for key in sorted(keys ^ declared if is_list else keys - declared):
                 told = "does not declare" if key in keys else "also declares"
-                message = (
-                    f"{cls.__name__} overrides {attribute}, and the layout {told} {dotted(key)}"
-                )
+                message = f"{cls.__name__} overrides {attribute}, and the layout {told} this key"
                 hint = f"delete the override, and declare those keys with {_KEYWORDS[name]}"
                 raise refusal(message, hint, key)
 

@@ -170,7 +170,7 @@ class Env(HookedEnv):
             hint = "set `layout = ms.Layout(...)` in the class, or pass layout=; sizes are keywords"
             raise refusal(f"{type(self).__name__} needs a Layout, got {layout!r}", hint)
         layout = layout.resize(**sizes) if sizes else layout
-        device = torch.empty(0, device=device).device
+        is_placed, device = device is not None, torch.empty(0, device=device).device
         super().__init__(device=device, batch_size=layout.batch_size)
         self.layout, self.group_map = layout, layout.group_map
         if isinstance(track, bool):
@@ -192,13 +192,15 @@ class Env(HookedEnv):
         specs = build_specs(plan.leaves, layout.nesting, {}, device)
         self.full_observation_spec, self.full_action_spec = specs.observation, specs.action
         self.full_reward_spec, self.full_done_spec = specs.reward, specs.done
-        if plan.inputs.leaves or not specs.state.is_empty():
+        if len(specs.state):
             self.full_state_spec = specs.state
-        vars(self)["__marlspec_specs__"] = specs_of(self)
+            if not is_placed:  # the caller makes the inputs, and TorchRL then names no device
+                self.full_state_spec.clear_device_()
+        self.__dict__["__marlspec_specs__"] = specs_of(self)
         sample_actions_with(self, _sampler_for(type(self), layout))
 
     def __marlspec_after_init__(self) -> None:
-        if (built := vars(self).pop("__marlspec_specs__", None)) is not None:
+        if (built := self.__dict__.pop("__marlspec_specs__", None)) is not None:
             refuse_specs_set_by_hand(self, built)
 
     # For subclasses
@@ -450,9 +452,8 @@ class Env(HookedEnv):
 
     def __marlspec_before_merge__(self, old: TensorDictBase, fresh: TensorDictBase) -> None:
         """TorchRL fills what `old` lacks with zeros, and cannot merge unequal lengths."""
-        driver = driver_of(self)
-        plan, driver.is_unmerged = driver.plan, False
-        merge_outside_flags(plan.layout, old, fresh)
+        plan = driver_of(self).plan
+        merge_outside_flags(self, plan.layout, old, fresh)
         if "_reset" not in old.keys():
             return
         if plan.is_regular:

@@ -50,6 +50,7 @@ class Flags:
             for leaf in self.written
         }
         self.keys = [leaf.key for leaf in self.leaves]
+        self.undeclared = [key for key in self.false if key not in self.keys]
         self.is_default = (
             set(self.keys) == {DONE, TERMINATED, TRUNCATED}
             and all(
@@ -59,7 +60,7 @@ class Flags:
             and endings.is_usual
         )
         self.lasting = [x for x in self.keys if not (endings.is_usual and x[0] in FLAGS)]
-        self.checked = self.false.keys() - {TERMINATED, TRUNCATED}
+        self.checked = [key for key in self.false if key not in (TERMINATED, TRUNCATED)]
         is_split = not endings.is_usual and (endings.needs_all or bool(endings.levels[0].prefix))
         self.restarts_whole_envs = is_split and (endings.needs_all or keeps_episodes)
 
@@ -75,7 +76,7 @@ class Flags:
 
     def clear(self, out: Values) -> None:
         """Set every flag to False, as at the start of an episode."""
-        for key in self.false:
+        for key in self.undeclared:
             out.pop(key, None)
         for key in self.keys:
             out[key] = self.false[key].clone()
@@ -97,7 +98,7 @@ class Flags:
         ended, cut = (per_env(root, flag).all(-1, keepdim=True) for flag in (ended, cut))
         for level in self.below:
             self._complete(level, out, late, ended, cut)
-        for key in self.false.keys() - self.keys:
+        for key in self.undeclared:
             del out[key]
 
     def _complete(

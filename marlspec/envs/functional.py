@@ -19,7 +19,7 @@ from marlspec.envs.plan import StepPlan
 from marlspec.envs.rendering import by_index
 from marlspec.layout.axes import whole
 from marlspec.layout.flat import nest
-from marlspec.layout.habits import refuse_habits
+from marlspec.layout.habits import IRREGULAR, refuse_habits
 from marlspec.layout.leaves import GAME_STATE
 from marlspec.layout.specs import build_specs
 from marlspec.problems import refusal
@@ -197,7 +197,7 @@ class FunctionalEnv(Env):
             The env itself. The compiling is done at the first step or rollout, which raises a
             `SpecError` with the code "untraceable" for what a `policy`'s graph cannot follow.
         """
-        refuse_habits(self.layout, "a compiled env", "unlike", "non_tensor")
+        refuse_habits(self.layout, "a compiled env", *IRREGULAR)
         options = {name: value for name, value in options.items() if value is not None}
         default = GRAPH_CHECK_EVERY if cuda_graph else 1
         every = default if check_every is None else whole(check_every, "check_every")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,10 @@ from marlspec.envs.packing.dicts import own
 from marlspec.layout.flat import flatten
 from marlspec.problems import Key, SpecError
 from marlspec.validation.validator import Validator
+
+
+def _has_any(values: Raw, keys: Iterable[Key]) -> bool:
+    return any(key in values for key in keys)
 
 
 class Gate:
@@ -38,7 +42,7 @@ class Gate:
 
     def step_output(self, raw: Raw, episode: Values, chosen: EnvMask | None) -> Values:
         plan = self.plan
-        is_derived = raw.keys().isdisjoint(plan.flags.checked)
+        is_derived = not _has_any(raw, plan.flags.checked)
         if self.quick and is_derived and (out := plan.step.admit(raw)) is not None:
             return out
         self.check_forms(plan.step, raw, "step", chosen)
@@ -51,7 +55,7 @@ class Gate:
         return out
 
     def reset_output(self, raw: Raw, chosen: EnvMask | None, copy: bool) -> Values:
-        plan, flagged = self.plan, not raw.keys().isdisjoint(self.plan.flags.false)
+        plan, flagged = self.plan, _has_any(raw, self.plan.flags.false)
         if self.quick and not flagged and (out := plan.reset.admit(raw, copy)) is not None:
             return out
         self.check_forms(plan.reset, raw, "reset", chosen)

@@ -100,7 +100,7 @@ class HookDynamics(Dynamics):
         state, results = self.transition(gate, own(carry.state), actions)
         self._check(gate, carry.form, state, "step", "transition")
         raw = self.observe(gate, state) | results
-        if self.plan.ragged:
+        if self.plan.ragged or self.plan.empty:
             self.plan.pad(raw)
         return state if chosen is None else self._merged(chosen, state, carry.state), raw
 

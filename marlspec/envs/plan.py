@@ -13,6 +13,7 @@ from marlspec.envs.packing.ragged import default_mask_into, pad_into
 from marlspec.envs.packing.trees import IrregularTree, Tree
 from marlspec.layout.endings import TERMINATED, TRUNCATED
 from marlspec.layout.flat import nest
+from marlspec.layout.habits import IRREGULAR, habits_of
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import GAME_STATE, OBSERVED, Leaf, public
 from marlspec.layout.shorthand import IrregularShorthand, Shorthand
@@ -62,13 +63,11 @@ class StepPlan:
         self.tracked_form = Validator(state, (), device) if state else None
         frames = [leaf.frame() for leaf in layout.all_leaves]
         # Whether every step is the same plain tensors, which the fast paths rely on.
-        self.is_regular = all(x.is_tensor and x.agent is None and x.kind != "input" for x in frames)
+        self.is_regular = IRREGULAR.isdisjoint(habit for habit, _ in habits_of(layout))
         for leaf in (x for x in frames if x.variable or not x.is_tensor):
             if (group := layout.nesting.group_of(leaf.key)) and group.key in layout.nesting.unlike:
                 message = "a group of unlike agents can hold only tensors of fixed length"
-                hint = (
-                    "put unlike agents in separate groups, or declare this entry outside the group"
-                )
+                hint = "put unlike agents in separate groups, or move this entry out of the group"
                 raise refusal(message, hint, public(leaf.key), "bad_argument")
 
         def of(*kinds: str) -> list[Leaf]:
@@ -77,6 +76,7 @@ class StepPlan:
         observed = {leaf.key: leaf for leaf in of(*OBSERVED)}
         self.ragged = [(x, observed[x.mask]) for x in observed.values() if x.variable and x.mask]
         self.defaulted = [(x, observed[x.default]) for x in of("action_mask") if x.default]
+        self.empty = [x for x in observed.values() if x.is_empty and x.agent is not None]
         self.infos, self.rewards = of("info"), {leaf.key for leaf in of("reward")}
         self.checks_forms = level != "off" or bool(self.ragged)
 
@@ -100,11 +100,11 @@ class StepPlan:
 
         flags, masks = self.flags.written, list(mask_rules(of("action_mask", "flag")))
         legal = [IsLegal(leaf, leaf.mask) for leaf in of("action") if leaf.mask]
-        # A hook may hand on an input, and leave out an entry that an agent lacks.
+        # A hook may hand on an input, and a policy may leave out an action that an agent lacks.
         outputs = {leaf.key for leaf in of(*OBSERVED, "reward", "flag")}
         passed = [leaf for leaf in of("input") if leaf.key not in outputs]
-        absent = {leaf.key for leaf in frames if leaf.is_empty and leaf.agent is not None}
-        spare = {leaf.key for leaf in (*flags, *of("padding"), *passed)} | absent
+        absent = {leaf.key for leaf in of("action") if leaf.is_empty}
+        spare = {leaf.key for leaf in (*flags, *of("padding"), *passed)}
         self.actions = validator(of("action", "action_mask"), *legal, optional=absent)
         self.inputs = validator(of("input"), optional=[leaf.key for leaf in of("input")])
         self.step = validator([*of(*OBSERVED, "reward"), *flags, *passed], *masks, optional=spare)
@@ -128,9 +128,7 @@ class StepPlan:
         self.outside_flags = [
             public(x.key) for x in carried if not any(x.key[: len(key)] == key for key in flagged)
         ]
-        self.merged = [
-            x.key for x in carried if x.kind != "flag" and x.is_tensor and x.key not in absent
-        ]
+        self.merged = [x.key for x in carried if x.kind != "flag" and x.is_tensor]
 
     def __deepcopy__(self, memo: Any) -> StepPlan:
         return self
@@ -176,6 +174,10 @@ class StepPlan:
     def pad(self, values: dict[Key, Any]) -> dict[Key, Any]:
         for leaf, mask in self.ragged:
             pad_into(values, leaf, mask, self.device)
+        for leaf in self.empty:
+            values.setdefault(
+                leaf.key, torch.zeros(leaf.shape, dtype=leaf.dtype, device=self.device)
+            )
         for leaf, mask in self.defaulted:
             default_mask_into(values, leaf, mask)
         return values

@@ -60,7 +60,7 @@ def mlps(wiring: Wiring) -> tuple[nn.Module, nn.Module]:
     actor = MLP(wiring.input_width, wiring.output_width, num_cells=[64, 64])
     critic = TensorDictModule(
         CentralMLP(wiring.input_width, wiring.state_width),
-        [(wiring.group, "inputs"), "state_inputs"],
+        [wiring.keys.under("inputs"), "state_inputs"],
         [wiring.keys.value],
     )
     return wiring.actor(actor), wiring.critic(wiring.state(), critic)

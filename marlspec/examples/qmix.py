@@ -55,14 +55,16 @@ class Policy(nn.Module):
         super().__init__()
         self.q_network, self.random = q_network, ms.RandomPolicy(wiring.layout)
         self.fixed = nn.ModuleList(fixed)
-        self.group, self.action, self.epsilon = wiring.group, wiring.keys.action, 1.0
+        self.agents, self.action, self.epsilon = wiring.agents, wiring.keys.action, 1.0
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         random = self.random(tensordict)[self.action]
         for policy in (*self.fixed, self.q_network):
             tensordict = policy(tensordict)
         if exploration_type() in (ExplorationType.RANDOM, None):
-            explores = torch.rand(tensordict[self.group].shape, device=random.device) < self.epsilon
+            explores = (
+                torch.rand(*tensordict.shape, self.agents, device=random.device) < self.epsilon
+            )
             tensordict[self.action] = random.where(align(explores, random), tensordict[self.action])
         return tensordict
 

@@ -11,6 +11,7 @@ from torchrl.envs import EnvBase, Transform, TransformedEnv
 from torchrl.modules import MLP, ConvNet, set_recurrent_mode
 
 import marlspec as ms
+from marlspec.layout.habits import refuse_habits
 from marlspec.sequences import Memory
 from marlspec.training.policies import Greedy
 from marlspec.training.rewards import Rewards, RewardWeights
@@ -133,6 +134,7 @@ class Agent(TensorDictSequential):
         recurrent: bool = True,
         reward_weights: RewardWeights | None = None,
     ) -> None:
+        refuse_habits(layout, "this example", "unlike", "own_endings", "nested", "no_agent_axis")
         keys = layout.keys(group)
         seen, action = layout.tensors[keys.observation], layout.tensors[keys.action]
         if (

@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 from torchrl.data import NonTensor
 
@@ -19,7 +20,7 @@ from marlspec.layout.features import Choice, Feature, Flag, Integer, Real
 from marlspec.layout.groups import Entry, Group
 from marlspec.layout.nesting import Branch
 from marlspec.layout.schema import FORMAT, USUAL_REWARD
-from marlspec.problems import Key, refusal
+from marlspec.problems import Key, dotted, refusal
 
 
 def describe_layout(
@@ -52,14 +53,20 @@ def describe_layout(
         if described.setdefault("reward", None) == USUAL_REWARD:
             del described["reward"]
     flags = shared.pop("flags", False)
-    composites = [
-        _given({"key": _describe_key(x.key), "shape": _describe_shape(x.axes), "spec": x.spec})
-        for x in branches
-    ]
+    composites = list(map(_describe_branch, branches))
     top = {"format": FORMAT, "envs": list(envs) if isinstance(envs, tuple) else envs}
     top |= {"horizon": horizon} | ({} if flags is True else {"flags": flags})
     rest = {"shared": shared, "leaves": leaves, "composites": composites}
     return top | {"groups": owners} | {name: part for name, part in rest.items() if part}
+
+
+def _describe_branch(branch: Branch) -> dict[str, Any]:
+    if branch.data_cls not in (None, TensorDict):
+        message = f"{dotted(branch.key)}: a layout file holds no code, so it leaves out the class"
+        warnings.warn(f"{message} {branch.data_cls.__name__}", stacklevel=2)
+    key, shape = _describe_key(branch.key), _describe_shape(branch.axes)
+    data_cls = "TensorDict" if branch.data_cls is TensorDict else None
+    return _given({"key": key, "shape": shape, "spec": branch.spec, "data_cls": data_cls})
 
 
 def _refuse_unknown_spec(feature: Feature, key: Key) -> None:

@@ -46,9 +46,9 @@ def make_entry(kind: Kind, key: Key, given: Any, group: Group | None) -> Entry:
         feature: Any
         if _is_list(given):
             _check_list(given, group)
-            feature = tuple(None if x is None else _feature(x, kind) for x in given)
-            feature = feature[0] if len(set(feature)) == 1 else feature
-            feature = feature or _feature(None, kind)
+            first = _feature(next((x for x in given if x is not None), None), kind)
+            feature = tuple(first.emptied() if x is None else _feature(x, kind) for x in given)
+            feature = first if len(set(feature)) == 1 else feature
         else:
             feature = _feature(given, kind)
         entry = Entry(kind, key, feature, group.name if group else None)
@@ -196,4 +196,4 @@ def resized(entry: Entry, sizes: Mapping[str, int]) -> Entry:
     if sizes[entry.group or ""] != len(entry.feature):
         message = f"the {len(entry.feature)} agents differ, so their number cannot change"
         raise refusal(message, "declare a layout with another list", entry.key, "bad_argument")
-    return replace(entry, feature=tuple(x and x.resized(sizes) for x in entry.feature))
+    return replace(entry, feature=tuple(x.resized(sizes) for x in entry.feature))

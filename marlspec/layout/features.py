@@ -71,7 +71,7 @@ class Feature:
         from_zero = low is not None and high is not None and not low.any()
         if name.startswith("Unbounded") and not (low is None and high is None):
             raise refusal(f"an {name} has no bounds", "drop low= and high=, or spec=")
-        if name == "Binary" and not (from_zero and (high == 1).all()):  # type: ignore[attr-defined]
+        if name == "Binary" and not (from_zero and high is not None and high.eq(1).all()):
             raise refusal("a Binary holds 0 and 1", "pass low=0 and high=1")
         if name == "MultiCategorical" and not (from_zero and self.axes):
             hint = "pass low=0, the last option of each slot as high=, and a shape"
@@ -97,6 +97,16 @@ class Feature:
             else a
             for a in self.axes
         )
+        return feature
+
+    def emptied(self) -> Feature:
+        """The feature with no element, which is how TorchRL says that one agent lacks it."""
+        if self.n or not self.axes or self.given is not None:
+            message = "TorchRL gives an agent that lacks a feature an empty one, and this one "
+            raise refusal(f"{message}cannot be empty", "put unlike agents in separate groups")
+        feature, axes = copy.copy(self), (Axis(None, 0),) * len(self.axes)
+        low, high = (b if b is None else b.flatten()[0] for b in (self.low, self.high))
+        vars(feature).update(axes=axes, low=low, high=high)
         return feature
 
     def _bound(self, low: Any, high: Any) -> None:

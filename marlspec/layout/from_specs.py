@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -37,7 +37,8 @@ class SpecReader:
         losses: By key, what a layout cannot keep.
     """
 
-    def __init__(self, env: EnvBase) -> None:
+    def __init__(self, env: EnvBase, declared: Sequence[Group] = ()) -> None:
+        """`declared` has the groups of a layout beneath the env's transforms."""
         self.batch_size, self.rank = env.batch_size, len(env.batch_size)
         self.losses: dict[Key, str] = {}
         self._group_map = group_map_of(env)
@@ -46,10 +47,13 @@ class SpecReader:
         self._unlike: dict[Place, list[TensorSpec | None]] = {}
         for name in SPECS:
             self._walk(name, (), getattr(env, f"full_{name}_spec"))
-        self.groups = list(self._find_groups())
+        known = [x for x in declared if self._shows(x)]
+        found = (x for x in self._find_groups() if not any(_overlap(x, y) for y in known))
+        self.groups = [*known, *found]
+        self.entries = list(self._entries())
+        self.groups = [x for x in self.groups if any(e.group == x.name for e in self.entries)]
         for name in self._group_map.keys() - {x for g in self.groups for x in (g.name, g.key[-1])}:
             self.losses[str(name),] = "group_map names it, but no agent axis is found in its specs"
-        self.entries = list(self._entries())
 
     def _walk(self, name: str, key: Key, spec: TensorSpec) -> None:
         if not isinstance(spec, Composite):
@@ -98,6 +102,11 @@ class SpecReader:
             listed = self._listed(key)
             agents = list(map(str, listed)) if len(listed) == size else size
             yield Group(name, *read_agents(name, agents), key)
+
+    def _shows(self, group: Group) -> bool:
+        """Whether transforms have left the group's Composite in place, with its agents."""
+        is_there = any((name, group.key) in self._composites for name in SPECS)
+        return is_there and self._agent_axis(group.key) in (0, group.size)
 
     def _listed(self, key: Key) -> Any:
         listed = self._group_map.get(key, self._group_map.get(key[-1], ()))  # type: ignore[call-overload]
@@ -152,6 +161,8 @@ class SpecReader:
         if group and len(each := self._unlike.get(place, ())) == group.size:
             if not isinstance(self._composites.get((name, group.key)), StackedComposite):
                 self.losses[key] = "a layout stacks unlike agents at their group's Composite"
+            if any(x is None for x in each):
+                self.losses[key] = "agents that lack it get an empty spec, as TorchRL's envs need"
             kind = _or_alive(kind, path, each, self.batch_size)
             return [x if x is None else (x, read_leaf(key, kind, x, self.batch_size)) for x in each]
         if isinstance(spec, Stacked) or place in self._unlike:
@@ -211,16 +222,26 @@ class SpecReader:
                 if (name, key) in self._composites and (key or (name, key) in filled)
             }
             empty = [name for name in shapes if (name, key) not in filled]
-            odd = [x for x in shapes if x in empty or shapes[x] != nesting.default_sizes(key, x)]
-            is_uniform = len(set(shapes.values())) == 1 and bool(key) and not empty
+            classes = {
+                x: getattr(self._composites[x, key], "data_cls", None) if key else None
+                for x in shapes
+            }
+            odd = [
+                x
+                for x in shapes
+                if shapes[x] != nesting.default_sizes(key, x) or classes[x] or x in empty
+            ]
+            forms = {(shapes[name], classes[name]) for name in shapes}
+            is_uniform = len(forms) == 1 and bool(key) and not empty
             for name in odd[:1] if is_uniform else odd:
                 sizes, group = shapes[name], self._group_at(key)
                 shape: list[Any] = list(map(str, sizes))
                 if group and sizes[:1] == (group.size,) and group.name.isidentifier():
                     shape[0] = group.name
                 with about(key):
-                    found.append(Branch(key, parse_shape(shape), None if is_uniform else name))
-                declared[found[-1].spec, key] = sizes
+                    axes, spec = parse_shape(shape), None if is_uniform else name
+                found.append(Branch(key, axes, spec, classes[name]))
+                declared[spec, key] = sizes
         return found
 
     def note_additions(self, leaves: tuple[Leaf, ...]) -> None:
@@ -232,6 +253,10 @@ class SpecReader:
     @property
     def warnings(self) -> list[str]:
         return [f"{dotted(key)}: {loss}" for key, loss in self.losses.items()]
+
+
+def _overlap(first: Group, second: Group) -> bool:
+    return first.name == second.name or first.holds(second.key) or second.holds(first.key)
 
 
 def _or_alive(kind: Kind, path: Key, specs: Any, lead: tuple[int, ...]) -> Kind:

@@ -67,12 +67,12 @@ class Group:
 class Entry:
     """A leaf as declared. `group` is the one whose agent axis follows the env axes.
 
-    If the group's agents differ here, `feature` has one for each, or None for an agent without.
+    If the group's agents differ here, `feature` has one for each.
     """
 
     kind: Kind
     key: Key
-    feature: Feature | tuple[Feature | None, ...]
+    feature: Feature | tuple[Feature, ...]
     group: str | None = None
 
     @property
@@ -80,7 +80,7 @@ class Entry:
         """By agent, or under None if all share one."""
         if isinstance(self.feature, Feature):
             return {None: self.feature}
-        return {i: x for i, x in enumerate(self.feature) if x is not None}
+        return dict(enumerate(self.feature))
 
 
 def check_name(name: Any, what: str, key: Key | None = None) -> None:

@@ -11,7 +11,9 @@ from marlspec.problems import Key, refusal
 if TYPE_CHECKING:
     from marlspec.layout.layout import Layout
 
-Habit = Literal["unlike", "non_tensor", "inputs", "own_endings", "nested", "no_agent_axis"]
+Habit = Literal[
+    "unlike", "non_tensor", "tensorclass", "inputs", "own_endings", "nested", "no_agent_axis"
+]
 
 _TOLD: dict[Habit, tuple[str, str]] = {
     "unlike": (
@@ -19,6 +21,7 @@ _TOLD: dict[Habit, tuple[str, str]] = {
         "put unlike agents in separate groups, or pad their features to one shape",
     ),
     "non_tensor": ("an entry that is not a tensor", "encode it as numbers, or leave it out"),
+    "tensorclass": ("a tensorclass", "leave out data_cls="),
     "inputs": (
         "inputs",
         "keep the value in the env's state, or read it in the _step of an ms.Env",
@@ -36,7 +39,7 @@ _TOLD: dict[Habit, tuple[str, str]] = {
         "leave out Layout.composite, and move per-env entries out of the group",
     ),
 }
-EVERY_HABIT = tuple(_TOLD)
+IRREGULAR: frozenset[Habit] = frozenset(("unlike", "non_tensor", "tensorclass", "inputs"))
 
 
 def habits_of(layout: Layout) -> Iterator[tuple[Habit, Key]]:
@@ -51,6 +54,7 @@ def habits_of(layout: Layout) -> Iterator[tuple[Habit, Key]]:
             yield "inputs", key
         if leaf.group and (leaf.key[0] != leaf.group or layout.key_of(leaf.group) != key[:1]):
             yield "nested", key
+    yield from (("tensorclass", key) for key in layout.nesting.tensorclasses)
     if not layout.endings.is_usual:
         yield "own_endings", ("done",)
     for group in layout.groups:

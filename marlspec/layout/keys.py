@@ -56,6 +56,10 @@ class Keys:
         """The key of this name in the group's Composite."""
         return (*self.prefix, name)
 
+    def inner(self, key: Key) -> Key:
+        """A key, relative to the group's Composite if it lies in there."""
+        return key[len(self.prefix) :] if key[: len(self.prefix)] == self.prefix else key
+
     @property
     def observation(self) -> Key:
         return self._only("observations")

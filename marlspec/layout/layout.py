@@ -12,7 +12,7 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDictBase, is_tensor_collection
 from torchrl.envs import EnvBase
 
 from marlspec.layout.axes import PENDING, UNBOUNDED, Shape, parse_shape, whole
@@ -40,6 +40,7 @@ from marlspec.layout.groups import (
 from marlspec.layout.keys import Keys
 from marlspec.layout.leaves import SPECS, Kind, Leaf
 from marlspec.layout.nesting import Branch, Nesting
+from marlspec.layout.reading import base_of
 from marlspec.layout.resolve import (
     Resolution,
     check_actions_apart,
@@ -235,7 +236,9 @@ class Layout:
             raise refusal(f"there is no kind {kind!r}", did_you_mean(kind, KEYWORDS), key)
         return make_entry(kind, key, feature, None if group is None else self._group(group))
 
-    def composite(self, key: str | Key, shape: Shape, spec: str | None = None) -> Layout:
+    def composite(
+        self, key: str | Key, shape: Shape, spec: str | None = None, data_cls: type | None = None
+    ) -> Layout:
         """Give a Composite other axes than it would have.
 
         By itself, a Composite in a group has the agent axis if all its leaves do, and any other
@@ -245,6 +248,7 @@ class Layout:
             key: The Composite's whole key.
             shape: Its axes after the env's: `()` for none, or a group's name for its agent axis.
             spec: "observation", "action", "reward", "done" or "state", if only in that spec.
+            data_cls: The Composite's `data_cls`, such as a tensorclass.
 
         Returns:
             The layout with that shape.
@@ -258,9 +262,9 @@ class Layout:
             >>> Swarm.layout.resize(envs=2).composite("agents", ()).build().action["agents"].shape
             torch.Size([2])
         """
-        return self._with(branches=[self._branch(key, shape, spec)])
+        return self._with(branches=[self._branch(key, shape, spec, data_cls)])
 
-    def _branch(self, key: str | Key, shape: Shape, spec: str | None) -> Branch:
+    def _branch(self, key: str | Key, shape: Shape, spec: str | None, data_cls: Any) -> Branch:
         key = read_key(key, may_be_root=True)
         if spec is not None and spec not in list(SPECS):
             raise refusal(f"there is no spec {spec!r}", did_you_mean(spec, SPECS), key)
@@ -269,7 +273,13 @@ class Layout:
         if any(axis.name and axis.size != PENDING for axis in axes):
             hint = "write a number, or a name that a group or a feature gives a size"
             raise refusal("a Composite's axis cannot give a name its size", hint, key)
-        return Branch(key, axes, spec)
+        if not (
+            data_cls is None or (isinstance(data_cls, type) and is_tensor_collection(data_cls))
+        ):
+            raise refusal(
+                f"data_cls cannot be {data_cls!r}", "pass TensorDict or a tensorclass", key
+            )
+        return Branch(key, axes, spec, data_cls)
 
     def resize(self, **sizes: Any) -> Layout:
         """The same description with another `envs`, `horizon`, or size of a group or an axis.
@@ -376,7 +386,8 @@ class Layout:
                 for axis in (x for x in axes if x.name and x.size in (PENDING, UNBOUNDED)):
                     raise refusal(f"the axis {axis.name!r} has no size", "write a number")
             declared[branch.spec, branch.key] = tuple(axis.size for axis in axes)
-        nesting = Nesting(self.batch_size, self._groups, leaves, declared)
+        classes = {(x.spec, x.key): x.data_cls for x in self._branches if x.data_cls}
+        nesting = Nesting(self.batch_size, self._groups, leaves, declared, classes)
         nesting.check()
         return nesting
 
@@ -484,7 +495,8 @@ class Layout:
         if not isinstance(env, EnvBase):
             message = f"expected a TorchRL env, got {type(env).__name__}"
             raise refusal(message, "pass an EnvBase instance", code="bad_argument")
-        found = SpecReader(env)
+        beneath = vars(base_of(env)).get("layout")
+        found = SpecReader(env, beneath._groups if isinstance(beneath, Layout) else ())
         for i, group in enumerate(found.groups):
             check_distinct(group, found.groups[:i])
         layout = cls(tuple(env.batch_size))._but(_groups=(*found.groups,), _entries=found.entries)

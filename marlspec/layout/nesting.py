@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_tensorclass
 from torch import Tensor
 
 from marlspec.layout.axes import Axis
@@ -21,17 +21,22 @@ Sizes = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Branch:
-    """A Composite whose axes, after the env's, are declared. `spec` is None for all five specs."""
+    """A Composite whose axes, after the env's, are declared. `spec` is None for all five specs.
+
+    `data_cls` is TorchRL's: the class of the tensordict, which may be a tensorclass.
+    """
 
     key: Key
     axes: tuple[Axis, ...]
     spec: str | None = None
+    data_cls: type | None = None
 
 
 class Nesting:
     """A Composite has the agent axis if it is a group's, or in one, and holds only agents' leaves.
 
     Attributes:
+        tensorclasses: The classes of the entries that are not plain tensordicts, by key.
         unlike: The groups whose agents differ, by key.
         lazy: Those of them whose tensors cannot be stacked.
     """
@@ -42,8 +47,10 @@ class Nesting:
         groups: Sequence[Group],
         leaves: Sequence[Leaf],
         declared: Mapping[tuple[str | None, Key], Sizes],
+        classes: Mapping[tuple[str | None, Key], Any] = {},
     ) -> None:
-        self.batch_size, self.declared = batch_size, declared
+        self.batch_size, self.declared, self.classes = batch_size, declared, classes
+        self.tensorclasses = {key: x for (_, key), x in classes.items() if is_tensorclass(x)}
         self._groups = {group.key: group for group in groups}
         self._beneath: dict[Key, list[Leaf]] = defaultdict(list)
         forms = defaultdict(list)
@@ -55,7 +62,7 @@ class Nesting:
             if leaf.agent is not None:
                 forms[by_name[leaf.group or ""], leaf.spec, key].append((leaf.shape, leaf.dtype))
         self.unlike = {group.key: group for group, *_ in forms}
-        self.lazy = {g.key for (g, *_), x in forms.items() if len(x) < g.size or len(set(x)) > 1}
+        self.lazy = {g.key for (g, *_), x in forms.items() if len(set(x)) > 1}
         self._usual = {key: self._usual_sizes(key) for key in self._beneath}
 
     def group_of(self, key: Key) -> Group | None:
@@ -71,6 +78,9 @@ class Nesting:
         """A Composite's sizes after the env's, in one of the five specs."""
         own = self.declared.get((spec, key), self.declared.get((None, key)))
         return self.default_sizes(key, spec) if own is None else own
+
+    def data_cls(self, key: Key, spec: str) -> Any:
+        return self.classes.get((spec, key), self.classes.get((None, key)))
 
     def default_sizes(self, key: Key, spec: str) -> Sizes:
         return max(self._usual.get(key, ()), self.sizes(key[:-1], spec), key=len) if key else ()
@@ -126,7 +136,9 @@ class Nesting:
             for name in dict.fromkeys(path[0] for path in held):
                 inner = {path[1:]: x for path, x in held.items() if path[0] == name}
                 data.set(name, inner[()] if () in inner else build((*key, name), inner, is_member))
-            return data
+            return (
+                self.tensorclasses[key].from_tensordict(data) if key in self.tensorclasses else data
+            )
 
         def members(held: Mapping[Key, Tensor], size: int) -> list[dict[Key, Any]]:
             each: dict[str, dict[Key, Any]] = {member(i): {} for i in range(size)}

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from marlspec.layout.axes import MAX_ELEMENTS, PENDING, UNBOUNDED, Axis, env_axes, whole
+from marlspec.layout.axes import MAX_ELEMENTS, PENDING, UNBOUNDED, Axis, dtype_name, env_axes, whole
 from marlspec.layout.bounds import check_broadcast, limits, open_at_extremes
 from marlspec.layout.entries import MAX_FEATURES
 from marlspec.layout.features import Feature
 from marlspec.layout.formulas import names_in, work_out
 from marlspec.layout.groups import Entry, Group
 from marlspec.layout.leaves import FLAGS, OBSERVED, Leaf, member, public
+from marlspec.layout.specs import class_name
 from marlspec.problems import Key, about, dotted, refusal
 
 Named = dict[str | None, Axis]
@@ -49,12 +50,17 @@ class Resolution:
         named = self.named | {group.name: Axis(group.name, group.size) for group in groups}
         sources = self.sources | {group.name: "the group's size" for group in groups}
         _bind_names(entries, named, sources)
-        batch, by_name, new = env_axes(self.batch_size), {x.name: x for x in groups}, []
+        batch, by_name = env_axes(self.batch_size), {x.name: x for x in groups}
+        new: list[Leaf] = []
         for entry in entries:
             group = by_name.get(entry.group or "")
-            for agent, feature in entry.features.items():
-                with about(entry.key):
-                    new += _leaves_of(entry, feature, group, agent, batch, named)
+            with about(entry.key):
+                each = [
+                    list(_leaves_of(entry, feature, group, agent, batch, named))
+                    for agent, feature in entry.features.items()
+                ]
+                _check_stackable(each)
+            new += (leaf for own in each for leaf in own)
         new = _with_implied_flags(new, self.horizon)
         _check_keys(new, groups)
         new = _with_default_masks(_with_declared_masks(new), self.leaves)
@@ -193,6 +199,20 @@ def _leaves_of(
             message = f"{leaf} is past the limit of {MAX_ELEMENTS:,} elements"
             raise refusal(message, "use fewer envs or a smaller feature")
         yield leaf
+
+
+def _check_stackable(each: list[list[Leaf]]) -> None:
+    """TorchRL stacks only specs of one class, dtype and rank."""
+    if len(each) == 1 or any(leaf.unsized for own in each for leaf in own):
+        return
+    forms = dict.fromkeys(
+        f"{class_name(x)} {dtype_name(x.dtype)} with {len(x.axes) - x.lead} axes"
+        + " and a mask" * bool(x.mask)
+        for x, *_ in each
+    )
+    if len(forms) > 1:
+        message = f"TorchRL cannot stack agents' specs as unlike as {', and '.join(forms)}"
+        raise refusal(message, "give them one class with spec=, or put them in separate groups")
 
 
 def _with_implied_flags(leaves: list[Leaf], horizon: int | None) -> list[Leaf]:

@@ -6,10 +6,11 @@ import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
+from tensordict import TensorDict
 from torchrl.data import NonTensor
 
 from marlspec.layout.axes import dtype_name, parse_shape
@@ -56,6 +57,7 @@ class _Composite(_Strict):
     key: Any
     shape: Any
     spec: str | None = None
+    data_cls: Literal["TensorDict"] | None = None
 
 
 class _Layout(_Strict):
@@ -171,7 +173,14 @@ def build_layout(make: Callable[..., L], data: Any, place: Place = lambda keys: 
     for i, node in enumerate(top.composites):
         composite = reader.parse(_Composite, node, path := ("composites", str(i)))
         with reader.at(path):
-            branches.append(layout._branch(composite.key, composite.shape, composite.spec))
+            branches.append(
+                layout._branch(
+                    composite.key,
+                    composite.shape,
+                    composite.spec,
+                    composite.data_cls and TensorDict,
+                )
+            )
     with reader.at(()):
         layout = layout._with(entries, branches) if entries or branches else layout
         layout.leaves  # noqa: B018 - it refuses an axis that never got a size

@@ -11,6 +11,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
+from marlspec.layout.flat import is_branch
 from marlspec.layout.leaves import Leaf, member, public
 from marlspec.problems import Key, Problem, dotted
 
@@ -95,7 +96,7 @@ class IrregularShorthand(Shorthand):
     ) -> None:
         """What belongs to one `agent` of a group of unlike ones goes to `each`, under its key."""
         key = self.sole.get(path, path)
-        is_dict = isinstance(value, Mapping | TensorDictBase) and not is_non_tensor(value)
+        is_dict = (isinstance(value, Mapping) and not is_non_tensor(value)) or is_branch(value)
         if key in self.objects and (path == key or not (is_dict or value is None)):
             into[key] = _as_non_tensor(value, self.objects[key])
             return

@@ -33,8 +33,10 @@ def as_python(described: Mapping[str, Any]) -> str:
     for composite in described.get("composites", ()):
         arguments = [_key(composite["key"]), _literal(composite["shape"] or ())]
         arguments += [f"spec={_literal(composite['spec'])}"] if "spec" in composite else []
+        arguments += ["data_cls=TensorDict"] * ("data_cls" in composite)
         source += _wrapped(".composite(", arguments, ")", 0, True)
     imports = "import torch\n" * ("dtype=torch." in source)
+    imports += "from tensordict import TensorDict\n" * ("data_cls=TensorDict" in source)
     imports += "from torchrl.data import NonTensor\n" * ("NonTensor(" in source)
     return f"{imports}\nimport marlspec as ms\n\n{source}".lstrip()
 

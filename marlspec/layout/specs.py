@@ -62,7 +62,7 @@ def _root(name: str, leaves: list[Leaf], nesting: Nesting, device: Device) -> Co
         """That of one agent, in a stack, lacks the agent axis."""
         if (key, agent) not in composites:
             shape = (*batch, *nesting.sizes(key, name)[agent is not None :])
-            made = Composite(shape=shape, device=device)
+            made = Composite(shape=shape, device=device, data_cls=nesting.data_cls(key, name))
             if key and (agent is None or key not in nesting.unlike):
                 parent = composite(key[:-1], agent)
                 parent[key[-1]] = made
@@ -82,7 +82,7 @@ def _root(name: str, leaves: list[Leaf], nesting: Nesting, device: Device) -> Co
         members = [composite(group.key, i) for i in range(group.size)]
         composite(group.key[:-1])[group.key[-1]] = StackedComposite(*members, dim=rank)
     for spec_name, key in nesting.declared:  # some may be empty
-        if spec_name == name and nesting.group_of(key) not in filter(None, stacked.values()):
+        if spec_name == name and nesting.group_of(key) not in [*filter(None, stacked.values())]:
             composite(key)
     return composite(())
 
@@ -98,13 +98,21 @@ def usual_class(leaf: Leaf) -> str:
     return "Unbounded" if leaf.low is None and leaf.high is None else "Bounded"
 
 
+def class_name(leaf: Leaf) -> str:
+    """The name of the spec class that a leaf gets."""
+    declared = leaf.written_as
+    if declared is not None and declared.given is not None:
+        return type(declared.given).__name__
+    return declared.spec if declared and declared.spec else usual_class(leaf.stored())
+
+
 def leaf_spec(leaf: Leaf, device: Device = None) -> TensorSpec:
     common: dict[str, Any] = {"shape": leaf.shape, "dtype": leaf.dtype, "device": device}
     leaf, declared = leaf.stored(), leaf.written_as
     if declared is not None and (given := declared.given) is not None:
         spec = given.clone() if given.shape == leaf.shape else given.expand(leaf.shape)
         return spec if device is None else spec.to(device)
-    name = declared.spec if declared and declared.spec else usual_class(leaf)
+    name = class_name(leaf)
     for domain in ("Continuous", "Discrete"):
         if name.endswith(domain):
             name, common["domain"] = name.removesuffix(domain), domain.lower()

@@ -13,6 +13,7 @@ from marlspec.layout.axes import Axis, dtype_name, signature
 from marlspec.layout.groups import Group
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.nesting import Branch
+from marlspec.layout.specs import class_name
 from marlspec.problems import dotted
 
 
@@ -37,6 +38,7 @@ def _rows(
         rows[group].append(_Row(name, dtype_name(leaf.dtype), leaf.axes, told))
     for branch in branches:
         told = f"shape in the {branch.spec} spec" if branch.spec else "shape"
+        told += f", as a {branch.data_cls.__name__}" if branch.data_cls else ""
         name = dotted(branch.key) or "(root)"
         rows[None].append(_Row(name, "Composite", (*batch, *branch.axes), told))
     return rows
@@ -89,8 +91,7 @@ def members(group: Group) -> str:
 def remarks(leaf: Leaf) -> str:
     """What the leaf is for, and which values it takes."""
     kind = leaf.kind.replace("_", " ")
-    if (declared := leaf.written_as) is not None:
-        kind += f" ({declared.spec or type(declared.given).__name__})"
+    kind += f" ({class_name(leaf)})" if leaf.written_as else ""
     if leaf.n and leaf.kind != "action_mask":
         sizes = list(leaf.n) if isinstance(leaf.n, tuple) else leaf.n
         among = f" of {leaf.points_at}" if leaf.points_at else ""

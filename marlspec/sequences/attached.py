@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from torchrl.data import Categorical, Composite
 from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, TransformedEnv
 
-from marlspec._compat.env_base import holder_of, rollout_policy, through_wrappers
+from marlspec._compat.env_base import MergingHook, holder_of, rollout_policy, through_wrappers
 from marlspec.envs.drivers.collecting import batches
+from marlspec.envs.drivers.resetting import mark_ended, merge_outside_flags
 from marlspec.envs.env import Env
 from marlspec.layout.axes import whole
+from marlspec.layout.layout import Layout
 from marlspec.layout.wrappers import load_whole_state, whole_state
 from marlspec.problems import refusal
 
@@ -22,6 +25,44 @@ _UNDER_WAY = "marlspec_under_way"
 class MemoryPrimer(TensorDictPrimer):
     """Declares a memory's state, which starts each episode as zeros."""
 
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
+        """TorchRL keeps the rows that go on. Its own primer cannot choose among several masks."""
+        batch = tensordict_reset.shape
+        return tensordict_reset.update(self.primers.zero(batch[: len(batch) - self.primers.ndim]))
+
+
+class EnvInitTracker(InitTracker):
+    """Writes `is_init` as `[env, 1]` at the root, where TorchRL's would put it beside the flags."""
+
+    init_keys = ("is_init",)
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return next_tensordict.set("is_init", _for_each_env(next_tensordict, False))
+
+    def _reset(
+        self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
+    ) -> TensorDictBase:
+        masks = [x for key in self.reset_keys if (x := tensordict.get(key, None)) is not None]
+        masks = masks or [_for_each_env(tensordict_reset, True)]
+        each = torch.cat([mask.bool().reshape(*tensordict_reset.shape, -1) for mask in masks], -1)
+        envs = each.any(-1, keepdim=True)
+        if "_reset" not in self.reset_keys and (envs & ~each).any():
+            message = "with no flags at the root, TorchRL restarts the agents one by one, and a "
+            message += "Memory is cleared for a whole env"
+            raise refusal(message, "give the env flags at the root", code="bad_argument")
+        return tensordict_reset.set("is_init", envs)
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        shape, device = (*self.parent.batch_size, 1), observation_spec.device
+        return observation_spec.set("is_init", Categorical(2, shape, device, torch.bool))
+
+
+def _for_each_env(data: TensorDictBase, value: bool) -> torch.Tensor:
+    like = next(x for x in data.values(True, True) if isinstance(x, torch.Tensor))
+    return like.new_full((*data.shape, 1), value, dtype=torch.bool)
+
 
 class _MarkingStarts:
     """A policy that writes `is_init` for itself, from a flag that is cleared like any memory."""
@@ -30,14 +71,25 @@ class _MarkingStarts:
         self.policy = policy
 
     def __call__(self, td: TensorDictBase) -> TensorDictBase:  # TorchRL goes by the name "td"
-        never = torch.zeros_like(td["done"])
+        never = _for_each_env(td, False)
         td["is_init"] = ~td.get(_UNDER_WAY, never)
         td["next", "is_init"], td["next", _UNDER_WAY] = never, ~never
         return self.policy(td)  # type: ignore[no-any-return]
 
 
-class SavedWhole(TransformedEnv):
-    """Its `state_dict` holds the base env's too, which TorchRL's leaves out."""
+class SavedWhole(MergingHook, TransformedEnv):
+    """Its `state_dict` holds the base env's too, which TorchRL's leaves out.
+
+    It restarts whole envs as the layout `ends_as` says, where the root lacks the usual flags.
+    """
+
+    ends_as: Layout
+
+    def any_done(self, tensordict: TensorDictBase) -> bool:
+        return mark_ended(self, self.ends_as, tensordict)
+
+    def __marlspec_before_merge__(self, old: TensorDictBase, fresh: TensorDictBase) -> None:
+        merge_outside_flags(self, self.ends_as, old, fresh)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "state":
@@ -89,7 +141,7 @@ class MemoryEnv(SavedWhole):
         if not (isinstance(self, MemoryEnv) and self._fuses(policy)):  # it may be a wrapper
             return batches(self, policy, whole(steps, "steps"), after)
         if after is not None and isinstance(self._fused[1], _MarkingStarts):
-            after = after.copy().set(("next", _UNDER_WAY), torch.ones_like(after["done"]))
+            after = after.copy().set(("next", _UNDER_WAY), _for_each_env(after, True))
         return map(_unmarked, self.base_env.collect(self._fused[1], steps, after))
 
     def _fuses(self, policy: Any) -> bool:
@@ -102,11 +154,14 @@ class MemoryEnv(SavedWhole):
         )
 
 
-def transformable(env: EnvBase) -> TransformedEnv:
+def transformable(env: EnvBase, layout: Layout) -> TransformedEnv:
     """A new wrapper around `env`, for a memory's transforms."""
     if isinstance(env, MemoryEnv):
-        return MemoryEnv(env.base_env, env.transform.clone())
-    return MemoryEnv(env) if isinstance(env, Env) else SavedWhole(env)
+        wrapped = MemoryEnv(env.base_env, env.transform.clone())
+    else:
+        wrapped = MemoryEnv(env) if isinstance(env, Env) else SavedWhole(env)
+    wrapped.ends_as = layout
+    return wrapped
 
 
 def _unmarked(batch: TensorDictBase) -> TensorDictBase:

@@ -13,9 +13,10 @@ from torchrl.envs import EnvBase, InitTracker, TensorDictPrimer, TransformedEnv
 from torchrl.modules import GRUModule, LSTMModule
 
 from marlspec.layout.axes import signature
+from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.problems import Key, did_you_mean, refusal
-from marlspec.sequences.attached import MemoryPrimer, transformable
+from marlspec.sequences.attached import EnvInitTracker, MemoryPrimer, transformable
 from marlspec.validation.rules import align
 
 _CELLS = {"lstm": (LSTMModule, ("hidden", "cell")), "gru": (GRUModule, ("hidden",))}
@@ -68,6 +69,7 @@ class Memory(TensorDictModuleBase):
                 f"there is no cell {cell!r}", did_you_mean(cell, _CELLS), code="bad_argument"
             )
         keys = layout.keys(group)
+        refuse_habits(layout, "one memory for all agents", "unlike", under=keys.prefix)
         in_key = keys.observation if in_key is None else unravel_key(in_key)
         if input_size is None:
             leaf = layout.tensors.get(in_key)
@@ -78,11 +80,12 @@ class Memory(TensorDictModuleBase):
         module, self.parts = _CELLS[cell]
         self.layout, self.group, self.input_size = layout, group, input_size
         self.state_shape = (num_layers, hidden_size)
-        self.state_keys = [(group, f"{name}_{part}") for part in self.parts]
+        self.state_keys = [keys.under(f"{name}_{part}") for part in self.parts]
         self.alive = keys.alive
-        self.in_keys: list[Any] = [in_key, *self.state_keys, "is_init", "done"]
+        self.in_keys: list[Any] = [in_key, *self.state_keys, "is_init"]
+        self.in_keys += [unravel_key(level.done.key) for level in layout.endings.outermost]
         self.in_keys += [keys.alive] if keys.alive else []
-        self.out_keys = [(group, name), *(("next", *key) for key in self.state_keys)]
+        self.out_keys = [keys.under(name), *(("next", *key) for key in self.state_keys)]
         self.core = module(
             input_size=input_size,
             hidden_size=hidden_size,
@@ -102,9 +105,12 @@ class Memory(TensorDictModuleBase):
         Returns:
             A transform that adds the state's specs, and zeroes the state at each reset.
         """
-        shape = (layout or self.layout.resize(envs=None)).shape_of(self.group)
-        states = {key[-1]: Unbounded((*shape, *self.state_shape)) for key in self.state_keys}
-        specs = Composite({self.group: Composite(states, shape=shape)}, shape=shape[:-1])
+        sized = layout or self.layout.resize(envs=None)
+        shape, prefix = sized.shape_of(self.group), sized.key_of(self.group)
+        specs = {key[-1]: Unbounded((*shape, *self.state_shape)) for key in self.state_keys}
+        for depth in range(len(prefix), 0, -1):
+            specs = {prefix[depth - 1]: Composite(specs, shape=sized.nesting.shape(prefix[:depth]))}
+        specs = Composite(specs, shape=sized.batch_size)
         return MemoryPrimer(specs, expand_specs=layout is None)
 
     def attach(self, env: EnvBase) -> TransformedEnv:
@@ -116,10 +122,11 @@ class Memory(TensorDictModuleBase):
         Returns:
             The env with `is_init`, and with this memory declared and cleared at each reset.
         """
-        wrapped = transformable(env)
+        wrapped = transformable(env, self.layout)
         if "is_init" not in env.observation_spec.keys():
-            wrapped.append_transform(InitTracker())
-        agents = env.full_observation_spec[self.group].shape[len(env.batch_size)]
+            is_usual = self.layout.endings.is_usual
+            wrapped.append_transform(InitTracker() if is_usual else EnvInitTracker())
+        agents = Layout.from_env(env).groups.get(self.group, self.layout.groups[self.group])
         sized = self.layout.resize(envs=tuple(env.batch_size), **{self.group: agents})
         return wrapped.append_transform(self.make_tensordict_primer(sized))
 
@@ -147,7 +154,9 @@ class Memory(TensorDictModuleBase):
         alive = tensordict.get(self.alive, None) if self.alive else None
         starts = starts.unsqueeze(-2).expand(*x.shape[:-1], 1)
         if self.core.recurrent_mode and rank:
-            starts = _with_breaks(starts, tensordict.get("done", None), alive)
+            endings = self.layout.endings
+            done = endings.ended(tensordict) if endings.are_in(tensordict) else None
+            starts = _with_breaks(starts, done, alive)
         rows = TensorDict({"x": x, "is_init": starts}, x.shape[:-1])
         for part, key in zip(self.parts, self.state_keys):
             state = tensordict.get(key, None)
@@ -161,8 +170,9 @@ class Memory(TensorDictModuleBase):
         else:
             out = self.core(rows)
         tensordict.set(self.out_keys[0], _living(out["y"], alive))
-        if tensordict.get(("next", self.group), None) is None:
-            tensordict.set(("next", self.group), tensordict.get(self.group).empty())
+        prefix = self.state_keys[0][:-1]
+        if tensordict.get(("next", *prefix), None) is None:
+            tensordict.set(("next", *prefix), tensordict.get(prefix).empty())
         for part, key in zip(self.parts, self.state_keys):
             # On a sequence TorchRL gives zeros for most steps; keep the states that were stored.
             if not self.core.recurrent_mode or ("next", *key) not in tensordict.keys(True):

@@ -126,9 +126,7 @@ class SequencePlan:
         rows = pad_rollout(batch).reshape(-1, steps)
         rows.names = None
         if "is_init" not in rows.keys():
-            if (done := rows.get(("next", "done"), None)) is None:
-                hint = 'collect with "is_init" or ("next", "done")'
-                raise refusal("episode starts are not marked", hint, ("is_init",), "missing_key")
+            done = _ends(rows)
             rows["is_init"] = torch.cat([torch.zeros_like(done[:, :1]), done[:, :-1]], 1)
         device = rows["is_init"].device
         first = torch.arange(self._windows(steps), device=device)[:, None] * (
@@ -178,7 +176,7 @@ class SequencePlan:
             start and from one env to the next, so that `sampler` joins neither.
         """
         rows = pad_rollout(batch).reshape(-1, batch.shape[-1])
-        ends = rows["next", "done"].squeeze(-1).clone()
+        ends = _ends(rows).squeeze(-1).clone()
         ends[:, -1] = True
         ends = ends.flatten().long()
         numbers = ends.cumsum(0) - ends + next(_BATCHES) * 2**32
@@ -209,3 +207,12 @@ class SequencePlan:
 def _multiples(near: int, of: int) -> str:
     below = near // of * of
     return " or ".join(str(n) for n in (below, below + of) if n)
+
+
+def _ends(rows: TensorDictBase) -> torch.Tensor:
+    """The root's `done` under "next", as `[env, time, 1]`."""
+    done = rows.get(("next", "done"), None)
+    if done is None or done.numel() != rows.numel():
+        hint = 'collect with "is_init", and with one ("next", "done") for each env at the root'
+        raise refusal("episode starts are not marked", hint, ("is_init",), "missing_key")
+    return done.bool().reshape(*rows.shape, 1)  # type: ignore[no-any-return]

@@ -17,7 +17,6 @@ from marlspec.envs.drivers.collecting import batches, carry_of, reseed, warn_of_
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.layout.axes import whole
-from marlspec.layout.endings import DONE
 from marlspec.layout.layout import Layout
 from marlspec.layout.wrappers import innermost
 from marlspec.problems import refusal
@@ -53,7 +52,7 @@ class Tally:
     def add(self, batch: TensorDictBase) -> tuple[Tensor, Evaluation]:
         """The episodes that end in an `[env, time]` batch, by time, and the env of each."""
         after, steps = pad_rollout(batch["next"]), batch.shape[-1]
-        done = after[DONE].reshape(after.numel(), -1).any(-1).view(-1, steps).cpu()  # [env, time]
+        done = _ended(after, next(iter(self.rewards.values())).layout).view(-1, steps).cpu()
         paid = [x.per_agent(after).reshape(*done.shape, -1).cpu() for x in self.rewards.values()]
         gains = torch.cat([torch.ones(*done.shape, 1), *paid], -1).double()
         totals: Any = 0 if self.totals is None else self.totals
@@ -67,6 +66,18 @@ class Tally:
         lengths, *returns = torch.cat(ended)[is_whole].split([1, *(x.shape[-1] for x in paid)], -1)
         by_group = {group: x.to(y.dtype) for group, x, y in zip(self.rewards, returns, paid)}
         return done.T.nonzero()[is_whole, 1], Evaluation(by_group, lengths.squeeze(-1).long())
+
+
+def _ended(after: TensorDictBase, layout: Layout) -> Tensor:
+    endings = layout.endings
+    ended = endings.ended(after).contiguous()
+    if endings.levels[0].prefix and (ended & ~endings.side_by_side(after)).any():
+        message = "with no flags at the root, TorchRL restarts the agents one by one, so the env "
+        message += "has no episodes of its own to sum"
+        raise refusal(
+            message, "give it flags at the root", endings.levels[0].done.key, "bad_argument"
+        )
+    return ended
 
 
 def evaluate(
@@ -167,7 +178,7 @@ def collect(
 def _rewards_of(env: EnvBase, weights: RewardWeights | None) -> dict[str, Rewards]:
     layout = Layout.from_env(env)
     rewards = {group: x for group in layout.groups if (x := Rewards(layout, group, weights)).leaves}
-    if not rewards or DONE[0] not in env.full_done_spec.keys():
-        hint = 'give it a group of agents with a reward, and "done" at the root'
+    if not rewards:
+        hint = "give it a group of agents with a reward"
         raise refusal("the env has no episodes of agents to evaluate", hint, code="bad_argument")
     return rewards

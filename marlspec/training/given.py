@@ -30,9 +30,10 @@ class Fixed(TensorDictModuleBase):
             warnings.warn(
                 f"no network in the fixed policy of {group!r} plays that group", stacklevel=4
             )
+        prefix = layout.key_of(group)
         states = [key for memory in memories(self.policy) for key in memory.state_keys]
         self.in_keys = list(getattr(self.policy, "in_keys", ()))
-        self.out_keys = [*self.actions, *(("next", *key) for key in states if key[0] == group)]
+        self.out_keys = [*self.actions, *(("next", *key) for key in states if key[:-1] == prefix)]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         out = self.policy(tensordict.exclude(*self.actions).copy())

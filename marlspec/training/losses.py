@@ -24,6 +24,7 @@ from marlspec.problems import Key, dotted, refusal
 from marlspec.sequences.memory import Memory, memories
 
 TEAM_REWARD = ("team_reward",)
+TEAM_DONE, TEAM_TERMINATED = ("team_done",), ("team_terminated",)  # where the root has no flags
 PER_TEAM = "per_team"  # marks the output of a loss that has one term for the whole team
 
 
@@ -37,6 +38,9 @@ def configure(module: Any, layout: Layout, group: str, action: Key, reward: Key)
     names = {"action": action, "action_value": keys.action_value}
     if isinstance(module, QMixerLoss):
         names |= {"local_value": keys.chosen_action_value, "reward": TEAM_REWARD}
+        names |= (
+            {} if layout.endings.is_usual else {"done": TEAM_DONE, "terminated": TEAM_TERMINATED}
+        )
         module.register_forward_hook(_mark_per_team)
     else:
         is_q = hasattr(module.tensor_keys, "action_value")
@@ -117,7 +121,8 @@ def _mark_jumps(loss: LossModule, arguments: tuple[Any, ...]) -> None:
             jumps[..., 1:, 0] |= (given != left).flatten(batch.ndim).any(-1)
     if (real := batch.get("mask", None)) is not None and real.shape == batch.shape:
         jumps &= real.unsqueeze(-1)
-    follows_an_end = earlier.get(("next", "done"), False) & later["is_init"]
+    endings, after = _memories_of(loss)[0].layout.endings, earlier.get("next", {})
+    follows_an_end = (endings.are_in(after) and endings.ended(after)) & later["is_init"]
     jumps[..., 1:, :] &= ~follows_an_end
     if jumps.any():
         batch["is_init"] = batch["is_init"] | jumps

@@ -43,10 +43,10 @@ def chain_network(
         reader = flat_inputs(layout, keys)
         if central or action:
             own, state = Vector(observed(layout, keys)), state_of(layout, keys) if central else None
-            reader = CriticInputs(own, state, action, (keys.group, "critic_inputs"))
+            reader = CriticInputs(own, state, action, keys.under("critic_inputs"))
         chain, reads = [reader], reader.out_keys
     for i, (part, following) in enumerate(zip(parts, [*parts[1:], None])):
-        written = out_key if following is None else (keys.group, f"{out_key[-1]}_hidden{i}")
+        written = out_key if following is None else keys.under(f"{out_key[-1]}_hidden{i}")
         if isinstance(following, Memory):
             known = {*layout.tensors, *(key for done in chain for key in done.out_keys)}
             written = written if following.in_keys[0] in known else following.in_keys[0]
@@ -60,7 +60,7 @@ def chain_network(
 
 def flat_inputs(layout: Layout, keys: Keys) -> TensorDictModule:
     vector = Vector(observed(layout, keys))
-    return TensorDictModule(vector, vector.keys, [(keys.group, "inputs")])
+    return TensorDictModule(vector, vector.keys, [keys.under("inputs")])
 
 
 def state_of(layout: Layout, keys: Keys) -> Vector | Pooled:
@@ -85,11 +85,11 @@ def with_masks(layout: Layout, keys: Sequence[Key]) -> list[Leaf]:
 
 def _structure(layout: Layout, keys: Keys, central: bool) -> dict[Key, Key]:
     """Each key that a structured network reads, and its place in the network's dict."""
-    paths = {leaf.key: leaf.key[1:] for leaf in observed(layout, keys)}
+    paths = {leaf.key: keys.inner(leaf.key) for leaf in observed(layout, keys)}
     if keys.alive:
-        paths[keys.alive] = keys.alive[1:]
+        paths[keys.alive] = keys.inner(keys.alive)
     shared = with_masks(layout, keys.shared) if central else []
     if shared and any(path[0] == "shared" for path in paths.values()):
         message = "a central critic gets the shared observations under this name"
-        raise refusal(message, "rename the feature", (keys.group, "shared"), "bad_argument")
+        raise refusal(message, "rename the feature", keys.under("shared"), "bad_argument")
     return paths | {leaf.key: ("shared", *leaf.key) for leaf in shared}

@@ -6,6 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marlspec.layout.endings import per_env
 from marlspec.layout.layout import Layout
 
 MASK = "mask"
@@ -26,13 +27,39 @@ def real_frames(batch: TensorDictBase, layout: Layout) -> Tensor | None:
 
 def living(data: TensorDictBase, layout: Layout, group: str) -> Tensor | None:
     """`[..., agent, 1]`, at a step's root or under its "next"; None if nobody can leave."""
-    if alive := layout.keys(group).alive:
-        return data[alive]  # type: ignore[no-any-return]
-    # A PettingZooWrapper lists the agents that act. In a game of turns the others only wait.
-    listed, done = data.get((group, MASK), None), data.get((group, "done"), None)
-    if done is None or not _is_mark(listed, done.shape[:-1]):
+    keys = layout.keys(group)
+    if keys.alive:
+        return data[keys.alive]  # type: ignore[no-any-return]
+    if (done := data.get(keys.done, None)) is None:
         return None
-    return listed.reshape(done.shape) | ~done  # type: ignore[no-any-return]
+    # A PettingZooWrapper lists the agents that act. In a game of turns the others only wait.
+    if _is_mark(listed := data.get(keys.under(MASK), None), done.shape[:-1]):
+        return listed.reshape(done.shape) | ~done  # type: ignore[no-any-return]
+    # With flags alone, an agent has left if it is done both before a step and after it.
+    if keys.done in layout.leaves and (still := data.get(("next", *keys.done), None)) is not None:
+        shape = (*data.shape, -1, 1)
+        has_left = done.bool().reshape(shape) & still.bool().reshape(shape)
+        return ~has_left.expand(*data.shape, layout.groups[group], 1) if has_left.any() else None
+    return None
+
+
+def agent_flags(after: TensorDictBase, layout: Layout, group: str) -> tuple[Tensor, Tensor]:
+    """`done` and `terminated` as `[..., agent, 1]`: the agent's own, and its env's."""
+    keys, shape = layout.keys(group), (*after.shape, layout.groups[group], 1)
+    outermost = layout.endings.outermost
+    # Flags that lie elsewhere stand for the env's where the group has none, and the root none.
+    levels = [x for x in outermost if keys.prefix[: len(x.prefix)] == x.prefix] or outermost
+
+    def read(name: str) -> Tensor:
+        own = after.get(keys.under(name), None)
+        outer = [per_env(x.done, after[x.flags.get(name, x.done).key]) for x in levels]
+        flags = torch.cat(outer, -1).unsqueeze(-1)  # [..., flag, 1]
+        if not all(x.done.group in (None, group) for x in levels) or flags.shape != shape:
+            reduce = flags.all if layout.endings.needs_all else flags.any
+            flags = reduce(-2, keepdim=True).expand(shape)
+        return flags.clone() if own is None else flags | own.bool().reshape(*after.shape, -1, 1)
+
+    return read("done"), read("terminated")
 
 
 def _is_mark(value: object, shape: tuple[int, ...]) -> bool:

@@ -19,6 +19,7 @@ from torchrl.envs import (
 
 from marlspec.layout.axes import whole
 from marlspec.layout.flat import flatten
+from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.reading import group_sizes
 from marlspec.layout.wrappers import base_envs, innermost, transforms_of
@@ -44,9 +45,10 @@ def read_env(env: EnvBase, device: Any = None) -> tuple[EnvBase, Layout]:
     if not layout.groups:
         hint = "nest each group's specs in a Composite that has an agent axis"
         raise refusal("the env has no group of agents", hint, code="bad_argument")
+    refuse_habits(layout, "a training script", "unlike")
     for key in flatten(env.full_action_spec):
         if key not in layout.tensors:
-            hint = "put agents whose actions differ in separate groups"
+            hint = "put agents whose actions differ in separate groups, and encode text as numbers"
             raise refusal("one network cannot write this action", hint, key, "bad_argument")
     return env, layout
 

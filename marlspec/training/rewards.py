@@ -9,8 +9,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
-from marlspec.layout.leaves import Leaf
+from marlspec.layout.leaves import Leaf, public
 from marlspec.problems import Key, did_you_mean, dotted, refusal
 
 RewardWeights = Mapping[Any, float | Sequence[float]]
@@ -29,18 +30,21 @@ class Rewards:
     """
 
     def __init__(self, layout: Layout, group: str, weights: RewardWeights | None = None) -> None:
-        self.layout, self.group = layout, group
+        self.layout, self.group, self.keys = layout, group, layout.keys(group)
         declared = [leaf for leaf in layout.tensors.values() if leaf.kind == "reward"]
         self.leaves = [leaf for leaf in declared if leaf.group in (group, None)]
+        for leaf in self.leaves:
+            if leaf.agent is not None:
+                refuse_habits(layout, "a sum of rewards", "unlike", under=public(leaf.key))
         self.weights: dict[Key, Tensor] = {}
         if not isinstance(weights, Mapping | None):
             hint = 'pass a dict such as {"energy": 0.1}'
             raise refusal("reward_weights is not a dict", hint, code="bad_argument")
         for name, weight in (weights or {}).items():
-            if not any(name in _names(leaf) for leaf in declared):
-                hint = did_you_mean(name, [dotted(_inner(leaf)) for leaf in declared])
+            if not any(name in self._names(leaf) for leaf in declared):
+                hint = did_you_mean(name, [self._names(leaf)[-1] for leaf in declared])
                 raise refusal(f"there is no reward called {name!r}", hint, code="bad_argument")
-            named = [leaf for leaf in self.leaves if name in _names(leaf)]
+            named = [leaf for leaf in self.leaves if name in self._names(leaf)]
             if len(named) > 1:
                 hint = f"write its whole key: {' or '.join(repr(leaf.key) for leaf in named)}"
                 raise refusal(f"two rewards are called {name!r}", hint, code="bad_argument")
@@ -53,10 +57,16 @@ class Rewards:
     def key(self) -> Key:
         """Where a prepared batch holds the sum: a lone, unweighted number keeps its own name."""
         leaf, *others = self._required()
-        key = leaf.key if leaf.group else (self.group, leaf.key[-1])
+        key = leaf.key if leaf.group else self.keys.under(leaf.key[-1])
         is_taken = key != leaf.key and key in self.layout.tensors
-        if others or is_taken or self.weights or leaf.shape[leaf.lead :] != (1,):
-            return (self.group, "training_reward")
+        if (
+            others
+            or is_taken
+            or self.weights
+            or leaf.shape[leaf.lead :] != (1,)
+            or not leaf.dtype.is_floating_point
+        ):
+            return self.keys.under("training_reward")
         return key
 
     def per_agent(self, after: TensorDictBase) -> Tensor:
@@ -65,7 +75,11 @@ class Rewards:
             self._weighted(leaf, after) if leaf.group else self._weighted(leaf, after).unsqueeze(-2)
             for leaf in self._required()
         ]
-        return sum(terms[1:], terms[0]).expand(*after[self.group].shape, 1).contiguous()
+        return (
+            sum(terms[1:], terms[0])
+            .expand(*after.shape, self.layout.groups[self.group], 1)
+            .contiguous()
+        )
 
     def per_team(self, after: TensorDictBase, alive: Tensor | None = None) -> Tensor:
         """The shared rewards plus the mean of the living agents' own, as `[..., 1]`."""
@@ -81,23 +95,22 @@ class Rewards:
 
     def _weighted(self, leaf: Leaf, after: TensorDictBase) -> Tensor:
         reward: Tensor = after[leaf.key]
+        reward = reward if reward.is_floating_point() else reward.float()
         if leaf.key in self.weights:
             reward = reward * self.weights[leaf.key].to(reward)
-        return reward.flatten(leaf.lead - len(leaf.axes)).sum(-1, keepdim=True)
+        lead = reward.shape[: reward.ndim - len(leaf.axes) + leaf.lead]
+        return reward.reshape(*lead, -1).sum(-1, keepdim=True)
+
+    def _names(self, leaf: Leaf) -> tuple[Any, ...]:
+        """Its whole key, as a tuple and as text, and its name in its group."""
+        inner = self.layout.keys(leaf.group).inner(leaf.key) if leaf.group else leaf.key
+        return leaf.key, dotted(leaf.key), dotted(inner)
 
     def _required(self) -> list[Leaf]:
         if not self.leaves:
             hint = "give the group a reward=, or declare a shared one"
             raise refusal("the group has no reward", hint, (self.group,), "bad_argument")
         return self.leaves
-
-
-def _inner(leaf: Leaf) -> Key:
-    return leaf.key[1:] if leaf.group else leaf.key
-
-
-def _names(leaf: Leaf) -> tuple[Any, ...]:
-    return leaf.key, dotted(leaf.key), dotted(_inner(leaf))
 
 
 def _read_weight(weight: Any, leaf: Leaf) -> Tensor:

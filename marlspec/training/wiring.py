@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TypeVar
 
 import torch
@@ -12,16 +13,17 @@ from torchrl.data import Composite, Unbounded
 from torchrl.modules import ProbabilisticActor
 
 from marlspec.layout.axes import UNBOUNDED
+from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.specs import leaf_spec
-from marlspec.problems import Key, refusal
+from marlspec.problems import dotted, refusal
 from marlspec.sequences.padding import pad_transitions
 from marlspec.training.distribution import Joint, width
 from marlspec.training.inputs import Vector
-from marlspec.training.losses import PER_TEAM, TEAM_REWARD, configure
+from marlspec.training.losses import PER_TEAM, TEAM_DONE, TEAM_REWARD, TEAM_TERMINATED, configure
 from marlspec.training.networks import Inputs, chain_network, flat_inputs, state_of, with_masks
 from marlspec.training.policies import Actor, Greedy
-from marlspec.training.presence import living, real_frames
+from marlspec.training.presence import agent_flags, living, real_frames
 from marlspec.training.rewards import Rewards, RewardWeights
 from marlspec.validation.rules import align
 
@@ -55,9 +57,18 @@ class Wiring:
         self, layout: Layout, group: str, reward_weights: RewardWeights | None = None
     ) -> None:
         self.layout, self.group, self.keys = layout, group, layout.keys(group)
+        refuse_habits(layout, "one group's networks", "unlike", under=self.keys.prefix)
+        for leaf in (x for x in layout.all_leaves if x.group == group and not x.is_tensor):
+            if leaf.kind == "action":
+                refuse_habits(layout, "a network", "non_tensor", under=leaf.key)
+            if leaf.kind == "observation":
+                message = f"{dotted(leaf.key)} is not a tensor, so the networks do not read it"
+                warnings.warn(f"{message}; declare it as info, or encode it", stacklevel=2)
         self.agents, self.rewards = layout.groups[group], Rewards(layout, group, reward_weights)
         self._actions = [layout.tensors[key] for key in self.keys.actions]
-        self._sample = self.keys.action if len(self._actions) == 1 else (group, "packed_action")
+        self._sample = (
+            self.keys.action if len(self._actions) == 1 else self.keys.under("packed_action")
+        )
 
     @property
     def input_width(self) -> int:
@@ -114,7 +125,7 @@ class Wiring:
         """
         if not self._actions:
             raise refusal("the group has no action", "give it act=", (self.group,), "bad_argument")
-        parameters = (self.group, "parameters")
+        parameters = self.keys.under("parameters")
         masks = {f"mask{i}": leaf.mask for i, leaf in enumerate(self._actions) if leaf.mask}
         widths = list(map(width, self._actions))
         actor = Actor(
@@ -129,7 +140,9 @@ class Wiring:
         actor.actions, actor.sample_key = self._actions, self._sample
         actor.out_keys = list(dict.fromkeys([*actor.out_keys, *self.keys.actions]))
         # Set afterwards, because TorchRL's constructor drops the group's agent axis from a spec.
-        actor.spec[self.group] = self._sample_spec()
+        for depth in range(1, len(self.keys.prefix)):
+            actor.spec[self.keys.prefix[:depth]] = Composite()
+        actor.spec[self.keys.prefix] = self._sample_spec()
         return actor
 
     def critic(
@@ -245,12 +258,10 @@ class Wiring:
         unbounded = [leaf.key for leaf in self.layout.tensors.values() if UNBOUNDED in leaf.shape]
         keys, batch = self.keys, pad_transitions(batch, unbounded) if unbounded else batch.copy()
         after, alive = batch["next"], living(batch, self.layout, self.group)
-        done, terminated = self._flag(after, keys.done), self._flag(after, keys.terminated)
-        if alive is not None:
+        done, terminated = agent_flags(after, self.layout, self.group)
+        if alive is not None and (stays := living(after, self.layout, self.group)) is not None:
             # An env with per-agent flags, as PettingZoo's are, also drops the agents it truncates.
-            cut = after.get(keys.truncated, torch.zeros_like(alive))
-            stays = living(after, self.layout, self.group)
-            assert stays is not None
+            cut = after.get(keys.truncated, torch.zeros_like(alive)).bool().view_as(alive)
             terminated = terminated | ~alive | (~stays & ~cut)
         if (real := real_frames(batch, self.layout)) is not None and batch.ndim:
             # Or an advantage would flow back from the padding, into a trajectory that was cut off.
@@ -258,6 +269,8 @@ class Wiring:
             done = done | align(real & ~goes_on, done)
         after[keys.terminated], after[keys.truncated] = terminated, done & ~terminated
         after[keys.done] = done | terminated
+        if not self.layout.endings.is_usual:
+            after[TEAM_DONE], after[TEAM_TERMINATED] = done.all(-2), terminated.all(-2)
         after[TEAM_REWARD] = self.rewards.per_team(after, alive)
         after[self.rewards.key] = self.rewards.per_agent(after)
         return batch
@@ -330,18 +343,10 @@ class Wiring:
                 terms.append(self.mean(loss, batch))
         return torch.stack(terms).sum()
 
-    def _flag(self, after: TensorDictBase, key: Key) -> Tensor:
-        """A flag for each agent: the env's, or the agent's own where the env writes those."""
-        own, root = after.get(key, None), after.get(key[-1], None)
-        if root is None:
-            return after[key]  # type: ignore[no-any-return]
-        each: Tensor = root.unsqueeze(-2).expand(*after.shape, self.agents, 1)
-        return each.clone() if own is None else each | own
-
     def _sample_spec(self) -> Composite:
         """One env's spec of the sample, from which SAC works out its target entropy."""
         if len(self._actions) == 1:
             spec = leaf_spec(self._actions[0].under(()))
         else:
             spec = Unbounded((self.agents, self.action_width))
-        return Composite({self._sample[1:]: spec}, shape=(self.agents,))
+        return Composite({self.keys.inner(self._sample): spec}, shape=(self.agents,))

@@ -64,7 +64,9 @@ class EnvSpecs:
                     self.opaque[key] = kind
                     continue
                 group = self._group_of(key)
-                leaf = read_leaf(key, kind, spec, self.batch_size, group, self.groups.get(group, 0))
+                leaf = read_leaf(
+                    key, kind, spec, self.batch_size, group, self.groups.get(group or "", 0)
+                )
                 if kind == "observation":
                     leaf = replace(leaf, kind=self._observed_kind(leaf))
                 if kind == "action":  # apart, since an env may observe its last action

@@ -17,7 +17,7 @@ from marlspec.problems import Key, Problem, dotted
 
 _FLAG_HINT = (
     "declare it with flags=, on the Layout for the root's and on a group for each agent's own; "
-    "for agents that die, use mortal=True and alive"
+    "an agent that dies also needs mortal=True and alive"
 )
 
 

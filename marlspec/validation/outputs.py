@@ -65,7 +65,7 @@ class OutputValidator:
                 yield problem
         unsound = {key for key, value in sound.items() if value is None}
         sound = {key: value for key, value in sound.items() if value is not None}
-        if phase == "step":
+        if phase == "step" and self.specs.layout is None:  # a marlspec env holds its own flags
             yield from self._unwritten_flags(values, sound)
             yield from self._levels_disagree(sound)
         if self.mask_rules is None:
@@ -81,7 +81,7 @@ class OutputValidator:
                 "carries_gradient", "it holds on to a gradient graph", key, hint, "warning"
             )
         rank = len(self.specs.batch_size)
-        for group in self.specs.groups:
+        for group in self.specs.groups if self.specs.layout is None else ():
             if isinstance(part := output.get(group, None), TensorDictBase) and part.ndim <= rank:
                 message = f"its batch size, {list(part.shape)}, lacks the agent axis of its spec"
                 hint = "build it as TensorDict(..., batch_size=[*env.batch_size, n_agents])"

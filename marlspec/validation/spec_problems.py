@@ -121,6 +121,7 @@ def _flags(specs: EnvSpecs) -> Iterator[Problem]:
             message = "the root flag has more than one value for each env"
             hint = "declare it as [*env.batch_size, 1], and keep per-agent values in the group"
             yield Problem("misplaced_flag", message, leaf.key, hint, got=str(leaf))
+    flags = [leaf for leaf in flags if leaf.key not in specs.declared]  # which a layout handles
     for leaf in [leaf for leaf in flags if len(leaf.key) > 1 and leaf.key[-1] == "done"][:1]:
         hint = "keep the flags at the root, observe `alive`, and derive the rest after collection"
         if ("done",) in specs.leaves:
@@ -130,7 +131,7 @@ def _flags(specs: EnvSpecs) -> Iterator[Problem]:
             message = "there is no done flag at the root, so agents are reset one by one"
             yield Problem("misplaced_flag", message, leaf.key, hint, "warning")
     for leaf in specs.of("observation"):
-        if POSES_AS_FLAG.fullmatch(leaf.key[-1]):
+        if POSES_AS_FLAG.fullmatch(leaf.key[-1]) and leaf.key not in specs.declared:
             message = "it is named like a flag, but TorchRL ends no episode on an observation"
             hint = "declare done, terminated and truncated in the done spec"
             yield Problem("misplaced_flag", message, leaf.key, hint, "warning")

@@ -271,7 +271,7 @@ class Player:
         for key in self._done_keys:
             frame.ended |= values[key].reshape(*frame.ended.shape, -1).any(-1).cpu().bool()
         keep = "flags" if self._in_past else self.attention.keep
-        for key, leaf in self.shown.tensors.items():
+        for key, leaf in self.shown.leaves.items():
             value = shown.get(key)
             if not is_dense(value) or (keep == "flags" and leaf.kind not in BRIEF):
                 continue
@@ -287,7 +287,7 @@ class Player:
 
     def _require_sizes(self, values: dict[Key, Any], is_reset: bool) -> None:
         """A quick stand-in for validation, so that no check reads an output that has gone wrong."""
-        for key, leaf in self.shown.tensors.items():
+        for key, leaf in self.shown.leaves.items():
             if (
                 UNBOUNDED in leaf.shape
                 or leaf.kind == "flag"

@@ -16,6 +16,7 @@ from marlspec.checks.runner import Skip
 from marlspec.layout.axes import UNBOUNDED, Axis
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import OBSERVED, Leaf
+from marlspec.layout.reading import base_of
 from marlspec.problems import Key
 from marlspec.validation.foreign import EnvSpecs
 from marlspec.validation.rules import align
@@ -31,6 +32,9 @@ class Inputs:
     def __init__(self, source: Layout | EnvBase, device: torch.device) -> None:
         self.device, self.batch_size = device, tuple(source.batch_size)
         own = source if isinstance(source, Layout) else vars(source).get("layout")
+        self.layout = own if isinstance(own, Layout) else vars(base_of(source)).get("layout")
+        if isinstance(self.layout, Layout) and self.layout.nesting.unlike:
+            raise Skip("inputs cannot be made up for stacked specs that differ")
         leaves: list[Leaf] = []
         self.carried: set[Key] | None = (
             None  # what an env hands on between steps; a layout cannot say
@@ -52,6 +56,14 @@ class Inputs:
         self.rewards = [x for x in leaves if x.kind == "reward"]
         self.spare = unused_primes({n for leaf in leaves for n in leaf.shape})
         self.length = next(self.spare)  # of unbounded axes
+
+    def owner(self, key: Key) -> str | None:
+        """The group whose agent axis an entry under this key should have."""
+        if key in self.observed:
+            return self.observed[key].group
+        if isinstance(self.layout, Layout) and (group := self.layout.nesting.group_of(key[:-1])):
+            return group.name
+        return key[0] if len(key) > 1 and key[0] in self.groups else None
 
     def draw(self, batch: Batch, salt: int, scale: float = 1, acted: Iterable[Key] = ()) -> Values:
         """`scale` stretches features that have no bounds. `acted` are actions to include."""
@@ -94,7 +106,12 @@ class Inputs:
         size = [axis.size for axis in batch]
         data = TensorDict(batch_size=size)
         for group, count in self.groups.items():
-            data[group] = TensorDict(batch_size=[*size, count])
+            key: Key = (group,)
+            own: Sequence[int] = (count,)
+            if isinstance(self.layout, Layout):
+                key = self.layout.key_of(group)
+                own = self.layout.nesting.shape(key)[len(self.layout.batch_size) :]
+            data[key] = TensorDict(batch_size=[*size, *own])
         for key, value in values.items():
             data.set(key, value.clone())
         return data

@@ -24,7 +24,7 @@ _ONE = Axis(None, 1)
 def _forms(inputs: Inputs, key: Key, batch: Batch) -> list[tuple[Axis, ...]]:
     """The shapes that TorchRL's losses take under this key, the usual one first."""
     key = key[key[0] == "next" :]
-    owners = [key[0]] if key[0] in inputs.groups else [None, *inputs.groups]
+    owners = [group] if (group := inputs.owner(key)) else [None, *inputs.groups]
     forms = []
     for owner in owners:
         lead = (*batch, *([Axis("agent", inputs.groups[owner], "agent")] if owner else []))
@@ -49,8 +49,8 @@ def _forms(inputs: Inputs, key: Key, batch: Batch) -> list[tuple[Axis, ...]]:
 def shape_problem(inputs: Inputs, key: Key, value: Tensor, batch: Batch) -> Problem | None:
     """What is wrong with the shape of one entry."""
     action = next((leaf.under(batch) for leaf in inputs.actions if leaf.key == key), None)
-    group = key[key[0] == "next"] if len(key) > 1 else None
-    agents = [Axis("agent", inputs.groups[group], "agent")] if group in inputs.groups else []
+    group = inputs.owner(key[key[0] == "next" :])
+    agents = [Axis("agent", inputs.groups[group], "agent")] if group else []
     lead = (*batch, *agents)
     if action:
         leaves = [action]

@@ -64,7 +64,7 @@ class PolicyTester(Tester):
         values = self.inputs.draw(batch, salt, scale, acted)
         device, generator = self.inputs.device, torch.Generator().manual_seed(salt)
         for key in (IS_INIT, *(key for key in self.in_keys if key[-1] == "is_init")):
-            agents = [self.inputs.groups[key[0]]] if key[0] in self.inputs.groups else []
+            agents = [self.inputs.groups[group]] if (group := self.inputs.owner(key)) else []
             values.setdefault(key, torch.zeros(*size, *agents, 1, dtype=torch.bool, device=device))
         for key, (shape, dtype) in self.memory.items():
             values[key] = torch.rand((*size, *shape), generator=generator).to(device, dtype)

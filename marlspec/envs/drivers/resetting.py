@@ -6,7 +6,10 @@ import torch
 from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
+from marlspec._compat.env_base import HookedEnv
+from marlspec.envs.drivers.eager import driver_of
 from marlspec.layout.layout import Layout
+from marlspec.layout.wrappers import innermost
 from marlspec.validation.rules import align
 
 
@@ -23,11 +26,15 @@ def mark_ended(env: EnvBase, layout: Layout, data: TensorDictBase) -> bool:
     return True
 
 
-def merge_outside_flags(layout: Layout, old: TensorDictBase, fresh: TensorDictBase) -> None:
+def merge_outside_flags(
+    env: EnvBase, layout: Layout, old: TensorDictBase, fresh: TensorDictBase
+) -> None:
     """Give `old` the new episodes' values that TorchRL drops: those in no Composite with flags."""
     levels = layout.endings.outermost
     if not levels[0].prefix:
         return
+    if isinstance(base := innermost(env), HookedEnv):
+        driver_of(base).is_unmerged = False
     outside = fresh.exclude(*(level.prefix for level in levels))
     masks = [old.get(level.reset_key, None) for level in levels]
     if all(mask is not None for mask in masks):

@@ -15,6 +15,7 @@ from marlspec._extras import require
 from marlspec.envs.env import Env
 from marlspec.interop.benchmarl.transforms import COMPONENTS, AllLegal, AsFloats, SummedRewards
 from marlspec.layout.axes import UNBOUNDED
+from marlspec.layout.habits import IRREGULAR, refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem, SpecError, dotted, refusal
@@ -55,6 +56,7 @@ def to_task(
         hint = "pass the class, or a function of envs= and device=, rather than an instance"
         raise refusal("expected a way to build a marlspec env", hint, code="bad_argument")
     layout, steps = env.layout, max_steps or env.layout.horizon
+    refuse_habits(layout, "BenchMARL", *IRREGULAR, "own_endings", "nested", "no_agent_axis")
     reasons = list(_refusals(layout))
     if steps is None:
         reasons.append((None, "needs a limit on an episode's steps", "pass max_steps="))

@@ -81,7 +81,12 @@ def read_spaces(
             act, names = _features(actions, 1, masked), list(map(str, agents))
             try:
                 layout = layout.group(
-                    name, names, observe=observe or None, act=act or None, mortal=mortal, **paid
+                    name,
+                    names,
+                    observe=observe or None,
+                    act=act or None,
+                    mortal=mortal,
+                    **paid,  # type: ignore[arg-type]
                 )
                 break
             except SpecError:

@@ -10,6 +10,7 @@ from marlspec.interop.games.env import ImportedEnv
 from marlspec.interop.games.layout import read_spaces
 from marlspec.interop.pettingzoo.export import ExportedEnv
 from marlspec.interop.pettingzoo.games import game_of, spaces_of
+from marlspec.layout.habits import IRREGULAR, refuse_habits
 from marlspec.layout.layout import Envs, Layout
 from marlspec.problems import refusal
 
@@ -56,6 +57,7 @@ def to_parallel_env(env: Env, *, keep_dead: bool = False) -> Any:
     if not isinstance(env, Env) or env.batch_size.numel() != 1:
         message = "PettingZoo runs one marlspec env at a time"
         raise refusal(message, "build it with envs=1 or envs=None", code="bad_argument")
+    refuse_habits(env.layout, "to_parallel_env", *IRREGULAR, "own_endings", "nested")
     for leaf in env.layout.tensors.values():
         if leaf.kind == "action" and leaf.group is None:
             hint = "move it to a group of one agent"

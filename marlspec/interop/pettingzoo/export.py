@@ -100,6 +100,11 @@ class ExportedEnv(_ParallelEnv):
         self.agents = [agent for agent in self.possible_agents if self._is_listed(agent)]
         return self._observations(), self._infos()
 
+    def _own_flag(self, agent: str, name: str) -> bool:
+        group, i = self.seats[agent]
+        leaf = self.layout.tensors.get((group, name))
+        return bool(leaf and leaf.kind == "flag" and leaf.group and self._read(leaf, i).any())
+
     def _known(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """PettingZoo's own test passes a made-up option, so an unknown one cannot be an error."""
         if isinstance(self.env, FunctionalEnv):
@@ -126,9 +131,12 @@ class ExportedEnv(_ParallelEnv):
         if not self.data["done"]:
             self._admit_newcomers()
         rewards = {agent: self._reward(agent) for agent in self.agents}
-        ended, cut = bool(self.data["terminated"]), bool(self.data["truncated"])
+        ended, cut = bool(self.data["terminated"]), bool(self.data["done"])
         terminated = {a: ended or not self._is_listed(a) for a in self.agents}
-        truncated = {a: cut and not terminated[a] for a in self.agents}
+        terminated = {a: x or self._own_flag(a, "terminated") for a, x in terminated.items()}
+        truncated = {
+            a: (cut or self._own_flag(a, "done")) and not terminated[a] for a in self.agents
+        }
         result = self._observations(), rewards, terminated, truncated, self._infos()
         self.departed.update(a for a in self.agents if terminated[a] or truncated[a])
         self.agents = [agent for agent in self.agents if agent not in self.departed]
