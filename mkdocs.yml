@@ -10,6 +10,7 @@ nav:
   - Home: index.md
   - Tutorial: tutorial.md
   - How to:
+      - Move an env that you already have: moving.md
       - Write or port an env: envs.md
       - Check an env: checking.md
       - Read a report: reports.md

@@ -124,6 +124,7 @@ ENVS = {
         action={"action": ACT},
         reward={"gain": Unbounded((4,), dtype=torch.int64)},
     ),
+    "an observed last action": lambda: SpecsOnly(observation={"move": X}, action={"move": ACT}),
     "a group called policy": lambda: SpecsOnly(
         observation={"policy": team(obs=X, done=PAY)}, action={"policy": team(action=ACT)}
     ),

@@ -28,11 +28,11 @@ def waiting(layout):
 
 def assert_plays_candles(batch, layout):
     keys = layout.keys("a")
-    wax, left = batch[keys.observation], batch["next", *keys.observation]
+    wax, left = batch[keys.observation], batch["next", keys.observation]
     assert wax[..., 2, 0].tolist() == WAX
     assert batch[keys.done].bool().view_as(wax).equal(wax == 0)
     for key in (keys.done, keys.terminated):
-        assert batch["next", *key].bool().view_as(left).equal(left == 0)
+        assert batch["next", key].bool().view_as(left).equal(left == 0)
     for key in keys.shared:
         assert batch[key].equal(wax.sum(-2))
     layout.validate(batch)

@@ -26,7 +26,7 @@ LAYOUT = ms.Layout(3).group(
 
 
 class Pair(ms.FunctionalEnv):
-    """Env i ends at step i + 2. Each agent may only take its last option, and is paid its number."""
+    """Env i ends at step i + 2. Each agent must take its last option, and is paid its number."""
 
     layout = LAYOUT
 

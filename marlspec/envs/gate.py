@@ -13,7 +13,7 @@ from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.packing.dicts import own
 from marlspec.layout.flat import flatten
-from marlspec.problems import Key, SpecError
+from marlspec.problems import Key, Problem, SpecError
 from marlspec.validation.validator import Validator
 
 
@@ -58,6 +58,11 @@ class Gate:
         plan, flagged = self.plan, _has_any(raw, self.plan.flags.false)
         if self.quick and not flagged and (out := plan.reset.admit(raw, copy)) is not None:
             return out
+        for key in (key for key in plan.rewards if key in raw):
+            message, hint = "a reset pays no reward", "leave it out of what a reset returns"
+            raise SpecError(
+                [Problem("unknown_key", message, key, hint, context=self.context("reset", key))]
+            )
         self.check_forms(plan.reset, raw, "reset", chosen)
         self.check_values(plan.cleared, raw, "reset", chosen)
         self.check_values(plan.reset, raw, "reset", chosen)

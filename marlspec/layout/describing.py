@@ -18,6 +18,7 @@ from marlspec.layout.axes import Axis, dtype_name
 from marlspec.layout.entries import KEYWORDS, as_keyword
 from marlspec.layout.features import Choice, Feature, Flag, Integer, Real
 from marlspec.layout.groups import Entry, Group
+from marlspec.layout.leaves import OBSERVED
 from marlspec.layout.nesting import Branch
 from marlspec.layout.schema import FORMAT, USUAL_REWARD
 from marlspec.problems import Key, dotted, refusal
@@ -40,9 +41,11 @@ def describe_layout(
         owners[group.name] = {"agents": list(group.names or ()) or group.size}
         if group.key != (group.name,):
             owners[group.name]["key"] = _describe_key(group.key)
+    actions = {entry.key for entry in entries if entry.kind == "action"}
     for (owner, kind), run in groupby(entries, lambda entry: (entry.group, entry.kind)):
         own = list(run)
-        if (argument := as_keyword(own, by_name.get(owner or ""))) is not None:
+        is_apart = kind not in OBSERVED or actions.isdisjoint(entry.key for entry in own)
+        if is_apart and (argument := as_keyword(own, by_name.get(owner or ""))) is not None:
             owners[owner][KEYWORDS[kind]] = _describe(argument)
             continue
         for entry in own:

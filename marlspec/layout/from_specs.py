@@ -18,7 +18,7 @@ from torchrl.envs import EnvBase
 
 from marlspec.layout.axes import UNBOUNDED, parse_shape
 from marlspec.layout.entries import ONE_FLAG, make_entry
-from marlspec.layout.features import Feature
+from marlspec.layout.features import Feature, Flag
 from marlspec.layout.groups import Entry, Group, check_group_name, read_agents, read_key
 from marlspec.layout.leaves import SPECS, Kind, Leaf, public
 from marlspec.layout.nesting import Branch, Nesting
@@ -201,6 +201,8 @@ class SpecReader:
                 return None, False
             own.append(read_feature(*next(x for x in read[place] if x[1] is leaf))[0])
             theirs.append(read_feature(*found)[0])
+        if not all(isinstance(feature, Flag) for feature in theirs):
+            return None, False
         if not any(feature.spec for feature in theirs):
             return mask, True
         # A named mask is one tensor for all agents only if their action is.
