@@ -103,7 +103,7 @@ def test_the_scripts_train(layout, script):
 @each_habit
 @pytest.mark.parametrize("compiles", [False, True])
 def test_memory_lasts_an_episode_and_replays(layout, compiles):
-    wiring, memory = Wiring(layout, "a"), Memory(layout, "a", 4, cell="gru")
+    wiring, memory = Wiring(layout, "a"), Memory(layout, "a", 4)
     actor = wiring.actor(memory, nn.Linear(4, 2))
     env = memory.attach(Candles(layout))
     if compiles:

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from torchrl.envs import PendulumEnv, TicTacToeEnv
+from torchrl.envs import TicTacToeEnv
 
 import marlspec as ms
 
 mocks = pytest.importorskip("torchrl.testing.mocking_classes")
 ENVS = {
-    "inputs": PendulumEnv,
+    "inputs": mocks.ContinuousActionVecMockEnv,
     "rewards in Composites": TicTacToeEnv,
     "agents that are reset one by one": mocks.NestedCountingEnv,
     "a Composite for each agent": lambda: mocks.MultiAgentCountingEnv(3),
