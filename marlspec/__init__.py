@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from marlspec.sequences.plan import SequencePlan
     from marlspec.validation.validated import validated
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Choice",

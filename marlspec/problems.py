@@ -90,6 +90,7 @@ def place_of(file: str, line: int) -> str:
 
 
 def _show_line(file: str, line: int) -> str:
+    linecache.checkcache(file)  # the file may have been mended since it was last shown
     return f"{place_of(file, line)}\n{linecache.getline(file, line).strip()}".strip()
 
 

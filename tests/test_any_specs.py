@@ -256,6 +256,7 @@ REFUSED = {
     "a Binary holds 0 and 1": lambda: ms.Integer(1, spec=Binary),
     "a.legal, is not declared": lambda: group(act=ms.Choice(2, masked="legal")).build(),
     "as the mask of a.action": lambda: group(act=ms.Choice(2, masked="observation")),
+    "flags= takes done": lambda: group(flags={"dnoe": ms.Flag(1)}),
     "in one shape": lambda: group(flags={"done": ms.Flag(1), "truncated": ms.Flag(2)}),
     "does not fit a.observation": lambda: group().composite("a", 4).build(),
     "no leaf lies in": lambda: group().composite("b", ()).build(),
@@ -408,3 +409,16 @@ def test_overridden_keys_must_be_the_layouts():
     with pytest.raises(ms.SpecError, match=r"overrides done_keys(.|\n)*flags="):
         Overrides(group())
     assert Overrides(HABITS["agents alone"]).done_keys == Overrides.done_keys
+
+
+def test_text_waits_follows_an_assignment_and_is_cut_into_sequences():
+    env = Tasks()
+    data = env.rand_action(env.reset()).set("_step", torch.tensor([False, True]))
+    assert env.step(data)["next", "task"] == ["step 0", "step 1"]
+    batch = env.rollout(9, break_when_any_done=False, break_when_all_done=True)
+    assert batch[0]["next", "task"] == ["step 1", "step 2", "step 2"]
+    next(stream := env.collect(steps=1))
+    env.state = {"t": torch.tensor([[0.0], [2]])}
+    assert next(stream)["task"] == [["step 0"], ["step 2"]]
+    batch = env.rollout(4, break_when_any_done=False)
+    assert ms.SequencePlan(2, 4).flatten(batch)["task"] == [*batch[0]["task"], *batch[1]["task"]]

@@ -255,3 +255,37 @@ def test_vmap_with_the_agents_flags_alone():
     for name in ("agents alone", "no trailing one"):
         batch = One(HABITS[name]).rollout(10, break_when_any_done=False)
         assert batch["a", "observation"][..., 2, 0].tolist() == [WAX[0]] * 2
+
+
+def test_a_bare_done_at_the_horizon_is_a_truncation():
+    layout = layout_of(envs=None, mortal=False).resize(horizon=1)
+    after = Written({A_DONE: [1, 1, 1]}, layout=layout).rollout(1)["next", "a"]
+    assert after["truncated"].all() and not after["terminated"].any()
+
+
+@pytest.mark.parametrize("name", ["both", "agents alone"])
+def test_flags_follow_an_assigned_state(name):
+    env = Candles(HABITS[name])
+    next(stream := env.collect(steps=2))
+    env.state = {"wax": torch.tensor([5.0, 0, 5]).view(1, 3, 1).repeat(2, 1, 1)}
+    assert next(stream)["a", "done"][:, 0, :, 0].tolist() == [[False, True, False]] * 2
+
+
+def test_facts_tell_nested_groups_apart():
+    class Teams(ms.FunctionalEnv):
+        layout = ms.Layout(4, 5)
+        for name, size in (("a", 2), ("b", 3)):
+            layout = layout.group(name, size, observe=ms.Real(1), act=None, key=("teams", name))
+        layout = layout.shared(act=ms.Choice(2))
+
+        def initial(self):
+            return {name: torch.ones(*self.shape_of(name), 1) for name in "ab"}
+
+        def transition(self, state, action):
+            return ms.Step(state, {"teams": {"a": state["a"], "b": -state["b"]}})
+
+        def observe(self, state):
+            return {"teams": state}
+
+    facts = ms.diagnose(Teams, only="facts").facts
+    assert [facts[f"cooperative{x}"].holds for x in ("", ":a", ":b")] == [False, True, True]

@@ -165,3 +165,11 @@ def test_what_needs_like_agents_says_so(use):
 def test_their_number_is_fixed():
     with pytest.raises(ms.SpecError, match="agents differ, so their number cannot change"):
         LAYOUT.resize(a=3)
+
+
+@pytest.mark.filterwarnings("error")
+def test_collect_goes_on_from_an_assigned_state():
+    env = Pair()
+    next(stream := env.collect(steps=1))
+    env.state = {"t": torch.full((3, 1), -7.0)}
+    assert (next(stream)["a"][..., 1]["x"] == -7).all()

@@ -67,6 +67,9 @@ def refuse_specs_set_by_hand(env: EnvBase, built: Specs) -> None:
                 told = "does not declare" if key in keys else "also declares"
                 message = f"{cls.__name__} overrides {attribute}, and the layout {told} this key"
                 hint = f"delete the override, and declare those keys with {_KEYWORDS[name]}"
+                if key in declared:
+                    hint = "delete the override; to keep a key out of the spec's list, declare it "
+                    hint += "with Layout.leaf as an observation"
                 raise refusal(message, hint, key)
 
 

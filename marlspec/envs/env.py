@@ -49,7 +49,9 @@ def _checked_step(env: Env, tensordict: TensorDictBase) -> TensorDictBase:
 def _checked_reset(env: Env, tensordict: Any = None, **options: Any) -> TensorDictBase:
     built_with = driver_of(env).plan.layout
     if env.layout is not built_with and env.layout != built_with:
-        hint = "pass layout= or sizes to the constructor, or to super().__init__"
+        hint = (
+            "pass layout= or sizes to the constructor; rename any attribute of yours called layout"
+        )
         raise refusal("the layout was replaced after the env was built", hint, code="bad_argument")
     if driver_of(env).untried:
         preflight(env, options)
@@ -467,8 +469,10 @@ class Env(HookedEnv):
             old[key] = grow(old[key], fresh[key].shape)
 
     def __marlspec_early_stop__(self, waits_for_all: bool) -> Callable[..., Any] | None:
-        """TorchRL's loop cannot wait with axes that grow, or with flags below the root."""
+        """TorchRL's loop cannot wait with axes that grow, flags below the root or text."""
         plan = driver_of(self).plan
-        cannot_wait = waits_for_all and (plan.episodes.unbounded or plan.flags.lasting)
+        cannot_wait = waits_for_all and (
+            plan.episodes.unbounded or plan.flags.lasting or not plan.is_regular
+        )
         is_needed = cannot_wait or plan.flags.endings.needs_all
         return functools.partial(run_until_done, plan.ended) if is_needed else None

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
+from tensordict import NonTensorStack
 from torch import Tensor
 
 from marlspec.problems import Key
@@ -16,6 +18,12 @@ def grow(value: Tensor, shape: Sequence[int]) -> Tensor:
     """`value` padded with zeros at the end of each axis, to at least `shape`."""
     padding = [n for have, want in zip(value.shape, shape) for n in (max(want - have, 0), 0)]
     return torch.constant_pad_nd(value, padding[::-1]) if any(padding) else value
+
+
+def _pick_objects(envs: Tensor, new: Any, old: Any) -> Any:
+    if not envs.ndim:
+        return new if envs else old
+    return NonTensorStack(*map(_pick_objects, envs, new.unbind(0), old.unbind(0)))
 
 
 class EnvMask:
@@ -47,6 +55,8 @@ class EnvMask:
 
     def pick(self, new: Tensor, old: Tensor) -> Tensor:
         """`new` in the chosen envs, `old` elsewhere. Unbounded axes take the greater length."""
+        if not isinstance(new, Tensor):
+            return _pick_objects(self.envs, new, old)
         if new.shape != old.shape:
             new, old = grow(new, old.shape), grow(old, new.shape)
         if self._may_index and old.numel() >= INDEX_FROM:

@@ -36,6 +36,9 @@ class Flags:
         self.leaves = [leaf for level in endings.levels for leaf in level.flags.values()]
         for leaf in (x for x in self.leaves if x.agent is not None):
             raise refusal("agents' flags must have one form", "declare one for all", leaf.key)
+        for leaf in (x for x in self.leaves if not x.axes):
+            message = "TorchRL takes no flag with an empty shape"
+            raise refusal(message, "give it a trailing axis, with ms.Flag(1)", leaf.key)
         self.root = endings.levels[0]
         if self.root.done.key != DONE:  # the env's flags are then passed on, and not handed out
             can_cut = all("truncated" in level.flags for level in endings.outermost)
@@ -81,6 +84,16 @@ class Flags:
         for key in self.keys:
             out[key] = self.false[key].clone()
 
+    def follow_alive(self, flags: Values, before: Values, after: Values) -> None:
+        """Update the `flags` of agents that have died or been born with no step between."""
+        for level in (x for x in self.endings.levels if x.alive):
+            alive, was_alive = after[level.alive or ()], before[level.alive or ()]
+            for name, leaf in level.flags.items():
+                old = flags[leaf.key]
+                new = align(~alive.squeeze(-1), old) & (name in ("done", "terminated"))
+                is_same = align((alive == was_alive).squeeze(-1), old)
+                flags[leaf.key] = old.where(is_same, new.to(old.dtype))
+
     def complete(self, out: Values, late: Tensor | None) -> None:
         """Add every declared flag to `out`. `late` is `[env, 1]`, True at the horizon."""
         if self.is_default and DONE not in out:
@@ -114,6 +127,8 @@ class Flags:
         done, terminated, truncated = (out[x].bool() if x in out else None for x in keys)
         dead = spread(~out[level.alive]) if level.alive else false
         is_derived = done is None and terminated is None
+        if terminated is None and truncated is None and done is not None and level.done.group:
+            truncated = done & spread(cut) & ~dead  # a bare `done` does not say why
         if terminated is None:
             stopped = false if truncated is None else truncated
             terminated = spread(ended) | dead if done is None else done & ~stopped

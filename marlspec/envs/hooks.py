@@ -116,6 +116,8 @@ class HookDynamics(Dynamics):
         episode = plan.episodes.record_change(out, carry.episode)
         plan.show_state(out, state)
         flags = {key: last.get(key, plan.flags.false[key]) for key in plan.flags.keys}
+        if last:
+            plan.flags.follow_alive(flags, last, out)
         return carry._replace(state=state, episode=episode, shown=plan.carried(out | flags))
 
     def for_every_env(self, hook: Hook, *inputs: Values) -> tuple[Any, ...]:

@@ -128,7 +128,7 @@ class StepPlan:
         self.outside_flags = [
             public(x.key) for x in carried if not any(x.key[: len(key)] == key for key in flagged)
         ]
-        self.merged = [x.key for x in carried if x.kind != "flag" and x.is_tensor]
+        self.merged = [x.key for x in carried if x.kind != "flag"]
 
     def __deepcopy__(self, memo: Any) -> StepPlan:
         return self

@@ -90,4 +90,6 @@ class PortedDynamics(Dynamics):
             message = f"expected a TensorDict, got {type(output).__name__}"
             hint, context = "return self.pack(...)", gate.context(phase, None)
             raise SpecError([Problem("not_a_tensor", message, None, hint, context=context)])
-        return self.plan.pad(self.plan.outputs.read(output, {}))
+        values = self.plan.outputs.read(output, {})
+        # A hook that builds on a copy of its input hands TorchRL's masks back.
+        return self.plan.pad({k: v for k, v in values.items() if k[-1] not in ("_reset", "_step")})

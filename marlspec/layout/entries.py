@@ -17,7 +17,7 @@ from marlspec.layout.flat import nest
 from marlspec.layout.groups import BELONGS_IN, FLAG_HINT, MAX_DEPTH, Entry, Group, check_key_part
 from marlspec.layout.leaves import FLAGS, Kind
 from marlspec.layout.reading import feature_of
-from marlspec.problems import Key, SpecError, about, refusal
+from marlspec.problems import Key, SpecError, about, did_you_mean, refusal
 
 MAX_FEATURES = 4096
 
@@ -105,6 +105,9 @@ def read_entries(group: Group | None, **declared: Any) -> list[Entry]:
             raise refusal("mortal must be True or False", "pass a bool", prefix)
         if given is None or (given is False and kind in ("alive", "flag")):
             continue
+        if kind == "flag" and _is_list(given):
+            hint = 'pass True, a feature, or a dict such as {"done": ms.Flag(1)}'
+            raise refusal("flags= cannot be a list", hint, prefix or None)
         if given is True and kind in ("alive", "flag"):
             given = ONE_FLAG
         for path, feature in islice(_walk(given, kind, group, ()), MAX_FEATURES + 1):
@@ -152,6 +155,9 @@ def _check_convention(entry: Entry, path: Key) -> None:
     if kind == "observation" and len(path) == 1 and POSES_AS_FLAG.fullmatch(first):
         message = "TorchRL would not end an episode on this observation"
         raise refusal(message, FLAG_HINT + _OR_LEAF, key)
+    if kind == "flag" and path[-1] not in FLAGS:
+        hint = did_you_mean(path[-1], FLAGS) + _OR_LEAF
+        raise refusal("flags= takes done, terminated and truncated", hint, key)
     if first in BELONGS_IN and first != kind and kind != "input":
         hint = f"declare it with {BELONGS_IN[first]}, or choose another name"
         raise refusal(f"the name {first!r} is reserved", hint + _OR_LEAF, key)

@@ -17,7 +17,7 @@ from torchrl.data import NonTensor, TensorSpec
 from marlspec.layout.axes import MAX_ELEMENTS, PENDING, UNBOUNDED, Axis, Shape, parse_shape, whole
 from marlspec.layout.bounds import check_broadcast, limits, read_bounds
 from marlspec.layout.formulas import is_formula
-from marlspec.problems import did_you_mean, refusal
+from marlspec.problems import refusal
 
 MAX_CHOICES = 2**24
 MAX_SLOTS = 4096
@@ -60,7 +60,9 @@ class Feature:
         name = str(getattr(spec, "__name__", spec))
         if name not in allowed:
             message = f"this {type(self).__name__} cannot be built as {reprlib.repr(name)}"
-            raise refusal(message, did_you_mean(name, allowed) if allowed else "drop spec=")
+            names = ", ".join(x for x in allowed if not x.endswith(("Continuous", "Discrete")))
+            hint = f"use one of {names or 'its usual classes'}; ms.Choice builds the discrete specs"
+            raise refusal(message, hint)
         if self.history:
             message = f"the zeros that stand for frames not yet seen may not fit a {name}"
             raise refusal(message, "drop spec= or history=")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensordict import LazyStackedTensorDict, is_tensor_collection
@@ -22,10 +22,8 @@ def flatten(data: Any, splits: Mapping[Key, int] | None = None, prefix: Key = ()
     dim = splits.get(prefix) if splits else None
     if dim is not None and dim < data.ndim:
         children = {member(i): part for i, part in enumerate(data.unbind(dim))}
-    elif isinstance(data, LazyStackedTensorDict):
-        children = {name: _stacked(data, name) for name in data.keys()}
     else:
-        children = dict(data.items())
+        children = dict(items_of(data))
     flat = {}
     for name, child in children.items():
         if type(child) is not Tensor and is_branch(child):
@@ -33,6 +31,13 @@ def flatten(data: Any, splits: Mapping[Key, int] | None = None, prefix: Key = ()
         elif child is not None:
             flat[(*prefix, name)] = child
     return flat
+
+
+def items_of(data: Any) -> Iterable[tuple[Any, Any]]:
+    """As `data.items()`, which fails on a lazy stack whose members differ in shape."""
+    if isinstance(data, LazyStackedTensorDict):
+        return [(name, _stacked(data, name)) for name in data.keys()]
+    return data.items()  # type: ignore[no-any-return]
 
 
 def is_branch(entry: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -37,8 +37,11 @@ class SpecReader:
         losses: By key, what a layout cannot keep.
     """
 
-    def __init__(self, env: EnvBase, declared: Sequence[Group] = ()) -> None:
-        """`declared` has the groups of a layout beneath the env's transforms."""
+    def __init__(
+        self, env: EnvBase, declared: Sequence[Group] = (), mortal: Collection[Key] = ()
+    ) -> None:
+        """A layout beneath the env's transforms has `declared` groups and `mortal` alive flags."""
+        self._mortal = mortal
         self.batch_size, self.rank = env.batch_size, len(env.batch_size)
         self.losses: dict[Key, str] = {}
         self._group_map = group_map_of(env)
@@ -163,7 +166,7 @@ class SpecReader:
                 self.losses[key] = "a layout stacks unlike agents at their group's Composite"
             if any(x is None for x in each):
                 self.losses[key] = "agents that lack it get an empty spec, as TorchRL's envs need"
-            kind = _or_alive(kind, path, each, self.batch_size)
+            kind = self._or_alive(kind, key, group, each, self.batch_size)
             return [x if x is None else (x, read_leaf(key, kind, x, self.batch_size)) for x in each]
         if isinstance(spec, Stacked) or place in self._unlike:
             self.losses[key] = "it is left out, since it differs along an axis that is no group's"
@@ -173,8 +176,16 @@ class SpecReader:
         least = 1 + (isinstance(spec, OneHot | MultiCategorical))
         if not (group and len(own) >= least and own[0] == group.size):
             return [(spec, read_leaf(key, kind, spec, self.batch_size))]
-        kind = _or_alive(kind, path, [spec], (*self.batch_size, group.size))
+        kind = self._or_alive(kind, key, group, [spec], (*self.batch_size, group.size))
         return [(spec, read_leaf(key, kind, spec, self.batch_size, group.name, group.size))]
+
+    def _or_alive(self, kind: Kind, key: Key, group: Group, specs: Any, lead: Any) -> Kind:
+        """With no `done` at the root, taking a group for mortal would change when episodes end."""
+        form = ((*lead, 1), ONE_FLAG.dtype)
+        is_flag = all(x is not None and (tuple(x.shape), x.dtype) == form for x in specs)
+        is_safe = ("done", ("done",)) in self._specs or key in self._mortal
+        is_named = (kind, group.inner(key)) == ("observation", ("alive",))
+        return "alive" if is_named and is_flag and is_safe else kind
 
     def _feature(self, spec: TensorSpec, leaf: Leaf, masked: bool | str) -> Feature:
         feature, losses = read_feature(spec, leaf, masked)
@@ -259,12 +270,6 @@ class SpecReader:
 
 def _overlap(first: Group, second: Group) -> bool:
     return first.name == second.name or first.holds(second.key) or second.holds(first.key)
-
-
-def _or_alive(kind: Kind, path: Key, specs: Any, lead: tuple[int, ...]) -> Kind:
-    form = ((*lead, 1), ONE_FLAG.dtype)
-    is_flag = all(x is not None and (tuple(x.shape), x.dtype) == form for x in specs)
-    return "alive" if (kind, path) == ("observation", ("alive",)) and is_flag else kind
 
 
 def _can_name_group(name: str) -> bool:

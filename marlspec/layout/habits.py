@@ -31,7 +31,7 @@ _TOLD: dict[Habit, tuple[str, str]] = {
         "leave out Layout(flags=), which a group's own flags=True does not need",
     ),
     "nested": (
-        "agents' entries outside a Composite at the root that has their group's name",
+        "a group whose entries lie under another key than its name",
         "declare them with Layout.group, and leave out key=",
     ),
     "no_agent_axis": (

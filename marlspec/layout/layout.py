@@ -304,7 +304,7 @@ class Layout:
         known = list(fixed | axes)
         for name in sizes:
             if name not in known:
-                hint = did_you_mean(name, known)
+                hint = did_you_mean("envs" if name == "batch_size" else name, known)
                 if self.groups:
                     hint += (
                         f"\na count of agents goes by its group, as in {next(iter(self.groups))}=5"
@@ -496,7 +496,9 @@ class Layout:
             message = f"expected a TorchRL env, got {type(env).__name__}"
             raise refusal(message, "pass an EnvBase instance", code="bad_argument")
         beneath = vars(base_of(env)).get("layout")
-        found = SpecReader(env, beneath._groups if isinstance(beneath, Layout) else ())
+        beneath = beneath if isinstance(beneath, Layout) else cls(None)
+        alive = [entry.key for entry in beneath._entries if entry.kind == "alive"]
+        found = SpecReader(env, beneath._groups, alive)
         for i, group in enumerate(found.groups):
             check_distinct(group, found.groups[:i])
         layout = cls(tuple(env.batch_size))._but(_groups=(*found.groups,), _entries=found.entries)

@@ -212,7 +212,9 @@ def _check_stackable(each: list[list[Leaf]]) -> None:
     )
     if len(forms) > 1:
         message = f"TorchRL cannot stack agents' specs as unlike as {', and '.join(forms)}"
-        raise refusal(message, "give them one class with spec=, or put them in separate groups")
+        raise refusal(
+            message, "make those three alike (spec= sets the class), or use separate groups"
+        )
 
 
 def _with_implied_flags(leaves: list[Leaf], horizon: int | None) -> list[Leaf]:

@@ -181,9 +181,15 @@ def build_layout(make: Callable[..., L], data: Any, place: Place = lambda keys: 
                     composite.data_cls and TensorDict,
                 )
             )
+    with reader.at(("leaves",)):
+        layout = layout._with(entries) if entries else layout
     with reader.at(()):
-        layout = layout._with(entries, branches) if entries or branches else layout
         layout.leaves  # noqa: B018 - it refuses an axis that never got a size
+    with reader.at(("composites",)):
+        if len({(branch.key, branch.spec) for branch in branches}) < len(branches):
+            raise refusal("a Composite is listed twice", "give each one shape")
+        layout = layout._with(branches=branches) if branches else layout
+        layout.leaves  # noqa: B018 - and a shape that its leaves do not start with
     return layout  # type: ignore[no-any-return]
 
 
@@ -233,7 +239,7 @@ class _Reader:
             problems, errors = [], error.errors()[:10]
         for found in errors:
             where, kind = [*path, *(p for p in found["loc"] if p != "[key]")], found["type"]
-            message, hint = found["msg"].lower(), "see docs/files.md"
+            message, hint = found["msg"][:1].lower() + found["msg"][1:], "see docs/files.md"
             if kind == "extra_forbidden":
                 message, hint = "this key is unknown", did_you_mean(where[-1], model.model_fields)
             elif kind == "missing":
@@ -256,7 +262,7 @@ class _Reader:
         }
 
     def flags(self, node: Any, path: Key) -> Any:
-        if isinstance(node, dict | list):
+        if isinstance(node, dict):
             return self.features(node, path)
         if not isinstance(node, bool):
             message = f"expected true, false or features, got {reprlib.repr(node)}"
@@ -274,7 +280,7 @@ class _Reader:
             ]
         if not isinstance(node, dict):
             kind, got = (
-                _type_meant(node) or "real",
+                _type_meant(node) or ("flag" if "flags" in path else "real"),
                 "nothing" if node is None else reprlib.repr(node),
             )
             example = f"{{type: {kind}, {'n: 3' if kind == 'choice' else 'shape: 1'}}}"

@@ -11,7 +11,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDictBase
 from tensordict.utils import is_non_tensor
 from torch import Tensor
 
-from marlspec.layout.flat import is_branch
+from marlspec.layout.flat import is_branch, items_of
 from marlspec.layout.leaves import Leaf, member, public
 from marlspec.problems import Key, Problem, dotted
 
@@ -35,10 +35,8 @@ class Shorthand:
 
     def read(self, value: Any, into: dict[Key, Any], path: Key = ()) -> dict[Key, Any]:
         """Add everything in `value` to `into`, under full keys."""
-        if type(value) is dict or (
-            not isinstance(value, Tensor) and isinstance(value, Mapping | TensorDictBase)
-        ):
-            for name, child in value.items():
+        if type(value) is dict or _is_dict(value):
+            for name, child in value.items() if type(value) is dict else items_of(value):
                 key = path + (name if type(name) is tuple else (name,))
                 if type(child) is Tensor and key not in self.shared:  # spares a call
                     into[self.sole.get(key, key)] = child
@@ -96,7 +94,7 @@ class IrregularShorthand(Shorthand):
     ) -> None:
         """What belongs to one `agent` of a group of unlike ones goes to `each`, under its key."""
         key = self.sole.get(path, path)
-        is_dict = (isinstance(value, Mapping) and not is_non_tensor(value)) or is_branch(value)
+        is_dict = _is_dict(value)
         if key in self.objects and (path == key or not (is_dict or value is None)):
             into[key] = _as_non_tensor(value, self.objects[key])
             return
@@ -108,14 +106,11 @@ class IrregularShorthand(Shorthand):
             for i, part in enumerate(parts[: group.size]):
                 self._read(part, path, i, into, each)
         elif is_dict:
-            for name, child in value.items():
+            for name, child in items_of(value):
                 inner = path + (name if type(name) is tuple else (name,))
                 self._read(child, inner, agent, into, each)
         elif agent is None:
-            if is_non_tensor(value):
-                into[key] = value
-            else:
-                super().read(value, into, path)
+            super().read(value, into, path)
         elif value is not None:
             each[key][agent] = value
 
@@ -127,6 +122,12 @@ class IrregularShorthand(Shorthand):
         if isinstance(value, Tensor) and key in self.unlike and value.ndim > self.unlike[key]:
             return value.unbind(-self.unlike[key] - 1)
         return None
+
+
+def _is_dict(value: Any) -> bool:
+    if isinstance(value, Tensor) or is_non_tensor(value):
+        return False
+    return isinstance(value, Mapping) or is_branch(value)
 
 
 def _stacked(parts: Mapping[int, Any], leaf: Leaf, agents: int) -> Any:

@@ -15,6 +15,7 @@ from marlspec.envs.drivers.collecting import batches
 from marlspec.envs.drivers.resetting import mark_ended, merge_outside_flags
 from marlspec.envs.env import Env
 from marlspec.layout.axes import whole
+from marlspec.layout.flat import flatten
 from marlspec.layout.layout import Layout
 from marlspec.layout.wrappers import load_whole_state, whole_state
 from marlspec.problems import refusal
@@ -60,7 +61,7 @@ class EnvInitTracker(InitTracker):
 
 
 def _for_each_env(data: TensorDictBase, value: bool) -> torch.Tensor:
-    like = next(x for x in data.values(True, True) if isinstance(x, torch.Tensor))
+    like = next(x for x in flatten(data).values() if isinstance(x, torch.Tensor))
     return like.new_full((*data.shape, 1), value, dtype=torch.bool)
 
 

@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from marlspec.envs.env_mask import grow
+from marlspec.layout.flat import is_branch
 from marlspec.problems import Key
 from marlspec.validation.batches import lazy_dim
 
@@ -45,7 +46,7 @@ def _stack(parts: list[TensorDictBase], dim: int, like: TensorDictBase) -> Tenso
     dense = TensorDict(batch_size=size, device=like.device)
     for name in parts[0].keys():
         values = [part.get(name) for part in parts]
-        if isinstance(values[0], TensorDictBase):
+        if is_branch(values[0]):
             dense[name] = _stack(values, dim, like)
         elif isinstance(values[0], torch.Tensor):
             widest = [max(sizes) for sizes in zip(*(value.shape for value in values))]

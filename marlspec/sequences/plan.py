@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 from torchrl.data import SliceSampler, SliceSamplerWithoutReplacement
 
 from marlspec.layout.axes import whole
+from marlspec.layout.flat import flatten
 from marlspec.problems import Problem, SpecError, refusal
 from marlspec.sequences.padding import pad_rollout
 
@@ -123,7 +124,7 @@ class SequencePlan:
             hint = "pass a collector's batch or a rollout, with time as the last batch axis"
             raise refusal("expected a tensordict with a time axis", hint, code="bad_argument")
         steps = batch.shape[-1]
-        rows = pad_rollout(batch).reshape(-1, steps)
+        rows = _rows(batch)
         rows.names = None
         if "is_init" not in rows.keys():
             done = _ends(rows)
@@ -175,7 +176,7 @@ class SequencePlan:
             The frames, env after env. `("collector", "traj_ids")` changes at each episode's
             start and from one env to the next, so that `sampler` joins neither.
         """
-        rows = pad_rollout(batch).reshape(-1, batch.shape[-1])
+        rows = _rows(batch)
         ends = _ends(rows).squeeze(-1).clone()
         ends[:, -1] = True
         ends = ends.flatten().long()
@@ -209,10 +210,21 @@ def _multiples(near: int, of: int) -> str:
     return " or ".join(str(n) for n in (below, below + of) if n)
 
 
+def _rows(batch: TensorDictBase) -> TensorDictBase:
+    """A dense `[env, time]` tensordict."""
+    dense = pad_rollout(batch)
+    for key, value in flatten(dense).items():
+        if isinstance(value, list):
+            message = "sequences cannot be cut from agents whose tensors differ in shape"
+            hint = "select the other groups first, or put unlike agents in separate groups"
+            raise refusal(message, hint, key, "bad_argument")
+    return dense.reshape(-1, batch.shape[-1])
+
+
 def _ends(rows: TensorDictBase) -> torch.Tensor:
     """The root's `done` under "next", as `[env, time, 1]`."""
     done = rows.get(("next", "done"), None)
     if done is None or done.numel() != rows.numel():
-        hint = 'collect with "is_init", and with one ("next", "done") for each env at the root'
-        raise refusal("episode starts are not marked", hint, ("is_init",), "missing_key")
+        hint = 'keep one done flag for each env at the root; for split, "is_init" will do too'
+        raise refusal("episode starts are not marked", hint, ("next", "done"), "missing_key")
     return done.bool().reshape(*rows.shape, 1)  # type: ignore[no-any-return]

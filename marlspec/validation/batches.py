@@ -12,7 +12,7 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import Tensor
 
 from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
-from marlspec.layout.flat import flatten
+from marlspec.layout.flat import flatten, is_branch
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import FLAGS, OBSERVED, Leaf
 from marlspec.layout.shorthand import IrregularShorthand
@@ -74,7 +74,7 @@ def lazy_dim(data: TensorDictBase) -> int | None:
     """A batch axis along which `data`, or something inside it, is only lazily stacked."""
     if isinstance(data, LazyStackedTensorDict):
         return int(data.stack_dim)
-    inner = (lazy_dim(value) for value in data.values() if isinstance(value, TensorDictBase))
+    inner = (lazy_dim(value) for value in data.values() if is_branch(value))
     return next((dim for dim in inner if dim is not None and dim < data.ndim), None)
 
 

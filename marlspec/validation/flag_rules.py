@@ -21,8 +21,11 @@ class IsDoneWhen(Rule):
     def __init__(self, leaf: Leaf, other: Key, value: bool, message: str) -> None:
         super().__init__(leaf)
         self.other, self.value, self.needs = other, value, {leaf.key, other}
-        self.message = f"{message}, but it is not done, so its return would run on"
-        self.hint = "set its terminated or truncated too, or leave its flags out to be derived"
+        self.message = f"{message}, but it is not done"
+        self.hint = (
+            "set its flags too, so that its return ends; or write none for the group\n"
+            "if these entries only record events, declare them with Layout.leaf as observations"
+        )
 
     def faults(self, values: Values) -> Tensor:
         done = values[self.key].bool()

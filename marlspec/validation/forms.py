@@ -62,6 +62,10 @@ def name_shape(leaf: Leaf, shape: tuple[int, ...]) -> tuple[str, str, str]:
         kept = [axis for axis in axes if axis.role not in roles]
         return len(kept) < len(axes) and fits(kept, shape)
 
+    lead = leaf.shape[: leaf.lead]
+    if len(lead) > 1 and leaf.shape[leaf.lead :] == shape and shape[: leaf.lead] == lead:
+        message = "the feature is declared with the env and agent axes, which the layout adds again"
+        return "missing_env_axis", message, "declare only one agent's part, or one env's"
     if encoding := _name_encoding(leaf, shape):
         return ("wrong_encoding", *encoding)
     if len(axes) > leaf.lead and axes[-1].size == 1 and fits(axes[:-1], shape):

@@ -121,7 +121,7 @@ def _flags(specs: EnvSpecs) -> Iterator[Problem]:
             message = "the root flag has more than one value for each env"
             hint = "declare it as [*env.batch_size, 1], and keep per-agent values in the group"
             yield Problem("misplaced_flag", message, leaf.key, hint, got=str(leaf))
-    flags = [leaf for leaf in flags if leaf.key not in specs.declared]  # which a layout handles
+    flags = flags if specs.layout is None else []  # a marlspec env handles those that it declares
     for leaf in [leaf for leaf in flags if len(leaf.key) > 1 and leaf.key[-1] == "done"][:1]:
         hint = "keep the flags at the root, observe `alive`, and derive the rest after collection"
         if ("done",) in specs.leaves:

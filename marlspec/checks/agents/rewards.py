@@ -20,7 +20,18 @@ Judge = Callable[[Sample, str | None], Fact]  # of one group, or with None of th
 def _rewards(sample: Sample, group: str | None) -> list[Leaf]:
     """A group's own and the shared ones; with None, all."""
     leaves = (leaf for leaf in sample.outputs if leaf.kind == "reward")
-    return [leaf for leaf in leaves if group in (None, leaf.key[0]) or len(leaf.key) == 1]
+    return [x for x in leaves if group is None or _owner(sample, x)[:1] in ((), (group,))]
+
+
+def _owner(sample: Sample, leaf: Leaf) -> Key:
+    """The group that earns it, with the agent if they are unlike. Empty if it is shared."""
+    members = tuple(part for part in leaf.key if not public((part,)))
+    if declared := sample.specs.declared.get(leaf.key):
+        if declared.group:
+            return (declared.group, *members)
+        if sample.specs.groups:
+            return ()
+    return (*leaf.key[:-1][:1], *members)
 
 
 def _earnings(sample: Sample, leaves: list[Leaf]) -> tuple[Tensor, Tensor]:
@@ -35,11 +46,9 @@ def _earnings(sample: Sample, leaves: list[Leaf]) -> tuple[Tensor, Tensor]:
     totals: dict[Key, tuple[Tensor, Leaf]] = {}
     shared = torch.zeros(*sample.ended.shape, 1, 1, dtype=torch.float64)
     for leaf, value in zip(leaves, values):
-        if len(leaf.key) == 1:
+        if not (owner := _owner(sample, leaf)):
             shared = shared + value
         else:
-            is_member = public(leaf.key) != leaf.key  # a stack's members are apart
-            owner = leaf.key[: 2 if is_member else 1]
             totals[owner] = (value + totals.get(owner, (0,))[0], leaf)
     if not totals:
         return shared, torch.ones_like(shared[..., 0], dtype=torch.bool)

@@ -14,9 +14,11 @@ from marlspec._compat.env_base import HookedEnv, rollout_policy
 from marlspec.envs.core import Carry
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.drivers.rollouts import run_nonstop
+from marlspec.envs.episodes import CLOCK
 from marlspec.envs.hooks import start_anew
 from marlspec.envs.packing.dicts import own
 from marlspec.layout.flat import nest
+from marlspec.layout.leaves import public
 from marlspec.layout.wrappers import base_envs, innermost, layers_of, transforms_of
 from marlspec.problems import dotted, refusal
 
@@ -52,18 +54,19 @@ def caught_up(outer: EnvBase, last: TensorDictBase, before: Carry | None) -> Ten
     now = carry_of(outer)
     if now is before or now is None or before is None:
         return last
-    # Only an assignment leaves the flags in place.
-    plan = driver_of(innermost(outer)).plan
-    flag = plan.flags.keys[0]
-    if not now.shown or now.shown[flag] is not before.shown[flag] or now.reseeded > before.reseeded:
+    # Only an assignment leaves the clock in place.
+    is_played = now.episode.get(CLOCK) is not before.episode[CLOCK]
+    if not now.shown or is_played or now.reseeded > before.reseeded:
         return None
     if not now.assigned:
         return last
-    changed = {key: x for key, x in now.shown.items() if not x.equal(before.shown[key])}
+    changed = {key: x for key, x in now.shown.items() if not _same(x, before.shown[key])}
+    plan = driver_of(innermost(outer)).plan
+    stored = plan.step_tree.read(last["next"], {})
     read = {unravel_key((key,)) for part in transforms_of(outer) for key in part.in_keys}
     for key in changed:
-        held = last["next"].get(key, None)
-        if unravel_key(key) in read or held is None or not held.equal(before.shown[key]):
+        held = stored.get(key)
+        if unravel_key(public(key)) in read or held is None or not _same(held, before.shown[key]):
             message = f"env.state was set between two batches, and a transform reads {dotted(key)}"
             warnings.warn(f"{message}, so new episodes start from the entries given", stacklevel=3)
             return None
@@ -73,9 +76,13 @@ def caught_up(outer: EnvBase, last: TensorDictBase, before: Carry | None) -> Ten
             "To keep an entry from one episode to the next, return it from restart(self, state).",
             stacklevel=3,
         )
-    for key, value in own(changed).items():
-        last["next"][key] = value
+    last["next"].update(plan.layout.nesting.tensordict(stored | own(changed), last.shape, None))
     return last
+
+
+def _same(first: Any, second: Any) -> bool:
+    is_tensor = isinstance(first, torch.Tensor)
+    return bool(first.equal(second) if is_tensor else first.tolist() == second.tolist())
 
 
 def reseed(outer: EnvBase, seed: int, keep: bool) -> None:

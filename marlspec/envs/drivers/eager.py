@@ -92,7 +92,11 @@ class Driver:
         self.settle(env)
         carry, chosen, plan = self.carry, self.to_reset(source), self.plan
         if chosen is not None and (not carry.episode or chosen.mask.all()):
-            chosen, source = None, source.exclude("_reset")
+            # A mask of another form may choose only some agents of each env.
+            chosen, source = (
+                None,
+                source.exclude("_reset") if plan.flags.endings.is_usual else source,
+            )
         dynamics = self.dynamics(env, self.plan)
         with self.random:
             gate = Gate(dynamics, carry.steps)
@@ -203,6 +207,10 @@ class Driver:
         masks = self.masks_below_root(source) or [source.get("_reset", None)]
         if masks[0] is None:
             return None
+        if flags.endings.levels[0].prefix and "_reset" in source.keys():
+            message = "TorchRL reads a reset's mask only beside flags, and the root has none"
+            hint = f"put it under {flags.endings.outermost[0].reset_key}, in the shape of the flags"
+            raise refusal(message, hint, ("_reset",), "bad_argument")
         each = torch.cat([mask.bool().reshape(*batch_size, -1) for mask in masks], -1)
         envs = each.any(-1, keepdim=True)
         if flags.restarts_whole_envs and (envs & ~each).any():

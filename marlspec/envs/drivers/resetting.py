@@ -14,7 +14,7 @@ from marlspec.validation.rules import align
 
 
 def mark_ended(env: EnvBase, layout: Layout, data: TensorDictBase) -> bool:
-    """`EnvBase.any_done`, but for which a death is no reason to reset."""
+    """As `EnvBase.any_done`, except that one agent's death does not reset its env."""
     endings = layout.endings
     if not endings.needs_all:
         return EnvBase.any_done(env, data)  # type: ignore[no-any-return]

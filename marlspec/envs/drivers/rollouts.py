@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase, is_leaf_nontensor
 from torch import Tensor
 from torchrl.envs import EnvBase
 
@@ -60,14 +60,18 @@ def run_until_done(
     callback: Any,
     waits_for_all: bool,
 ) -> list[TensorDictBase]:
-    """TorchRL's loop, in which a finished env repeats its last step, where TorchRL's own fails."""
+    """A rollout that stops when any env has ended, or all. As in TorchRL, an env that has ended
+    repeats its last step.
+    """
     steps: list[TensorDictBase] = []
     for t in range(1, max_steps + 1):
         running = data.get("_step", None)
         stepped = env.step(data.update(policy(data))).exclude("_step")
         data = env.step_mdp(stepped)
         steps.append(
-            stepped if running is None else stepped.apply(EnvMask(running).pick, steps[-1])
+            stepped
+            if running is None
+            else stepped.apply(EnvMask(running).pick, steps[-1], is_leaf=is_leaf_nontensor)
         )
         done = ended(steps[-1]["next"])
         if t == max_steps or (done.all() if waits_for_all else done.any()):

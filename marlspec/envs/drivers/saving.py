@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import Tensor
+
 from marlspec.envs.core import Carry
 from marlspec.envs.drivers.eager import Driver
 from marlspec.envs.packing.dicts import own
@@ -18,7 +20,9 @@ def save(driver: Driver) -> dict[str, Any]:
         "format": FORMAT,
         "state": own(carry.state),
         "memory": own(carry.episode),
-        "shown": own(carry.shown),
+        "shown": own(
+            {k: x for k, x in carry.shown.items() if isinstance(x, Tensor)}
+        ),  # loads no code
         "assigned": list(carry.assigned),
         "steps": carry.steps,
         "reseeded": carry.reseeded,
