@@ -98,13 +98,14 @@ class Flags:
         """Add every declared flag to `out`. `late` is `[env, 1]`, True at the horizon."""
         if self.is_default and DONE not in out:
             terminated, truncated = out.get(TERMINATED), out.get(TRUNCATED)
-            if terminated is None:
-                terminated = out[TERMINATED] = self.false[DONE].clone()
             if late is not None:
                 truncated = late if truncated is None else truncated | late
             elif truncated is None:
                 truncated = self.false[DONE].clone()
-            out[TRUNCATED], out[DONE] = truncated, terminated | truncated
+            if terminated is None:
+                out[TERMINATED] = self.false[DONE].clone()
+            out[TRUNCATED] = truncated
+            out[DONE] = truncated.clone() if terminated is None else terminated | truncated
             return
         root = self.root.done
         ended, cut = self._complete(self.root, out, late, None, None)

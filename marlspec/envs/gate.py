@@ -18,7 +18,10 @@ from marlspec.validation.validator import Validator
 
 
 def _has_any(values: Raw, keys: Iterable[Key]) -> bool:
-    return any(key in values for key in keys)
+    for key in keys:  # noqa: SIM110 - a generator would cost each step a microsecond
+        if key in values:
+            return True
+    return False
 
 
 class Gate:

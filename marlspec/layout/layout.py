@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -100,7 +101,10 @@ class Layout:
         self._set(None, _groups=(), _entries=read_entries(None, flag=flags), _branches=(), **sizes)
 
     def _set(self, resolution: Resolution | None, **fields: Any) -> Layout:
-        vars(self).update(fields, _entries=in_order(fields["_entries"], fields["_groups"]))
+        """With a `resolution`, the entries are in their order already."""
+        vars(self).update(fields)
+        if resolution is None:
+            vars(self)["_entries"] = in_order(self._entries, self._groups)
         empty = Resolution(self.batch_size, self.horizon)
         self._resolution: Resolution
         vars(self)["_resolution"] = resolution or empty.adding(self._groups, self._entries)
@@ -172,7 +176,8 @@ class Layout:
         check_actions_apart(entries)
         known = self._resolution
         resolution = known.adding([group], entries) if known.can_add(group, entries) else None
-        everything = (*self._entries, *entries)
+        at = bisect_left(self._entries, True, key=lambda entry: entry.group is None)
+        everything = (*self._entries[:at], *entries, *self._entries[at:])
         return self._but(resolution, _groups=(*self._groups, group), _entries=everything)
 
     def shared(

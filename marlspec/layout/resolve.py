@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 
@@ -31,11 +32,15 @@ class Resolution:
 
     batch_size: Sequence[int]
     horizon: int | None
-    leaves: tuple[Leaf, ...] = ()
+    unsorted: tuple[Leaf, ...] = ()
     named: Named = field(default_factory=dict)
     sources: dict[str | None, str] = field(default_factory=dict)
     unsettled: frozenset[str | None] = frozenset()
     features: int = 0
+
+    @cached_property
+    def leaves(self) -> tuple[Leaf, ...]:
+        return tuple(sorted(self.unsorted, key=_rank))
 
     def can_add(self, group: Group, entries: Sequence[Entry]) -> bool:
         sized = (axis.name for axis in declared_axes(entries) if axis.name and axis.size != PENDING)
@@ -63,12 +68,12 @@ class Resolution:
             new += (leaf for own in each for leaf in own)
         new = _with_implied_flags(new, self.horizon)
         _check_keys(new, groups)
-        new = _with_default_masks(_with_declared_masks(new), self.leaves)
+        new = _with_default_masks(_with_declared_masks(new), self.unsorted)
         unsettled = {name for leaf in new for name in (*leaf.unsized, leaf.key[0])}
         unsettled |= {a.name for a in declared_axes([x for x in entries if not x.group]) if a.name}
         return replace(
             self,
-            leaves=tuple(sorted([*self.leaves, *new], key=_rank)),
+            unsorted=(*self.unsorted, *new),
             named=named,
             sources=sources,
             unsettled=self.unsettled | unsettled | {group.key[0] for group in groups},

@@ -14,6 +14,7 @@ from marlspec.problems import Key, Problem
 from marlspec.validation.forms import form_problem, key_problems
 from marlspec.validation.rules import InRange, Rule
 
+SMALL = 1024  # elements; up to this, bounds that are tensors clamp faster than Python numbers
 CLAMP_UP_TO = 4096  # elements; past this, one aminmax beats torch.equal
 
 
@@ -32,7 +33,7 @@ class Validator:
         self.required = [key for key in self.leaves if key not in optional]
         self._forms = {key: (leaf.shape, leaf.dtype, device) for key, leaf in self.leaves.items()}
         clamps = {
-            rule.key: rule.bounds
+            rule.key: (rule.low, rule.high) if rule.leaf.shape.numel() <= SMALL else rule.bounds
             for rule in self.rules
             if isinstance(rule, InRange) and 0 < rule.leaf.shape.numel() <= CLAMP_UP_TO
         }
