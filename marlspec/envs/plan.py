@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from marlspec.envs.episodes import Episodes, tracked_leaves
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.packing.ragged import default_mask_into, pad_into
 from marlspec.envs.packing.trees import IrregularTree, Tree
-from marlspec.layout.endings import DONE, TERMINATED, TRUNCATED
+from marlspec.layout.endings import TERMINATED, TRUNCATED
 from marlspec.layout.flat import nest
 from marlspec.layout.habits import IRREGULAR, habits_of
 from marlspec.layout.layout import Layout
@@ -59,8 +58,7 @@ class StepPlan:
         self.layout, self.device, self.level, self.track = layout, device, level, track
         self.holds_state = holds_state
         self.episodes = Episodes(layout, track, device, holds_state)
-        self.flags = self.episodes.flags
-        self.ended = itemgetter(DONE) if layout.endings.is_usual else layout.endings.ended
+        self.flags, self.ended = self.episodes.flags, layout.endings.ended
         self.leaves = [*layout.all_leaves, *tracked_leaves(layout, track, state)]
         self.tracked_form = Validator(state, (), device) if state else None
         frames = [leaf.frame() for leaf in layout.all_leaves]
