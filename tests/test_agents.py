@@ -18,9 +18,11 @@ OF_THE_ENV_AXIS += ("long_play",)
 
 
 def agent_report(target, sizes=None, promises=(), steps=12):
-    """The checks of the agent axis alone, which is quicker."""
+    """The checks of the agent axis alone, which is quicker. Not all of them can run on each env."""
     only = [check.name for check in CHECKS if check.name not in OF_THE_ENV_AXIS]
-    return ms.diagnose(target, sizes=sizes, steps=steps, promises=promises, only=only)
+    return ms.diagnose(
+        target, sizes=sizes, steps=steps, promises=promises, only=only, ignore="incomplete"
+    )
 
 
 def forage_report(name, **options):
@@ -99,8 +101,7 @@ def test_routing_is_skipped_where_the_only_action_is_one_agents():
 
 
 @pytest.mark.parametrize("seed", [0, 15])
-def test_an_agent_that_seldom_has_a_turn_is_not_called_ignored_in_a_slow_env(seed, monkeypatch):
-    monkeypatch.setattr("marlspec.checks.plays.tester.QUICK", 0)  # every env counts as slow
+def test_an_agent_that_seldom_has_a_turn_is_not_called_ignored(seed):
     sizes = {"num_envs": 4, "n_agents": 5}
     report = ms.diagnose(forage.TurnTaking, sizes=sizes, seed=seed, only="actions")
     assert "actions" in report.ran and not report.problems

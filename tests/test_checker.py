@@ -27,6 +27,7 @@ from torchrl.envs import (
 )
 
 import marlspec as ms
+from marlspec.checks.causes import by_cause
 from marlspec.examples import FuelMarket, PredatorPrey, Swarm, TicTacToe
 
 LOCATED = {"env_axis_reduction", "hard_coded_size", "hidden_broadcast", "input_mutation"}
@@ -50,7 +51,7 @@ def codes(report):
 def test_each_case_is_caught_named_and_located_or_else_quiet(case):
     only = None if case.kind == "ok" or case.name in QUICK else checks_for(case)
     report = ms.diagnose(case.make, sizes=dict(zip(SIZES, case.sizes)), only=only)
-    found = [problem for problem in report.problems if problem.code != "nested_flags"]
+    found = [cause for cause, *_ in by_cause(report.problems) if cause.code != "nested_flags"]
     if case.kind == "ok":
         assert not found
         return
@@ -127,7 +128,11 @@ def test_an_endless_env_is_bounded_and_says_so():
 
 
 def test_codes_can_be_ignored_and_warnings_made_fatal():
-    assert ms.check(plane.FlatReward, sizes=SIZES, ignore="missing_trailing_one").errors == []
+    assert (
+        ms.check(plane.PlaneEnv(2, 3), strict=True, steps=2, ignore="nested_flags").problems == []
+    )
+    flat = ms.diagnose(plane.FlatReward, sizes=SIZES, ignore="missing_trailing_one")
+    assert codes(flat) == ["incomplete"]  # no play gets past it
     with pytest.raises(ms.SpecError, match="flags below the root"):
         ms.check(plane.PlaneEnv(2, 3), strict=True, steps=2)
 

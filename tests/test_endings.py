@@ -19,6 +19,7 @@ from torchrl.data import (
 from torchrl.envs import EnvBase
 
 import marlspec as ms
+from marlspec.checks.causes import by_cause
 from marlspec.checks.diagnose import CHECKS
 
 
@@ -28,8 +29,8 @@ def up_to(last):
 
 
 def found(target, last):
-    report = ms.diagnose(target, only=up_to(last))
-    return [(problem.code, problem.severity) for problem in report.problems]
+    report = ms.diagnose(target, only=up_to(last), ignore="incomplete")
+    return [(problem.code, problem.severity) for problem, *_ in by_cause(report.problems)]
 
 
 class Timed(Plain):

@@ -101,7 +101,7 @@ def test_the_scripts_train(layout, script):
 
 
 @each_habit
-@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_memory_lasts_an_episode_and_replays(layout, compiles):
     wiring, memory = Wiring(layout, "a"), Memory(layout, "a", 4)
     actor = wiring.actor(memory, nn.Linear(4, 2))
@@ -127,6 +127,7 @@ def test_a_saved_state_goes_on(layout):
     assert wax[..., 2, 0].tolist() == [row[3:] for row in WAX]
 
 
+@pytest.mark.slow
 @each_habit
 def test_the_checker_raises_no_false_alarm(layout):
     class Lit(Candles):

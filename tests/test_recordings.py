@@ -147,7 +147,7 @@ def flipped(content):
         (lambda old, new: new.write_text("version https://git-lfs.github.com/spec/v1"), "lfs pull"),
         (lambda old, new: np.savez(new, weights=np.ones(3)), "no recording"),
         (lambda old, new: np.savez(new, header=np.array([{}])), "no recording"),
-        (lambda old, new: with_header(old, new, format=2), "upgrade marlspec"),
+        (lambda old, new: with_header(old, new, format=3), "upgrade marlspec"),
         (lambda old, new: with_header(old, new, arrays=[]), "damaged"),
     ],
 )
@@ -172,7 +172,7 @@ def test_the_commands(tmp_path, capsys):
     assert main(["compare", swarm, path, "--arg", "horizon=1"]) == 0
     assert "compared: agents.reward" in capsys.readouterr().out
     assert main(["compare", swarm, path, "--json"]) == 1
-    assert json.loads(capsys.readouterr().out)["problems"][0]["key"] == ["done"]
+    assert json.loads(capsys.readouterr().out)["problems"][0]["key"] == ["truncated"]
     assert main(["compare", swarm, path + "x"]) == 2
     assert main(["compare", "marlspec.examples:VmapSwarm", swarm, "--seconds", "0.5"]) == 0
 

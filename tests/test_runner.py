@@ -91,20 +91,23 @@ def test_a_budget_is_kept_to_within_one_call_of_the_env(watch, seconds):
             return super()._step(tensordict)
 
     report = ms.diagnose(Slow, sizes={"num_envs": 4, "n_agents": 3}, seconds=seconds)
-    assert watch.now <= seconds + 1 and report.problems == []
+    assert watch.now <= seconds + 1
+    assert {problem.code for problem in report.problems} == (
+        {"incomplete"} if seconds < 300 else set()
+    )
     assert seconds < 300 or {"independence", "resets", "seeding", "facts"} <= set(report.ran)
 
 
-def test_a_check_that_crashes_says_so_and_fails_strict(monkeypatch):
+def test_a_check_that_crashes_says_so_and_fails_if_it_was_asked_for(monkeypatch):
     monkeypatch.setattr(starts, "_starts", lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         ms.diagnose(Drift, only="starts")
     monkeypatch.setattr(runner, "RAISES_OWN_FAILURES", False)
-    report = ms.check(Drift, only="starts")
+    report = ms.diagnose(Drift, only="starts")
     assert [problem.code for problem in report.warnings] == ["checker_failed"]
     assert report.ran == [] and "ZeroDivisionError" in report.skipped["starts"]
     with pytest.raises(ms.SpecError, match="ZeroDivisionError"):
-        report.raise_errors(strict=True)
+        report.raise_errors()
 
 
 @pytest.mark.parametrize("hook", ["__init__", "initial", "transition", "observe", "close"])
@@ -130,9 +133,8 @@ def test_a_constructor_may_refuse_a_size_by_exiting():
 def test_an_ignored_crash_is_named_by_the_checks_that_it_stops():
     broken = type("Broken", (Drift,), {"move": lambda *arguments: 1 / 0})
     report = ms.diagnose(broken, ignore="crash")
-    assert (
-        report.problems == [] and "past crash, though that is ignored" in report.skipped["resets"]
-    )
+    assert [problem.code for problem in report.problems] == ["incomplete"]
+    assert "past crash, though that is ignored" in report.skipped["resets"]
 
 
 class Centred(Drift):

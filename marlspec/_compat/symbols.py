@@ -9,7 +9,6 @@ from typing import Any
 
 import sympy
 from torch import Tensor
-from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -17,6 +16,8 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
+
+from marlspec._compat.versions import needs_torch_internals
 
 # What fake tensors raise where code needs their values.
 NEEDS_VALUES = (
@@ -60,6 +61,8 @@ def symbolic(hints: Mapping[str, int], on_guard: Callable[[Any], None]) -> Itera
     Branches go the way that the hints do, and `on_guard` gets each condition that this assumes,
     as a SymPy relation between symbols of the hints' names.
     """
+    with needs_torch_internals("prove"):
+        from torch._dynamo.source import ConstantSource
     shapes = _Shapes(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
     sizes: dict[str, Any] = dict(hints)
     names: dict[Any, Any] = {}

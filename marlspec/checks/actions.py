@@ -12,7 +12,7 @@ from marlspec.checks.evidence import Twins, departure, require_repeats
 from marlspec.checks.findings import Finding
 from marlspec.checks.plays.actions import IDLE, Actions, Change
 from marlspec.checks.plays.tester import EnvTester
-from marlspec.checks.runner import Check, Depth, OutOfTime, Skip
+from marlspec.checks.runner import Check, Depth, DoesNotApply, OutOfTime, Skip
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem
 
@@ -23,7 +23,7 @@ _OTHERS = (Actions(salt=1), Actions("highest"), IDLE)
 
 def check_effects(tester: EnvTester) -> Iterator[Finding]:
     if not tester.env.steers:
-        raise Skip("the env samples its own actions, or has none")
+        raise DoesNotApply("the env samples its own actions, or has none")
     require_repeats(tester)
     known, frame = _known_to_matter(tester), tester.frames(tester.opening())[-1]
     for leaf in tester.specs.actions:

@@ -21,7 +21,7 @@ stale_output lost_update mask_mismatch dead_agent_acts dead_agent_earns dead_age
 batch_collapsed samples_mixed mask_ignored memory_not_carried memory_not_cleared agents_as_time
 broken_protocol order_dependent
 differs starts_differ never_compared broken_rule
-bad_plan breaking_change layout_changed checker_failed
+bad_plan breaking_change layout_changed checker_failed incomplete
 """.split()  # noqa: SIM905
 SHAPES = (
     *("missing_env_axis", "missing_agent_axis", "swapped_axes", "missing_trailing_one"),

@@ -17,7 +17,7 @@ from marlspec.checks.findings import Finding, NotRun
 from marlspec.checks.plays.record import Frame
 from marlspec.checks.plays.state import overwrite, state_of
 from marlspec.checks.plays.tester import EnvTester
-from marlspec.checks.runner import Check, Skip
+from marlspec.checks.runner import Check, DoesNotApply, Skip
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.reading import base_of
 from marlspec.problems import Problem
@@ -30,7 +30,7 @@ def check_deaths(tester: EnvTester) -> Iterator[Finding]:
     study = usual_study(tester)
     sample, anyone = study.sample, False
     if not sample.alive_flags:
-        raise Skip("no output says who is alive; if agents die, observe a flag named alive")
+        raise DoesNotApply("no output says who is alive; if agents die, observe a flag named alive")
     for group, (key, _) in sample.alive_flags.items():
         flag = sample.specs.leaves[key]
         dead = ~sample.living(flag, sample.before) & ~sample.living(flag, sample.after)

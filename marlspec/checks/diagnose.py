@@ -1,4 +1,4 @@
-"""`check` and `diagnose`: every check of an env, in an order that gives one problem per cause."""
+"""`check` and `diagnose`: every check of an env, in an order that finds causes first."""
 
 from __future__ import annotations
 
@@ -131,7 +131,7 @@ def diagnose(
         promises: Facts that must hold, such as `"alike"` or `"alike:prey"`. They add to the
             `promises` of an `ms.Env`.
         seconds: A time budget. Every check gets a small play first, and long play gets what is
-            left. What does not fit is listed as skipped.
+            left. What does not fit is listed as skipped, and if it is needed, as `incomplete`.
         only: The names of the checks to run. A `policy`, `promises` and `rules` add theirs.
         rules: Functions of a step's tensordict that must return only True. They add to the env's
             own methods that are marked with `rule`.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
-from marlspec.checks.codes import SHAPES
+from marlspec.checks.causes import causes_first
 from marlspec.checks.facts import Fact
 from marlspec.checks.influence import Influence
 from marlspec.checks.report import Report
@@ -13,10 +14,14 @@ from marlspec.problems import Problem
 
 
 class NotRun(NamedTuple):
-    """A `part` of the check, such as "at an episode's end", that could not run."""
+    """A `part` of the check, such as "at an episode's end", that could not run.
+
+    If it `is_needed`, a needed check is incomplete without it.
+    """
 
     part: str
     reason: str
+    is_needed: bool = False
 
 
 class Blocks(NamedTuple):
@@ -35,14 +40,6 @@ class Proved:
 
 Finding: TypeAlias = Problem | NotRun | Blocks | Facts | Influence | Proved
 
-# What a misplaced axis also causes in its key, where equal sizes let it through.
-_OF_SHAPES = (*SHAPES, "envs_mixed", "reset_disturbs_others", "reset_incomplete")
-# A code, and those that explain it whatever their key.
-_CAUSES = {
-    "done_after_reset": ("done_after_reset",),  # the other flags follow from the first
-    "agent_left_out": ("lost_update",),  # the same agents' updates are the ones to be lost
-    "envs_identical": ("seed_ignored", "envs_mixed", "episodes_repeat"),
-}
 # Several of these may have one key, or none.
 _TOLD_APART_BY_MESSAGE = ("broken_promise", "broken_rule", "checker_failed")
 
@@ -63,28 +60,35 @@ def enter(report: Report, check: str, finding: Finding) -> None:
 
 
 def _enter_problem(report: Report, new: Problem) -> None:
-    """Keep one problem for each cause."""
+    """Every finding is kept. One that is found again is listed once, as an error if it ever was."""
     if new.severity not in ("error", "warning"):  # a report would list it under neither
         raise ValueError(f"a problem's severity is 'error' or 'warning', not {new.severity!r}")
-    if not any(
-        _explains(known, new) and not _names_better(new, known) for known in report.problems
-    ):
-        kept = [known for known in report.problems if not _explains(new, known)]
-        report.problems = [*kept, new]
+    for i, known in enumerate(report.problems):
+        if _is_repeat(new, known):
+            if (known.severity, new.severity) == ("warning", "error"):
+                report.problems = [*report.problems[:i], new, *report.problems[i + 1 :]]
+            return
+    report.problems = [*report.problems, new]
 
 
-def _explains(cause: Problem, echo: Problem) -> bool:
-    if cause.code in _CAUSES.get(echo.code, ()):
-        return True
-    if cause.key != echo.key:
-        return False
-    if cause.code == echo.code:
-        return cause.code not in _TOLD_APART_BY_MESSAGE or cause.message == echo.message
-    return cause.key is not None and cause.code in SHAPES and echo.code in _OF_SHAPES
+def _is_repeat(new: Problem, known: Problem) -> bool:
+    is_same = (new.code, new.key) == (known.code, known.key)
+    return is_same and (new.code not in _TOLD_APART_BY_MESSAGE or new.message == known.message)
 
 
-def _names_better(new: Problem, known: Problem) -> bool:
-    if (known.severity, new.severity) == ("warning", "error") and _explains(new, known):
-        return True
-    # At the author's sizes, two axes of one length may have been taken for each other.
-    return (known.check, new.check) == ("outputs", "sizes") and {known.code, new.code} <= {*SHAPES}
+def conclude(report: Report, gaps: Mapping[str, list[str]], ignored: Collection[str]) -> None:
+    """Leave out the ignored codes, and fail a report that would pass with needed checks unrun.
+
+    `gaps` has, for each needed check, the reasons why it or a part of it did not run.
+    """
+    report.problems = causes_first([x for x in report.problems if x.code not in ignored])
+    if report.errors or "incomplete" in ignored:
+        return
+    checks: dict[str, list[str]] = {}
+    for name, reasons in gaps.items():
+        for reason in dict.fromkeys(reasons):
+            checks.setdefault(reason, []).append(name)
+    for reason, names in checks.items():
+        message = f"{', '.join(names)} did not run in full: {reason}"
+        hint = "remove that cause, or name the checks that you do want in only="
+        report.problems.append(Problem("incomplete", message, None, hint, check=names[0]))

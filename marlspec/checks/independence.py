@@ -10,7 +10,7 @@ from marlspec.checks.leaks import MIXED, leaks
 from marlspec.checks.plays.actions import FIRST, IDLE, RANDOM, REST, Actions, Change, Rows
 from marlspec.checks.plays.play import episode, interrupted
 from marlspec.checks.plays.tester import EnvTester
-from marlspec.checks.runner import EVERY_DEPTH, Check, Skip
+from marlspec.checks.runner import EVERY_DEPTH, Check, DoesNotApply
 from marlspec.problems import Problem
 
 SHORT = 20  # steps, for the experiments that need not reach the end
@@ -23,11 +23,11 @@ _DISTURBED = Problem(
 
 def check_independence(tester: EnvTester) -> Iterator[Finding]:
     if tester.specs.batch_size.numel() < 2 and tester.sizes == tester.factory.sizes:
-        raise Skip(
+        raise DoesNotApply(
             "it takes a batch of two or more envs; pass a factory, and their count in sizes="
         )
     if () in tester.specs.splits:
-        raise Skip("the envs in the batch have different specs")
+        raise DoesNotApply("the envs in the batch have different specs")
     require_repeats(tester)
     if tester.env.steers:
         yield from leaks(tester, MIXED, _with_other_actions(tester))
@@ -72,4 +72,6 @@ def _has_env_axis(tester: EnvTester) -> bool:
     return tester.traits is None or bool(tester.specs.batch_size)
 
 
-CHECK = Check("independence", check_independence, applies=_has_env_axis, depths=EVERY_DEPTH)
+CHECK = Check(
+    "independence", check_independence, applies=_has_env_axis, depths=EVERY_DEPTH, is_needed=True
+)

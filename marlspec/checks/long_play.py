@@ -25,11 +25,6 @@ EVENTS = 3  # the latest, around which experiments are repeated; with no budget,
 
 
 def check_long_play(tester: EnvTester) -> Iterator[Finding]:
-    if not tester.is_thorough:
-        raise Skip(
-            f"a step takes {1000 * tester.pace:.0f} ms, so this and the other checks' further "
-            "styles of play wait until you give them time, with seconds="
-        )
     search = _Search(tester)
     attention = Attention(keep="flags") if tester.env.validates_itself else VALIDATING
     with tester.player(search.play.sizes, attention) as player, suppress(OutOfTime):

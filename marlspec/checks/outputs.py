@@ -58,14 +58,12 @@ def _episodes(record: Record) -> Iterator[Episode]:
 
 
 def _limits_met(tester: EnvTester) -> Iterator[NotRun]:
-    slow = "the env is slow; pass seconds= to allow more time"
-    for_time = OUT_OF_TIME if tester.clock.has_budget else slow
     if not tester.episodes:
         steps = longest_episode(tester)
-        remedy = "if they do end, raise steps=" if steps == tester.steps else for_time
+        remedy = "if they do end, raise steps=" if steps == tester.steps else OUT_OF_TIME
         yield NotRun("at an episode's end", f"no episode ended within {steps} steps; {remedy}")
     elif tester.length < max(episode.length for episode in tester.episodes):
-        yield NotRun(f"of two plays compared past step {tester.length}", for_time)
+        yield NotRun(f"of two plays compared past step {tester.length}", OUT_OF_TIME)
 
 
-CHECK = Check("outputs", check_outputs, needs=("specs",), depths=EVERY_DEPTH)
+CHECK = Check("outputs", check_outputs, needs=("specs",), depths=EVERY_DEPTH, is_needed=True)

@@ -16,4 +16,4 @@ def check_ownership(tester: EnvTester) -> Iterator[Finding]:
         yield from tester.problems_in(record, lambda code: code in OWNERSHIP)
 
 
-CHECK = Check("ownership", check_ownership, needs=("outputs",), depths=EVERY_DEPTH)
+CHECK = Check("ownership", check_ownership, needs=("outputs",), depths=EVERY_DEPTH, is_needed=True)

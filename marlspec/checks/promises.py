@@ -36,4 +36,5 @@ CHECK = Check(
     applies=lambda tester: bool(tester.promises),
     depths=(Depth.LAST,),
     always=True,
+    is_needed=True,
 )

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from marlspec._html import report_html
+from marlspec.checks.causes import by_cause
 from marlspec.checks.facts import Fact
 from marlspec.checks.influence import Influence
 from marlspec.envs.one_env import map_tensors
@@ -19,7 +21,7 @@ class Report:
 
     Attributes:
         target: The name of what was checked.
-        problems: Every error and warning, one for each cause.
+        problems: Every error and warning. Those that follow from another come just after it.
         ran: The checks that ran to their end.
         skipped: Each check that could not, with the reason. It never counts as passed.
         proved: Whether the shapes were proved for all sizes.
@@ -82,17 +84,18 @@ class Report:
         """The report as plain data.
 
         Returns:
-            A dict of its attributes, which JSON can hold.
+            A dict of its attributes, which JSON can hold. Infinity and NaN are written as text.
         """
         problems = [replace(x, example=_plain(x.example)) for x in self.problems]
         return asdict(replace(self, problems=problems))
 
     def _notes(self) -> list[str]:
         """The facts, the line that would promise those that hold, and what was never seen."""
-        lines = [f"fact {name}: {x}" for name, x in self.facts.items() if x.holds is not None]
         held = [name for name, fact in self.facts.items() if fact.holds]
         # A fact of the whole env covers its groups, except that rewards may cancel across them.
         implied = [x for x in held if ":" in x and x.partition(":")[0] in set(held) - {"zero_sum"}]
+        known = {name: x for name, x in self.facts.items() if x.holds is not None}
+        lines = [f"fact {name}: {x}" for name, x in known.items() if name not in implied]
         if promises := [name for name in held if name not in implied]:
             lines.append(
                 f"to keep what holds: promises = {json.dumps(promises, ensure_ascii=False)}"
@@ -100,16 +103,32 @@ class Report:
         lines += [f"compared: {line}" for line in self.compared]
         return [*lines, *(f"never seen: {line}" for line in self.unseen)]
 
+    def _unrun(self) -> dict[str, str]:
+        """`skipped`, with the checks that one reason holds back under one name."""
+        names: dict[str, list[str]] = {}
+        for name, reason in self.skipped.items():
+            names.setdefault(reason, []).append(name)
+        return {", ".join(held): reason for reason, held in names.items()}
+
     def __repr__(self) -> str:
-        found = [f"{p.severity} [{p.code}] {p}" for p in self.problems]
-        unrun = [f"not run: {name}: {reason}" for name, reason in self.skipped.items()]
+        found = []
+        for cause, *effects in by_cause(self.problems):
+            found.append(f"{cause.severity} [{cause.code}] {cause}")
+            found += [f"  and so    {x.severity} [{x.code}] {x.headline}" for x in effects]
+        unrun = [f"not run: {names}: {reason}" for names, reason in self._unrun().items()]
         return "\n".join([*found, *self._notes(), *unrun, self.summary])
 
     def _repr_html_(self) -> str:
         problems = [problem._repr_html_() for problem in self.problems]
-        text = report_html(self.summary, problems, self.ran, self.skipped, self._notes())
+        text = report_html(self.summary, problems, self.ran, self._unrun(), self._notes())
         return text + (self.influence._repr_html_() if self.influence else "")
 
 
 def _plain(example: Any) -> Any:
-    return example and [map_tensors(lambda x: x.tolist(), part) for part in example]
+    return example and [map_tensors(lambda x: _finite(x.tolist()), part) for part in example]
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -10,7 +10,7 @@ from marlspec.checks.leaks import INCOMPLETE, LEAK, leaks
 from marlspec.checks.plays.actions import ALL, FIRST, IDLE, RANDOM, REST, Actions, Rows
 from marlspec.checks.plays.play import Play, Reset, Seed, Steps, episode, interrupted
 from marlspec.checks.plays.tester import EnvTester
-from marlspec.checks.runner import EVERY_DEPTH, Check, Skip
+from marlspec.checks.runner import EVERY_DEPTH, Check, DoesNotApply
 from marlspec.problems import Problem
 
 SHORT = 10  # steps after the reset, for the experiments that need not reach the end
@@ -24,7 +24,7 @@ _STALE = Problem(
 
 def check_resets(tester: EnvTester) -> Iterator[Finding]:
     if tester.env.carries_state:
-        raise Skip("the env defines restart(), which may keep values across episodes")
+        raise DoesNotApply("the env defines restart(), which may keep values across episodes")
     require_repeats(tester)
     yield from leaks(tester, LEAK, _after_an_episode(tester))
     if tester.has_error("episode_leak"):
@@ -78,4 +78,4 @@ def _after_some_steps(tester: EnvTester, salt: int) -> Iterator[Twins]:
         yield twins(longest, FIRST, RANDOM, tester.few(SHORT))
 
 
-CHECK = Check("resets", check_resets, depths=EVERY_DEPTH)
+CHECK = Check("resets", check_resets, depths=EVERY_DEPTH, is_needed=True)

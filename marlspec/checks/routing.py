@@ -19,7 +19,7 @@ from marlspec.checks.chance import is_beyond_chance
 from marlspec.checks.findings import Finding, NotRun
 from marlspec.checks.influence import Influence, Reach
 from marlspec.checks.plays.tester import EnvTester, has_groups
-from marlspec.checks.runner import EVERY_DEPTH, OUT_OF_TIME, Check, Skip
+from marlspec.checks.runner import EVERY_DEPTH, OUT_OF_TIME, Check, DoesNotApply, Skip
 from marlspec.problems import Key, Problem, dotted
 
 LEAST_AGENTS = 3  # with two, acting on the other is no sign of a mistake
@@ -35,8 +35,13 @@ def check_routing(tester: EnvTester) -> Iterator[Finding]:
         else:
             yield NotRun("with over ten agents", "the env does not run with so many")
     judged = [(study, group) for study in studies for group in _judged_groups(study)]
+    if not judged and all(trials.count < LEAST_AGENTS for trials in usual.trials):
+        reason = (
+            "it takes three agents in a group; if it can have more, pass their number in sizes="
+        )
+        raise DoesNotApply(reason)
     if not judged:
-        raise Skip(_why_unjudged(tester, usual))
+        raise Skip(_why_unjudged(tester))
     ignored = [x.key for x in tester.report.problems if x.code == "action_ignored" and x.key]
     reason = "it is ignored, for one agent or for all; see the check `actions`"
     if not any(_judged_groups(study.without(ignored)) for study in studies):
@@ -57,9 +62,7 @@ def _is_worth_crowding(tester: EnvTester, usual: Study) -> bool:
     return tester.is_thorough or (are_too_few and not tester.is_small)
 
 
-def _why_unjudged(tester: EnvTester, study: Study) -> str:
-    if all(trials.count < LEAST_AGENTS for trials in study.trials):
-        return "it takes three agents in a group; if it can have more, pass their number in sizes="
+def _why_unjudged(tester: EnvTester) -> str:
     if tester.specs.batch_size and keywords(tester).envs is None:
         return "each agent had too few trials; pass the number of envs in sizes="
     if tester.is_small:

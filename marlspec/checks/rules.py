@@ -22,13 +22,14 @@ from marlspec.checks.plays.factory import authored
 from marlspec.checks.plays.player import Player
 from marlspec.checks.plays.record import Attention, Frame
 from marlspec.checks.plays.tester import EnvTester
-from marlspec.checks.runner import Check, Clock, Depth
+from marlspec.checks.runner import OUT_OF_TIME, Check, Clock, Depth
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.rules import rules_of
 from marlspec.layout.axes import UNBOUNDED
 from marlspec.problems import Problem
 
 STARTS = 4096
+MOST_STEPS = 2**17  # summed over the rows, for a game in which new things never stop coming
 
 
 def check_rules(tester: EnvTester) -> Iterator[Finding]:
@@ -47,7 +48,7 @@ def check_rules(tester: EnvTester) -> Iterator[Finding]:
             yield from _of_tensordicts(tester, player, rules)
     if player.monitor.faults:
         yield from tester.problems_in(player.record(tester.opening(), []))
-        yield NotRun("past the env's failure", "mend that first")
+        yield NotRun("past the env's failure", "mend that first", is_needed=True)
 
 
 def _name(function: Any) -> str:
@@ -57,7 +58,7 @@ def _name(function: Any) -> str:
 def _of_states(tester: EnvTester, env: FunctionalEnv) -> Iterator[Finding]:
     if any(UNBOUNDED in leaf.shape for leaf in env.layout.tensors.values()):
         reason = "its state grows; write the rules as functions of a tensordict, in rules="
-        yield NotRun(f"of {type(env).__name__}", reason)
+        yield NotRun(f"of {type(env).__name__}", reason, is_needed=True)
         return
     seed_globals(tester.options.seed)
     port = Port(env, tester.factory.call)
@@ -70,10 +71,10 @@ def _of_states(tester: EnvTester, env: FunctionalEnv) -> Iterator[Finding]:
         cases = walk.round()
         yield from rules.problems(cases)
         coverage.note(cases.theirs, len(cases))
-        if tester.is_small or walk.is_done(coverage.is_unpaid):
+        if tester.is_small or walk.is_done(coverage.is_unpaid) or coverage.steps >= MOST_STEPS:
             break
     if rules.open and walk.clock.left <= 0 and coverage.steps < walk.least:
-        yield NotRun(f"past {coverage.steps:,} steps", "the env is slow; raise seconds=")
+        yield NotRun(f"past {coverage.steps:,} steps", OUT_OF_TIME)
 
 
 def _of_tensordicts(
@@ -124,5 +125,10 @@ def _has_rules(tester: EnvTester) -> bool:
 
 
 CHECK = Check(
-    "rules", check_rules, needs=("outputs",), applies=_has_rules, depths=(Depth.SMALL, Depth.WHOLE)
+    "rules",
+    check_rules,
+    needs=("outputs",),
+    applies=_has_rules,
+    depths=(Depth.SMALL, Depth.WHOLE),
+    is_needed=True,
 )

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from marlspec.checks.findings import Blocks, Finding, NotRun, enter
+from marlspec.checks.findings import Blocks, Finding, NotRun, conclude, enter
 from marlspec.checks.report import Report
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.problems import Problem, SpecError, describe
@@ -50,6 +50,10 @@ class Skip(Exception):
     def __init__(self, reason: str, findings: Iterable[Finding] = ()) -> None:
         super().__init__(reason)
         self.findings = list(findings)
+
+
+class DoesNotApply(Skip):
+    """The check means nothing for this env, so that the report is whole without it."""
 
 
 class OutOfTime(Skip):
@@ -173,6 +177,7 @@ class Check:
         applies: Where it does not, as a proof does not to a plain env, the report leaves it out.
         depths: With no time budget, only `WHOLE` and `LAST` have a turn.
         always: Whether it runs though time is up, or an earlier check blocks the rest.
+        is_needed: Whether a report is incomplete without it, even if the user did not ask for it.
     """
 
     name: str
@@ -182,6 +187,7 @@ class Check:
     applies: Callable[[Any], bool] = lambda tester: True
     depths: tuple[Depth, ...] = (Depth.SMALL, Depth.WHOLE)
     always: bool = False
+    is_needed: bool = False
 
     def __post_init__(self) -> None:
         if not any(depth in self.depths for depth, _ in _ROUNDS_WITH_NO_BUDGET):
@@ -209,6 +215,14 @@ class _Outcome:
     @property
     def errors(self) -> list[Problem]:
         return [x for x in self.findings if isinstance(x, Problem) and x.severity == "error"]
+
+    @property
+    def gaps(self) -> list[str]:
+        """Why some of what a pass must rest on did not run. Further styles of play are no part."""
+        reasons = [x.reason for x in self.findings if isinstance(x, NotRun) and x.is_needed]
+        if self.skip and not isinstance(self.skip, DoesNotApply):
+            reasons += [str(self.skip)] if self.depth in (None, Depth.SMALL) else []
+        return reasons
 
     @property
     def blocker(self) -> str:
@@ -245,7 +259,10 @@ def run_checks(
                 earlier[check.name] = outcomes[check.name]
     shown.update(name for name, outcome in earlier.items() if outcome.blocker or outcome.errors)
     report = _report(tester, {name: x for name, x in earlier.items() if name in shown})
-    report.problems = [problem for problem in report.problems if problem.code not in tester.ignored]
+    needed = {check.name for check in checks if check.is_needed}.union(only or ())
+    conclude(
+        report, {name: x.gaps for name, x in earlier.items() if name in needed}, tester.ignored
+    )
     for name in [name for name in only or () if name not in outcomes]:
         report.skipped[name] = "it does not apply to this env"
     return report

@@ -173,4 +173,4 @@ def _keeps_off_globals(tester: EnvTester) -> Iterator[Problem]:
         yield _at(_LATER_UNSEEDED if differs_anyway else _GLOBAL_STREAM, found)
 
 
-CHECK = Check("seeding", check_seeding, depths=EVERY_DEPTH)
+CHECK = Check("seeding", check_seeding, depths=EVERY_DEPTH, is_needed=True)

@@ -12,7 +12,7 @@ from marlspec.checks.plays.play import STAGGERED, Sizes, in_styles
 from marlspec.checks.plays.record import VALIDATING, Record
 from marlspec.checks.plays.resizing import explained, is_refused, unused_primes
 from marlspec.checks.plays.tester import EnvTester
-from marlspec.checks.runner import EVERY_DEPTH, Check, Skip
+from marlspec.checks.runner import EVERY_DEPTH, Check, DoesNotApply, Skip
 from marlspec.problems import describe
 from marlspec.validation.spec_problems import spec_problems
 
@@ -44,7 +44,7 @@ def check_sizes(tester: EnvTester) -> Iterator[Finding]:
             return
     tester.sizes = accepted  # no sooner, so that a turn which runs out of time keeps the last one's
     if accepted == usual and not set(tester.report.problems) - before:
-        raise Skip("the env takes no other size")
+        raise DoesNotApply("the env takes no other size")
     for name, size in usual.items():
         one = (1,) * len(size) if isinstance(size, tuple) else 1
         if size != one and not set(tester.report.errors) - before:

@@ -18,7 +18,7 @@ from marlspec.checks.plays.actions import RANDOM
 from marlspec.checks.plays.player import Player
 from marlspec.checks.plays.record import Attention
 from marlspec.checks.plays.tester import EnvTester
-from marlspec.checks.runner import Check, Depth, Skip
+from marlspec.checks.runner import Check, Depth, DoesNotApply, Skip
 from marlspec.problems import Key, Problem
 from marlspec.validation.tolerance import same
 
@@ -46,7 +46,9 @@ def check_views(tester: EnvTester) -> Iterator[Finding]:
     if player.monitor.faults:
         raise Skip("the env failed in a larger batch")
     if not codes:
-        raise Skip("no function of the env returns an observation, so none can be asked for again")
+        raise DoesNotApply(
+            "no function of the env returns an observation, so none can be asked for again"
+        )
     is_in_step = {call.function.__code__ for call in calls if call.caller}
     steps = min(
         STEPS * (1 if frame.ended.numel() > 1 else SINGLE), tester.affordable_steps // SINGLE

@@ -63,6 +63,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--seconds", type=float, help="a time budget for each target")
     rule = "a function of a step's tensordict that must return only True"
     check.add_argument("--rule", action="append", default=[], metavar="TARGET", help=rule)
+    picture = "draw whose action reaches whose output, even if there is no problem"
+    check.add_argument("--influence", action="store_true", help=picture)
     check.add_argument("--steps", type=int, help="the most steps of one episode")
     check.add_argument("--only", action="append", metavar="CHECK[,CHECK]", help="run these alone")
     promise = "a fact that must hold, such as alike, alike:GROUP or zero_sum"

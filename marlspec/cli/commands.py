@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -123,16 +124,38 @@ def _results(options: argparse.Namespace) -> Iterator[Layout | Report]:
         yield _check(target, options, ignore)
 
 
+@contextlib.contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """An env's own prints, and TorchRL's log, would spoil the JSON."""
+    handlers = [
+        handler
+        for handler in logging.getLogger("torchrl").handlers
+        if isinstance(handler, logging.StreamHandler) and handler.stream is sys.stdout
+    ]
+    streams = [handler.setStream(sys.stderr) for handler in handlers]
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        for handler, stream in zip(handlers, streams):
+            handler.setStream(stream)
+
+
 def run(options: argparse.Namespace) -> int:
     """Carry out a parsed command, and return its exit status."""
     console, results = Console(file=sys.stdout), []
     sys.path.insert(0, str(Path.cwd()))  # as `python -m` would
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # an env's own prints would spoil the JSON
+        with _printing_to_stderr():
             for result in _results(options):
                 results.append(result)
                 if options.format in (None, "text"):
-                    if isinstance(result, Report) and result.influence:
+                    is_asked = getattr(options, "influence", False)
+                    if (
+                        isinstance(result, Report)
+                        and result.influence
+                        and (is_asked or result.problems)
+                    ):
                         show(console, result.influence)
                     show(console, result)
                 elif options.format == "python":

@@ -14,14 +14,22 @@ _STYLES = {
     r"\bagent=\d+": "yellow",
     r"(?m)^error \S+": "bold red",
     r"(?m)^warning \S+": "bold yellow",
-    r"(?m)^(not run:|compared:|fact |  (expected|got|hint|at|reproduce|traceback) )": "dim",
+    r"(?m)^(not run:|compared:|fact |  (expected|got|hint|at|and so|reproduce|traceback) )": "dim",
     "[░▒▓█]+": "yellow",
 }
+_IN_ASCII = str.maketrans("├└│─·░▒▓█", "|`|-.:+*#")
 
 
 def show(console: Console, shown: object) -> None:
     """As plain text, so that brackets and escape codes in a user's names do nothing."""
-    text = Text("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(shown)))
+    plain = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(shown))
+    if not console.encoding.startswith("utf"):
+        plain = (
+            plain.translate(_IN_ASCII)
+            .encode(console.encoding, "backslashreplace")
+            .decode(console.encoding)
+        )
+    text = Text(plain)
     for pattern, style in _STYLES.items():
         text.highlight_regex(pattern, style)
     console.print(text, soft_wrap=True)

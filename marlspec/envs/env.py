@@ -395,6 +395,13 @@ class Env(HookedEnv):
         self.__marlspec__ = _eager_driver(self)
         return self
 
+    def __repr__(self) -> str:
+        layout = self.layout
+        sizes = layout.sizes | ({"horizon": layout.horizon} if layout.horizon else {})
+        return (
+            f"{type(self).__name__}({', '.join(f'{name}={size}' for name, size in sizes.items())})"
+        )
+
     # Copying, moving and saving
 
     def __getstate__(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from marlspec.checks.agents.unlike import Unlike
 from marlspec.checks.agents.unplaced import odd_start
 from marlspec.checks.facts import MEANINGS, Fact
 from marlspec.checks.plays.play import Sizes
-from marlspec.checks.plays.tester import QUICK, EnvTester
+from marlspec.checks.plays.tester import EnvTester
 from marlspec.checks.runner import Skip, if_time
 from marlspec.validation.foreign import EnvSpecs
 
@@ -37,7 +37,7 @@ def usual_likeness(tester: EnvTester) -> dict[str, Fact]:
 def _usual_likeness(tester: EnvTester, is_thorough: bool) -> dict[str, Fact]:
     is_batched = tester.specs.batch_size.numel() > 1
     # Names sort differently as text with over ten agents, but so many take time.
-    can_crowd = is_thorough and is_batched and tester.pace < QUICK
+    can_crowd = is_thorough and is_batched
     agents = many_agents(tester) if can_crowd else few_distinct_agents(tester)
     for counts in dict.fromkeys((agents, tester.sizes)):
         if facts := likeness(tester, with_envs(tester, counts, ENVS), partial(_lengths, tester)):

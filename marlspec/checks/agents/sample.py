@@ -17,7 +17,7 @@ from marlspec.checks.plays.play import Reset, Seed, Sizes, Steps
 from marlspec.checks.plays.player import Player
 from marlspec.checks.plays.record import SUMS, Frame, Record, is_wide
 from marlspec.checks.plays.tester import EnvTester
-from marlspec.checks.runner import Skip
+from marlspec.checks.runner import DoesNotApply, Skip
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key
 from marlspec.validation.foreign import EnvSpecs
@@ -104,7 +104,7 @@ def require_sound(tester: EnvTester) -> None:
         raise Skip("the errors must be mended first")
     require_repeats(tester)
     if not tester.env.steers:
-        raise Skip("the env samples its own actions, or has none")
+        raise DoesNotApply("the env samples its own actions, or has none")
 
 
 def usual_sample(tester: EnvTester) -> Sample:

@@ -14,6 +14,7 @@ from marlspec.checks.codes import known_codes
 from marlspec.checks.comparing.with_original import WithOriginal
 from marlspec.checks.comparing.with_recording import WithRecording
 from marlspec.checks.diagnose import refuse_bad_limits
+from marlspec.checks.findings import conclude
 from marlspec.checks.intent.judging import Tolerance
 from marlspec.checks.plays.factory import EnvFactory, Target
 from marlspec.checks.report import Report
@@ -92,7 +93,7 @@ def compare(
     with keeping_random_state(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # every copy of the original would repeat them
         run.enter("steps", findings)
-    report.problems = [problem for problem in report.problems if problem.code not in ignored]
+    conclude(report, {"steps": run.gaps}, ignored)
     return report
 
 

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from marlspec.checks import specs
-from marlspec.checks.findings import Finding, enter
+from marlspec.checks.findings import Finding, NotRun, enter
 from marlspec.checks.intent.holding import Holding
 from marlspec.checks.intent.judging import Tolerance
+from marlspec.checks.intent.pairing import ends_of
 from marlspec.checks.intent.plays import Replay
-from marlspec.checks.intent.recording import Form, Recording, first_unlike, forms_of
+from marlspec.checks.intent.recording import Form, Limits, Recording, first_unlike, forms_of
 from marlspec.checks.plays.factory import EnvFactory
 from marlspec.checks.plays.play import Sizes
 from marlspec.checks.plays.tester import EnvTester, Options
 from marlspec.checks.report import Report
 from marlspec.checks.rules import check_rules
 from marlspec.checks.runner import Skip, run_checks
+from marlspec.layout.endings import TRUNCATED
 from marlspec.problems import Problem
 
 
@@ -32,6 +34,36 @@ def sound_tester(factory: EnvFactory, seed: int) -> EnvTester:
 
 def output_forms(tester: EnvTester) -> list[Form]:
     return forms_of(leaf for leaf in tester.specs.leaves.values() if leaf.kind != "info")
+
+
+def limits_of(tester: EnvTester) -> Limits:
+    layout, ranges = tester.specs.layout, []
+    for leaf in tester.specs.actions:
+        ends = ends_of(leaf.under(()))  # [2, ...]
+        ranges.append((leaf.key, ends.flatten().tolist()))
+    return Limits(horizon=layout.horizon if layout else None, actions=ranges)
+
+
+def unlike_limits(ours: Limits, theirs: Limits | None, other: str, hint: str) -> Iterator[Problem]:
+    """Differences that play may never reach. An early recording holds no limits."""
+    if theirs is None:
+        return
+    yield from unlike_horizon(ours.horizon, theirs.horizon, other, hint)
+    known = dict(theirs.actions)
+    for key, ends in ours.actions:
+        if len(known.get(key, ())) == len(ends) and known[key] != ends:
+            half, at = len(ends) // 2, next(i for i, x in enumerate(ends) if x != known[key][i])
+            spans = (f"{x[at % half]:.6g} to {x[half + at % half]:.6g}" for x in (ends, known[key]))
+            message = "it runs from {}, and from {} in {}".format(*spans, other)
+            yield Problem("differs", message, key, hint)
+
+
+def unlike_horizon(
+    ours: int | None, theirs: int | None, other: str, hint: str
+) -> Iterator[Problem]:
+    """A side with no horizon may keep the same time limit by itself, which play will show."""
+    if ours and theirs and ours != theirs:
+        yield Problem("differs", f"the horizon is {ours}, and {theirs} in {other}", TRUNCATED, hint)
 
 
 def unlike_layout(tester: EnvTester, recording: Recording, batch_counts: bool) -> str:
@@ -52,6 +84,7 @@ class Comparison:
     seed: int
     seconds: float | None
     tolerance: Tolerance
+    gaps: list[str] = field(default_factory=list)  # why steps that a pass needs were not compared
 
     def enter(self, check: str, findings: Iterator[Finding]) -> None:
         """Run one part, and put what it finds in the report."""
@@ -62,11 +95,14 @@ class Comparison:
             report.ran.append(check)
         except Skip as reason:
             report.skipped[check] = str(reason)
+            self.gaps += [str(reason)] * (check == "steps")
             for finding in reason.findings:
                 self._take(check, finding)
         report.seconds[check] = time.perf_counter() - start
 
     def _take(self, check: str, finding: Finding) -> None:
+        if isinstance(finding, NotRun) and finding.is_needed:
+            self.gaps.append(finding.reason)
         is_rule = isinstance(finding, Problem) and finding.code == "broken_rule"
         enter(self.report, "rules" if is_rule else check, finding)
 

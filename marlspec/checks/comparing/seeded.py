@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 
 from marlspec.checks import outputs
-from marlspec.checks.comparing.comparison import output_forms
+from marlspec.checks.comparing.comparison import limits_of, output_forms
 from marlspec.checks.intent.judging import Tolerance
 from marlspec.checks.intent.plays import Moment, moment_of, played_again, search, wrong_in
 from marlspec.checks.intent.recording import Recording, fitted, forms_of
@@ -41,7 +41,7 @@ def recorded_plays(tester: EnvTester, seconds: float, is_spare: bool = False) ->
     plays, pace, batch = _eventful(tester, sizes)
     tester.clock = Clock()
     forms = output_forms(tester), forms_of(tester.specs.actions)
-    bare = Recording(*forms, tester.options.seed, dict(sizes), batch)
+    bare = Recording(*forms, tester.options.seed, dict(sizes), batch, limits=limits_of(tester))
     # A power of two, so that a small change of pace gives the same file.
     count = min(2 ** int(math.log2(REPLAY_SECONDS / pace + LEAST_MOMENTS)), MOST_MOMENTS)
     limit = SPARE_BYTES if is_spare else ALONE_BYTES

@@ -8,7 +8,14 @@ from typing import Any
 
 import torch
 
-from marlspec.checks.comparing.comparison import Comparison, sound_tester, unlike_layout
+from marlspec.checks.comparing.comparison import (
+    Comparison,
+    limits_of,
+    sound_tester,
+    unlike_horizon,
+    unlike_layout,
+    unlike_limits,
+)
 from marlspec.checks.comparing.seeded import recorded_plays, require_steps
 from marlspec.checks.findings import Finding, NotRun
 from marlspec.checks.intent.cases import Cases, joined
@@ -71,6 +78,10 @@ class WithOriginal(Comparison):
                 if is_masked:
                     clock.start_turn(1)
                     self.enter("masks", self._masks(walk, holding))
+            if not holding.has_differed and (theirs := original.layout) is not None:
+                yield from unlike_horizon(
+                    port.layout.horizon, theirs.horizon, "the original", _MEND
+                )
             yield from self.conclude(holding)
 
     def _original(self, port: Port, other: EnvFactory, state_of: Any, clock: Clock) -> Original:
@@ -136,6 +147,7 @@ class WithOriginal(Comparison):
             )
             raise refusal(message, hint, code="bad_argument")
         mend = f"both must draw the same numbers from a seed; if they do not, {hint}"
+        yield from unlike_limits(limits_of(tester), recording.limits, "the original", _MEND)
         yield from self.replay(tester, recording, "the original", mend)
 
 

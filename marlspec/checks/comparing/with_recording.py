@@ -7,7 +7,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from marlspec.checks.comparing.comparison import Comparison, sound_tester, unlike_layout
+from marlspec.checks.comparing.comparison import (
+    Comparison,
+    limits_of,
+    sound_tester,
+    unlike_layout,
+    unlike_limits,
+)
 from marlspec.checks.diagnose import diagnose
 from marlspec.checks.facts import Fact
 from marlspec.checks.findings import Finding, NotRun
@@ -31,13 +37,17 @@ class WithRecording(Comparison):
                 message = f"the file {path} is of another layout: its {unlike}"
                 hint = f"pass the kwargs= that it was recorded with, or {_record_again(path)}"
                 raise refusal(message, hint, code="bad_file")
+            hint = _if_meant(path)
+            yield from unlike_limits(limits_of(tester), recording.limits, "the recording", hint)
+            if self.report.errors:
+                raise Skip("the env's limits are not those that were recorded")
             if port is not None:
-                yield from self._from_states(port, recording, _if_meant(path))
+                yield from self._from_states(port, recording, hint)
             else:
                 if recording.state:
                     reason = "the state has another form, so only a few seeded plays were compared"
                     yield NotRun("from their states", f"{reason}; {_record_again(path)}")
-                yield from self.replay(tester, recording, "the recording", _if_meant(path))
+                yield from self.replay(tester, recording, "the recording", hint)
         if recording.facts and not self.report.errors:
             self.enter("facts", self._facts(target, recording.facts, path))
 

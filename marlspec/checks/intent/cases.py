@@ -76,3 +76,9 @@ def in_any(masks: Values, rows: int) -> Tensor:
     for mask in masks.values():
         found |= by_row(mask).any(1)
     return found
+
+
+def widened(value: Tensor) -> Tensor:
+    """In float64, in which NaN can stand for no value, unless that would round an integer."""
+    is_large = value.dtype is torch.int64 and bool((value.double().abs() >= 2**53).any())
+    return value if is_large else value.double()

@@ -40,6 +40,8 @@ def shown(value: Tensor, leaf: Leaf) -> str:
         return f"[{', '.join(shown(part, leaf) for part in value)}]"
     if leaf.dtype is torch.bool and not value.isnan():
         return str(bool(value))
+    if value.dtype is torch.int64:
+        return str(int(value))
     return f"{float(value):.7g}" if leaf.dtype.is_floating_point else f"{float(value):.15g}"
 
 

@@ -15,6 +15,7 @@ from marlspec.checks.intent.port import Port
 from marlspec.checks.intent.rules import Rules
 from marlspec.checks.intent.starts import start_problem
 from marlspec.checks.runner import Clock, OutOfTime
+from marlspec.layout.endings import TERMINATED
 from marlspec.problems import Problem
 
 LEAST_STARTS = 64  # with fewer, hardly any difference between distributions would show
@@ -86,5 +87,11 @@ class Holding:
             hint = "a very rare draw would explain so few such steps; raise seconds= to settle it"
             yield differences.of_values(judge.doubted[0], hint, "warning")
         if judge.ending:
-            yield differences.of_values(judge.ending, ENDING_HINT, "warning")
+            # Many published envs report their time limit as a termination, which a port may mend.
+            step = judge.ending.steps
+            is_at_horizon = int(step.age[-1]) + 1 == self.port.layout.horizon
+            is_mended = is_at_horizon and bool(step.theirs[TERMINATED].all()) and not self.is_exact
+            yield differences.of_values(
+                judge.ending, ENDING_HINT, "warning" if is_mended else "error"
+            )
         yield from self.coverage.problems()

@@ -39,10 +39,14 @@ class Tolerance(NamedTuple):
         if not dtype.is_floating_point:
             return torch.zeros_like(value)
         last_bits = LAST_BITS * torch.finfo(dtype).eps
-        return max(self.atol, last_bits) + max(self.rtol, last_bits) * value.abs().nan_to_num(0, 0)
+        # Near zero, the last bits of half precision would forgive a whole small reward.
+        near_zero = max(self.atol, min(last_bits, LAST_BITS * torch.finfo(torch.float32).eps))
+        return near_zero + max(self.rtol, last_bits) * value.abs().nan_to_num(0, 0)
 
     def apart(self, ours: Tensor, theirs: Tensor) -> Tensor:
         """The elements that differ. Their NaN stands for no value."""
+        if ours.dtype is theirs.dtype is torch.int64:
+            return ours != theirs
         theirs = theirs.double()
         is_near = (ours.double() - theirs).abs() <= self.around(theirs, ours.dtype)
         return ~(is_near | (ours == theirs) | theirs.isnan())
@@ -231,7 +235,8 @@ class Judge:
 
 
 def span_of(draws: Values) -> Span:
-    return {key: (x.double().amin(0), x.double().amax(0)) for key, x in draws.items()}
+    wide = {key: x if x.dtype is torch.int64 else x.double() for key, x in draws.items()}
+    return {key: (x.amin(0), x.amax(0)) for key, x in wide.items()}
 
 
 def _nudged(value: Tensor) -> Tensor:

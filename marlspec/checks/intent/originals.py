@@ -25,6 +25,7 @@ from marlspec.checks.runner import Skip
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.layout.endings import DONE, TERMINATED
+from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
 from marlspec.validation.foreign import EnvSpecs
 
@@ -37,6 +38,7 @@ class Original:
     rows: int
     side: Side
     shown: Shown
+    layout: Layout | None  # if it is a marlspec env
 
     def reset(self) -> None:
         raise NotImplementedError
@@ -57,6 +59,7 @@ class SelfPlay(Original):
 
     def __init__(self, game: Port, rows: int) -> None:
         self.game, self.rows, self.side = game, rows, Side.of(game)
+        self.layout = game.layout
         self._state: Values = {}
 
     def reset(self) -> None:
@@ -139,6 +142,7 @@ class Foreign(Original):
             for i, env in enumerate(self.envs):
                 env.set_seed(seed + 1000 * i)  # apart from the seeds of each one's own rows
         self.specs, self.games = EnvSpecs(first), games_of(first)
+        self.layout = None if self.games else self.specs.layout
         self.width = first.batch_size.numel()
         self.rows, self.side = self.width * len(self.envs), self._side(first)
         self._data: list[TensorDictBase] = []

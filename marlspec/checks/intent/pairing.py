@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from marlspec.checks.findings import Finding, NotRun
-from marlspec.checks.intent.cases import take
+from marlspec.checks.intent.cases import take, widened
 from marlspec.checks.intent.converting import Converter
 from marlspec.checks.intent.port import Port
 from marlspec.checks.intent.wires import Seat, Wires, parts_of
@@ -91,8 +91,8 @@ class Pairing:
         self._outputs = self._outputs or list(self._wire_outputs(given))
         paired: Values = {DONE: values[DONE].double(), TERMINATED: values[TERMINATED].double()}
         for wires in self._outputs:
-            paired |= wires.carry(values, rows)
-        paired |= {key: value.double() for key, value in given.items()}
+            paired |= wires.carry_exactly(values, rows)
+        paired |= {key: widened(value) for key, value in given.items()}
         for leaf in (*self.ours.outputs, *self._masks):
             is_real = shown.choosing if leaf.kind == "action_mask" else shown.seen
             if leaf.key not in paired or leaf.kind in ("reward", "flag"):
@@ -101,9 +101,9 @@ class Pairing:
                 is_real = ~values[DONE].expand_as(is_real)
             if is_real is not None and leaf.group and self._has_same_seats:
                 is_real = is_real[:, [seat[0] == leaf.group for seat in self.ours.seats]]
-                paired[leaf.key] = paired[leaf.key].where(
-                    align(is_real, paired[leaf.key]), torch.nan
-                )
+                if not is_real.all():
+                    value = paired[leaf.key].double()
+                    paired[leaf.key] = value.where(align(is_real, value), torch.nan)
         return paired
 
     def actions(self, ours: Values, rows: int) -> Values:
@@ -148,10 +148,10 @@ class Pairing:
         """Actions that take other values on the two sides."""
         if self._actions is None:
             return
-        ends = {x.key: _ends(x) for x in self.port.actions}
+        ends = {x.key: ends_of(x) for x in self.port.actions}
         ours, names = self._actions.carry(ends, 2), list(self._actions.numbers)
         for leaf in self.theirs.actions:
-            (low, high), (least, most) = ours[leaf.key], _ends(leaf)
+            (low, high), (least, most) = ours[leaf.key], ends_of(leaf)
             if self.theirs.turns:  # a player who waits needs an option, which is never passed on
                 high = high.minimum(most)
             if not (apart := ~(low.isclose(least) & high.isclose(most))).any():
@@ -259,7 +259,7 @@ def _index(leaf: Leaf, value: Tensor) -> Tensor:
     return leaf.slots(value.long()).argmax(-1) if leaf.one_hot else value
 
 
-def _ends(leaf: Leaf) -> Tensor:
+def ends_of(leaf: Leaf) -> Tensor:
     """`[2, ...]`: the least and the greatest value of each element."""
     leaf = _as_index(leaf)
     ends = (torch.tensor(0), torch.tensor(1)) if leaf.dtype is torch.bool else closed_bounds(leaf)

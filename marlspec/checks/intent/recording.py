@@ -16,7 +16,7 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from marlspec.checks.intent.cases import NONE, Cases
+from marlspec.checks.intent.cases import NONE, Cases, widened
 from marlspec.checks.intent.plays import Moment
 from marlspec.envs.episodes import Values
 from marlspec.layout.axes import signature
@@ -24,7 +24,7 @@ from marlspec.layout.files import replace_file
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, SpecError, describe, dotted, refusal
 
-FORMAT = 1
+FORMAT = 2  # the first lacks `limits`
 FEWEST = 4  # steps, however large
 MAX_BYTES = 2**28  # unpacked
 _DAMAGE = (
@@ -39,6 +39,15 @@ _DAMAGE = (
 _DAMAGE_HINT = "restore it from git, or record it again; git must treat it as binary"
 
 Form = tuple[Key, str, tuple[int, ...]]  # one env's entry: its key, dtype and shape
+
+
+class Limits(BaseModel):
+    """`actions` has each one's least values, element by element, and then its greatest."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    horizon: int | None
+    actions: list[tuple[Key, list[float]]]
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,7 @@ class Recording:
     state: list[Form] = field(default_factory=list)
     steps: Cases | None = None
     starts: Cases | None = None
+    limits: Limits | None = None
 
 
 def forms_of(leaves: Iterable[Leaf]) -> list[Form]:
@@ -91,6 +101,7 @@ class _Header(BaseModel):
     batch: tuple[int, ...]
     state: list[Form]
     arrays: list[tuple[str, Key]]
+    limits: Limits | None = None
 
 
 Tables = dict[str, Values]
@@ -195,8 +206,8 @@ def _refusal(path: Path, what: str, hint: str) -> SpecError:
 
 def _unpacked(path: Path, arrays: Any) -> Recording:
     data = json.loads(arrays["header"].tobytes())
-    if data["format"] != FORMAT:
-        hint = f"this release reads format {FORMAT}; for a later one, upgrade marlspec"
+    if data["format"] not in range(1, FORMAT + 1):
+        hint = f"this release reads formats up to {FORMAT}; for a later one, upgrade marlspec"
         raise _refusal(path, f"has format {data['format']!r:.20}", hint)
     header = _Header.model_validate(data)
     tables: Tables = {}
@@ -248,7 +259,7 @@ def _cases(tables: Tables, name: str, header: _Header) -> Cases:
         return {k: held[k].to(_dtype(dtype)).view(len(age), *shape) for k, dtype, shape in forms}
 
     shown = tables.get(f"{name}.outputs", {})
-    outputs = {key: value.double() for key, value in shown.items()}
+    outputs = {key: widened(value) for key, value in shown.items()}
     actions = table("actions", header.actions) if name == "steps" else None
     if any(len(value) != len(age) for value in outputs.values()):
         raise ValueError("its tables differ in length")

@@ -68,7 +68,10 @@ def start_problem(port: Port, ours: Values, theirs: Values, tolerance: Tolerance
         f"the starts differ: {name(place - int(widths[:first].sum()))} is {bound} "
         f"in {shares[1, cut, column]:.1%} of the port's, and {shares[0, cut, column]:.1%} of"
     )
-    return Problem("starts_differ", message, key, severity="warning")
+    # Where no start of the port's is like any of the other's, its own episodes were never compared.
+    theirs_least, ours_most = sides[0][:, 0], sides[1][:, -1]
+    are_apart = (theirs_least > ours_most + tolerance.around(ours_most, torch.float32)).any()
+    return Problem("starts_differ", message, key, severity="error" if are_apart else "warning")
 
 
 def _measures(port: Port, state: Values, seen: Values) -> Iterator[Measure]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from marlspec.checks.intent.cases import by_row
+from marlspec.checks.intent.cases import by_row, widened
 from marlspec.envs.episodes import Values
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key
@@ -49,6 +49,18 @@ class Wires:
         parts = [by_row(values[key]).double() for key in self.numbers]
         flat = torch.cat([*parts, torch.full([rows, 1], torch.nan, dtype=torch.float64)], 1)
         return {key: flat[:, x] for key, x in self.places.items() if (x != ABSENT).any()}
+
+    def carry_exactly(self, values: Values, rows: int) -> Values:
+        """The same, but integers that float64 would round go in two halves, and stay integers."""
+        carried = self.carry(values, rows)
+        large = [key for key in self.numbers if widened(values[key]).dtype is torch.int64]
+        if not large:
+            return carried
+        none = {key: torch.zeros_like(values[key]) for key in self.numbers}
+        high = self.carry(none | {key: values[key] >> 32 for key in large}, rows)
+        low = self.carry(values | {key: values[key] & (2**32 - 1) for key in large}, rows)
+        joined = {key: (high[key].long() << 32) + low[key].long() for key in carried}
+        return carried | {key: x for key, x in joined.items() if x.double().equal(carried[key])}
 
     @property
     def unused(self) -> list[Key]:

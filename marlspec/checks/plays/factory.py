@@ -11,10 +11,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 from torch import nn
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv, transforms
 
 from marlspec._compat.env_base import workers_of
+from marlspec._objects import ATOMS, Path, contents, spelt, walk
 from marlspec.checks.facts import known_promises
 from marlspec.checks.plays.imported import as_torchrl, is_game, written_by_user
 from marlspec.checks.plays.play import Sizes
@@ -30,6 +32,7 @@ from marlspec.validation.foreign import EnvSpecs
 
 Keywords = Mapping[str, Any]
 Target: TypeAlias = EnvBase | Callable[..., EnvBase]
+MAX_OBJECTS = 10_000  # of a game, that are compared with those of its copies
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 # TorchRL's transforms that pool rows, or use time or chance, by design. Older releases lack some.
 _NAMES = (
@@ -100,6 +103,7 @@ class EnvFactory:
     Attributes:
         sizes: The keywords that may vary, at the author's values.
         instance: The caller's own env, which is copied and never run.
+        given_game: The same, for a PettingZoo or Gymnasium env.
         resizable: The groups that `build` can resize unasked.
         build_seconds: The least that a build has taken.
         disowned: Observations that were presumed to be masks, and have turned out not to be.
@@ -115,10 +119,12 @@ class EnvFactory:
         self.disowned: set[Key] = set()
         self.heeds_lookalikes = False
         self.game_validation = "full"
+        self.given_game: Any = None
         self._make: Callable[..., Any] = target
         self._usual: dict[str, Any] = {}  # the sizes that `build` can change unasked
         if is_game(target):
             self._refuse_sizes()
+            self.given_game = target
             self._make = target = partial(_copy_of, target)
         self._check_call(target)
 
@@ -215,6 +221,21 @@ class EnvFactory:
         """What the user's factory gives, before any importing."""
         return self._make(**self.kwargs)
 
+    def lost_in_copies(self) -> str:
+        """An attribute of the given game that its copies lack; empty if they have them all.
+
+        Many of those libraries' envs copy themselves by calling their constructor again.
+        """
+        if self.given_game is None:
+            return ""
+        given, first, second = (_settings(x) for x in (self.given_game, self.make(), self.make()))
+        is_steady = first.keys() == second.keys()
+        for path, value in given.items():
+            ours, again = first.get(path, ()), second.get(path, ())
+            if value != ours and ours == again and (is_steady or path in first):
+                return spelt(path)
+        return ""
+
     def specs_of(self, env: EnvBase) -> EnvSpecs:
         specs = EnvSpecs(env)
         for mask in self.disowned.intersection(specs.leaves):
@@ -255,6 +276,19 @@ def _imported(game: Any, first_seed: int, validate: str) -> EnvBase:
         if error.problems[0].code == "bad_argument":
             raise NotAnEnv(error.problems) from None
         raise
+
+
+def _settings(game: Any) -> dict[Path, Any]:
+    """The numbers, texts, arrays and functions that a game's wrappers and objects hold."""
+    found: dict[Path, Any] = {}
+    for path, value, _ in walk(game, lambda held: contents(held.value), limit=MAX_OBJECTS):
+        if isinstance(value, (*ATOMS, np.generic)):
+            found[path] = repr(value)  # in which NaN equals NaN
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            found[path] = value.tobytes()
+        elif inspect.isroutine(value):
+            found[path] = getattr(value, "__code__", value.__name__)
+    return found
 
 
 def _copy_of(env: Any) -> Any:

@@ -32,8 +32,7 @@ from marlspec.validation.foreign import EnvSpecs, public
 
 STEPS = 200  # the most in one episode, unless the user says otherwise
 SMALL_STEPS = 2  # the second shows what the first left behind
-QUICK = 0.003  # seconds for a step: thorough play takes a few thousand, so about ten seconds
-SOON = 40  # seconds, to which plays are fitted when there is no budget
+EXPERIMENT_STEPS = 4000  # that one experiment may plan, when there is no budget
 EPISODES = 16  # about as many as all checks play, when each goes through a whole one
 OVERHEAD = 0.0005  # seconds that the checker itself spends on a step
 MAX_KEPT_BYTES = 2**27
@@ -183,16 +182,18 @@ class EnvTester(Tester):
 
     @property
     def is_thorough(self) -> bool:
-        """Under a budget this has a round of its own. With none, only a quick env gets it."""
-        return self.depth >= Depth.THOROUGH if self.clock.has_budget else self.pace < QUICK
+        """Under a budget this has a round of its own."""
+        return self.depth >= Depth.THOROUGH or not self.clock.has_budget
 
     @property
     def allowance(self) -> float:
         """The seconds that one experiment may plan to take."""
-        return max(self.clock.left / 2, 0) if self.clock.has_budget else SOON / 8
+        return max(self.clock.left / 2, 0)
 
     @property
     def affordable_steps(self) -> int:
+        if not self.clock.has_budget:
+            return EXPERIMENT_STEPS
         return int(self.allowance / (self.pace + OVERHEAD))
 
     @property
@@ -203,8 +204,7 @@ class EnvTester(Tester):
     @cached_property
     def step_limit(self) -> int:
         """`steps`, halved until all checks have time for an episode that long."""
-        seconds = self.clock.left_in_all if self.clock.has_budget else SOON
-        limit = self.steps
+        seconds, limit = self.clock.left_in_all, self.steps
         while limit >= 6 and EPISODES * limit * (self.pace + OVERHEAD) > seconds:
             limit //= 2
         return limit

@@ -207,6 +207,8 @@ def check_given_policy(tester: EnvTester) -> Iterator[Finding]:
         inner = policy_report(tester.options.policy, player.env, tester.options.seed)
         yield from inner.problems
         yield from (NotRun(name, reason) for name, reason in inner.skipped.items())
+        if not inner.ran:
+            raise Skip(inner.skipped["acting"])
 
 
 CHECK = Check(
@@ -215,4 +217,5 @@ CHECK = Check(
     needs=("outputs",),
     applies=lambda tester: tester.options.policy is not None,
     depths=(Depth.WHOLE,),
+    is_needed=True,
 )

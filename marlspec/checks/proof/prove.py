@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 
 from marlspec._compat.symbols import NEEDS_VALUES, NeedsNumpy
+from marlspec._compat.versions import UnsupportedTorch
 from marlspec._frames import Location
 from marlspec.checks.findings import Finding, Proved
 from marlspec.checks.plays.factory import EnvFactory, Target
@@ -174,6 +175,8 @@ class Proof:
                 self._confirm(counts, condition, line)
                 continue
             result = trace(self.env, counts, recipes)
+            if isinstance(result.error, UnsupportedTorch):
+                raise Skip(str(result.error))
             if result.error or 1 in counts.values():
                 self._confirm(counts, condition, line)
             if result.error:
