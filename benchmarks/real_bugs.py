@@ -276,6 +276,7 @@ def diagnose_here(case, options):
             "line": linecache.getline(*p.location).strip() if p.location else "",
         }
         for p in (*report.errors, *report.warnings)
+        if p.code != "incomplete"  # Neither a catch nor a false alarm: `late` lists those checks.
     ]
     late = [check for check, why in report.skipped.items() if "time budget" in why]
     facts = {name: fact.holds for name, fact in report.facts.items()}

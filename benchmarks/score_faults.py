@@ -76,6 +76,7 @@ def verdicts(case: Any, problems: list[Any], usual: set[Any]) -> dict[str, bool]
     new = [p for p in problems if (p.code, p.key) not in usual]
     if case.kind == "ok":
         return {"quiet": all(p.severity != "error" for p in problems), "calm": not new}
+    new = [p for p in new if p.code != "incomplete"]  # It names no fault, so it is no catch.
     results = {"caught": bool(new)}
     if case.key:
         results["named"] = any(p.key == case.key for p in new)

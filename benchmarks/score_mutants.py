@@ -133,7 +133,8 @@ def problems(make: Any) -> list[Any]:
     def factory(num_envs: int, n_agents: int) -> EnvBase:
         return make(num_envs, n_agents)
 
-    return marlspec.diagnose(factory, sizes={"num_envs": SIZE, "n_agents": SIZE}).problems
+    report = marlspec.diagnose(factory, sizes={"num_envs": SIZE, "n_agents": SIZE})
+    return [p for p in report.problems if p.code != "incomplete"]  # It names no fault.
 
 
 def main() -> int:

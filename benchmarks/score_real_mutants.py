@@ -245,6 +245,7 @@ def findings(base: Any, report: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if not report:
         return {}, {}
     known = {(p.code, p.key) for p in base.problems}
+    known |= {("incomplete", p.key) for p in report.problems}  # It names no fault.
     new = {f"{p.code} {p.key}": p.location for p in report.problems if (p.code, p.key) not in known}
     held = {name for name, fact in base.facts.items() if fact.holds}
     lost = {

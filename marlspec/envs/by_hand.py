@@ -56,9 +56,8 @@ def refuse_specs_set_by_hand(env: EnvBase, built: Specs) -> None:
         )
         declared = set(map(public, specs))
         for attribute in (f"{name}_keys", f"{name}_key"):
-            if getattr(cls, attribute, None) is getattr(EnvBase, attribute, None):
-                continue
-            if not hasattr(EnvBase, attribute):
+            inherited = getattr(EnvBase, attribute, None)
+            if inherited is None or getattr(cls, attribute) is inherited:
                 continue
             value = getattr(env, attribute)
             is_list = attribute.endswith("s")

@@ -177,10 +177,8 @@ class Env(HookedEnv):
         self.layout, self.group_map = layout, layout.group_map
         if isinstance(track, bool):
             track = TRACKED if track else ()
-        dynamics, track = (
-            self.__marlspec_dynamics__,
-            [track] if isinstance(track, str) else [*track],
-        )
+        track = [track] if isinstance(track, str) else [*track]
+        dynamics = self.__marlspec_dynamics__
         refuse_habits(layout, f"the hooks of {type(self).__name__}", *dynamics.cannot_take)
         plan = StepPlan(layout, device, validate, track, (), dynamics.holds_state)
         if GAME_STATE in plan.track and not dynamics.holds_state:

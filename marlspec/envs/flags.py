@@ -54,12 +54,10 @@ class Flags:
         }
         self.keys = [leaf.key for leaf in self.leaves]
         self.undeclared = [key for key in self.false if key not in self.keys]
+        forms = {(leaf.shape, leaf.dtype) for leaf in self.leaves}
         self.is_default = (
             set(self.keys) == {DONE, TERMINATED, TRUNCATED}
-            and all(
-                (leaf.shape, leaf.dtype) == (self.root.done.shape, torch.bool)
-                for leaf in self.leaves
-            )
+            and forms == {(self.root.done.shape, torch.bool)}
             and endings.is_usual
         )
         self.lasting = [x for x in self.keys if not (endings.is_usual and x[0] in FLAGS)]

@@ -89,9 +89,8 @@ class StepPlan:
         # Hooks' dicts: a group with one action is passed its tensor.
         sole = Shorthand(of("action")).sole
         self.action_paths = {public(leaf.key): public(leaf.key) for leaf in of("action")}
-        for prefix in {
-            layout.key_of(leaf.group) for leaf in of("action") if leaf.group
-        } & sole.keys():
+        acting = {layout.key_of(leaf.group) for leaf in of("action") if leaf.group}
+        for prefix in acting & sole.keys():
             self.action_paths[sole[prefix]] = prefix
 
         def validator(leaves: list[Leaf], *rules: Any, optional: Collection[Key]) -> Validator:

@@ -84,9 +84,8 @@ class SpecReader:
         for (name, key), spec in self._specs.items():
             if (name, key) not in self._unlike:
                 children.setdefault(key[:-1], []).append((name, spec))
-        played = {
-            key[:i] for name, key in self._specs if name in ("action", "reward") for i in range(16)
-        }
+        played_keys = [key for name, key in self._specs if name in ("action", "reward")]
+        played = {key[: i + 1] for key in played_keys for i in range(len(key))}
         sizes: dict[Key, int] = {}
         # The order of the groups is that of the rewards, and then that of the other specs.
         keys = dict.fromkeys(k for _, k in sorted(self._composites, key=lambda x: x[0] != "reward"))
