@@ -54,10 +54,10 @@ class Flags:
         }
         self.keys = [leaf.key for leaf in self.leaves]
         self.undeclared = [key for key in self.false if key not in self.keys]
-        forms = {(leaf.shape, leaf.dtype) for leaf in self.leaves}
+        usual_form = (self.root.done.shape, torch.bool)
         self.is_default = (
             set(self.keys) == {DONE, TERMINATED, TRUNCATED}
-            and forms == {(self.root.done.shape, torch.bool)}
+            and all((leaf.shape, leaf.dtype) == usual_form for leaf in self.leaves)
             and endings.is_usual
         )
         self.lasting = [x for x in self.keys if not (endings.is_usual and x[0] in FLAGS)]
