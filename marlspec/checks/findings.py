@@ -89,6 +89,7 @@ def conclude(report: Report, gaps: Mapping[str, list[str]], ignored: Collection[
         for reason in dict.fromkeys(reasons):
             checks.setdefault(reason, []).append(name)
     for reason, names in checks.items():
-        message = f"{', '.join(names)} did not run in full: {reason}"
-        hint = "remove that cause, or name the checks that you do want in only="
+        subject = f"the check{'s' * (len(names) > 1)} {', '.join(map(repr, names))}"
+        message = f"{subject} could not be completed: {reason}"
+        hint = "remove that cause; to accept a report that checks less, ignore 'incomplete'"
         report.problems.append(Problem("incomplete", message, None, hint, check=names[0]))

@@ -60,8 +60,10 @@ def _episodes(record: Record) -> Iterator[Episode]:
 def _limits_met(tester: EnvTester) -> Iterator[NotRun]:
     if not tester.episodes:
         steps = longest_episode(tester)
-        remedy = "if they do end, raise steps=" if steps == tester.steps else OUT_OF_TIME
-        yield NotRun("at an episode's end", f"no episode ended within {steps} steps; {remedy}")
+        is_cut_short = steps < tester.steps
+        remedy = OUT_OF_TIME if is_cut_short else "if they do end, raise steps="
+        reason = f"no episode ended within {steps} steps; {remedy}"
+        yield NotRun("at an episode's end", reason, is_needed=is_cut_short)
     elif tester.length < max(episode.length for episode in tester.episodes):
         yield NotRun(f"of two plays compared past step {tester.length}", OUT_OF_TIME)
 

@@ -57,7 +57,10 @@ def _name(function: Any) -> str:
 
 def _of_states(tester: EnvTester, env: FunctionalEnv) -> Iterator[Finding]:
     if any(UNBOUNDED in leaf.shape for leaf in env.layout.tensors.values()):
-        reason = "its state grows; write the rules as functions of a tensordict, in rules="
+        reason = (
+            "@ms.rule methods cannot run where an axis has no limit; "
+            "give diagnose the rules as functions of a tensordict, in rules="
+        )
         yield NotRun(f"of {type(env).__name__}", reason, is_needed=True)
         return
     seed_globals(tester.options.seed)

@@ -260,11 +260,12 @@ def run_checks(
     shown.update(name for name, outcome in earlier.items() if outcome.blocker or outcome.errors)
     report = _report(tester, {name: x for name, x in earlier.items() if name in shown})
     needed = {check.name for check in checks if check.is_needed}.union(only or ())
-    conclude(
-        report, {name: x.gaps for name, x in earlier.items() if name in needed}, tester.ignored
-    )
+    gaps = {name: x.gaps for name, x in earlier.items() if name in needed}
     for name in [name for name in only or () if name not in outcomes]:
         report.skipped[name] = "it does not apply to this env"
+    if not report.ran:  # then even a check that cannot apply is missed
+        gaps |= {name: [report.skipped[name]] for name in only or ()}
+    conclude(report, gaps, tester.ignored)
     return report
 
 
@@ -339,6 +340,6 @@ def _report(tester: Tester, outcomes: dict[str, _Outcome]) -> Report:
         if outcome.skip and outcome.depth is Depth.SMALL:
             enter(report, name, NotRun("past its first few steps", OUT_OF_TIME))
         elif outcome.skip and outcome.depth is Depth.WHOLE:
-            reason = "its whole play was done, and time for more ran out; raise seconds="
+            reason = "time ran out after its first full play; raise seconds="
             enter(report, name, NotRun("in more styles of play", reason))
     return report

@@ -24,20 +24,12 @@ def check_specs(tester: EnvTester) -> Iterator[Finding]:
         if colon and group not in tester.specs.groups:
             message = f"cannot promise {promise!r}: the env has no group {group!r}"
             raise refusal(message, did_you_mean(group, tester.specs.groups), code="bad_argument")
-    if lost := tester.shared(_lost_in_copies):
-        reason = (
-            f"a copy of the instance is built anew from its arguments, and so has another {lost}; "
-            "pass a function that builds the env as you have it"
-        )
+    if reason := tester.factory.why_copies_differ:
         yield NotRun("of the instance that was given", reason, is_needed=True)
     for problem in spec_problems(tester.specs):
         yield tester.found_at(tester.factory.sizes, problem)
         if problem.severity == "error" and problem.code not in ("group_map", "group_shape"):
             yield Blocks("the env's specs must be mended first")
-
-
-def _lost_in_copies(tester: EnvTester) -> str:
-    return tester.factory.lost_in_copies()
 
 
 def _traits(tester: EnvTester) -> Traits:

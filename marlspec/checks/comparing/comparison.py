@@ -29,6 +29,8 @@ def sound_tester(factory: EnvFactory, seed: int) -> EnvTester:
     report = run_checks(tester, [specs.CHECK])
     if tester.traits is None:
         raise Skip("the env could not be built", report.problems)
+    if factory.why_copies_differ:
+        raise Skip(factory.why_copies_differ)
     return tester
 
 
@@ -101,7 +103,7 @@ class Comparison:
         report.seconds[check] = time.perf_counter() - start
 
     def _take(self, check: str, finding: Finding) -> None:
-        if isinstance(finding, NotRun) and finding.is_needed:
+        if check == "steps" and isinstance(finding, NotRun) and finding.is_needed:
             self.gaps.append(finding.reason)
         is_rule = isinstance(finding, Problem) and finding.code == "broken_rule"
         enter(self.report, "rules" if is_rule else check, finding)

@@ -74,7 +74,8 @@ class WithOriginal(Comparison):
             if not holding.has_differed:
                 yield from pairing.gaps(holding.coverage.keys)
                 if holding.coverage.steps < min(walk.least, LEAST_STEPS) // 8:
-                    yield NotRun(f"past the first {holding.coverage.steps:,}", OUT_OF_TIME)
+                    part = f"past the first {holding.coverage.steps:,}"
+                    yield NotRun(part, OUT_OF_TIME, is_needed=not holding.coverage.has_ending)
                 if is_masked:
                     clock.start_turn(1)
                     self.enter("masks", self._masks(walk, holding))
@@ -87,6 +88,8 @@ class WithOriginal(Comparison):
     def _original(self, port: Port, other: EnvFactory, state_of: Any, clock: Clock) -> Original:
         steps = port.layout.horizon or EPISODE_STEPS
         rows = max(min(ROWS, LEAST_STEPS // steps), 2)
+        if other.why_copies_differ:
+            raise Skip(other.why_copies_differ)
         if state_of is not None:
             reader = Converter(state_of, "state_of", list(port.state.values()))
             shares = any(x.kind == "observation" and not x.group for x in port.outputs.values())

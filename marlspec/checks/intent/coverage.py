@@ -39,6 +39,10 @@ class Coverage:
     def is_unpaid(self) -> bool:
         return any(self.kinds[key] == "reward" and not self._varies(key) for key in self.keys)
 
+    @property
+    def has_ending(self) -> bool:
+        return self._eventful[DONE] > 0
+
     def note(self, theirs: Values, rows: int) -> None:
         """The outputs of so many steps, as `[row, ...]`, with NaN for what was not compared."""
         self.steps += rows

@@ -89,8 +89,8 @@ class Holding:
         if judge.ending:
             # Many published envs report their time limit as a termination, which a port may mend.
             step = judge.ending.steps
-            is_at_horizon = int(step.age[-1]) + 1 == self.port.layout.horizon
-            is_mended = is_at_horizon and bool(step.theirs[TERMINATED].all()) and not self.is_exact
+            is_at_limit = int(step.age[-1]) + 1 > judge.longest_lasting
+            is_mended = is_at_limit and bool(step.theirs[TERMINATED].all()) and not self.is_exact
             yield differences.of_values(
                 judge.ending, ENDING_HINT, "warning" if is_mended else "error"
             )

@@ -76,7 +76,8 @@ class Judge:
     """Sees one round of cases after another.
 
     Attributes:
-        ending: A step that one side terminates and the other truncates.
+        ending: The earliest step that one side terminates and the other truncates.
+        longest_lasting: The most steps after which an episode of the other side's went on.
         doubted: Steps whose outputs the port never drew, as yet too few to rule out chance.
         rounded: Steps that differ only as the state's last bits fall.
     """
@@ -86,7 +87,7 @@ class Judge:
         self.ending: Mismatch | None = None
         self.doubted: list[Mismatch] = []
         self.rounded: list[Mismatch] = []
-        self.rows, self.draws = 0, False
+        self.rows, self.draws, self.longest_lasting = 0, False, 0
         self._dtypes = {key: leaf.dtype for key, leaf in port.outputs.items()}
         self._dtypes |= {(STATE, *key): leaf.dtype for key, leaf in port.state.items()}
 
@@ -114,11 +115,18 @@ class Judge:
             return self._traced(cases, found)
         if cases.actions is None:
             return None
-        if self.ending is None:
-            ends = (cases.theirs[DONE] != 0) & ours[DONE].all(0)
-            ends &= self.outside(span_of(ours), cases.theirs, [TERMINATED])[TERMINATED]
-            self.ending = next(self.confirmed(cases, ends.flatten(), [TERMINATED]), None)
+        self._judge_endings(cases, ours)
         return play_on(cases, following, ~suspects, keys) if play_on else None
+
+    def _judge_endings(self, cases: Cases, ours: Values) -> None:
+        is_done = (cases.theirs[DONE] != 0).flatten()
+        lasted = (cases.age + 1).masked_fill(is_done, 0)
+        self.longest_lasting = max([self.longest_lasting, *lasted.tolist()])
+        is_apart = self.outside(span_of(ours), cases.theirs, [TERMINATED])[TERMINATED]
+        suspects = is_done & (ours[DONE].all(0) & is_apart).flatten()
+        if self.ending is not None:  # one at a time limit must not hide one before it
+            suspects &= cases.age < self.ending.steps.age[-1]
+        self.ending = next(self.confirmed(cases, suspects, [TERMINATED]), self.ending)
 
     def pool(self, cases: Cases) -> tuple[Values, Values]:
         """The next states and the outputs, as `[draw, row, ...]`."""

@@ -24,7 +24,7 @@ from marlspec.layout.files import replace_file
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, SpecError, describe, dotted, refusal
 
-FORMAT = 2  # the first lacks `limits`
+FORMAT = 2  # the first lacks `limits`, and holds integers as float64 rounds them
 FEWEST = 4  # steps, however large
 MAX_BYTES = 2**28  # unpacked
 _DAMAGE = (
@@ -259,7 +259,8 @@ def _cases(tables: Tables, name: str, header: _Header) -> Cases:
         return {k: held[k].to(_dtype(dtype)).view(len(age), *shape) for k, dtype, shape in forms}
 
     shown = tables.get(f"{name}.outputs", {})
-    outputs = {key: widened(value) for key, value in shown.items()}
+    widen = Tensor.double if header.format == 1 else widened
+    outputs = {key: widen(value) for key, value in shown.items()}
     actions = table("actions", header.actions) if name == "steps" else None
     if any(len(value) != len(age) for value in outputs.values()):
         raise ValueError("its tables differ in length")

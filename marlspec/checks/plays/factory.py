@@ -7,8 +7,8 @@ import inspect
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
-from functools import partial
+from contextlib import closing, suppress
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,6 +33,8 @@ from marlspec.validation.foreign import EnvSpecs
 Keywords = Mapping[str, Any]
 Target: TypeAlias = EnvBase | Callable[..., EnvBase]
 MAX_OBJECTS = 10_000  # of a game, that are compared with those of its copies
+COPIES = 12  # A constructor's coin toss falls alike in so many only once in thousands of runs.
+PLAYED_STEPS = 8  # Enough to change the counters and buffers that play changes.
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 # TorchRL's transforms that pool rows, or use time or chance, by design. Older releases lack some.
 _NAMES = (
@@ -221,20 +223,36 @@ class EnvFactory:
         """What the user's factory gives, before any importing."""
         return self._make(**self.kwargs)
 
-    def lost_in_copies(self) -> str:
-        """An attribute of the given game that its copies lack; empty if they have them all.
+    @cached_property
+    def why_copies_differ(self) -> str:
+        """Why copies of the given game cannot be checked in its place; empty if they can.
 
         Many of those libraries' envs copy themselves by calling their constructor again.
         """
         if self.given_game is None:
             return ""
-        given, first, second = (_settings(x) for x in (self.given_game, self.make(), self.make()))
-        is_steady = first.keys() == second.keys()
-        for path, value in given.items():
-            ours, again = first.get(path, ()), second.get(path, ())
-            if value != ours and ours == again and (is_steady or path in first):
-                return spelt(path)
-        return ""
+        given, fresh = _settings(self.given_game), _settings(self.make())
+        lost = [path for path, value in given.items() if value != fresh.get(path)]
+        # What the constructor draws, and what play changes, is not the user's setting.
+        for other in self._settings_of_copies() if lost else ():
+            if not (lost := [path for path in lost if other.get(path) == fresh.get(path)]):
+                break
+        if not lost:
+            return ""
+        return (
+            "copying the instance calls its constructor again, which loses its attribute "
+            f"{spelt(lost[0])!r}; pass a function that builds the env as you have it"
+        )
+
+    def _settings_of_copies(self) -> Iterator[dict[Path, Any]]:
+        """Of one copy once it is reset and once it is played, and then of fresh ones."""
+        game = self.make()
+        # The checks will report an env that fails.
+        with suppress(Exception), closing(_imported(game, 0, "off")) as env:
+            yield _settings(game)
+            env.rollout(PLAYED_STEPS)
+            yield _settings(game)
+        yield from (_settings(self.make()) for _ in range(COPIES))
 
     def specs_of(self, env: EnvBase) -> EnvSpecs:
         specs = EnvSpecs(env)
