@@ -126,7 +126,7 @@ def test_a_constructor_may_refuse_a_size_by_exiting():
     def three_only(n_agents):
         return Plain(4, n_agents) if n_agents == 3 else sys.exit("three, please")
 
-    report = ms.diagnose(three_only, sizes={"n_agents": 3}, only="sizes")
+    report = ms.diagnose(three_only, sizes={"n_agents": 3}, only=["outputs", "sizes"])
     assert report.problems == [] and "no other size" in report.skipped["sizes"]
 
 

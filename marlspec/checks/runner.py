@@ -263,7 +263,7 @@ def run_checks(
     gaps = {name: x.gaps for name, x in earlier.items() if name in needed}
     for name in [name for name in only or () if name not in outcomes]:
         report.skipped[name] = "it does not apply to this env"
-    if not report.ran:  # then even a check that cannot apply is missed
+    if not (report.ran or report.problems):  # then even a check that cannot apply is missed
         gaps |= {name: [report.skipped[name]] for name in only or ()}
     conclude(report, gaps, tester.ignored)
     return report

@@ -75,7 +75,8 @@ class WithOriginal(Comparison):
                 yield from pairing.gaps(holding.coverage.keys)
                 if holding.coverage.steps < min(walk.least, LEAST_STEPS) // 8:
                     part = f"past the first {holding.coverage.steps:,}"
-                    yield NotRun(part, OUT_OF_TIME, is_needed=not holding.coverage.has_ending)
+                    is_needed = clock.left <= 0 and not holding.coverage.has_ending
+                    yield NotRun(part, OUT_OF_TIME, is_needed)
                 if is_masked:
                     clock.start_turn(1)
                     self.enter("masks", self._masks(walk, holding))
