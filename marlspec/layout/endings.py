@@ -86,6 +86,11 @@ def is_one_flag(leaf: Leaf) -> bool:
     return not leaf.group and leaf.dtype is torch.bool and leaf.shape[leaf.lead :] == (1,)
 
 
+def joined_masks(masks: Iterable[Tensor], batch_size: Sequence[int]) -> Tensor:
+    """TorchRL's "_reset" masks, each in the shape of its flags, as `[env, flag]` booleans."""
+    return torch.cat([mask.bool().reshape(*batch_size, -1) for mask in masks], -1)
+
+
 def per_env(leaf: Leaf, flag: Tensor) -> Tensor:
     """A flag as `[..., flag]` booleans, with all of its axes after the batch's as one."""
     own = sum(axis.role in ("agent", "feature") for axis in leaf.axes)

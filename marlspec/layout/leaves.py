@@ -41,6 +41,11 @@ def member(agent: int) -> str:
     return f"#{agent}"
 
 
+def members_in(key: Key) -> Key:
+    """The parts of a key that stand for single agents."""
+    return tuple(part for part in key if _MEMBER.fullmatch(part))
+
+
 def public(key: Key) -> Key:
     """A key as a tensordict takes it: without the parts that stand for single agents."""
     return tuple(part for part in key if not _MEMBER.fullmatch(part))

@@ -15,6 +15,7 @@ from marlspec.envs.drivers.collecting import batches
 from marlspec.envs.drivers.resetting import mark_ended, merge_outside_flags
 from marlspec.envs.env import Env
 from marlspec.layout.axes import whole
+from marlspec.layout.endings import joined_masks
 from marlspec.layout.flat import flatten
 from marlspec.layout.layout import Layout
 from marlspec.layout.wrappers import load_whole_state, whole_state
@@ -47,7 +48,7 @@ class EnvInitTracker(InitTracker):
     ) -> TensorDictBase:
         masks = [x for key in self.reset_keys if (x := tensordict.get(key, None)) is not None]
         masks = masks or [_for_each_env(tensordict_reset, True)]
-        each = torch.cat([mask.bool().reshape(*tensordict_reset.shape, -1) for mask in masks], -1)
+        each = joined_masks(masks, tensordict_reset.shape)
         envs = each.any(-1, keepdim=True)
         if "_reset" not in self.reset_keys and (envs & ~each).any():
             message = "with no flags at the root, TorchRL restarts the agents one by one, and a "

@@ -13,7 +13,7 @@ from torchrl.envs import EnvBase
 from marlspec._compat.env_base import HookedEnv, unspecified_outputs
 from marlspec.layout.flat import flatten
 from marlspec.layout.layout import Layout
-from marlspec.layout.leaves import GAME_STATE, Kind, Leaf, public
+from marlspec.layout.leaves import GAME_STATE, Kind, Leaf, members_in, public
 from marlspec.layout.reading import base_of, group_map_of, group_sizes, read_leaf
 from marlspec.problems import Key, did_you_mean
 
@@ -164,13 +164,9 @@ class EnvSpecs:
         shapes = {(*slots, options), (*slots[:-1], options) if slots[-1:] == (1,) else None}
         for leaf in (*self.of("observation"), *self.of("info"), *self.of("action_mask")):
             same_owner = len(action.key) == 1 or leaf.key[0] == action.key[0] or len(leaf.key) == 1
-            same_member = _members(leaf.key) == _members(action.key)
+            same_member = members_in(leaf.key) == members_in(action.key)
             if same_owner and same_member and tuple(leaf.shape) in shapes:
                 yield leaf
-
-
-def _members(key: Key) -> list[str]:
-    return [part for part in key if not public((part,))]
 
 
 def _words(key: Key, action: Leaf) -> set[str]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from marlspec.checks.agents.sample import Sample
 from marlspec.checks.facts import MEANINGS, Fact, of_all
-from marlspec.layout.leaves import Leaf
+from marlspec.layout.leaves import Leaf, members_in
 from marlspec.problems import Key
 from marlspec.validation.foreign import public
 from marlspec.validation.tolerance import unequal
@@ -25,7 +25,7 @@ def _rewards(sample: Sample, group: str | None) -> list[Leaf]:
 
 def _owner(sample: Sample, leaf: Leaf) -> Key:
     """The group that earns it, with the agent if they are unlike. Empty if it is shared."""
-    members = tuple(part for part in leaf.key if not public((part,)))
+    members = members_in(leaf.key)
     if declared := sample.specs.declared.get(leaf.key):
         if declared.group:
             return (declared.group, *members)

@@ -97,7 +97,8 @@ class Comparison:
             report.ran.append(check)
         except Skip as reason:
             report.skipped[check] = str(reason)
-            self.gaps += [str(reason)] * (check == "steps")
+            if check == "steps":
+                self.gaps.append(str(reason))
             for finding in reason.findings:
                 self._take(check, finding)
         report.seconds[check] = time.perf_counter() - start

@@ -26,7 +26,7 @@ from marlspec.envs.packing.steps import next_inputs, write_outputs
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.envs.state_form import state_form
-from marlspec.layout.endings import one_flag
+from marlspec.layout.endings import joined_masks, one_flag
 from marlspec.problems import Key, SpecError, refusal
 from marlspec.validation.forms import form_problem
 
@@ -211,7 +211,7 @@ class Driver:
             message = "TorchRL reads a reset's mask only beside flags, and the root has none"
             hint = f"put it under {flags.endings.outermost[0].reset_key}, in the shape of the flags"
             raise refusal(message, hint, ("_reset",), "bad_argument")
-        each = torch.cat([mask.bool().reshape(*batch_size, -1) for mask in masks], -1)
+        each = joined_masks(masks, batch_size)
         envs = each.any(-1, keepdim=True)
         if flags.restarts_whole_envs and (envs & ~each).any():
             message = "TorchRL asks to restart only some of an env's agents, as its wrappers do "

@@ -8,6 +8,7 @@ from torchrl.envs import EnvBase
 
 from marlspec._compat.env_base import HookedEnv
 from marlspec.envs.drivers.eager import driver_of
+from marlspec.layout.endings import joined_masks
 from marlspec.layout.layout import Layout
 from marlspec.layout.wrappers import innermost
 from marlspec.validation.rules import align
@@ -38,7 +39,7 @@ def merge_outside_flags(
     outside = fresh.exclude(*(level.prefix for level in levels))
     masks = [old.get(level.reset_key, None) for level in levels]
     if all(mask is not None for mask in masks):
-        envs = torch.cat([mask.reshape(*old.shape, -1) for mask in masks], -1).any(-1)
+        envs = joined_masks(masks, old.shape).any(-1)
         for key, new in list(outside.items(True, True)):
             if isinstance(kept := old.get(key, None), torch.Tensor):
                 outside[key] = new.where(align(envs, new), kept)

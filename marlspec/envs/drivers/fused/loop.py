@@ -38,11 +38,12 @@ def empty_frames(step: RolloutStep, steps: int) -> Named:
     """A tensor with a time axis for each entry of a step's tensordict."""
     dim, device = step.like.ndim, step.dynamics.plan.device
     frames: Named = {}
+    never_set = _never_set(step)
     for key, (shape, dtype) in step.forms.items():
         if key[0] != "data":
             continue
         size = (*shape[:dim], steps, *shape[dim:])
-        if key in _never_set(step):
+        if key in never_set:
             frames[key] = torch.zeros(size, dtype=dtype, device=device)
         elif (
             device.type == "cpu" and (count := steps * shape.numel() * dtype.itemsize) >= HUGE_BYTES
