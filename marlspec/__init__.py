@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from marlspec.checks.comparing.compare import compare
-    from marlspec.checks.comparing.record import record
-    from marlspec.checks.diagnose import check, diagnose
-    from marlspec.checks.policy.check import check_policy
-    from marlspec.checks.proof.prove import prove
-    from marlspec.checks.report import Report
+    from marlspec.api.compare import compare
+    from marlspec.api.diagnose import check, diagnose
+    from marlspec.api.record import record
     from marlspec.envs.env import Env
     from marlspec.envs.functional import FunctionalEnv
     from marlspec.envs.hooks import Step
@@ -20,21 +19,29 @@ if TYPE_CHECKING:
     from marlspec.envs.vmap import VmapEnv
     from marlspec.layout.features import Choice, Flag, Integer, Real
     from marlspec.layout.layout import Layout
+    from marlspec.layout.validation.validated import validated
+    from marlspec.policy.checks import check_policy
     from marlspec.problems import Problem, SpecError
+    from marlspec.proof.prove import prove
+    from marlspec.report.facts import Fact
+    from marlspec.report.influence import Influence, Reach
+    from marlspec.report.report import Report
     from marlspec.sequences.plan import SequencePlan
-    from marlspec.validation.validated import validated
 
 __version__ = "0.4.0"
 
 __all__ = [
     "Choice",
     "Env",
+    "Fact",
     "Flag",
     "FunctionalEnv",
+    "Influence",
     "Integer",
     "Layout",
     "Problem",
     "RandomPolicy",
+    "Reach",
     "Real",
     "Report",
     "SequencePlan",
@@ -53,25 +60,37 @@ __all__ = [
 
 # Each is imported on first use, since importing torch takes seconds.
 _MODULES = {
-    "checks.comparing.compare": ("compare",),
-    "checks.comparing.record": ("record",),
-    "envs.rules": ("rule",),
-    "checks.diagnose": ("check", "diagnose"),
-    "checks.policy.check": ("check_policy",),
-    "checks.proof.prove": ("prove",),
-    "checks.report": ("Report",),
-    "validation.validated": ("validated",),
+    "api.compare": ("compare",),
+    "api.diagnose": ("check", "diagnose"),
+    "api.record": ("record",),
     "envs.env": ("Env",),
     "envs.functional": ("FunctionalEnv",),
     "envs.hooks": ("Step",),
     "envs.random_policy": ("RandomPolicy",),
+    "envs.rules": ("rule",),
     "envs.vmap": ("VmapEnv",),
     "layout.features": ("Choice", "Flag", "Integer", "Real"),
     "layout.layout": ("Layout",),
+    "layout.validation.validated": ("validated",),
+    "policy.checks": ("check_policy",),
     "problems": ("Problem", "SpecError"),
+    "proof.prove": ("prove",),
+    "report.facts": ("Fact",),
+    "report.influence": ("Influence", "Reach"),
+    "report.report": ("Report",),
     "sequences": ("sequences",),
     "sequences.plan": ("SequencePlan",),
 }
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Importing the folder `compare` must not put it in the place of the function."""
+        if not (name in __all__ and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package
 
 
 def __getattr__(name: str) -> Any:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 Location = tuple[str, int]  # a file and a line
 _PACKAGE = Path(__file__).resolve().parent
+_CHECKER = ("api", "checks", "compare", "proof", "policy", "harness")
 _STANDARD = Path(sysconfig.get_path("stdlib")).resolve()
 # Each library, with the folder in it that holds no game. PettingZoo's games count as a user's.
 _LIBRARIES = dict.fromkeys(("torch", "torchrl", "tensordict", "numpy", "IPython", "gymnasium"), "")
@@ -30,7 +31,7 @@ def owner(file: str) -> str:
     path = Path(file).resolve()
     if path.is_relative_to(_PACKAGE / "examples"):
         return "user"
-    if path.is_relative_to(_PACKAGE / "checks"):
+    if any(path.is_relative_to(_PACKAGE / folder) for folder in _CHECKER):
         return "checker"
     standard = path.is_relative_to(_STANDARD) and not is_installed(file)
     generated = file.startswith(("<frozen", "<string>", "<lambda>"))

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from marlspec._extras import require
-from marlspec.checks.comparing.compare import compare
-from marlspec.checks.comparing.with_recording import lost_facts
-from marlspec.checks.diagnose import CHECKS, diagnose
-from marlspec.checks.findings import enter
-from marlspec.checks.intent.recording import read
-from marlspec.checks.report import Report
-from marlspec.checks.snapshot import compare as compare_layouts
-from marlspec.checks.targets import layout_of, policy_of
+from marlspec.api.compare import compare
+from marlspec.api.diagnose import CHECKS, diagnose
+from marlspec.api.targets import layout_of, policy_of
+from marlspec.compare.layouts import compare as compare_layouts
+from marlspec.compare.recording import read
+from marlspec.compare.with_recording import lost_facts
+from marlspec.harness.findings import enter
 from marlspec.layout.layout import Layout
+from marlspec.report.report import Report
 
 __all__ = ["EnvTests"]
 pytest: Any = require("pytest", "test")

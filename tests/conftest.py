@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from marlspec.checks import runner
+from marlspec.harness import scheduler as runner
 
 runner.RAISES_OWN_FAILURES = True
 torch.set_num_threads(1)

@@ -13,20 +13,20 @@ from typing import Any
 
 from rich.console import Console
 
-from marlspec.checks.codes import known_codes
-from marlspec.checks.comparing.compare import compare
-from marlspec.checks.comparing.record import record
-from marlspec.checks.diagnose import CHECKS, diagnose
-from marlspec.checks.proof.prove import prove
-from marlspec.checks.report import Report
-from marlspec.checks.snapshot import compare as compare_layouts
-from marlspec.checks.targets import layout_of, policy_of
+from marlspec.api.compare import compare
+from marlspec.api.diagnose import CHECKS, diagnose
+from marlspec.api.record import record
+from marlspec.api.targets import layout_of, policy_of
 from marlspec.cli.github import workflow_commands
 from marlspec.cli.loading import load
 from marlspec.cli.terminal import show, waiting
+from marlspec.compare.layouts import compare as compare_layouts
 from marlspec.layout.layout import Layout
 from marlspec.layout.source import as_python
 from marlspec.problems import SpecError, describe, refusal
+from marlspec.proof.prove import prove
+from marlspec.report.codes import known_codes
+from marlspec.report.report import Report
 
 
 def _layout(source: str, kwargs: dict[str, Any]) -> Layout:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from marlspec.checks.report import Report
+from marlspec.report.report import Report
 
 
 def workflow_commands(report: Report) -> Iterator[str]:

@@ -14,8 +14,8 @@ from marlspec.envs.dynamics import Dynamics
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
+from marlspec.layout.validation.validator import Validator
 from marlspec.problems import Key
-from marlspec.validation.validator import Validator
 
 
 class Carry(NamedTuple):

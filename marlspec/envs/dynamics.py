@@ -11,8 +11,8 @@ from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.plan import StepPlan
 from marlspec.layout.habits import Habit
+from marlspec.layout.validation.validator import Validator
 from marlspec.problems import Key
-from marlspec.validation.validator import Validator
 
 if TYPE_CHECKING:
     from marlspec.envs.core import Carry

@@ -14,8 +14,8 @@ from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
 from marlspec.layout.keys import episode_key
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import GAME_STATE, Leaf
+from marlspec.layout.validation.rules import align
 from marlspec.problems import Key, did_you_mean, refusal
-from marlspec.validation.rules import align
 
 Values = dict[Key, Tensor]
 TRACKED = ("step_count", "episode_reward", "is_init")

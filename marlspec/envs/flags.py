@@ -11,9 +11,9 @@ from torch import Tensor
 from marlspec.layout.endings import DONE, TERMINATED, TRUNCATED, Level, one_flag, per_env
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import FLAGS
+from marlspec.layout.validation.flag_rules import AgentsEndTogether, flag_rules
+from marlspec.layout.validation.rules import Rule, align
 from marlspec.problems import Key, refusal
-from marlspec.validation.flag_rules import AgentsEndTogether, flag_rules
-from marlspec.validation.rules import Rule, align
 
 Values = dict[Key, Tensor]
 

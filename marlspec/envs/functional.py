@@ -7,9 +7,9 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from marlspec.envs.drivers.compiled import CompiledDriver, DeferringDriver
+from marlspec.compile.rollouts.driver import FusedDriver
+from marlspec.compile.steps import CompiledDriver, DeferringDriver
 from marlspec.envs.drivers.eager import driver_of
-from marlspec.envs.drivers.fused.driver import FusedDriver
 from marlspec.envs.env import Env
 from marlspec.envs.gate import Gate
 from marlspec.envs.hooks import HookDynamics, Step, start_anew

@@ -13,8 +13,8 @@ from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.packing.dicts import own
 from marlspec.layout.flat import flatten
+from marlspec.layout.validation.validator import Validator
 from marlspec.problems import Key, Problem, SpecError
-from marlspec.validation.validator import Validator
 
 
 def _has_any(values: Raw, keys: Iterable[Key]) -> bool:

@@ -19,8 +19,8 @@ from marlspec.envs.preflight import keeping_random_state
 from marlspec.envs.state_form import state_form
 from marlspec.layout.flat import nest
 from marlspec.layout.habits import Habit
+from marlspec.layout.validation.validator import Validator
 from marlspec.problems import Key, Problem, SpecError, refusal
-from marlspec.validation.validator import Validator
 
 Hook = Callable[..., tuple[Any, ...]]
 

@@ -18,8 +18,8 @@ from marlspec.envs.preflight import keeping_random_state
 from marlspec.envs.state_form import state_form
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.shorthand import IrregularShorthand, Shorthand
+from marlspec.layout.validation.validator import Validator
 from marlspec.problems import Key, SpecError
-from marlspec.validation.validator import Validator
 
 _HINT = "give one env's values, with no env or time axis: of a rollout, data[env, step]"
 

@@ -18,9 +18,9 @@ from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import GAME_STATE, OBSERVED, Leaf, public
 from marlspec.layout.shorthand import IrregularShorthand, Shorthand
 from marlspec.layout.specs import closed_bounds
+from marlspec.layout.validation.rules import IsClear, IsLegal, mask_rules, value_rules
+from marlspec.layout.validation.validator import Validator
 from marlspec.problems import Key, Problem, did_you_mean, refusal
-from marlspec.validation.rules import IsClear, IsLegal, mask_rules, value_rules
-from marlspec.validation.validator import Validator
 
 LEVELS = ("full", "shapes", "off")
 

@@ -10,8 +10,8 @@ import torch
 from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
+from marlspec.layout.validation.validator import Validator
 from marlspec.problems import Key
-from marlspec.validation.validator import Validator
 
 
 def state_form(state: Mapping[Key, Any], layout: Layout, device: torch.device) -> Validator:

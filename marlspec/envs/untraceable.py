@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from marlspec._compat.graphs import Untraceable
 from marlspec._frames import user_frames
+from marlspec.compile._compat.graphs import Untraceable
 from marlspec.problems import Problem, SpecError
 
 _READS_A_NUMBER = (Tensor.item, Tensor.tolist, Tensor.__int__, Tensor.__float__, Tensor.__index__)

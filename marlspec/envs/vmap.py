@@ -19,9 +19,9 @@ from marlspec.envs.packing.dicts import own
 from marlspec.envs.preflight import keeping_torch_state
 from marlspec.envs.untraceable import LastCall, untraceable
 from marlspec.layout.endings import DONE, TERMINATED, TRUNCATED
+from marlspec.layout.validation.rules import align
+from marlspec.layout.validation.validator import Validator
 from marlspec.problems import Key
-from marlspec.validation.rules import align
-from marlspec.validation.validator import Validator
 
 
 class VmapDynamics(HookDynamics):

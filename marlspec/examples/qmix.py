@@ -18,6 +18,7 @@ import marlspec as ms
 from marlspec.examples import PredatorPrey
 from marlspec.examples._progress import run_script
 from marlspec.layout.axes import whole
+from marlspec.layout.validation.rules import align
 from marlspec.sequences.memory import memories, with_memory
 from marlspec.training import Wiring
 from marlspec.training.checkpoints import from_plain, to_plain
@@ -25,7 +26,6 @@ from marlspec.training.given import fixed_policies, start_from
 from marlspec.training.reading import read_env, steps_of
 from marlspec.training.rewards import RewardWeights
 from marlspec.training.run import Callback, Run
-from marlspec.validation.rules import align
 
 Networks = Callable[[Wiring], tuple[nn.Module, nn.Module]]
 KEPT_BATCHES, MINIBATCH_FRAMES, LEAST_EXPLORATION = 50, 256, 0.05

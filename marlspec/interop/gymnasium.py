@@ -17,8 +17,8 @@ from marlspec.interop.games.game import AgentSpaces, Game, Outcome, unpacked
 from marlspec.interop.games.layout import mask_in
 from marlspec.interop.spaces import Path, assembled, parts_of, spaces
 from marlspec.layout.layout import Envs
+from marlspec.layout.validation.foreign import MASK
 from marlspec.problems import refusal
-from marlspec.validation.foreign import MASK
 
 __all__ = ["from_gymnasium"]
 gymnasium: Any = require("gymnasium", "gymnasium")

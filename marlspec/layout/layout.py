@@ -477,7 +477,9 @@ class Layout:
         Raises:
             SpecError: With every problem found.
         """
-        from marlspec.validation.batches import validate_batch  # that layer builds on this one
+        from marlspec.layout.validation.batches import (
+            validate_batch,  # that layer builds on this one
+        )
 
         validate_batch(self, tensordict)
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from marlspec.layout.axes import whole
+from marlspec.layout.validation.rules import align
 from marlspec.problems import refusal
-from marlspec.validation.rules import align
 
 
 def stack_history(

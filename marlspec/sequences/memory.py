@@ -15,9 +15,9 @@ from torchrl.modules import GRUModule, LSTMModule
 from marlspec.layout.axes import signature
 from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
+from marlspec.layout.validation.rules import align
 from marlspec.problems import Key, did_you_mean, refusal
 from marlspec.sequences.attached import EnvInitTracker, MemoryPrimer, transformable
-from marlspec.validation.rules import align
 
 _CELLS = {"lstm": (LSTMModule, ("hidden", "cell")), "gru": (GRUModule, ("hidden",))}
 

@@ -9,8 +9,8 @@ from tensordict import TensorDict, TensorDictBase
 
 from marlspec.envs.env_mask import grow
 from marlspec.layout.flat import is_branch
+from marlspec.layout.validation.batches import lazy_dim
 from marlspec.problems import Key
-from marlspec.validation.batches import lazy_dim
 
 
 def pad_rollout(data: TensorDictBase) -> TensorDictBase:

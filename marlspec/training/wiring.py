@@ -16,6 +16,7 @@ from marlspec.layout.axes import UNBOUNDED
 from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.specs import leaf_spec
+from marlspec.layout.validation.rules import align
 from marlspec.problems import dotted, refusal
 from marlspec.sequences.padding import pad_transitions
 from marlspec.training.distribution import Joint, width
@@ -25,7 +26,6 @@ from marlspec.training.networks import Inputs, chain_network, flat_inputs, state
 from marlspec.training.policies import Actor, Greedy
 from marlspec.training.presence import agent_flags, living, real_frames
 from marlspec.training.rewards import Rewards, RewardWeights
-from marlspec.validation.rules import align
 
 T = TypeVar("T")
 

@@ -27,8 +27,8 @@ from marlspec.envs.plan import StepPlan
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.envs.state_form import state_form
 from marlspec.layout.endings import joined_masks, one_flag
+from marlspec.layout.validation.forms import form_problem
 from marlspec.problems import Key, SpecError, refusal
-from marlspec.validation.forms import form_problem
 
 D = TypeVar("D", bound="Driver")
 

@@ -10,8 +10,8 @@ from marlspec._compat.env_base import HookedEnv
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.layout.endings import joined_masks
 from marlspec.layout.layout import Layout
+from marlspec.layout.validation.rules import align
 from marlspec.layout.wrappers import innermost
-from marlspec.validation.rules import align
 
 
 def mark_ended(env: EnvBase, layout: Layout, data: TensorDictBase) -> bool:

@@ -12,8 +12,8 @@ from torch import Tensor
 from marlspec.envs.env_mask import grow
 from marlspec.layout.axes import UNBOUNDED, signature
 from marlspec.layout.leaves import Leaf
+from marlspec.layout.validation.forms import form_problem
 from marlspec.problems import Key, Problem
-from marlspec.validation.forms import form_problem
 
 Index = tuple[int, ...]
 

@@ -14,8 +14,8 @@ from marlspec.layout.features import Feature, Flag, Real
 from marlspec.layout.flat import nest
 from marlspec.layout.groups import check_group_name, check_key_part
 from marlspec.layout.layout import Layout
+from marlspec.layout.validation.foreign import MASK
 from marlspec.problems import Key, SpecError, refusal
-from marlspec.validation.foreign import MASK
 
 TURN = "turn"
 

@@ -19,9 +19,9 @@ from marlspec.envs.rendering import takes
 from marlspec.interop.spaces import by_slot, mask_space, space_of, spaces
 from marlspec.layout.flat import nest
 from marlspec.layout.leaves import Leaf
+from marlspec.layout.validation.foreign import MASK
+from marlspec.layout.validation.forms import form_problem
 from marlspec.problems import Problem, SpecError, did_you_mean, refusal
-from marlspec.validation.foreign import MASK
-from marlspec.validation.forms import form_problem
 
 _ParallelEnv: Any = require("pettingzoo", "pettingzoo").ParallelEnv
 

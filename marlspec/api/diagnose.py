@@ -1,0 +1,188 @@
+"""`check` and `diagnose`: every check of an env, in an order that finds causes first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from contextlib import closing
+from numbers import Real
+from typing import Any
+
+from marlspec.checks.agents import (
+    actions,
+    alike,
+    axes,
+    deaths,
+    masks,
+    routing,
+    tables,
+    timing,
+    views,
+)
+from marlspec.checks.batch import independence, reductions, starts, updates
+from marlspec.checks.episodes import endings, long_play, promises, resets, seeding
+from marlspec.checks.episodes import facts as sampled_facts
+from marlspec.checks.episodes import rules as own_rules
+from marlspec.checks.specs import outputs, ownership, protocol, sizes, specs
+from marlspec.envs.preflight import keeping_random_state
+from marlspec.harness.plays.factory import EnvFactory, Target
+from marlspec.harness.scheduler import run_checks
+from marlspec.harness.tester import EnvTester, Options, has_groups
+from marlspec.policy import checks as policy
+from marlspec.problems import did_you_mean, refusal
+from marlspec.proof import prove
+from marlspec.report.codes import known_codes
+from marlspec.report.facts import MEANINGS, fact_in, known_promises
+from marlspec.report.report import Report
+
+# The cheapest and most telling come first, and a check that finds a cause before those that would
+# find its echoes.
+CHECKS = [
+    specs.CHECK,
+    outputs.CHECK,
+    ownership.CHECK,
+    sizes.CHECK,
+    starts.CHECK,
+    independence.CHECK,
+    protocol.PETTINGZOO,
+    protocol.GYMNASIUM,
+    resets.CHECK,
+    seeding.CHECK,
+    endings.CHECK,
+    own_rules.CHECK,
+    actions.CHECK,
+    reductions.CHECK,
+    axes.CHECK,
+    updates.CHECK,
+    routing.CHECK,
+    tables.CHECK,
+    timing.CHECK,
+    views.CHECK,
+    masks.CHECK,
+    deaths.CHECK,
+    sampled_facts.CHECK,
+    alike.CHECK,
+    prove.CHECK,
+    policy.CHECK,
+    long_play.CHECK,
+    promises.CHECK,
+]
+
+
+def check(target: Target, *, strict: bool = False, **options: Any) -> Report:
+    """`diagnose`, as a test.
+
+    Args:
+        target: A TorchRL, PettingZoo or Gymnasium env, as an instance, a class or a factory.
+        strict: Whether warnings fail too.
+        **options: Those of `diagnose`.
+
+    Returns:
+        The report, if the env passes.
+
+    Raises:
+        SpecError: With every error found, or for a wrong call.
+
+    Examples:
+        >>> from marlspec.examples import Swarm
+        >>> check(Swarm, kwargs={"horizon": 4}).problems
+        []
+    """
+    return diagnose(target, **options).raise_errors(strict)
+
+
+def diagnose(
+    target: Target,
+    *,
+    sizes: Mapping[str, Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    policy: Any = None,
+    seed: int = 0,
+    steps: int | None = None,
+    ignore: Collection[str] | str = (),
+    progress: Callable[[str], object] = lambda name: None,
+    promises: Collection[str] | str = (),
+    seconds: float | None = None,
+    only: Collection[str] | str | None = None,
+    rules: Collection[Callable[..., Any]] | Callable[..., Any] = (),
+) -> Report:
+    """Look for faults in an env, and find out the facts of its game.
+
+    Args:
+        target: A TorchRL, PettingZoo or Gymnasium env, as an instance, a class or a factory.
+        sizes: The constructor's keywords that may be varied, at your own values.
+        kwargs: The constructor's other keywords.
+        policy: A policy to check against the env.
+        seed: The same seed gives the same report, unless time cuts it short.
+        steps: The most steps of one episode. By default that is 200, and more in long play.
+        ignore: Codes of problems to leave out.
+        progress: A function that is told each check's name as it starts.
+        promises: Facts that must hold, such as `"alike"` or `"alike:prey"`. They add to the
+            `promises` of an `ms.Env`.
+        seconds: A time budget. Every check gets a small play first, and long play gets what is
+            left. What does not fit is listed as skipped, and if it is needed, as `incomplete`.
+        only: The names of the checks to run. A `policy`, `promises` and `rules` add theirs.
+        rules: Functions of a step's tensordict that must return only True. They add to the env's
+            own methods that are marked with `rule`.
+
+    Returns:
+        The report. A fault in the env never raises.
+
+    Raises:
+        SpecError: For a wrong call.
+    """
+    refuse_bad_limits(seed, steps, seconds)
+    options = Options(seed, steps, policy, known_promises(promises), _known_rules(rules))
+    chosen = None if only is None else _known_checks(only, options)
+    factory = EnvFactory(target, sizes, kwargs)
+    tester = EnvTester(factory, options, known_codes(ignore), seconds or math.inf)
+    with keeping_random_state(), closing(tester):
+        report = run_checks(tester, CHECKS, chosen, progress)
+    if tester.promises and "promises" not in (*report.ran, *report.skipped):
+        report.skipped["promises"] = "only= leaves out those that the env declares"
+    if tester.traits and tester.traits.has_rules and "rules" not in (*report.ran, *report.skipped):
+        report.skipped["rules"] = "only= leaves out those that the env declares"
+    report.unseen = list(tester.sightings.unseen(tester.specs)) if tester.traits else []
+    report.facts = {
+        x: fact_in(report.facts, report.skipped, x, has_groups(tester)) for x in MEANINGS
+    } | report.facts
+    return report
+
+
+def refuse_bad_limits(seed: Any, steps: Any, seconds: Any) -> None:
+    are_steps = steps is None or (type(steps) is int and steps > 0)
+    if not (type(seed) is int and 0 <= seed < 2**31 and are_steps):
+        hint = "pass a seed from 0 to 2**31 - 1, and at least one step"
+        raise refusal(f"cannot use seed={seed!r}, steps={steps!r}", hint, code="bad_argument")
+    is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
+    if seconds is not None and not (is_number and seconds > 0):
+        hint = "pass a positive number, or None for no limit"
+        raise refusal(f"cannot use seconds={seconds!r}", hint, code="bad_argument")
+
+
+def _known_rules(rules: Any) -> list[Callable[..., Any]]:
+    chosen = list(rules) if isinstance(rules, list | tuple | set | frozenset) else [rules]
+    for rule in (rule for rule in chosen if not callable(rule)):
+        message = f"a {type(rule).__name__} cannot be a rule"
+        raise refusal(
+            message, "pass a list of functions of a step's tensordict", code="bad_argument"
+        )
+    return chosen
+
+
+def _known_checks(only: Collection[str] | str, options: Options) -> list[str]:
+    """The names as a list; a misspelt one, or none, would silently check nothing."""
+    chosen = list(only) if isinstance(only, Collection) and not isinstance(only, str) else [only]
+    names = [check.name for check in CHECKS]
+    if not chosen:
+        raise refusal("only= names no check", "pass None to run them all", code="bad_argument")
+    for name in chosen:
+        if name not in names:
+            hint = did_you_mean(name, names)
+            raise refusal(f"there is no check {name!r}", hint, code="bad_argument")
+    given = {
+        "policy": options.policy is not None,
+        "promises": options.promises,
+        "rules": options.rules,
+    }
+    return [*chosen, *(name for name, is_given in given.items() if is_given)]

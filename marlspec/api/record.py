@@ -1,0 +1,114 @@
+"""`record`: an env as it plays today, in a small file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from marlspec.api.diagnose import refuse_bad_limits
+from marlspec.compare.comparison import sound_tester
+from marlspec.compare.recorded_plays import recorded_plays, require_steps
+from marlspec.compare.recorded_steps import with_steps
+from marlspec.compare.recording import Recording, write
+from marlspec.compare.with_recording import facts_of
+from marlspec.envs.preflight import keeping_random_state
+from marlspec.harness.coverage import Coverage
+from marlspec.harness.plays.factory import EnvFactory, Target
+from marlspec.harness.scheduler import Clock, Skip
+from marlspec.harness.states.hooks import port_of
+from marlspec.harness.tester import EnvTester
+from marlspec.problems import Problem, SpecError, refusal
+from marlspec.report.report import Report
+
+SEARCH_SECONDS, FACT_SECONDS = 5, 10
+
+
+def record(
+    target: Target,
+    path: str | os.PathLike[str],
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    policy: Any = None,
+    seed: int = 0,
+    seconds: float | None = None,
+) -> Report:
+    """Save how an env plays today, so that `compare` can tell when its game changes.
+
+    The file holds the steps that cover the most kinds of event, and the facts that hold. It has
+    no pickle, and is under 500 kB unless single steps are very large.
+
+    Args:
+        target: A TorchRL, PettingZoo or Gymnasium env, as an instance, a class or a factory.
+        path: The file to write, by custom with the suffix .npz. If that fails, the old one stays.
+        kwargs: The constructor's keywords. Give `compare` the same.
+        policy: For a `FunctionalEnv`, a policy that plays some of the envs, to reach its events.
+        seed: The same seed gives the same file, unless time cuts the search short.
+        seconds: How long to search for rare events, and then for facts; by default 5 and 10.
+
+    Returns:
+        A report of what the file covers, with a warning for each output that never varied.
+
+    Raises:
+        SpecError: If the env fails, if it does not repeat under one seed, or for a wrong call.
+        OSError: If the file cannot be written.
+
+    Examples:
+        >>> import marlspec as ms, tempfile
+        >>> from marlspec.examples import Swarm
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = ms.record(Swarm, f"{folder}/swarm.npz", seconds=1)
+        ...     ms.compare(Swarm, f"{folder}/swarm.npz").errors
+        []
+    """
+    refuse_bad_limits(seed, None, seconds)
+    file = Path(path) if isinstance(path, str | os.PathLike) else None
+    if file is None or file.is_dir() or not file.parent.is_dir():
+        hint = "name a file in a folder that exists"
+        raise refusal(f"cannot write to {path!r}", hint, code="bad_argument")
+    factory = EnvFactory(target, None, kwargs)
+    try:
+        with keeping_random_state(), closing(sound_tester(factory, seed)) as tester:
+            recording = _recorded(tester, seconds, policy)
+    except Skip as reason:
+        problems = [x for x in reason.findings if isinstance(x, Problem)]
+        raise SpecError(problems or [Problem("bad_argument", str(reason))]) from None
+    found = facts_of(target, factory.kwargs, seed, seconds or FACT_SECONDS)
+    facts = {name: fact for name, fact in found.items() if fact.holds}
+    write(replace(recording, facts=list(facts)), file)
+    coverage = _coverage(tester, recording)
+    report = Report(factory.name, list(coverage.problems()), ["recording"], facts=facts)
+    report.compared = list(coverage.lines())
+    return report
+
+
+def _recorded(tester: EnvTester, given: float | None, policy: Any) -> Recording:
+    seconds = given or SEARCH_SECONDS
+    if (port := port_of(tester.factory)) is not None:
+        spare = recorded_plays(tester, seconds / 10, is_spare=True)
+        if (
+            recording := with_steps(spare, port, Clock(seconds), policy, given is None)
+        ) is not None:
+            return recording
+    if policy is not None:
+        message = "a policy can be recorded only where an env's hooks depend on its state alone"
+        raise refusal(message, "leave out policy=", code="bad_argument")
+    recording = recorded_plays(tester, seconds)
+    require_steps(recording)
+    return recording
+
+
+def _coverage(tester: EnvTester, recording: Recording) -> Coverage:
+    coverage = Coverage.of(tester.specs.leaves.values())
+    if recording.steps is not None and recording.starts is not None:
+        coverage.note(recording.steps.theirs, len(recording.steps))
+        coverage.starts = len(recording.starts)
+    for moment in () if recording.state else recording.moments:
+        if moment.actions is not None:
+            coverage.note_batch(moment.outputs, torch.Size(recording.batch))
+    return coverage

@@ -1,0 +1,79 @@
+"""Every action, and every agent's share of it, should change something."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+
+import torch
+
+from marlspec.harness.agents.trials import usual_study
+from marlspec.harness.findings import Finding
+from marlspec.harness.pairs import Twins, departure, require_repeats
+from marlspec.harness.plays.actions import IDLE, Actions, Change
+from marlspec.harness.scheduler import Check, Depth, DoesNotApply, OutOfTime, Skip
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.leaves import Leaf
+from marlspec.problems import Key, Problem
+
+MAX_AGENTS = 32  # of a larger group, a spread is tried
+NAMED = 3  # agents, in a message
+_OTHERS = (Actions(salt=1), Actions("highest"), IDLE)
+
+
+def check_effects(tester: EnvTester) -> Iterator[Finding]:
+    if not tester.env.steers:
+        raise DoesNotApply("the env samples its own actions, or has none")
+    require_repeats(tester)
+    known, frame = _known_to_matter(tester), tester.frames(tester.opening())[-1]
+    for leaf in tester.specs.actions:
+        if leaf.n == 1 or leaf.key not in frame.acted:
+            continue
+        rank = len(tester.specs.batch_size)
+        count = frame.acted[leaf.key].shape[rank] if leaf.lead > rank else 1
+        # A spread with both ends, where a slip in an index or a slice shows.
+        spread = torch.linspace(0, count - 1, min(count, MAX_AGENTS)).round().long().tolist()
+        doubtful = [agent for agent in spread if (leaf.key, agent) not in known]
+        if doubtful == spread and not _matters(tester, leaf, None):
+            yield _ignored(tester, leaf, "this action")
+        elif count > 1:
+            idle = list(islice((i for i in doubtful if not _matters(tester, leaf, i)), NAMED))
+            if idle:
+                more = ", ..." if len(idle) == NAMED and idle[-1] < count - 1 else ""
+                yield _ignored(
+                    tester, leaf, f"the action of agent {', '.join(map(str, idle))}{more}"
+                )
+
+
+def _known_to_matter(tester: EnvTester) -> set[tuple[Key, int]]:
+    """Each action and agent that changed something in the trials, where many share one play."""
+    try:
+        study = usual_study(tester)
+    except OutOfTime:
+        raise
+    except Skip:
+        return set()
+    return {(x.action.key, agent) for x in study.trials for agent in x.actor[x.answered].tolist()}
+
+
+def _matters(tester: EnvTester, leaf: Leaf, agent: int | None) -> bool:
+    """Whether other actions, for a whole episode, change any output.
+
+    A "no" takes every play, however slow the env: an agent may have one turn in an episode.
+    """
+    for salt, other in enumerate(_OTHERS):
+        varied = Actions(change=Change(other, key=leaf.key, agent=agent))
+        twins = Twins(tester.opening(salt=salt), tester.opening(varied, salt))
+        if departure(tester, twins, fresh=False):
+            return True
+    return False
+
+
+def _ignored(tester: EnvTester, leaf: Leaf, whose: str) -> Problem:
+    message = f"changing {whose} changed no output within {tester.length} steps"
+    hint = "see that the step reads this key, for every agent"
+    return Problem("action_ignored", message, leaf.key, hint, "warning")
+
+
+# A few steps could not show that an action is ignored.
+CHECK = Check("actions", check_effects, depths=(Depth.WHOLE, Depth.THOROUGH))

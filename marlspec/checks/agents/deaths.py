@@ -1,0 +1,158 @@
+"""An agent that is dead or absent should not act, earn or be seen."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from marlspec._objects import Path
+from marlspec.harness.agents.sample import Sample, is_per_agent
+from marlspec.harness.agents.sizing import distinct_groups
+from marlspec.harness.agents.taped_step import taped_flow
+from marlspec.harness.agents.trials import Study, usual_study
+from marlspec.harness.chance import is_regular
+from marlspec.harness.findings import Finding, NotRun
+from marlspec.harness.plays.result import Frame
+from marlspec.harness.scheduler import Check, DoesNotApply, Skip
+from marlspec.harness.state import overwrite, state_of
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.leaves import Leaf
+from marlspec.layout.reading import base_of
+from marlspec.layout.validation.tolerance import unequal
+from marlspec.problems import Problem
+
+
+def check_deaths(tester: EnvTester) -> Iterator[Finding]:
+    if tester.has("agents_misrouted", "agents_collapsed"):
+        raise Skip("the agents' rows must be put in order first")
+    study = usual_study(tester)
+    sample, anyone = study.sample, False
+    if not sample.alive_flags:
+        raise DoesNotApply("no output says who is alive; if agents die, observe a flag named alive")
+    for group, (key, _) in sample.alive_flags.items():
+        flag = sample.specs.leaves[key]
+        dead = ~sample.living(flag, sample.before) & ~sample.living(flag, sample.after)
+        dead &= ~sample.ended.unsqueeze(-1)  # [step, row, agent]; a last step may settle accounts
+        anyone |= bool(dead.any())
+        own = [x for x in sample.outputs if x.group == group and is_per_agent(x)]
+        problems = [*_acting(study, group), *_earning(sample, own, dead)]
+        for found in problems or _seen(tester, sample, flag, dead):
+            yield tester.found_at(sample.sizes, found) if isinstance(found, Problem) else found
+    if not anyone:
+        raise Skip(f"no agent stayed dead within {len(sample.ended)} steps of random play")
+
+
+def _acting(study: Study, group: str) -> Iterator[Problem]:
+    for trials in study.trials:
+        if trials.action.group == group:
+            at_once = torch.stack([x[:, 0].flatten(1).any(1) for x in trials.hits.values()]).any(0)
+            acted = at_once & trials.dead
+            if is_regular(acted.sum(), trials.dead.sum(), len(study.trials)):
+                message = (
+                    f"agent {int(trials.actor[acted][0])} is dead, and its action still counts"
+                )
+                hint = "multiply the action's effect by the alive flag"
+                yield Problem("dead_agent_acts", message, trials.action.key, hint, "warning")
+
+
+def _earning(sample: Sample, leaves: list[Leaf], dead: Tensor) -> Iterator[Problem]:
+    """The dead may share a team's reward, or all pay one penalty, but have none of their own."""
+    for leaf in leaves:
+        if leaf.kind != "reward":
+            continue
+        reward = sample.by_agent(leaf, sample.after[leaf.key]).sum(-1)  # [step, row, agent]
+        # [step, row, agent, other]
+        apart = unequal(*torch.broadcast_tensors(reward.unsqueeze(-1), reward.unsqueeze(-2)))
+        in_team = (~apart.flatten(0, 1).any(0)).sum(1) > 1  # [agent]: always paid as another is
+        paid = dead & (reward != 0) & ~in_team
+        unlike = paid & (apart & dead.unsqueeze(-2)).any(-1)
+        is_paid, is_unlike = is_regular(torch.stack([paid.sum(), unlike.sum()]), dead.sum())
+        if is_unlike or (is_paid and 0 < reward[dead].min() == reward[dead].max()):
+            step, row, agent = (unlike if unlike.any() else paid).nonzero()[0].tolist()
+            message = f"agent {agent} is dead, and still gets {reward[step, row, agent]:.3g}"
+            hint = "multiply every term of the reward by the alive flag"
+            yield Problem("dead_agent_earns", message, leaf.key, hint, "warning")
+
+
+def _seen(tester: EnvTester, sample: Sample, flag: Leaf, dead: Tensor) -> Iterator[Finding]:
+    """Let the dead exchange their state. No living agent should notice."""
+    step = int(dead[:, : sample.width].sum((1, 2)).argmax())
+    chosen = dead[step, : sample.width]  # [row, agent]
+    if not is_regular(rows := chosen.any(-1).sum(), rows):
+        return
+    if tester.env.library or not (paths := _per_agent_state(tester, flag)):
+        yield NotRun("as others see them", "no state with an agent axis was found")
+        return
+    if (last := _with_dead_exchanged(tester, sample, paths, step, chosen)) is None:
+        return
+    living = {}
+    for leaf in sample.outputs:
+        if leaf.kind == "observation" and is_per_agent(leaf):
+            usual = sample.by_agent(leaf, sample.after[leaf.key])[step, : sample.width]
+            differs = unequal(usual, last.tensors[leaf.key].reshape(usual.shape)).any(-1)
+            noticed = (differs & sample.living(leaf, sample.after)[step, : sample.width]).any(-1)
+            if noticed[~chosen.any(-1)].any():
+                return  # the random stream has shifted
+            # Where it takes one certain agent's death, that agent is a landmark to the rest.
+            is_general = (noticed.unsqueeze(-1) & ~chosen).any(0).all()
+            # A view that the dead themselves still have is not meant to hide them.
+            value = sample.by_agent(leaf, sample.after[leaf.key])
+            is_blanked = leaf.group == flag.group and (value[dead] == value[dead][:1]).all()
+            if is_general and is_blanked and is_regular(noticed.sum(), rows, len(sample.outputs)):
+                living[leaf.key] = int(noticed.sum())
+    if living:
+        message = "for the living it depends on the state of agents that are dead"
+        hint = "hide an agent when either it or its observer is dead"
+        yield Problem(
+            "dead_agent_seen", message, max(living, key=living.__getitem__), hint, "warning"
+        )
+
+
+def _per_agent_state(tester: EnvTester, flag: Leaf) -> list[Path]:
+    flow = taped_flow(tester)
+    specs = flow.player.specs
+    lead = (*specs.batch_size, distinct_groups(tester, specs).get(flag.group or ""))
+    return [path for path, value in flow.old.items() if value.shape[: len(lead)] == lead]
+
+
+def _with_dead_exchanged(
+    tester: EnvTester, sample: Sample, paths: list[Path], step: int, dead: Tensor
+) -> Frame | None:
+    """That step of the sample, after each dead agent has taken the next one's state."""
+    rank = len(sample.specs.batch_size)
+    marks = dead.reshape(*sample.specs.batch_size, -1)  # [*env, agent]
+    with tester.player(sample.sizes) as player:
+        player.seed()
+        player.reset()
+        for earlier in range(step):
+            player.step(sample.given(sample.acted, earlier))
+            sample.reset_as_recorded(player, earlier)
+        state = state_of(base_of(player.env))
+        held = [state[path] for path in paths if path in state]
+        held = [x for x in held if x.shape[: rank + 1] == marks.shape and x.dtype is not torch.bool]
+        for tensor, values in [
+            (x, x.detach()[marks].roll(1, 0)) for x in held if _is_drawn(x, rank)
+        ]:
+            overwrite(tensor, tensor.detach().index_put((marks,), values))
+        return player.step(sample.given(sample.acted, step))
+    return None
+
+
+def _is_drawn(tensor: Tensor, rank: int) -> bool:
+    """Whether it differs between envs, unlike a table of ids or roles."""
+    rows = tensor.reshape(-1, *tensor.shape[rank:])
+    return bool((rows != rows[:1]).any())
+
+
+def _may_have_deaths(tester: EnvTester) -> bool:
+    if tester.traits is None:
+        return False
+    if tester.specs.declared:
+        return any(leaf.kind == "alive" for leaf in tester.specs.declared.values())
+    leaves = (x for x in tester.specs.leaves.values() if is_per_agent(x) and x.kind != "reward")
+    return any(leaf.shape[leaf.lead :].numel() == 1 for leaf in leaves)
+
+
+CHECK = Check("deaths", check_deaths, needs=("routing",), applies=_may_have_deaths)

@@ -1,0 +1,101 @@
+"""An action mask should forbid what the step refuses. It may forbid more, and be trusted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from marlspec._compat.tracing import storage_id
+from marlspec.harness.agents.sample import Sample
+from marlspec.harness.agents.taped_step import OUTSIDE_TORCH, Flow, taped_flow
+from marlspec.harness.agents.trials import Trials, usual_study
+from marlspec.harness.chance import is_regular
+from marlspec.harness.findings import Finding, NotRun
+from marlspec.harness.scheduler import Check
+from marlspec.harness.tape.tape import Value
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.leaves import Leaf
+from marlspec.layout.validation.rules import align
+from marlspec.problems import Problem
+
+_HINT = "give out the very table that the step vets actions with, for the state after the step"
+
+
+def check_masks(tester: EnvTester) -> Iterator[Finding]:
+    study = usual_study(tester)
+    sample = study.sample
+    if tester.env.library:
+        yield NotRun("against the step's own table", OUTSIDE_TORCH)
+    for trials in study.trials:
+        mask = sample.specs.leaves.get(trials.action.mask or ())
+        if mask is None or mask.kind != "action_mask" or mask.key not in sample.before:
+            continue
+        if any(problem.key == mask.key for problem in tester.report.problems):
+            continue
+        flow = None if tester.env.library else taped_flow(tester)
+        if flow and (problem := _against_the_step(flow, sample, mask)):
+            yield tester.found_at(flow.player.sizes, problem)
+        elif not tester.is_small and (problem := _forbids_nothing(sample, trials, mask)):
+            yield tester.found_at(sample.sizes, problem)
+
+
+def _against_the_step(flow: Flow, sample: Sample, mask: Leaf) -> Problem | None:
+    """Compare the mask with each table of its form in which the step looks the action up."""
+    if mask.key not in flow.seen.tensors:
+        return None
+    allowed, found = flow.seen.tensors[mask.key] != 0, None
+    if mask.group in sample.alive_flags:
+        key, when_alive = sample.alive_flags[mask.group]
+        living = (flow.seen.tensors[key] != 0) == when_alive
+        allowed = allowed & align(living.reshape(allowed.shape[: mask.lead]), allowed)
+    for op in flow.tape.ops:
+        tables = [
+            v for v in op.inputs if v.data.shape == allowed.shape and v.data.dtype is torch.bool
+        ]
+        if op.call != flow.last.call or not tables or not op.location:
+            continue
+        tables = [table for table in tables if not flow.actions_in(table)]
+        if not tables or not any(_is_action(flow, value) for value in op.inputs):
+            continue
+        table = tables[0].data.cpu()
+        options = table.flatten(0, -2)  # [slot, option]
+        if (options == options[0]).all():
+            continue
+        agrees, opposes = (table == allowed).sum(), (table != allowed).sum()
+        if not options.all(0).any() and ((~options).all(0).any() or opposes > agrees):
+            table = ~table  # it lists what is forbidden
+        if not (wrong := (allowed & ~table).nonzero()).numel():
+            return None
+        *_, agent, option = [0, *wrong[0].tolist()]
+        whose = f" to agent {agent}" if mask.group else ""
+        message = f"it allows option {option}{whose}, which the step then refuses"
+        if len(wrong) > 1:
+            message += f", and so in {len(wrong) - 1} more places"
+        found = found or Problem("mask_mismatch", message, mask.key, _HINT, "warning", op.location)
+    return found
+
+
+def _is_action(flow: Flow, value: Value) -> bool:
+    """Whether a value is the action in some encoding, and owes nothing to the state."""
+    changing = {storage_id(flow.old[path]) for path in flow.new}
+    read = {given.memory for _, given in flow.reads(value)}
+    return bool(flow.actions_in(value)) and changing.isdisjoint(read)
+
+
+def _forbids_nothing(sample: Sample, trials: Trials, mask: Leaf) -> Problem | None:
+    allowed = sample.by_agent(mask, sample.before[mask.key])[sample.living(mask, sample.before)]
+    counted = trials.living & trials.watched.all(1)
+    void = int((counted & ~trials.answered).sum())
+    if allowed.all() and void < counted.sum() and is_regular(void, counted.sum()):
+        message = "it never forbids a living agent anything, yet choosing another option changed "
+        message += f"nothing in {void} of {int(counted.sum())} tries"
+        return Problem("mask_mismatch", message, mask.key, _HINT, "warning")
+    return None
+
+
+def _has_masks(tester: EnvTester) -> bool:
+    return tester.traits is not None and bool(tester.specs.of("action_mask"))
+
+
+CHECK = Check("masks", check_masks, applies=_has_masks)

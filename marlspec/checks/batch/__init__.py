@@ -1,0 +1,1 @@
+"""Checks that the envs of a batch keep apart."""

@@ -1,0 +1,112 @@
+"""Many starts: a rare one must not be final, and each env must draw its own."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from marlspec.harness.agents.sizing import with_envs
+from marlspec.harness.findings import Finding
+from marlspec.harness.plays.play import Move, Play, Reset, Seed, Sizes
+from marlspec.harness.plays.player import Player
+from marlspec.harness.plays.result import VALIDATING
+from marlspec.harness.scheduler import Check
+from marlspec.harness.state import State, copied, name_in, state_of
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.reading import base_of
+from marlspec.problems import Problem
+
+STARTS = 800  # a fault in one start of a hundred escapes once in 3,000 checks
+ENVS = 127  # so that a few resets give that many
+EQUAL_ROWS = 12  # a fair coin gives as many rows the first one's value once in 4,096 checks
+_HINT = "draw with the env axis in the shape, rather than draw once and expand"
+
+
+def check_starts(tester: EnvTester) -> Iterator[Finding]:
+    for sizes in dict.fromkeys([with_envs(tester, tester.sizes, ENVS), tester.sizes]):
+        moves: list[Move] = []
+        with tester.player(sizes) as player:
+            starts = _starts(player, moves)
+            _go_on(tester, player, moves)
+        if not player.monitor.faults:
+            yield from _shared_draws(tester, sizes, player.specs.batch_size, starts)
+            return
+        if player.is_built:  # else the constructor takes no such batch
+            play = Play(sizes, tester.options.seed, tuple(moves))
+            yield from tester.problems_in(tester.run(play, VALIDATING))
+            return
+
+
+def _make(player: Player, made: list[Move], *moves: Move) -> State:
+    """The outputs of the last of these moves, which are noted so that they can be played again."""
+    made += moves
+    *_, frame = (frame for move in moves for frame in player.make(move))
+    return dict(frame.tensors)
+
+
+def _starts(player: Player, moves: list[Move]) -> list[tuple[State, State]]:
+    """The outputs and the state under several seeds, and last under the first again."""
+    others = player.env.batch_size.numel() - 1
+    salts = range(max(math.ceil(EQUAL_ROWS / others), 3) if others else 0)
+    return [
+        (_make(player, moves, Seed(salt), Reset()), copied(state_of(base_of(player.env))))
+        for salt in (*salts, 0)
+    ]
+
+
+def _go_on(tester: EnvTester, player: Player, moves: list[Move]) -> None:
+    if tester.is_small:
+        return
+    rows, start = player.env.batch_size.numel(), time.perf_counter()
+    resets = math.ceil(min(STARTS, 4 * tester.steps) / rows) - player.monitor.calls
+    allowance = tester.allowance / 2
+    for count in range(resets):
+        _make(player, moves, *(() if count else (Seed(EQUAL_ROWS + 1),)), Reset())
+        if time.perf_counter() - start > allowance:
+            return
+
+
+def _shared_draws(
+    tester: EnvTester, sizes: Sizes, batch: torch.Size, starts: list[tuple[State, State]]
+) -> Iterator[Problem]:
+    if batch.numel() < 2:
+        return
+    outputs, states = ([start[part] for start in starts] for part in (0, 1))
+    seen = [rows for key in outputs[0] if (rows := _by_row(outputs, key, batch)) is not None]
+    subject = ""
+    if any(map(_goes_by_seed, seen)) and all(map(_has_equal_rows, seen)):
+        subject = "starts are"
+    for path in () if subject else states[0]:
+        rows = _by_row(states, path, batch)
+        if rows is not None and _goes_by_seed(rows) and _has_equal_rows(rows):
+            subject = f"{name_in(path)} is"
+            break
+    if subject:
+        message = f"{subject} random, but always the same in every env of the batch"
+        yield tester.found_at(sizes, Problem("envs_identical", message, None, _HINT, "warning"))
+
+
+def _by_row(starts: list[State], path: tuple[object, ...], batch: torch.Size) -> Tensor | None:
+    """`[start, row, value]`, of a tensor that has the env axes and keeps its shape."""
+    first = starts[0][path]
+    values = [start.get(path, first) for start in starts]
+    if first.shape[: len(batch)] != batch or any(x.shape != first.shape for x in values):
+        return None
+    return torch.stack(values).reshape(
+        len(values), batch.numel(), first.shape[len(batch) :].numel()
+    )
+
+
+def _goes_by_seed(rows: Tensor) -> bool:
+    return torch.equal(rows[0], rows[-1]) and bool((rows != rows[0]).any())
+
+
+def _has_equal_rows(rows: Tensor) -> bool:
+    return bool((rows == rows[:, :1]).all())
+
+
+CHECK = Check("starts", check_starts)

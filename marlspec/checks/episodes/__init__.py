@@ -1,0 +1,1 @@
+"""Checks of resets, seeds, endings and whole episodes."""

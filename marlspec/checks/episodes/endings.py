@@ -1,0 +1,160 @@
+"""Two mistakes at an episode's end that corrupt value targets, and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+
+import torch
+from torch import Tensor
+
+from marlspec.harness.findings import Finding
+from marlspec.harness.pairs import require_repeats
+from marlspec.harness.plays.actions import RANDOM, Actions, Style
+from marlspec.harness.plays.play import Reset, Seed, Steps, episode
+from marlspec.harness.plays.result import Attention, Frame, is_wide
+from marlspec.harness.scheduler import Check, Depth, Skip
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.validation.foreign import public
+from marlspec.layout.validation.tolerance import unequal
+from marlspec.problems import Key, Problem
+
+CLOCK_STEPS = 12  # in which a clock must be seen to tick
+TICKS = 0.7  # the least share of steps; a clock kept in a short float misses a few
+
+
+def check_endings(tester: EnvTester) -> Iterator[Finding]:
+    if not tester.episodes:
+        raise Skip("no episode ended; if they do end, raise steps= or seconds=")
+    require_repeats(tester)
+    flags = {leaf.key for leaf in tester.specs.of("flag")}
+    if not any(known.key in flags for known in tester.report.errors):
+        yield from _time_limit(tester)  # on wrong flags it would only echo that error
+    if tester.env.steers and not tester.env.resets_itself:
+        yield from _last_observation(tester)
+
+
+def _time_limit(tester: EnvTester) -> Iterator[Problem]:
+    """At a limit, many episodes in several styles have the greatest length, and few are near."""
+    limit = max(episode.length for episode in tester.episodes)
+    longest = [episode for episode in tester.episodes if episode.length == limit]
+    nearly = sum(episode.length == limit - 1 for episode in tester.episodes)
+    styles = {episode.style for episode in longest}
+    is_limit = limit > 2 and len(longest) > max(2, 2 * nearly) and len(styles) > 1
+    if not is_limit or styles.isdisjoint(("random", "zigzag", "held")):
+        return
+    if all(episode.terminated for episode in longest) and not _shows_clock(tester):
+        message = f"every episode that lasts {limit} steps is terminated then, and no observation "
+        message += "tells the time, so the value of what would follow is lost"
+        hint = "report a time limit as truncated, or let the agents observe the clock"
+        yield Problem("time_limit_terminates", message, ("terminated",), hint, "warning")
+
+
+def _observed(tester: EnvTester, frame: Frame) -> dict[Key, Tensor]:
+    """As `[row, value]`."""
+    keys, batch = {public(leaf.key) for leaf in tester.specs.of("observation")}, frame.ended.shape
+    return {
+        key: value.reshape(batch.numel(), -1)
+        for key, value in frame.tensors.items()
+        if public(key) in keys and value.numel() and value.shape[: len(batch)] == batch
+    }
+
+
+def _shows_clock(tester: EnvTester) -> bool:
+    """Whether some value, or a count of marks as on a board, goes by the step alone."""
+    last: dict[Key, Tensor] = {}
+    is_shared: dict[Key, Tensor] = {}  # [value], by all envs and plays at every step
+    ticks: dict[Key, Tensor] = {}  # [value], the steps that changed it
+    steps = 0
+    for steps, frames in enumerate(zip(*_unlike_runs(tester))):  # noqa: B007
+        views = [_observed(tester, frame) for frame in frames]
+        for key in views[0]:
+            if views[0][key].shape != views[1][key].shape:
+                return True  # its length goes by the play, and so may tell the time
+            value = torch.cat([view[key] for view in views]).float()  # [row, value]
+            counts = [x.sum(-1, keepdim=True) for x in (value, value.abs(), (value != 0).float())]
+            value = torch.cat([value, *counts], -1)
+            if last.setdefault(key, value[0]).shape != value[0].shape:
+                return True  # it grows with the episode
+            is_shared[key] = ~unequal(value, value[:1]).any(0) & is_shared.get(key, True)
+            ticks[key] = unequal(value[0], last[key]).int() + ticks.get(key, 0)
+            last[key] = value[0]
+    return steps < 1 or any((is_shared[key] & (ticks[key] > TICKS * steps)).any() for key in ticks)
+
+
+def _unlike_runs(tester: EnvTester) -> list[list[Frame]]:
+    """The starts of two episodes that have little in common but the time."""
+    steps = min(tester.length, CLOCK_STEPS)
+    opening = tester.frames(tester.opening())
+    leaves = tester.specs.leaves
+    if any(is_wide(leaves[key]) for key in _observed(tester, opening[0]) if key in leaves):
+        plays = (episode(steps), episode(steps, Actions("held"), 1))
+        return [list(tester.stream(tester.play(*x), Attention(keep="raw"))) for x in plays]
+    if opening[0].ended.numel() > 2 and not tester.is_thorough:
+        return [opening[: steps + 1], _with_others_changed(tester)]
+    return [opening, tester.frames(tester.play(*episode(steps, Actions("held"), 1)), fresh=False)]
+
+
+def _with_others_changed(tester: EnvTester) -> list[Frame]:
+    """`independence` has played it already."""
+    return tester.frames(tester.opening_with_others_changed(), fresh=False)
+
+
+def _last_observation(tester: EnvTester) -> Iterator[Problem]:
+    """A last observation that ignores the last action, as no other does, is the next episode's."""
+    frames = tester.frames(tester.opening())
+    last, ended = len(frames) - 1, frames[-1].ended.flatten()
+    if last < 2 or not ended.any():
+        return
+    if len(ended) > 1 and not tester.is_thorough:  # a record that is at hand may settle it
+        other = _with_others_changed(tester)
+        if len(other) == len(frames) and _answers(tester, frames[-1], other[-1], ended)[0]:
+            return
+
+    def with_other_action(step: int, style: Style) -> tuple[list[Key], int]:
+        play = tester.play(*episode(step - 1), Steps(1, Actions(style, salt=1)))
+        with closing(tester.stream(play, fresh=False)) as stream:
+            *_, frame = stream
+        rows = ended & frame.ended.flatten() if step == last else ended
+        return _answers(tester, frames[step], frame, rows)
+
+    compared = 0
+    for style in ("random", "highest", "held", "idle"):
+        changed, rows = with_other_action(last, style)
+        if changed:
+            return
+        compared += rows
+    if compared < 2:
+        return
+    final, first = _observed(tester, frames[-1]), _observed(tester, frames[0])
+    usual = (key for style in ("highest", "idle") for key in with_other_action(last - 1, style)[0])
+    if (key := next(usual, None)) is None:
+        return
+    seen = final[key][ended]
+    is_blank = (seen == seen[:, :1]).all() and not torch.equal(seen, first[key][ended])
+    if not is_blank and _goes_on(tester, last, ended):
+        message = "at an episode's end it is already the first observation of the next episode"
+        hint = "return the last observation, and leave the reset to TorchRL; or set auto_reset"
+        yield Problem("resets_in_step", message, key, hint, "warning")
+
+
+def _answers(tester: EnvTester, a: Frame, b: Frame, rows: Tensor) -> tuple[list[Key], int]:
+    """The observations that differ in these rows, and in how many of them the actions do."""
+    old, new = _observed(tester, a), _observed(tester, b)
+    changed = [
+        k for k in old if old[k].shape != new[k].shape or unequal(old[k], new[k])[rows].any()
+    ]
+    has_choice = torch.zeros_like(rows)  # a forced move stays the same in every style
+    for key, action in a.acted.items():
+        if action.shape[: a.ended.ndim] == a.ended.shape:
+            has_choice |= (action != b.acted[key]).reshape(len(rows), -1).any(-1)
+    return changed, int((rows & has_choice).sum())
+
+
+def _goes_on(tester: EnvTester, last: int, ended: Tensor) -> bool:
+    """Whether the envs that ended are running again at the next step, with no reset."""
+    record = tester.run(tester.play(Seed(), Reset(), Steps(last + 1, RANDOM, "ignore")))
+    return not record.faults and not record.frames[-1].ended.flatten()[ended].all()
+
+
+CHECK = Check("endings", check_endings, depths=(Depth.WHOLE, Depth.THOROUGH))

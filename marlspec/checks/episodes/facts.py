@@ -1,0 +1,96 @@
+"""The facts that show in a sample of play: of rewards, of chance and of deaths."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from marlspec.harness.agents.facts import JUDGES, Judge
+from marlspec.harness.agents.sample import Sample, opening_sample, usual_sample
+from marlspec.harness.findings import Facts, Finding
+from marlspec.harness.plays.draws import shift_generators
+from marlspec.harness.plays.player import Player
+from marlspec.harness.plays.result import Attention
+from marlspec.harness.scheduler import OUT_OF_TIME, Check
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.validation.foreign import public
+from marlspec.layout.validation.tolerance import same
+from marlspec.problems import Key
+from marlspec.report.facts import MEANINGS, Fact, named
+
+ROUNDS = 8  # of an unbatched sample that are played again, to see whether chance has a part
+
+
+def check_facts(tester: EnvTester) -> Iterator[Finding]:
+    samples = [usual_sample(tester), opening_sample(tester)]
+    groups = list(samples[0].specs.groups)
+    mortal = [group for group in groups if any(group in x.alive_flags for x in samples)]
+    for name, judge in JUDGES.items():
+        own = mortal if name == "dead_stay_dead" else groups
+        by_group = {group: _verdict(tester, samples, judge, group) for group in own}
+        yield Facts(named(name, _verdict(tester, samples, judge, None), by_group, len(groups)))
+    yield Facts({"deterministic": _verdict(tester, samples[:1], _deterministic(tester), None)})
+
+
+def _verdict(tester: EnvTester, samples: list[Sample], judge: Judge, group: str | None) -> Fact:
+    """One counterexample settles a fact. That it holds takes plays that reach an episode's end."""
+    facts = sorted(
+        (judge(x, group) for x in samples), key=lambda x: (False, True, None).index(x.holds)
+    )
+    longest = max((episode.length for episode in tester.episodes), default=0)
+    if facts[0].holds and (tester.is_small or tester.step_limit < min(longest or tester.steps, 20)):
+        return Fact(None, f"it held for a few steps, but for more {OUT_OF_TIME}")
+    if facts[0].holds and tester.length < longest and not any(x.ended.any() for x in samples):
+        return Fact(None, "it held as far as there was time to play an episode; raise seconds=")
+    return facts[0]
+
+
+def _deterministic(tester: EnvTester) -> Judge:
+    def judge(sample: Sample, group: str | None) -> Fact:
+        rounds = min(sample.ended.shape[1] // sample.width, ROUNDS)
+        with tester.player(sample.sizes) as player:
+            found = next(filter(None, (_reseeded(player, sample, i) for i in range(rounds))), None)
+        if player.monitor.faults:
+            return Fact(None, "the env cannot be seeded in the middle of an episode")
+        # Some envs start anew when they are seeded, so a difference alone proves nothing.
+        if found and _draws_in_steps(tester, sample, *found[:2]):
+            return Fact(False, f"chance has a part in it at step {found[1] + 1}", public(found[2]))
+        return Fact(True, MEANINGS["deterministic"])
+
+    return judge
+
+
+def _reseeded(player: Player, sample: Sample, round_: int) -> tuple[int, int, Key] | None:
+    """The round, step and key at which a round departs, with other numbers after its reset."""
+    player.seed(round_)
+    player.reset()
+    player.seed(round_ + ROUNDS)
+    shift_generators(player.own_object)
+    rows = slice(round_ * sample.width, (round_ + 1) * sample.width)
+    running = torch.ones(sample.width, dtype=torch.bool)
+    for step, ended in enumerate(sample.ended[:, rows]):
+        frame = player.step(sample.given(sample.acted, step, round_))
+        for leaf in sample.outputs:
+            usual = sample.after[leaf.key][step, rows]
+            if not same(usual[running], frame.tensors[leaf.key].reshape(usual.shape)[running]):
+                return round_, step, leaf.key
+        running &= ~ended
+        if not running.any():
+            break
+        sample.reset_as_recorded(player, step, round_)
+    return None
+
+
+def _draws_in_steps(tester: EnvTester, sample: Sample, round_: int, last: int) -> bool:
+    with tester.player(sample.sizes, Attention(keep="flags", draws=True)) as player:
+        player.seed(round_)
+        player.reset()
+        for step in range(last + 1):
+            if player.step(sample.given(sample.acted, step, round_)).draws:
+                return True
+            sample.reset_as_recorded(player, step, round_)
+    return False
+
+
+CHECK = Check("facts", check_facts)

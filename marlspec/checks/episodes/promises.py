@@ -1,0 +1,40 @@
+"""Each fact that was promised must have been tried, and must hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from marlspec.harness.findings import Finding
+from marlspec.harness.scheduler import Check, Depth
+from marlspec.harness.tester import EnvTester
+from marlspec.problems import Problem
+from marlspec.report.facts import MEANINGS, fact_in
+
+
+def check_promises(tester: EnvTester) -> Iterator[Finding]:
+    report = tester.report
+    groups = tester.specs.groups if tester.traits else {}
+    for promise in tester.promises:
+        name = promise.partition(":")[0]
+        fact = fact_in(
+            report.facts, report.skipped, name if len(groups) == 1 else promise, bool(groups)
+        )
+        if fact.holds is None:
+            message = f"the promise {promise!r} could not be tried: {fact.message}"
+            hint = "remove the cause, or the promise"
+        else:
+            message = f"the promise {promise!r} is broken: {fact.message}"
+            hint = f"it means that {MEANINGS[name]}; mend the env, or remove the promise"
+        if not fact.holds:
+            yield Problem("broken_promise", message, fact.key, hint, location=fact.location)
+
+
+CHECK = Check(
+    "promises",
+    check_promises,
+    needs=("facts", "alike"),
+    applies=lambda tester: bool(tester.promises),
+    depths=(Depth.LAST,),
+    always=True,
+    is_needed=True,
+)

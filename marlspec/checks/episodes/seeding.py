@@ -1,0 +1,176 @@
+"""A seed repeats, seeds and episodes differ, and instances keep to themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import cycle, islice
+
+from marlspec.envs.preflight import keeping_random_state
+from marlspec.harness.findings import Finding
+from marlspec.harness.leaks import leaks
+from marlspec.harness.pairs import (
+    Difference,
+    Twins,
+    departure,
+    draws,
+    first_difference,
+    repetition,
+)
+from marlspec.harness.plays.actions import Actions
+from marlspec.harness.plays.play import Noise, Reset, Seed, Steps, episode
+from marlspec.harness.plays.result import USUAL, Attention, Frame
+from marlspec.harness.scheduler import EVERY_DEPTH, Check
+from marlspec.harness.tester import EnvTester
+from marlspec.problems import Problem
+
+TRIES = 12  # a fair coin gives the same start this often once in 4,096 checks
+_SPOIL_COMPARISON = ("seed_ignored", "episodes_repeat", "shared_state")
+_SEED_ALL = "when the env is seeded, seed every generator that it draws from"
+_UNSEEDED = Problem("seed_ignored", "one seed gives two different runs", hint=_SEED_ALL)
+_NOT_AGAIN = Problem(
+    "seed_ignored", "seeding again with the same seed does not repeat the run", hint=_SEED_ALL
+)
+_OWN_CONSTANTS = Problem(
+    "seed_ignored",
+    "two instances with one seed differ, though each repeats itself",
+    hint="draw the env's constants when it is seeded, or give the constructor a seed",
+    severity="warning",
+)
+_REMEMBERS = Problem(
+    "episode_leak",
+    "two resets with one seed give different runs, in {row}",
+    hint="let a reset depend on the seed alone, unless it is meant to remember the last",
+    severity="warning",
+)
+_ONE_SEED = Problem(
+    "seed_ignored", "every seed gives the same random numbers", hint="use the seed that is given"
+)
+_REPEATS = Problem(
+    "episodes_repeat",
+    "seeds differ, but under one seed every episode is the same",
+    hint="seed only when a seed is given, not at every reset",
+)
+_LATER_UNSEEDED = Problem(
+    "seed_ignored",
+    "one seed gives the same first steps, but not the same play after them",
+    hint="keep the seeded generator when reset() is given no seed",
+    severity="warning",
+)
+_OWN_COPY = "create it in __init__, not as a class attribute, a global or a default argument"
+_SHARED = Problem("shared_state", "it changes when another instance runs", hint=_OWN_COPY)
+_SHARED_STREAM = Problem(
+    "shared_state",
+    "instances draw from one generator, so each shifts the other's run",
+    hint=_OWN_COPY,
+    severity="warning",
+)
+_GLOBAL_STREAM = Problem(
+    "shared_state",
+    "it draws from NumPy's or Python's global generator, so each instance shifts the others' runs",
+    hint="keep a generator in the env, such as np.random.default_rng(seed)",
+    severity="warning",
+)
+
+
+def check_seeding(tester: EnvTester) -> Iterator[Finding]:
+    for experiment in (_repeats, _varies, _keeps_apart):
+        yield from experiment(tester)
+        if tester.has(*_SPOIL_COMPARISON):
+            yield from tester.hidden_by(*_SPOIL_COMPARISON)
+            return
+    yield from _keeps_off_globals(tester)
+
+
+def _at(problem: Problem, found: Difference) -> Problem:
+    return replace(problem, key=found.keys[0], context=found.when)
+
+
+def _repeats(tester: EnvTester) -> Iterator[Finding]:
+    steps = tester.few(30)
+    usual, noisy = tester.play(*episode(steps)), tester.play(*episode(steps, noise=1))
+    # One instance, seeded alike twice: at once, and after some steps.
+    for past in dict.fromkeys((0, steps) if tester.is_thorough else (0,)):
+        frames = list(tester.stream(tester.play(*episode(past), *noisy.moves)))
+        split = next(i for i, frame in enumerate(frames) if i and frame.is_reset)
+        instances_differ = departure(tester, repetition(tester))
+        first = frames[:split] if instances_differ else tester.frames(tester.opening())
+        if (again := first_difference(tester.specs, first, frames[split:])) is None:
+            continue
+        if found := departure(tester, Twins(tester.opening(), noisy)):
+            yield _at(_UNSEEDED, found)
+            return
+        rerun = noisy.but(past=episode(past))
+        if not (tester.env.carries_state or tester.has("episode_leak")):
+            yield from (
+                x for x in leaks(tester, _REMEMBERS, [Twins(usual, rerun)]) if type(x) is Problem
+            )
+        drew_alike = draws(tester, usual, again.index) == draws(tester, rerun, again.index)
+        if not (drew_alike or tester.has("episode_leak")):
+            yield _at(_NOT_AGAIN, again)
+            return
+    if found := departure(tester, repetition(tester)):
+        yield _at(_OWN_CONSTANTS, found)
+
+
+def _varies(tester: EnvTester) -> Iterator[Problem]:
+    steps = tester.few(3)
+    start = tester.play(*episode(steps))
+    others = [tester.play(*episode(steps, salt=salt)) for salt in range(1, TRIES)]
+    twins = [
+        Twins(tester.opening(), other) for other in others[: None if tester.is_thorough else 2]
+    ]
+    if not any(departure(tester, pair, fresh=False) for pair in twins):
+        drawn = draws(tester, start, steps)
+        if any(drawn) and drawn == draws(tester, others[0], steps):
+            yield _ONE_SEED
+        return
+    # The same actions in each episode. The first is the opening itself.
+    successive = tester.play(Seed(), *(Reset(), Steps(steps, start=0)) * TRIES)
+    base = tester.frames(tester.opening())[: steps + 1]
+    with closing(tester.stream(successive, fresh=False)) as frames:
+        if first_difference(tester.specs, cycle(base), frames):
+            return
+    drew = any(draws(tester, start, steps))
+    yield replace(_REPEATS, severity="error" if drew else "warning")
+
+
+def _keeps_apart(tester: EnvTester) -> Iterator[Problem]:
+    steps = tester.few(5)
+    usual, other = tester.play(*episode(steps)), tester.play(*episode(steps, Actions("held"), 3))
+
+    def in_company(attention: Attention) -> Iterator[Frame]:
+        with (
+            tester.player(tester.sizes, attention) as player,
+            tester.player(tester.sizes) as companion,
+        ):
+            moves = companion.perform(other)
+            for frame in player.perform(usual):
+                yield frame
+                # The global generators have an experiment of their own, so its draws are undone.
+                with keeping_random_state():
+                    next(moves, None)
+
+    base = tester.frames(tester.opening())
+    if found := first_difference(tester.specs, base, list(in_company(USUAL))):
+        watched = islice(list(in_company(Attention(draws=True))), found.index + 1)
+        drew_alike = draws(tester, usual, found.index) == [frame.draws for frame in watched]
+        yield _at(_SHARED if drew_alike else _SHARED_STREAM, found)
+
+
+def _keeps_off_globals(tester: EnvTester) -> Iterator[Problem]:
+    """torch's is left out: TorchRL seeds it with the env, and envs rely on that."""
+    steps = Steps(tester.few(10))
+    twins = Twins(tester.opening(), tester.play(Seed(), Noise(), Reset(), steps))
+    if tester.env.library:  # it is seeded in its reset, so what a reset draws shows at the next
+        start, then = (Seed(), Reset()), (steps, Reset())
+        twins = Twins(tester.play(*start, *then), tester.play(*start, Noise(), *then))
+    if departure(tester, twins, fresh=False) and (found := departure(tester, twins)):
+        # Seeded twice, so that it is played again and not read from the first's record.
+        again = twins.first.but(moves=(Seed(), *twins.first.moves))
+        differs_anyway = departure(tester, Twins(twins.first, again))
+        yield _at(_LATER_UNSEEDED if differs_anyway else _GLOBAL_STREAM, found)
+
+
+CHECK = Check("seeding", check_seeding, depths=EVERY_DEPTH, is_needed=True)

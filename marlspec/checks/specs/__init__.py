@@ -1,0 +1,1 @@
+"""Checks of an env's specs, and of its outputs against them."""

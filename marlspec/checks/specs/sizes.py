@@ -1,0 +1,94 @@
+"""The env at other sizes: each 1, and each unlike every other axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from marlspec.harness.findings import Finding, NotRun
+from marlspec.harness.plays.actions import Style
+from marlspec.harness.plays.play import STAGGERED, Sizes, in_styles
+from marlspec.harness.plays.resizing import explained, is_refused, unused_primes
+from marlspec.harness.plays.result import VALIDATING, Record
+from marlspec.harness.scheduler import EVERY_DEPTH, Check, DoesNotApply, Skip
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.validation.spec_problems import spec_problems
+from marlspec.problems import describe
+from marlspec.report.codes import SHAPES
+
+STEPS = 40  # in each style, when thorough; most sizes go wrong at once
+
+
+def check_sizes(tester: EnvTester) -> Iterator[Finding]:
+    usual, before = tester.factory.sizes, set(tester.report.problems)
+    if not usual:
+        given = "pass sizes=" if tester.factory.instance is None else "pass a factory and sizes="
+        raise Skip(f"{given}, to expose the swaps and broadcasts that equal sizes hide")
+    accepted = distinct = _distinct(tester)
+    if _tried(tester, distinct, "random", "idle").halted:
+        accepted = usual  # one size at a time tells which is to blame, or which the env refuses
+        for name in usual:
+            record = _tried(tester, usual.but({name: distinct[name]}), "highest")
+            yield from _findings(tester, record)
+            if not record.halted:
+                accepted = accepted.but({name: distinct[name]})
+            elif tester.has(*SHAPES):
+                tester.sizes = usual
+                yield from tester.hidden_by(*SHAPES)
+                return
+    if accepted != usual:
+        yield from _findings(tester, record := _tried(tester, accepted, "random", "idle"))
+        if record.halted:
+            tester.sizes = usual
+            yield from tester.hidden_by(*(problem.code for problem in tester.report.errors))
+            return
+    tester.sizes = accepted  # no sooner, so that a turn which runs out of time keeps the last one's
+    if accepted == usual and not set(tester.report.problems) - before:
+        raise DoesNotApply("the env takes no other size")
+    for name, size in usual.items():
+        one = (1,) * len(size) if isinstance(size, tuple) else 1
+        if size != one and not set(tester.report.errors) - before:
+            yield from _findings(tester, _tried(tester, accepted.but({name: one}), "highest"))
+
+
+def _distinct(tester: EnvTester) -> Sizes:
+    specs, chosen = tester.specs, Sizes()
+    taken = {n for leaf in (*specs.leaves.values(), *specs.actions) for n in leaf.shape}
+
+    def other(size: int, counts_envs: bool) -> int:
+        # Larger is safer for a grid or a horizon; a large env count only costs time.
+        found = next(unused_primes(taken | {size}, 4 if counts_envs else max(size, 2)))
+        taken.add(found)
+        return found
+
+    for name, size in tester.factory.sizes.items():
+        if isinstance(size, tuple):
+            chosen[name] = tuple(other(n, True) for n in size)
+        else:
+            chosen[name] = other(size, size in specs.batch_size)
+    return chosen
+
+
+def _tried(tester: EnvTester, sizes: Sizes, *styles: Style) -> Record:
+    limits = dict.fromkeys(styles, min(tester.length, STEPS)) if tester.is_thorough else {}
+    return tester.record(tester.play(*STAGGERED, *in_styles(limits), sizes=sizes), VALIDATING)
+
+
+def _findings(tester: EnvTester, record: Record) -> Iterator[Finding]:
+    """What is new at the record's sizes."""
+    sizes, usual = record.play.sizes, tester.factory.sizes
+    where = f"with {Sizes({name: size for name, size in sizes.items() if size != usual[name]})}"
+    if record.build_error and is_refused(record):
+        yield NotRun(where, f"the constructor refuses: {describe(record.build_error)}")
+        return
+    known = {(problem.code, problem.key) for problem in tester.report.problems}
+    problems = list(spec_problems(record.outer_specs)) if record.outer_specs else []
+    for fault in record.faults:
+        if (fault.problem.code, fault.problem.key) not in known:
+            problems.append(explained(tester, record, fault))
+    for problem in problems:
+        context = f"{problem.context}, {where}".lstrip(", ")
+        yield tester.found_at(sizes, replace(problem, context=context))
+
+
+CHECK = Check("sizes", check_sizes, needs=("outputs",), depths=EVERY_DEPTH)

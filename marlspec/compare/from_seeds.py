@@ -1,0 +1,206 @@
+"""Seeded plays, for an env that keeps its own state: finding them, and playing them again."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from marlspec._frames import Location
+from marlspec.compare.differences import ENDING_HINT, difference
+from marlspec.compare.judging import Tolerance
+from marlspec.envs.episodes import Values
+from marlspec.harness.agents.events import Kinds, has_dried_up
+from marlspec.harness.coverage import Coverage
+from marlspec.harness.plays.actions import STYLES, Actions, Given
+from marlspec.harness.plays.play import Reset, Seed, Sizes, Steps
+from marlspec.harness.plays.player import Player
+from marlspec.harness.plays.result import SUMS, Attention, Frame, is_wide, last_calls
+from marlspec.harness.scheduler import Skip, if_time
+from marlspec.harness.tape.finders import computer
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.axes import Axis
+from marlspec.layout.flat import nest
+from marlspec.layout.leaves import Leaf
+from marlspec.layout.validation.foreign import EnvSpecs, public
+from marlspec.problems import Key, Problem
+
+LEAST_STEPS = 2000  # summed over the envs, before a search may end
+LARGEST_WEIGHT = 1024  # in the sums that stand for a wide output
+
+
+class Moment(NamedTuple):
+    """A reset or a step of the play with this `salt`. The play's first moment seeds the env."""
+
+    salt: int
+    actions: Values | None
+    outputs: Values
+
+
+def search(tester: EnvTester, player: Player) -> Iterator[tuple[int, Frame, bool]]:
+    """Plays in random and other styles, until nothing new comes or the allowance is spent.
+
+    It gives each frame with its play's salt, and whether it showed something new.
+    """
+    kinds, steps, latest = Kinds(tester.specs), 0, 0
+    spared = tester.clock.left - tester.allowance
+    for salt in itertools.count(1):
+        style = STYLES[salt // 2] if salt % 2 == 0 and salt < 2 * len(STYLES) else "random"
+        moves = Seed(salt), Reset(), Steps(tester.steps, Actions(style, salt), "finish")
+        for frame in player.perform(tester.play(*moves, sizes=player.sizes)):
+            steps += frame.ended.numel()
+            is_new = kinds.new_in(frame) is not None
+            latest = steps if is_new else latest
+            yield salt, frame, is_new
+            if (
+                tester.clock.has_budget
+                and tester.clock.left < spared
+                and steps > frame.ended.numel()
+            ):
+                return
+            if not tester.clock.has_budget and player.monitor.calls > max(
+                tester.affordable_steps, 2
+            ):
+                return
+        if player.monitor.halted or (
+            steps >= LEAST_STEPS and has_dried_up(steps, latest, kinds.is_unpaid)
+        ):
+            return
+
+
+def moment_of(specs: EnvSpecs, salt: int, frame: Frame) -> Moment:
+    outputs = {key: value for key, value in frame.tensors.items() if not specs.is_info(key)}
+    return Moment(salt, None if frame.is_reset else frame.acted, outputs)
+
+
+def played_again(player: Player, moments: Sequence[Moment]) -> Iterator[Frame]:
+    """A frame for each moment, until the env fails."""
+    salt, frame = None, None
+    with player.going_on():
+        for moment in moments:
+            if moment.salt != salt or frame is None:
+                player.seed(salt := moment.salt)
+                frame = player.reset()
+            elif moment.actions is None:
+                frame = player.reset(frame.ended)
+            else:
+                frame = player.step(Given(salt=salt, values=moment.actions, vetted=True))
+            yield frame
+
+
+def _as_held(leaf: Leaf) -> Leaf:
+    """A wide output is held as a few weighted sums."""
+    if not is_wide(leaf) or leaf.kind == "action_mask":
+        return leaf
+    return replace(leaf, axes=(*leaf.axes[: leaf.lead], Axis(None, SUMS)))
+
+
+def wrong_in(specs: EnvSpecs, moment: Moment, frame: Frame, tolerance: Tolerance) -> Values:
+    """The elements in which a frame departs from its moment, for the keys that have any."""
+    wrong = {}
+    for key, theirs in moment.outputs.items():
+        ours, leaf, own = frame.tensors.get(key), specs.leaves[key], tolerance
+        if ours is None or ours.numel() != theirs.numel():
+            wrong[key] = torch.ones_like(theirs, dtype=torch.bool)
+            continue
+        if ours.dtype is torch.float64 and is_wide(leaf):  # each sum gathers many values' rounding
+            stretch = leaf.shape[leaf.lead :].numel() / SUMS
+            own = tolerance._replace(atol=max(tolerance) * LARGEST_WEIGHT * stretch**0.5)
+        if not ours.equal(theirs) and (apart := own.apart(ours.view(theirs.shape), theirs)).any():
+            wrong[key] = apart
+    return wrong
+
+
+class Replay:
+    """Holds an env to the moments of the `other`, which were played at these `sizes`."""
+
+    def __init__(
+        self,
+        tester: EnvTester,
+        sizes: Sizes,
+        seed: int,
+        tolerance: Tolerance,
+        other: str,
+        hint: str,
+    ) -> None:
+        self.tester, self.sizes, self.seed = tester, sizes, seed
+        self.tolerance, self.other, self.hint = tolerance, other, hint
+        self.coverage = Coverage.of(tester.specs.leaves.values())
+
+    def problems(self, moments: Sequence[Moment]) -> Iterator[Problem]:
+        before = None
+        with self.tester.player(self.sizes, seed=self.seed) as player:
+            for count, frame in enumerate(played_again(player, moments), 1):
+                moment, specs = moments[count - 1], player.shown
+                wrong = wrong_in(specs, moment, frame, self.tolerance)
+                serious = {k: v for k, v in wrong.items() if not _is_ending(specs.leaves[k])}
+                if wrong:
+                    yield self._problem(specs, moments[:count], frame, before, serious or wrong)
+                if serious:
+                    return
+                if not frame.is_reset:
+                    self.coverage.note_batch(moment.outputs, frame.ended.shape)
+                before = frame
+        if player.monitor.faults:
+            raise Skip("the env failed", [fault.problem for fault in player.monitor.faults])
+
+    def _problem(
+        self,
+        specs: EnvSpecs,
+        moments: Sequence[Moment],
+        frame: Frame,
+        before: Frame | None,
+        wrong: Values,
+    ) -> Problem:
+        key, moment, rank = specs.ranked(wrong)[0], moments[-1], frame.ended.ndim
+        leaf, theirs, ours = specs.leaves[key], moment.outputs[key], frame.tensors.get(key)
+        place = tuple(wrong[key].nonzero()[0].tolist()) if wrong[key].any() else (0,) * theirs.ndim
+        row, index = place[:rank], place[rank:]
+        if ours is None or ours.numel() != theirs.numel():
+            got = "missing" if ours is None else f"of shape {list(ours.shape)}"
+            message = f"it is {got}, and of shape {list(theirs.shape)} in {self.other}"
+            problem = Problem("differs", message, public(key))
+        else:
+            ours = ours.view(theirs.shape)
+            problem = difference(_as_held(leaf), index, ours[row], theirs[row], self.other, wrong)
+            if _as_held(leaf) is not leaf:
+                problem = replace(
+                    problem, message=f"{problem.message}; these are sums over its parts"
+                )
+            elif not _is_ending(leaf):
+                problem = replace(problem, location=if_time(self._line, moments, key, ours[place]))
+        age = int(frame.age[row])
+        when = f"at step {age}" if moment.actions is not None else "at a start"
+        play = [x for x in moments if x.salt == moment.salt]
+        seen = before.tensors if before is not None and len(play) > 1 else frame.tensors
+        example: Any = tuple(
+            x and nest({k: v[row] for k, v in x.items() if v.shape[:rank] == frame.ended.shape})
+            for x in (seen, moment.actions)
+        )
+        given = ", ".join(filter(None, [str(self.sizes), f"seed={self.seed + 1000 * moment.salt}"]))
+        steps = sum(x.actions is not None for x in play)
+        return replace(
+            problem,
+            context=f"{when}, in env {', '.join(map(str, row))}" if row else when,
+            hint=ENDING_HINT if _is_ending(leaf) else self.hint,
+            severity="warning" if _is_ending(leaf) else "error",
+            example=example,
+            reproduce=f"{given}, {steps} steps with the recorded actions",
+        )
+
+    def _line(self, moments: Sequence[Moment], key: Key, value: torch.Tensor) -> Location | None:
+        attention = Attention(outputs=True, keep="flags", tape=last_calls(len(moments), 1))
+        with self.tester.player(self.sizes, attention, self.seed) as player:
+            frames = list(played_again(player, moments))
+            taped = frames[-1].values.get(key) if len(frames) == len(moments) else None
+            op = taped and computer(taped, value)
+            return op.location if op else None
+        return None
+
+
+def _is_ending(leaf: Leaf) -> bool:
+    """Whether it only tells a termination from a truncation."""
+    return leaf.kind == "flag" and leaf.key[-1] != "done"

@@ -1,0 +1,97 @@
+"""Holding a `FunctionalEnv` to the cases of an original or of a recording."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from marlspec.compare.differences import ENDING_HINT, Differences
+from marlspec.compare.hidden_state import PlayingOn
+from marlspec.compare.judging import Judge, Tolerance
+from marlspec.compare.starts import start_problem
+from marlspec.harness.coverage import Coverage
+from marlspec.harness.findings import Finding, NotRun
+from marlspec.harness.scheduler import Clock, OutOfTime
+from marlspec.harness.states.hooks import Port
+from marlspec.harness.states.rules import Rules
+from marlspec.harness.states.transitions import Cases
+from marlspec.layout.endings import TERMINATED
+from marlspec.problems import Problem
+
+LEAST_STARTS = 64  # with fewer, hardly any difference between distributions would show
+_ROUNDING_HINT = (
+    "rounding decides it, in more than a stray step: raise rtol= or atol=, "
+    "or keep in integers what must meet a threshold exactly"
+)
+
+
+class Holding:
+    """`other` is what the cases come from, and `hint` what to do about a difference.
+
+    Attributes:
+        is_exact: Whether the cases were computed as the port computes, so that rounding agrees.
+        has_differed: Whether an error was found, after which more cases would only echo it.
+    """
+
+    def __init__(
+        self, port: Port, tolerance: Tolerance, clock: Clock, other: str, hint: str, is_exact: bool
+    ) -> None:
+        self.port, self.is_exact, self.has_differed = port, is_exact, False
+        self.judge, self.rules = Judge(port, tolerance, clock), Rules(port)
+        self.differences = Differences(port, other, hint)
+        self.coverage = Coverage.of(port.outputs.values())
+
+    def through(self, cases: Cases) -> Iterator[Finding]:
+        """Steps, or starts whose observations are known."""
+        yield from self.rules.problems(cases)
+        try:
+            found = self.judge.mismatch(cases, PlayingOn(self.judge).mismatch)
+        except OutOfTime:
+            found = None
+            yield NotRun(
+                "in doubtful steps", "time ran out while chance was ruled out; raise seconds="
+            )
+        if cases.actions is not None:
+            self.coverage.note(cases.theirs, len(cases))
+        departure = self.judge.odds.departure()
+        if found is not None:
+            yield self.differences.of_values(found)
+        elif departure is not None:
+            yield self.differences.of_chance(departure)
+        self.has_differed |= bool(found or departure)
+
+    def start_problems(self, theirs: Cases) -> Iterator[Finding]:
+        self.coverage.starts = len(theirs)
+        if len(theirs) < LEAST_STARTS:
+            yield NotRun(
+                "for their distribution", f"there was time for only {len(theirs)}; raise seconds="
+            )
+            return
+        # Twice as many of the port's, which are cheap, show better what the other never draws.
+        ours = self.port.sample_of_starts(2 * len(theirs))
+        if problem := start_problem(self.port, ours, theirs.state, self.judge.tolerance):
+            message = f"{problem.message} {self.differences.other}'s"
+            yield replace(
+                problem, message=message, hint=f"look at initial(), or {self.differences.hint}"
+            )
+
+    def leftovers(self) -> Iterator[Problem]:
+        """What only the whole comparison can tell."""
+        judge, differences = self.judge, self.differences
+        if self.has_differed:
+            return
+        if judge.rounds_regularly:
+            problem = differences.of_values(judge.rounded[0], _ROUNDING_HINT, "warning")
+            yield replace(problem, severity="error") if self.is_exact else problem
+        if judge.doubted:
+            hint = "a very rare draw would explain so few such steps; raise seconds= to settle it"
+            yield differences.of_values(judge.doubted[0], hint, "warning")
+        if judge.ending:
+            # Many published envs report their time limit as a termination, which a port may mend.
+            step = judge.ending.steps
+            is_at_limit = int(step.age[-1]) + 1 > judge.longest_lasting
+            is_mended = is_at_limit and bool(step.theirs[TERMINATED].all()) and not self.is_exact
+            yield differences.of_values(
+                judge.ending, ENDING_HINT, "warning" if is_mended else "error"
+            )
+        yield from self.coverage.problems()

@@ -1,0 +1,81 @@
+"""Copying one side's numbers into the other's tensors, owner by owner."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from marlspec.envs.episodes import Values
+from marlspec.harness.states.transitions import by_row, widened
+from marlspec.layout.leaves import Leaf
+from marlspec.layout.validation.foreign import public
+from marlspec.problems import Key
+
+ABSENT = -1
+Seat = tuple[str, int]  # a group, and an agent's number in it
+
+
+class Wires:
+    """For each element of the `targets`, its place among the elements of the `sources`."""
+
+    def __init__(self, targets: Sequence[Leaf], sources: Sequence[Leaf]) -> None:
+        self.places = {x.key: torch.full(x.shape, ABSENT) for x in targets}
+        self.numbers: Values = {}
+        count = 0
+        for leaf in sources:
+            self.numbers[leaf.key] = count + torch.arange(leaf.shape.numel()).view(leaf.shape)
+            count += leaf.shape.numel()
+
+    def join(self, targets: Values, sources: Values, may_lack: bool = False) -> bool:
+        """Pair one owner's parts: by their names, if the source has them all, and else in order."""
+        if all(
+            name in sources and sources[name].numel() == x.numel() for name, x in targets.items()
+        ):
+            sources = {name: sources[name] for name in targets}
+        wanted = [target.numel() for target in targets.values()]
+        given = torch.cat(
+            [torch.empty(0, dtype=torch.long), *(x.flatten() for x in sources.values())]
+        )
+        if may_lack and len(given) < sum(wanted):
+            given = torch.constant_pad_nd(given, (0, sum(wanted) - len(given)), ABSENT)
+        if len(given) == sum(wanted):
+            for target, part in zip(targets.values(), given.split(wanted)):
+                target.copy_(part.view(target.shape))
+        return len(given) == sum(wanted)
+
+    def carry(self, values: Values, rows: int) -> Values:
+        """The targets that have a source, in float64, and NaN in any element that has none."""
+        parts = [by_row(values[key]).double() for key in self.numbers]
+        flat = torch.cat([*parts, torch.full([rows, 1], torch.nan, dtype=torch.float64)], 1)
+        return {key: flat[:, x] for key, x in self.places.items() if (x != ABSENT).any()}
+
+    def carry_exactly(self, values: Values, rows: int) -> Values:
+        """The same, but integers that float64 would round go in two halves, and stay integers."""
+        carried = self.carry(values, rows)
+        large = [key for key in self.numbers if widened(values[key]).dtype is torch.int64]
+        if not large:
+            return carried
+        none = {key: torch.zeros_like(values[key]) for key in self.numbers}
+        high = self.carry(none | {key: values[key] >> 32 for key in large}, rows)
+        low = self.carry(values | {key: values[key] & (2**32 - 1) for key in large}, rows)
+        joined = {key: (high[key].long() << 32) + low[key].long() for key in carried}
+        return carried | {key: x for key, x in joined.items() if x.double().equal(carried[key])}
+
+    @property
+    def unused(self) -> list[Key]:
+        used = torch.cat([torch.tensor([ABSENT]), *(x.flatten() for x in self.places.values())])
+        return [key for key, numbers in self.numbers.items() if not torch.isin(numbers, used).any()]
+
+
+def parts_of(tensors: Values, leaves: Iterable[Leaf], seat: Seat | None) -> Values:
+    """Views of what one agent owns, by name; with no seat, of what is shared."""
+    parts = {}
+    for leaf in leaves:
+        if seat is None and leaf.group is None and public(leaf.key) == leaf.key:
+            parts[leaf.key] = tensors[leaf.key]
+        elif seat is not None and leaf.key[:2] == (seat[0], f"#{seat[1]}"):  # of a stacked spec
+            parts[leaf.key[2:]] = tensors[leaf.key]
+        elif seat is not None and leaf.group == seat[0]:
+            parts[leaf.key[1:]] = tensors[leaf.key][seat[1]]
+    return parts

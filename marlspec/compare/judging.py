@@ -1,0 +1,255 @@
+"""Whether the port gives what the original gave, when rounding and chance are allowed for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from marlspec.compare.distributions import LOOKS, Odds
+from marlspec.envs.episodes import Values
+from marlspec.harness.chance import is_beyond_chance, is_regular
+from marlspec.harness.scheduler import Clock
+from marlspec.harness.states.hooks import Port
+from marlspec.harness.states.transitions import NONE, Cases, by_row, in_any, take
+from marlspec.layout.endings import DONE, TERMINATED
+from marlspec.problems import Key
+
+POOL = 15  # draws of the port for every step, where it draws at all
+# How often a doubtful step is taken again, and for how many such steps at once.
+RETRIES = ((32, 32),)
+RETRIES_BY_CHANCE = ((256, 128), (4096, 8), (32768, 3))
+OVERTIME = 3  # seconds past the budget, to settle a doubtful step
+LAST_BITS = 4  # by which a state may have been rounded
+ROUND_NUMBERS = 1024  # a multiple of one over this, such as 0.25, was not rounded
+STATE = "_state"  # a prefix for the next state, beside the outputs
+
+Span = dict[Key, tuple[Tensor, Tensor]]  # the least and the greatest that the port gave
+
+
+class Tolerance(NamedTuple):
+    rtol: float
+    atol: float
+
+    def around(self, value: Tensor, dtype: torch.dtype) -> Tensor:
+        """How far from `value` an output of this dtype may lie."""
+        if not dtype.is_floating_point:
+            return torch.zeros_like(value)
+        last_bits = LAST_BITS * torch.finfo(dtype).eps
+        # Near zero, the last bits of half precision would forgive a whole small reward.
+        near_zero = max(self.atol, min(last_bits, LAST_BITS * torch.finfo(torch.float32).eps))
+        return near_zero + max(self.rtol, last_bits) * value.abs().nan_to_num(0, 0)
+
+    def apart(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        """The elements that differ. Their NaN stands for no value."""
+        if ours.dtype is theirs.dtype is torch.int64:
+            return ours != theirs
+        theirs = theirs.double()
+        is_near = (ours.double() - theirs).abs() <= self.around(theirs, ours.dtype)
+        return ~(is_near | (ours == theirs) | theirs.isnan())
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """The port takes the `steps` from the first one's state, and then gives other outputs.
+
+    Attributes:
+        wrong: For each key, which elements of the last step's output differ.
+        ours: That step's outputs.
+        hidden: The same for the state after the first step, where that is the cause.
+        draws: How often the port took the step, if chance has a part in it.
+    """
+
+    steps: Cases
+    wrong: Values
+    ours: Values
+    hidden: Values = field(default_factory=dict)
+    draws: int = 0
+    row: int = NONE  # of its first step, among the cases
+    is_sure: bool = True  # whether chance is ruled out without other such steps
+
+
+class Judge:
+    """Sees one round of cases after another.
+
+    Attributes:
+        ending: The earliest step that one side terminates and the other truncates.
+        longest_lasting: The most steps after which an episode of the other side's went on.
+        doubted: Steps whose outputs the port never drew, as yet too few to rule out chance.
+        rounded: Steps that differ only as the state's last bits fall.
+    """
+
+    def __init__(self, port: Port, tolerance: Tolerance, clock: Clock) -> None:
+        self.port, self.tolerance, self.clock, self.odds = port, tolerance, clock, Odds()
+        self.ending: Mismatch | None = None
+        self.doubted: list[Mismatch] = []
+        self.rounded: list[Mismatch] = []
+        self.rows, self.draws, self.longest_lasting = 0, False, 0
+        self._dtypes = {key: leaf.dtype for key, leaf in port.outputs.items()}
+        self._dtypes |= {(STATE, *key): leaf.dtype for key, leaf in port.state.items()}
+
+    @property
+    def rounds_regularly(self) -> bool:
+        return bool(self.rounded) and bool(is_regular(len(self.rounded), self.rows))
+
+    def mismatch(
+        self, cases: Cases, play_on: Callable[..., Mismatch | None] | None = None
+    ) -> Mismatch | None:
+        """The one with the shortest play, if any is certain. `play_on` looks for a later one."""
+        self.rows += len(cases)
+        self.draws = self.port.draws(cases)
+        keys = [key for key in cases.theirs if key in self.port.outputs and key != TERMINATED]
+        following, ours = self.pool(cases)
+        keys = [key for key in keys if key in ours]
+        if self.draws:
+            slack = {
+                key: self.tolerance.around(ours[key][0].double(), self._dtypes[key]) for key in keys
+            }
+            before = self.port.observe(cases.state, len(cases))
+            self.odds.add(cases, {key: ours[key] for key in keys}, before, slack)
+        suspects = in_any(self.outside(span_of(ours), cases.theirs, keys), len(cases))
+        if self.odds.departure() is None and (found := self._certain(cases, suspects, keys)):
+            return self._traced(cases, found)
+        if cases.actions is None:
+            return None
+        self._judge_endings(cases, ours)
+        return play_on(cases, following, ~suspects, keys) if play_on else None
+
+    def _judge_endings(self, cases: Cases, ours: Values) -> None:
+        is_done = (cases.theirs[DONE] != 0).flatten()
+        lasted = (cases.age + 1).masked_fill(is_done, 0)
+        self.longest_lasting = max([self.longest_lasting, *lasted.tolist()])
+        is_apart = self.outside(span_of(ours), cases.theirs, [TERMINATED])[TERMINATED]
+        suspects = is_done & (ours[DONE].all(0) & is_apart).flatten()
+        if self.ending is not None:  # one at a time limit must not hide one before it
+            suspects &= cases.age < self.ending.steps.age[-1]
+        self.ending = next(self.confirmed(cases, suspects, [TERMINATED]), self.ending)
+
+    def pool(self, cases: Cases) -> tuple[Values, Values]:
+        """The next states and the outputs, as `[draw, row, ...]`."""
+        answers = [self.port.answer(cases) for _ in range(POOL if self.draws else 1)]
+        following, out = (
+            {k: torch.stack([x[k] for x in xs]) for k in xs[0]} for xs in zip(*answers)
+        )
+        return following, out
+
+    def outside(self, span: Span, theirs: Values, keys: Collection[Key]) -> Values:
+        """The elements that lie far from all that the port gave. Their NaN stands for no value."""
+        wrong = {}
+        for key in keys:
+            (low, high), value = span[key], theirs[key]
+            slack = self.tolerance.around(value, self._dtypes[key])
+            if self.draws and self._dtypes[key].is_floating_point:  # a few draws miss the tails
+                slack = slack + (high - low).nan_to_num(0)
+            wrong[key] = ~((value >= low - slack) & (value <= high + slack)) & ~value.isnan()
+        return wrong
+
+    def _certain(self, cases: Cases, suspects: Tensor, keys: Collection[Key]) -> Mismatch | None:
+        for found in self.confirmed(cases, suspects, keys):
+            if found.is_sure:
+                return found
+            self.doubted.append(found)
+            # Whatever the game, one more draw departs from all the others with this chance at most.
+            if is_beyond_chance(len(self.doubted), self.rows, 2 / found.draws):
+                return self.doubted[0]
+        return None
+
+    def _traced(self, cases: Cases, found: Mismatch) -> Mismatch:
+        """With the entry of the next state that is to blame for a wrong view, if one is."""
+        if self.draws or (successor := cases.successor[found.row][None]) == NONE:
+            return found
+        ours, theirs = self.port.answer(found.steps)[0], take(cases.state, successor)
+
+        def errors(state: Values) -> int:
+            seen, shown = self.port.observe(state, 1), found.steps.theirs
+            return sum(
+                int(self.tolerance.apart(seen[k], shown[k]).sum()) for k in seen.keys() & shown
+            )
+
+        apart = {key: self.tolerance.apart(ours[key], theirs[key])[0] for key in ours}
+        keys = [key for key in ours if apart[key].any()]
+        if not keys or errors(theirs) or not errors(ours):
+            return found
+        # What mends the view is surer, since the original may list its things in another order.
+        key = min(keys, key=lambda key: errors(ours | {key: theirs[key]}))
+        if errors(ours | {key: theirs[key]}):
+            old = found.steps.state
+            moved = (k for k in keys if not ours[k].equal(old[k]))
+            sums = (k for k in keys if ours[k].sum() != theirs[k].sum())
+            key = [*moved, *sums, key][0]
+        return replace(found, hidden={key: apart[key]})
+
+    def confirmed(
+        self, cases: Cases, suspects: Tensor, keys: Collection[Key]
+    ) -> Iterator[Mismatch]:
+        """Those that stay apart when their steps are taken again and again."""
+        retries = RETRIES_BY_CHANCE if self.draws else RETRIES
+        for rows in cases.earliest(suspects).split(retries[0][1]) if suspects.any() else ():
+            for draws, most in retries:
+                rows = rows[:most]
+                wrong = self.outside(
+                    self._retried(cases[rows], draws), take(cases.theirs, rows), keys
+                )
+                stays = in_any(wrong, len(rows))
+                if not self.draws:
+                    self.rounded += [self._rounded(cases[row[None]], keys) for row in rows[~stays]]
+                # Each element lies apart from so many draws with this chance at most.
+                counts = torch.cat([by_row(mask).sum(0) for mask in wrong.values()])
+                is_sure = bool(is_beyond_chance(counts, len(cases), 2 / draws, LOOKS).any())
+                if not len(rows := rows[stays]) or is_sure:
+                    break
+            for row, place in zip(rows, stays.nonzero().flatten().tolist()):
+                step = cases[row[None]]
+                ours = take(self.port.answer(step)[1], 0)
+                yield Mismatch(
+                    step,
+                    take(wrong, place),
+                    ours,
+                    {},
+                    draws * self.draws,
+                    int(row),
+                    is_sure or not self.draws,
+                )
+            if self.rounds_regularly:
+                return
+
+    def _rounded(self, step: Cases, keys: Collection[Key]) -> Mismatch:
+        ours = self._answer(step)
+        wrong = {key: self.tolerance.apart(ours[key], step.theirs[key]) for key in keys}
+        return Mismatch(step, take(wrong, 0), take(ours, 0))
+
+    def _answer(self, cases: Cases) -> Values:
+        following, out = self.port.answer(cases)
+        return out | {(STATE, *key): value for key, value in following.items()}
+
+    def _retried(self, cases: Cases, draws: int) -> Span:
+        """Over so many tries, each with the state's last bits changed as rounding may have."""
+        span = span_of({key: value[None] for key, value in self._answer(cases).items()})
+        at_once = min(max(self.port.width // len(cases), 1), draws)
+        copies = replace(cases, theirs={})[torch.arange(len(cases)).repeat(at_once)]
+        for _ in range(0, draws, at_once):
+            if self.draws:  # otherwise the verdict is close at hand
+                self.clock.keep(-OVERTIME)
+            state = {key: _nudged(value) for key, value in copies.state.items()}
+            tries = self._answer(replace(copies, state=state))
+            more = span_of({key: value.unflatten(0, (at_once, -1)) for key, value in tries.items()})
+            span = {
+                k: (low.fmin(more[k][0]), high.fmax(more[k][1])) for k, (low, high) in span.items()
+            }
+        return span
+
+
+def span_of(draws: Values) -> Span:
+    wide = {key: x if x.dtype is torch.int64 else x.double() for key, x in draws.items()}
+    return {key: (x.amin(0), x.amax(0)) for key, x in wide.items()}
+
+
+def _nudged(value: Tensor) -> Tensor:
+    if not value.is_floating_point():
+        return value
+    shares = 2 * torch.rand(value.shape, dtype=torch.float64) - 1
+    nudged = value * (1 + LAST_BITS * torch.finfo(value.dtype).eps * shares)
+    return value.where(value * ROUND_NUMBERS % 1 == 0, nudged.to(value.dtype))

@@ -1,0 +1,81 @@
+"""Choosing the steps and the starts to record, for an env whose state can be set."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from marlspec.compare.judging import Judge, Tolerance
+from marlspec.compare.recording import Recording, fitted, forms_of
+from marlspec.envs.preflight import keeping_random_state
+from marlspec.harness.coverage import Coverage
+from marlspec.harness.plays.draws import seed_globals
+from marlspec.harness.scheduler import Clock
+from marlspec.harness.states.guided_play import Walk
+from marlspec.harness.states.hooks import Port
+from marlspec.harness.states.rarity import precedence, traits_of
+from marlspec.harness.states.transitions import NONE, Cases, joined
+
+# Compressed. With the seeded plays, they stay under the 500 kB at which git hooks object.
+STEP_BYTES, START_BYTES = 280_000, 100_000
+MOST_STEPS, MOST_STARTS = 8192, 2048  # so that comparing takes about a second
+FOLLOWERS = 3  # steps after a rare one, in which a wrong state may come to light
+OUTPUTS_FIRST = 4  # steps of each kind of output, for one of each kind of state
+TRIED_AGAIN = 1024  # steps, in other rows, to learn whether a step depends on its row
+TOLERANCE = Tolerance(1e-4, 1e-5)
+
+
+def with_steps(
+    recording: Recording, port: Port, clock: Clock, policy: Any, may_end_early: bool
+) -> Recording | None:
+    """None if the hooks depend on more than their arguments, such as a setting for each env."""
+    seed_globals(recording.seed)
+    walk = Walk.of_itself(port, recording.seed, clock, policy)
+    seen, most = Coverage.of(port.outputs.values()), min(MOST_STEPS, walk.most)
+    walk.starts()
+    kept = cases = walk.round()
+    while True:
+        seen.note(cases.theirs, len(cases))
+        if clock.left <= 0 or (may_end_early and walk.is_done(seen.is_unpaid)):
+            break
+        kept = _telling(port, _both(kept, cases := walk.round()), most)
+    count = min(MOST_STARTS, walk.most)
+    drawn = Cases.of_starts(port.sample_of_starts(count), {}, count)
+    bare = replace(recording, moments=[], state=forms_of(port.state.values()))
+    steps = fitted(
+        lambda n: replace(bare, steps=_telling(port, kept, n)), len(kept), STEP_BYTES
+    ).steps
+    starts = fitted(
+        lambda n: replace(bare, starts=drawn[torch.arange(n)]), count, START_BYTES
+    ).starts
+    assert steps is not None
+    judge, shuffled = Judge(port, TOLERANCE, Clock()), torch.randperm(len(steps))[:TRIED_AGAIN]
+    if judge.mismatch(steps[shuffled]) or judge.rounds_regularly:
+        return None
+    return replace(recording, state=bare.state, steps=steps, starts=starts)
+
+
+def _both(first: Cases, second: Cases) -> Cases:
+    shifted = (second.successor + len(first)).masked_fill(second.successor == NONE, NONE)
+    return Cases(
+        joined([first.state, second.state]),
+        joined([first.actions or {}, second.actions or {}]),
+        torch.cat([first.age, second.age]),
+        joined([first.theirs, second.theirs]),
+        torch.cat([first.successor, shifted]),
+    )
+
+
+def _telling(port: Port, cases: Cases, count: int) -> Cases:
+    """So many steps, of the rarest kinds first, each with a few that follow it."""
+    with keeping_random_state():
+        following, _ = port.answer(cases)
+    rank = precedence(traits_of(port, cases.state, following, cases.theirs))
+    # Rewards and endings count for more than the state's many traits.
+    rank = (OUTPUTS_FIRST * rank).minimum(precedence(traits_of(port, {}, {}, cases.theirs)))
+    has_next = cases.successor != NONE
+    for _ in range(FOLLOWERS):
+        rank = rank.scatter_reduce(0, cases.successor[has_next], rank[has_next], "amin")
+    return cases.linked(rank.argsort(stable=True)[:count].sort().values)

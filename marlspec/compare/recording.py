@@ -1,0 +1,267 @@
+"""The file that `record` writes: NumPy's npz, with arrays of numbers and one of JSON text."""
+
+from __future__ import annotations
+
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+
+from marlspec.compare.from_seeds import Moment
+from marlspec.envs.episodes import Values
+from marlspec.harness.states.transitions import NONE, Cases, widened
+from marlspec.layout.axes import signature
+from marlspec.layout.files import replace_file
+from marlspec.layout.leaves import Leaf
+from marlspec.problems import Key, SpecError, describe, dotted, refusal
+
+FORMAT = 2  # the first lacks `limits`, and holds integers as float64 rounds them
+FEWEST = 4  # steps, however large
+MAX_BYTES = 2**28  # unpacked
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    ValueError,
+    LookupError,
+    RuntimeError,
+    TypeError,
+)
+_DAMAGE_HINT = "restore it from git, or record it again; git must treat it as binary"
+
+Form = tuple[Key, str, tuple[int, ...]]  # one env's entry: its key, dtype and shape
+
+
+class Limits(BaseModel):
+    """`actions` has each one's least values, element by element, and then its greatest."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    horizon: int | None
+    actions: list[tuple[Key, list[float]]]
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Of an env with these outputs and actions.
+
+    Attributes:
+        facts: The names of those that held.
+        moments: Seeded plays at these `sizes`, for an env with this `batch` size.
+        state: For a `FunctionalEnv`, the form of the states in its `steps` and `starts`.
+    """
+
+    outputs: list[Form]
+    actions: list[Form]
+    seed: int
+    sizes: dict[str, Any]
+    batch: tuple[int, ...]
+    facts: list[str] = field(default_factory=list)
+    moments: list[Moment] = field(default_factory=list)
+    state: list[Form] = field(default_factory=list)
+    steps: Cases | None = None
+    starts: Cases | None = None
+    limits: Limits | None = None
+
+
+def forms_of(leaves: Iterable[Leaf]) -> list[Form]:
+    return [(x.key, str(x.dtype).removeprefix("torch."), tuple(x.under(()).shape)) for x in leaves]
+
+
+def first_unlike(theirs: list[Form], ours: list[Form]) -> str:
+    """Such as "pos is int64[3, 2], and the env's is missing"; empty if the forms are the same."""
+    sides = [{key: signature(dtype, shape) for key, dtype, shape in x} for x in (theirs, ours)]
+    for key in sides[0] | sides[1]:
+        other, own = (side.get(key, "missing") for side in sides)
+        if other != own:
+            return f"{dotted(key)} is {other}, and the env's is {own}"
+    return ""
+
+
+class _Header(BaseModel):
+    """`arrays` has the table and the key of the file's arrays "0", "1" and so on."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    format: int
+    outputs: list[Form]
+    actions: list[Form]
+    facts: list[str]
+    seed: int
+    sizes: dict[str, int | tuple[int, ...]]
+    batch: tuple[int, ...]
+    state: list[Form]
+    arrays: list[tuple[str, Key]]
+    limits: Limits | None = None
+
+
+Tables = dict[str, Values]
+
+
+def packed(recording: Recording) -> bytes:
+    moments = recording.moments
+    tables: Tables = {
+        "moments": {
+            ("salt",): torch.tensor([moment.salt for moment in moments], dtype=torch.long),
+            ("is_step",): torch.tensor([x.actions is not None for x in moments], dtype=torch.bool),
+        },
+        **_ragged("outputs", [moment.outputs for moment in moments]),
+        **_ragged("actions", [moment.actions or {} for moment in moments]),
+    }
+    dtypes = {key: dtype for key, dtype, _ in recording.outputs}
+    for name, cases in (("steps", recording.steps), ("starts", recording.starts)):
+        if cases is not None:
+            tables[name] = {("age",): cases.age, ("next",): _to_next(cases.successor)}
+            tables[f"{name}.state"], tables[f"{name}.actions"] = cases.state, cases.actions or {}
+            tables[f"{name}.outputs"] = {
+                k: v.to(_dtype(dtypes[k])) for k, v in cases.theirs.items()
+            }
+    names = [(table, key) for table, values in tables.items() for key in values]
+    fields = {x: getattr(recording, x) for x in _Header.model_fields.keys() - {"format", "arrays"}}
+    header = _Header(format=FORMAT, arrays=names, **fields).model_dump_json().encode()
+    arrays: dict[str, Any] = {
+        str(i): _array(tables[table][key]) for i, (table, key) in enumerate(names)
+    }
+    np.savez_compressed(file := io.BytesIO(), header=np.frombuffer(header, np.uint8), **arrays)
+    return file.getvalue()
+
+
+def fitted(holding: Callable[[int], Recording], count: int, limit: int) -> Recording:
+    """The recording of up to `count` things that packs into so many bytes, or of the fewest."""
+    while (size := len(packed(recording := holding(count)))) > limit and count > FEWEST:
+        count = max(int(0.97 * count * limit / size), FEWEST)  # a little under, so as to end soon
+    return recording
+
+
+def write(recording: Recording, path: Path) -> None:
+    replace_file(path, packed(recording))
+
+
+def _to_next(successor: Tensor) -> Tensor:
+    """How many rows on each successor lies, or 0. Unlike the rows' numbers, that compresses."""
+    return (successor - torch.arange(len(successor))).masked_fill(successor == NONE, 0)
+
+
+def _array(value: Tensor) -> np.ndarray:
+    """With the rows last, since like values then lie together. NumPy has no bfloat16."""
+    value = value.float() if value.dtype is torch.bfloat16 else value
+    return value.movedim(0, -1).contiguous().numpy()
+
+
+def _ragged(name: str, rows: Sequence[Values]) -> Tables:
+    """Entries that some rows lack, or whose shapes vary: all their values, and each one's shape."""
+    tables: Tables = {name: {}, f"{name}.rows": {}, f"{name}.shapes": {}}
+    for key in dict.fromkeys(key for row in rows for key in row):
+        held = [row[key] for row in rows if key in row]
+        tables[name][key] = torch.cat([value.flatten() for value in held])
+        tables[f"{name}.rows"][key] = torch.tensor([key in row for row in rows])
+        tables[f"{name}.shapes"][key] = torch.tensor(
+            [list(x.shape) for x in held], dtype=torch.long
+        )
+    return tables
+
+
+def _dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"there is no dtype {name!r}")
+    return dtype
+
+
+def read(path: Path) -> Recording:
+    """No code in the file is run."""
+    if not path.is_file():
+        raise _refusal(path, "does not exist", f"write it with: marlspec record TARGET {path}")
+    with path.open("rb") as file:
+        if file.read(40).startswith(b"version https://git-lfs"):
+            raise _refusal(path, "is only a pointer of Git LFS", "fetch it with: git lfs pull")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        if size > MAX_BYTES:
+            raise _refusal(path, f"unpacks to over {MAX_BYTES:,} bytes", "record it again")
+        with np.load(path, allow_pickle=False) as arrays:
+            return _unpacked(path, arrays)
+    except SpecError:
+        raise
+    except (*_DAMAGE, OSError, MemoryError) as error:
+        if isinstance(error, PermissionError):
+            raise
+        raise _refusal(
+            path, f"is damaged, or is no recording ({describe(error)})", _DAMAGE_HINT
+        ) from None
+
+
+def _refusal(path: Path, what: str, hint: str) -> SpecError:
+    return refusal(f"the file {path} {what}", hint, code="bad_file")
+
+
+def _unpacked(path: Path, arrays: Any) -> Recording:
+    data = json.loads(arrays["header"].tobytes())
+    if data["format"] not in range(1, FORMAT + 1):
+        hint = f"this release reads formats up to {FORMAT}; for a later one, upgrade marlspec"
+        raise _refusal(path, f"has format {data['format']!r:.20}", hint)
+    header = _Header.model_validate(data)
+    tables: Tables = {}
+    for i, (table, key) in enumerate(header.arrays):
+        array = arrays[str(i)]
+        value = torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+        tables.setdefault(table, {})[key] = value.movedim(-1, 0).contiguous()
+    salts, steps = (tables["moments"][name,].tolist() for name in ("salt", "is_step"))
+    outputs = _rows(tables, "outputs", len(salts), header.outputs)
+    actions = _rows(tables, "actions", len(salts), header.actions)
+    moments = [
+        Moment(salt, acted if is_step else None, shown)
+        for salt, is_step, acted, shown in zip(salts, steps, actions, outputs, strict=True)
+    ]
+    fields = {x: getattr(header, x) for x in _Header.model_fields.keys() - {"format", "arrays"}}
+    cases: Any = {
+        name: _cases(tables, name, header) for name in ("steps", "starts") if header.state
+    }
+    if not (moments or cases):
+        raise ValueError("it holds no play")
+    return Recording(moments=moments, **fields, **cases)
+
+
+def _rows(tables: Tables, name: str, count: int, forms: list[Form]) -> list[Values]:
+    rows: list[Values] = [{} for _ in range(count)]
+    dtypes = {key: _dtype(dtype) for key, dtype, _ in forms}
+    for key, values in tables.get(name, {}).items():
+        values = (
+            values.bfloat16()
+            if (dtypes[key], values.dtype) == (torch.bfloat16, torch.float32)
+            else values
+        )
+        shapes = [torch.Size(shape) for shape in tables[f"{name}.shapes"][key].tolist()]
+        parts = values.split([shape.numel() for shape in shapes])
+        places = tables[f"{name}.rows"][key].nonzero().flatten().tolist()
+        for row, part, shape in zip(places, parts, shapes, strict=True):
+            rows[row][key] = part.view(shape)
+    return rows
+
+
+def _cases(tables: Tables, name: str, header: _Header) -> Cases:
+    age, to_next = tables[name]["age",].long(), tables[name]["next",].long()
+    successor = (torch.arange(len(age)) + to_next).masked_fill(to_next == 0, NONE)
+    if not len(age) or (to_next < 0).any() or (successor >= len(age)).any():
+        raise ValueError("its steps do not follow one another")
+
+    def table(part: str, forms: list[Form]) -> Values:
+        held = tables.get(f"{name}.{part}", {})
+        return {k: held[k].to(_dtype(dtype)).view(len(age), *shape) for k, dtype, shape in forms}
+
+    shown = tables.get(f"{name}.outputs", {})
+    widen = Tensor.double if header.format == 1 else widened
+    outputs = {key: widen(value) for key, value in shown.items()}
+    actions = table("actions", header.actions) if name == "steps" else None
+    if any(len(value) != len(age) for value in outputs.values()):
+        raise ValueError("its tables differ in length")
+    return Cases(table("state", header.state), actions, age, outputs, successor)

@@ -1,0 +1,1 @@
+"""The private and version-bound calls of torch's tracer and compiler."""

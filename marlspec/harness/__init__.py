@@ -1,0 +1,1 @@
+"""What the checks, `compare`, the proof and the policy checks share: plays and the scheduler."""

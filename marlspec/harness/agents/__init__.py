@@ -1,0 +1,1 @@
+"""Evidence about the agent axis, gathered once and read by several checks."""

@@ -1,0 +1,237 @@
+"""Random play in many envs, recorded whole so that it can be read, and replayed with a change."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from marlspec.harness.agents.sizing import ENV_COUNTS, many_agents, usual_agents, with_envs
+from marlspec.harness.pairs import require_repeats
+from marlspec.harness.plays.actions import Actions, Given
+from marlspec.harness.plays.play import Reset, Seed, Sizes, Steps
+from marlspec.harness.plays.player import Player
+from marlspec.harness.plays.result import SUMS, Frame, Record, is_wide
+from marlspec.harness.scheduler import DoesNotApply, Skip
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.leaves import Leaf
+from marlspec.layout.validation.foreign import EnvSpecs
+from marlspec.problems import Key
+
+Values = dict[Key, Tensor]
+ROWS = 200  # each has one trial, so a handful of agents get dozens each
+TRIALS_IN_BRIEF = 30  # for each action of each agent, in a batch, unless play is thorough
+TRIALS_EACH = 10  # where each row takes a round of its own, for each action of each agent
+MAX_ROUNDS = 120
+STEPS = 24
+ROUND_STEPS = 10  # where there are many rounds; enough for a game of turns to go round thrice
+# Every play resets the same envs at the same steps, so these spoil no comparison.
+OF_RESETS = ("reset_disturbs_others", "reset_incomplete", "episode_leak")
+
+
+@dataclass
+class Sample:
+    """Tensors are `[step, row, ...]`. Where the batch is small, several rounds add up the rows.
+
+    `before` is what the agents saw as they acted, and `after` what the step gave. Wide outputs,
+    such as pictures, are condensed.
+    """
+
+    sizes: Sizes
+    specs: EnvSpecs
+    actions: list[Leaf]
+    before: Values
+    acted: Values
+    after: Values
+    ended: Tensor
+    alive_flags: dict[str, tuple[Key, bool]] = field(default_factory=dict)
+
+    @property
+    def width(self) -> int:
+        """The rows of one round."""
+        return int(self.specs.batch_size.numel())
+
+    @cached_property
+    def outputs(self) -> list[Leaf]:
+        """What training reads, the likeliest cause of trouble first."""
+        leaves = (self.specs.leaves[key] for key in self.specs.ranked(self.after))
+        return [leaf for leaf in leaves if leaf.kind != "info"]
+
+    def count(self, leaf: Leaf) -> int:
+        return self.specs.groups[leaf.group] if is_per_agent(leaf) and leaf.group else 1
+
+    def by_agent(self, leaf: Leaf, value: Tensor) -> Tensor:
+        """`[step, row, agent, value]`; a shared entry has one agent."""
+        return value.reshape(*value.shape[:2], self.count(leaf), -1)
+
+    def living(self, leaf: Leaf, values: Values) -> Tensor:
+        """`[step, row, agent]` for the leaf's group; all True if it has no flag for that."""
+        shape = (*self.ended.shape, self.count(leaf))
+        if not is_per_agent(leaf) or leaf.group not in self.alive_flags:
+            return torch.ones(shape, dtype=torch.bool)
+        key, when_alive = self.alive_flags[leaf.group]
+        return (values[key].reshape(shape) != 0) == when_alive
+
+    def given(self, values: Values, step: int, round_: int = 0) -> Given:
+        """The actions of one step of one round, from `acted` or a changed copy of it."""
+        rows = slice(round_ * self.width, (round_ + 1) * self.width)
+        return Given(
+            values={x.key: values[x.key][step, rows].reshape(x.shape) for x in self.actions}
+        )
+
+    def reset_as_recorded(self, player: Player, step: int, round_: int = 0) -> None:
+        ended = self.ended[step, round_ * self.width : (round_ + 1) * self.width]
+        if ended.any():
+            player.reset(ended.reshape(self.specs.batch_size))
+
+
+def is_per_agent(leaf: Leaf) -> bool:
+    return any(axis.role == "agent" for axis in leaf.axes)
+
+
+def has_choice(mask: Tensor) -> Tensor:
+    """Of `[..., option]`. An agent that waits or is dead has one option at most."""
+    return (mask != 0).sum(-1) > 1
+
+
+def require_sound(tester: EnvTester) -> None:
+    """The agents are studied only in an env that is otherwise sound."""
+    if {problem.code for problem in tester.report.errors}.difference(OF_RESETS, tester.ignored):
+        raise Skip("the errors must be mended first")
+    require_repeats(tester)
+    if not tester.env.steers:
+        raise DoesNotApply("the env samples its own actions, or has none")
+
+
+def usual_sample(tester: EnvTester) -> Sample:
+    """Whole episodes, up to a limit, with about as many agents as the author has."""
+    require_sound(tester)
+    return tester.shared(_usual_sample)
+
+
+def _usual_sample(tester: EnvTester) -> Sample:
+    wanted = math.inf if tester.is_thorough else TRIALS_IN_BRIEF * _actors(tester.specs_at_sizes)
+    envs = next((count for count in ENV_COUNTS if count >= wanted), ENV_COUNTS[-1])
+    choices = [with_envs(tester, sizes, envs) for sizes in (usual_agents(tester), tester.sizes)]
+    for sizes in dict.fromkeys([*choices, tester.sizes]):
+        if sample := _played(tester, sizes, min(tester.length, STEPS)):
+            return sample
+    raise Skip("the env failed in a longer play")
+
+
+def crowded_sample(tester: EnvTester) -> Sample | None:
+    """A few steps with over ten agents; None if the env fails with so many."""
+    return _played(tester, with_envs(tester, many_agents(tester), 251), min(tester.length, 4))
+
+
+def opening_sample(tester: EnvTester) -> Sample:
+    """The opening, which is narrow but goes on to an episode's end."""
+    tester.frames(tester.opening())
+    return sample_of(tester.record(tester.opening()))
+
+
+def _played(tester: EnvTester, sizes: Sizes, steps: int) -> Sample | None:
+    frames: list[Frame] = []
+    with tester.player(sizes) as player:
+        rounds, steps = _rounds(tester, player, steps)
+        moves = [(Seed(i), Reset(), Steps(steps, Actions(salt=i), "reset")) for i in range(rounds)]
+        play = tester.play(*(move for one_round in moves for move in one_round), sizes=sizes)
+        frames += player.perform(play)
+    return None if player.monitor.faults else sample_of(player.record(play, frames), rounds)
+
+
+def _actors(specs: EnvSpecs) -> int:
+    """Each action of each agent counts."""
+    return sum(specs.groups.get(leaf.group or "", 1) for leaf in specs.actions)
+
+
+def _rounds(tester: EnvTester, player: Player, steps: int) -> tuple[int, int]:
+    """How many rounds to play, and of how many steps. An unbatched env pays for each row."""
+    width, actors = player.env.batch_size.numel(), _actors(player.specs)
+    rows = ROWS if tester.is_thorough else min(ROWS, TRIALS_IN_BRIEF * actors)
+    wanted = min(math.ceil(rows / width), max(4 * TRIALS_EACH, TRIALS_EACH * actors), MAX_ROUNDS)
+    steps = steps if wanted <= 4 else min(steps, ROUND_STEPS)
+    affordable = tester.affordable_steps // (2 * steps)  # the trials play it again
+    return 1 if tester.is_small else max(min(wanted, affordable), 1), steps
+
+
+def sample_of(record: Record, rounds: int = 1) -> Sample:
+    """Of a record with as many steps in each round."""
+    specs, outer = record.specs, record.outer_specs
+    assert specs is not None and outer is not None
+    batch, frames = specs.batch_size, record.frames
+    steps = [i for i, frame in enumerate(frames) if not frame.is_reset]
+
+    def stacked(values: list[Tensor]) -> Tensor:
+        """From `[*env, ...]` for each round and step, to `[step, row, ...]`."""
+        rest = values[0].shape[len(batch) :]
+        by_round = torch.stack(values).reshape(rounds, -1, batch.numel(), *rest)
+        return by_round.transpose(0, 1).flatten(1, 2)
+
+    def gathered(held: list[Values], leaves: Sequence[Leaf]) -> Values:
+        found = {}
+        for leaf in leaves:
+            shapes = {leaf.shape, (*leaf.shape[: leaf.lead], SUMS) if is_wide(leaf) else leaf.shape}
+            fits = all(leaf.key in x and x[leaf.key].shape in shapes for x in held)
+            if fits and leaf.shape[: len(batch)] == batch and leaf.shape.numel():
+                found[leaf.key] = stacked([x[leaf.key] for x in held])
+        return found
+
+    leaves = list(specs.leaves.values())
+    acted = gathered([frames[i].acted for i in steps], outer.actions)
+    if len(acted) < len(outer.actions):
+        raise Skip("an action does not start with the env axes")
+    before, after = (gathered([frames[i - lag].tensors for i in steps], leaves) for lag in (1, 0))
+    ended = stacked([frames[i].ended for i in steps])
+    sample = Sample(record.play.sizes, specs, outer.actions, before, acted, after, ended)
+    for group in specs.groups:
+        if flag := _alive_flag(sample, group):
+            sample.alive_flags[group] = flag
+    return sample
+
+
+def is_declared_alive(specs: EnvSpecs, key: Key) -> bool:
+    """By its layout, or else by the keys that marlspec and TorchRL give that meaning."""
+    if key in specs.declared:
+        return specs.declared[key].kind == "alive"
+    return key[1:] in (("alive",), ("done",), ("terminated",))
+
+
+def _alive_flag(sample: Sample, group: str) -> tuple[Key, bool] | None:
+    """A per-agent flag, and its value for the living. One that is declared so comes first."""
+    found = []
+    for leaf in sample.outputs:
+        if leaf.group != group or not is_per_agent(leaf) or leaf.key not in sample.before:
+            continue
+        old, new = (sample.by_agent(leaf, x[leaf.key]) for x in (sample.before, sample.after))
+        if old.shape[-1] != 1 or leaf.kind == "action_mask" or ((new != 0) & (new != 1)).any():
+            continue
+        for when_alive in (True, False):
+            was, now = ((x[..., 0] != 0) == when_alive for x in (old, new))
+            if is_declared_alive(sample.specs, leaf.key):
+                if when_alive == (leaf.key[-1] == "alive") and (when_alive or not was.all()):
+                    found.append((not when_alive, leaf.key, when_alive))
+            elif not sample.specs.declared and _acts_as_alive(sample, leaf, was, now):
+                found.append((True, leaf.key, when_alive))
+    return min(found, key=lambda entry: entry[0])[1:] if found else None
+
+
+def _acts_as_alive(sample: Sample, flag: Leaf, was: Tensor, now: Tensor) -> bool:
+    """Whether a flag seldom flips, and leaves an agent no choice, no reward or nothing to see."""
+    absent = ~was & ~now  # [step, row, agent], as are `was` and `now`
+    if absent.sum() < max(20, 0.5 * int((~was).sum())) or (was & now).sum() <= 0.5 * was.sum():
+        return False
+    signs = 0
+    for leaf in sample.outputs:
+        if leaf.group == flag.group and is_per_agent(leaf) and leaf is not flag:
+            value = sample.by_agent(leaf, sample.after[leaf.key]) != 0
+            least = 2 if leaf.kind == "action_mask" else 1  # one option is no choice
+            left = value.sum(-1) >= least
+            if leaf.kind != "flag" and not left[absent].any():
+                signs += bool(left[was & now].float().mean() > 0.5)
+    is_lost_for_good = bool(was[0].all()) and not (~was & now).any()
+    return signs + is_lost_for_good >= 2

@@ -1,0 +1,120 @@
+"""Sizes at which the agent axis can be studied: many envs, and telling counts of agents."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from marlspec.harness.plays.play import Sizes, episode
+from marlspec.harness.plays.resizing import unused_primes
+from marlspec.harness.plays.result import Attention
+from marlspec.harness.scheduler import Skip
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.leaves import Leaf
+from marlspec.layout.validation.foreign import EnvSpecs
+
+MAX_ELEMENTS = 2**20  # in one step's outputs
+MAX_AGENTS = 24  # more would leave too few trials for each
+ENV_COUNTS = (17, 31, 61, 127, 251, 401)  # primes, each about twice the last
+CALLS = 60  # of the env, in an experiment on many envs
+UNTOLD = "pass the number of agents in sizes=, so that their axis can be told by its size"
+
+
+@dataclass(frozen=True)
+class Keywords:
+    """The constructor's keywords that set the env count and each group's size, where any does."""
+
+    envs: str | None
+    groups: dict[str, str]
+    specs: EnvSpecs  # at the tester's sizes
+
+
+def keywords(tester: EnvTester) -> Keywords:
+    """`sizes` gave each keyword a value of its own, which tells the axis that it sets."""
+    specs = tester.specs_at_sizes
+    varied = {n: name for name, n in tester.sizes.items() if n != tester.factory.sizes[name]}
+    groups = {group: group for group in tester.factory.resizable}
+    groups |= {group: varied[n] for group, n in specs.groups.items() if n in varied}
+    return Keywords(next((varied[n] for n in specs.batch_size if n in varied), None), groups, specs)
+
+
+def with_envs(tester: EnvTester, sizes: Sizes, envs: int) -> Sizes:
+    """`sizes` with up to this many envs, as memory and time allow."""
+    known = keywords(tester)
+    if known.envs is None:
+        return sizes
+    now = tester.sizes[known.envs]
+    elements = sum(_elements(leaf, known, sizes) for leaf in known.specs.leaves.values())
+    most = min(envs, now * MAX_ELEMENTS / max(elements, 1))
+    seconds = tester.allowance / CALLS
+    if tester.pace * most / tester.factory.sizes[known.envs] > seconds:  # if each env costs alike
+        most = min(most, now + seconds / tester.shared(_seconds_for_each_env, known.envs))
+    return sizes.but({known.envs: max((n for n in ENV_COUNTS if n <= most), default=now)})
+
+
+def _elements(leaf: Leaf, known: Keywords, sizes: Sizes) -> float:
+    """At these group sizes. An axis as long as a group is taken to grow with it."""
+    counts = known.specs.groups
+    growth = {counts[g]: sizes.get(name, counts[g]) / counts[g] for g, name in known.groups.items()}
+    return math.prod(abs(n) * growth.get(n, 1) for n in leaf.shape)
+
+
+def _seconds_for_each_env(tester: EnvTester, keyword: str) -> float:
+    """What one more env adds to a step: next to nothing if it is batched, and much in a loop."""
+    few, more = tester.sizes[keyword], ENV_COUNTS[1]
+    play = tester.play(*episode(2), sizes=tester.sizes.but({keyword: more}))
+    record = tester.record(play, Attention(keep="flags"))
+    usual = min(frame.seconds for frame in tester.frames(tester.opening())[1:])
+    longer = min((frame.seconds for frame in record.frames[1:]), default=math.inf)
+    return max(longer - usual, 1e-9) / max(more - few, 1)
+
+
+def usual_agents(tester: EnvTester) -> Sizes:
+    """The author's own agent counts, if they are enough to tell one neighbour from the rest."""
+    counts = {}
+    for group, name in keywords(tester).groups.items():
+        own = tester.factory.sizes.get(name, tester.specs.groups.get(group, 0))
+        if name in tester.sizes:
+            counts[name] = min(own, MAX_AGENTS) if own >= 4 else max(tester.sizes[name], 5)
+    return tester.sizes.but(counts)
+
+
+def many_agents(tester: EnvTester) -> Sizes:
+    """Over ten agents, where names sort differently as text, and as many as no other axis has."""
+    return _at_primes(tester, 10)
+
+
+def distinct_agents(tester: EnvTester) -> Sizes:
+    """Counts that tell each group's axis by its size: many if thorough, and else the fewest."""
+    return many_agents(tester) if tester.is_thorough else few_distinct_agents(tester)
+
+
+def few_distinct_agents(tester: EnvTester) -> Sizes:
+    specs = tester.specs_at_sizes
+    return tester.sizes if distinct_groups(tester, specs) == specs.groups else _at_primes(tester, 4)
+
+
+def _at_primes(tester: EnvTester, above: int) -> Sizes:
+    known = keywords(tester)
+    leaves = [x for s in (tester.specs, known.specs) for x in (*s.leaves.values(), *s.actions)]
+    taken = {n for leaf in leaves for n in (*leaf.shape, leaf.n) if isinstance(n, int)}
+    primes = unused_primes({*ENV_COUNTS, *taken}, above)
+    return tester.sizes.but({name: next(primes) for name in dict.fromkeys(known.groups.values())})
+
+
+def distinct_groups(tester: EnvTester, specs: EnvSpecs) -> dict[str, int]:
+    """The groups whose size, in these specs, marks an axis as theirs wherever it is met."""
+    leaves = (*tester.specs.leaves.values(), *tester.specs.actions)
+    features = {n for leaf in leaves for n in leaf.shape[leaf.lead :]}
+    sizes = list(specs.groups.values())
+    return {
+        group: n
+        for group, n in specs.groups.items()
+        if n >= 5 and n not in (*features, *specs.batch_size) and sizes.count(n) == 1
+    }
+
+
+def require_distinct(tester: EnvTester) -> None:
+    """Skip a check that follows an agent axis by its size, where no group can be given its own."""
+    if not (keywords(tester).groups or distinct_groups(tester, tester.specs_at_sizes)):
+        raise Skip(UNTOLD)

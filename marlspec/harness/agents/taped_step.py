@@ -1,0 +1,109 @@
+"""A reset and three steps on a tape, with the state on both sides of the last."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from marlspec._compat.tracing import storage_id
+from marlspec._objects import Path
+from marlspec.harness.agents.sample import require_sound
+from marlspec.harness.agents.sizing import distinct_agents, with_envs
+from marlspec.harness.plays.actions import RANDOM
+from marlspec.harness.plays.play import Sizes
+from marlspec.harness.plays.player import Player
+from marlspec.harness.plays.result import Attention, Frame, last_calls
+from marlspec.harness.scheduler import Skip
+from marlspec.harness.state import State, copied, state_of
+from marlspec.harness.tape.tape import Op, Tape, Value
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.reading import base_of
+from marlspec.layout.validation.tolerance import EXACT, same
+from marlspec.problems import Key
+
+CALLS = 4  # a reset and three steps, by which the state is no longer all zeros
+OUTSIDE_TORCH = "it follows torch's operations, and this env computes outside torch"
+
+
+@dataclass
+class Flow:
+    """Of the last step.
+
+    Attributes:
+        seen: The frame that it acted on, and `last` its own.
+        old: The state before it, `old_values` a copy of that, and `new` the part that it changed.
+    """
+
+    player: Player
+    seen: Frame
+    last: Frame
+    old: State
+    old_values: State
+    new: dict[Path, Value]
+
+    @property
+    def tape(self) -> Tape:
+        return self.player.monitor.tape
+
+    def reads(self, value: Value, stop: Collection[Op] = ()) -> Iterator[tuple[Op, Value]]:
+        """What the last step was given and `value` depends on, each with the op that read it."""
+        pending, visited = [value.source], set(stop)
+        while pending:
+            op = pending.pop()
+            if op is not None and op not in visited and op.call == self.last.call:
+                visited.add(op)
+                pending += [op.earlier, *(given.source for given in op.inputs)]
+                for given in op.inputs:
+                    if given.source is None or given.source.call < op.call:
+                        yield op, given
+
+    def actions_in(self, value: Value) -> list[Key]:
+        """The actions that a value of the last step depends on."""
+        memory = {value.memory, *(given.memory for _, given in self.reads(value))}
+        return [key for key, action in self.player.acted.items() if storage_id(action) in memory]
+
+
+def is_in_torch(tester: EnvTester) -> bool:
+    return tester.traits is None or not tester.env.library
+
+
+def taped_flow(tester: EnvTester) -> Flow:
+    require_sound(tester)
+    if tester.env.library:
+        raise Skip(OUTSIDE_TORCH)
+    return tester.shared(_taped_flow, tester.is_thorough)
+
+
+def _taped_flow(tester: EnvTester, is_thorough: bool) -> Flow:
+    # A taped step takes about fifteen times as long, so a slow env has only its last taped.
+    for sizes in dict.fromkeys((with_envs(tester, distinct_agents(tester), 31), tester.sizes)):
+        if flow := flow_at(tester, sizes, CALLS if is_thorough else 1):
+            return flow
+    raise Skip("a step is too large to be recorded")
+
+
+def flow_at(tester: EnvTester, sizes: Sizes, taped: int) -> Flow | None:
+    """With so many of its calls taped; None if the env fails, or the tape fills up."""
+    with tester.player(sizes, Attention(tape=last_calls(CALLS, taped))) as player:
+        flow = _played(player)
+        return None if flow.tape.full else flow
+    return None
+
+
+def _played(player: Player) -> Flow:
+    player.seed()
+    frame, monitor = player.reset(), player.monitor
+    while monitor.calls < CALLS - 1:
+        frame = player.reset(frame.ended) if frame.ended.any() else player.step(RANDOM)
+    if frame.ended.any():
+        monitor.calls -= 1  # so that the tape ends with a step
+        frame = player.reset(frame.ended)
+    old = state_of(base_of(player.env))
+    values = copied(old)
+    last = player.step(RANDOM)
+    new = {
+        path: monitor.tape.value(tensor)
+        for path, tensor in state_of(base_of(player.env)).items()
+        if path in values and not same(tensor, values[path], EXACT)
+    }
+    return Flow(player, frame, last, old, values, new)

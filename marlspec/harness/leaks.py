@@ -1,0 +1,268 @@
+"""Twins that differ: whether chance explains it, and if not, the line or attribute that does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from marlspec._compat.env_base import MODULE_TABLES
+from marlspec._frames import Location
+from marlspec._objects import Path, spelt
+from marlspec.harness.findings import Finding, NotRun
+from marlspec.harness.pairs import Difference, Twins, departure, first_difference
+from marlspec.harness.plays.actions import ALL
+from marlspec.harness.plays.play import Steps
+from marlspec.harness.plays.reset_lines import disturbing_line, skipped_assignment
+from marlspec.harness.plays.result import Attention, Frame, last_calls
+from marlspec.harness.scheduler import if_time
+from marlspec.harness.state import Length, assign, name_in
+from marlspec.harness.tape import finders
+from marlspec.harness.tape.tape import Op
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.validation.tolerance import same
+from marlspec.problems import Problem
+
+SEEDS = 5  # under which a difference is sought, while chance may explain it
+MAX_SUSPECTS = 6  # attributes that are tried as the cause of a leak, at a play each
+MIXED = Problem(
+    "envs_mixed",
+    "it changed in {row} when only other envs acted differently",
+    hint="reduce over the agent or feature axis, and swap axes with permute, not reshape",
+)
+LEAK = Problem(
+    "episode_leak",
+    "after a reset it depends on the last episode, in {row}",
+    hint="restore all state in the reset; for a curriculum, ignore this code",
+)
+INCOMPLETE = Problem(
+    "reset_incomplete",
+    "after a reset it depends on the episode that it cut short, in {row}",
+    hint="write to every row of the mask; x[mask].copy_() writes to a temporary copy",
+)
+_SHIFTED = NotRun(
+    "past a shifted random stream",
+    "how many random numbers the env draws depends on the play, so two plays part by chance",
+)
+
+
+@dataclass(frozen=True)
+class _Watched:
+    """Twins that differ on fresh envs, and their frames up to there, with draws and state."""
+
+    twins: Twins
+    found: Difference
+    runs: list[list[Frame]]
+
+    @property
+    def drew_alike(self) -> bool:
+        return all(a.draws == b.draws for a, b in zip(*self.runs))
+
+    @property
+    def drew_by_torch(self) -> bool:
+        return all(source == "torch" for frame in self.runs[0] for source, _ in frame.draws)
+
+
+def leaks(tester: EnvTester, problem: Problem, experiments: Iterable[Twins]) -> Iterator[Finding]:
+    """The problem, for twins that differ though they drew the same numbers. An error is the last.
+
+    The problem's message has a field `{row}`, for the env in which they differ.
+    """
+    for twins in experiments:
+        info = not any(tester.specs.is_info(known.key) for known in tester.report.problems)
+        # Used envs save builds, but what they keep of their own pasts would hide such a leak.
+        fresh = problem.code == "episode_leak"
+        if (suspected := departure(tester, twins, fresh, info)) is None:
+            continue
+        confirmed = tester.shared(_beyond_chance, twins, suspected.index, info)
+        if isinstance(confirmed, NotRun):
+            yield confirmed
+        elif confirmed is not None:
+            yield (found := _explained(tester, problem, confirmed))
+            if not tester.specs.is_info(found.key):
+                return
+
+
+def _beyond_chance(
+    tester: EnvTester, twins: Twins, index: int, info: bool
+) -> _Watched | NotRun | None:
+    """A difference on fresh envs that no shifted stream explains, under this or a later seed.
+
+    torch's draws are seen one by one, so equal records settle it. Other generators are seen
+    once a step, and a sampler that rejects can shift and yet end in the same state.
+    """
+    coarse = None
+    shifted_before = any(name.endswith(_SHIFTED.part) for name in tester.report.skipped)
+    for offset in range(SEEDS if tester.is_thorough else 2):
+        # Under another seed, the event behind the difference may come a little later.
+        watched = _watch(tester, twins.reseeded(offset), index + (8 if offset else 1), info)
+        if watched is None:
+            if offset == 0:
+                return None
+        elif not watched.drew_alike:
+            if twins.rows == ALL and _cause(tester, watched):  # such as a start that must be free
+                return watched
+            if shifted_before or not watched.drew_by_torch:
+                return _SHIFTED
+        elif watched.drew_by_torch:
+            return watched
+        else:
+            coarse = coarse or watched
+    return coarse or _SHIFTED
+
+
+def _watch(tester: EnvTester, twins: Twins, count: int, info: bool) -> _Watched | None:
+    """Up to so many frames of each."""
+    runs = []
+    attention = Attention(draws=True, state=not twins.steps_only)
+    for play in (twins.first, twins.second):  # one after the other, as they share global generators
+        with closing(tester.stream(play, attention)) as frames:
+            runs.append(list(islice(twins.compared(frames), count)))
+    found = first_difference(tester.specs, runs[0], runs[1], twins.rows, info)
+    return _Watched(twins, found, [run[: found.index + 1] for run in runs]) if found else None
+
+
+def _explained(tester: EnvTester, problem: Problem, watched: _Watched) -> Problem:
+    twins, found = watched.twins, watched.found
+    message = problem.message.format(row=found.row)
+    problem = replace(problem, key=found.keys[0], message=message, context=found.when)
+    if problem.code in ("episode_leak", "reset_incomplete"):
+        survivors = if_time(_survivors, tester, watched) or []
+        names = [_attribute(path) for path in survivors]
+        if len(names) > 1:
+            message += f": among what outlasts the reset are {', '.join(names[:3])}"
+        elif names:
+            message += f": {names[0]} outlasts the reset"
+        problem = replace(problem, message=message)
+        if len(names) == 1 and twins.rows == ALL and not tester.specs.is_info(problem.key):
+            line = if_time(skipped_assignment, tester, twins.second, name_in(survivors[0]))
+            problem = replace(problem, location=line)
+    elif problem.code == "envs_mixed":
+        op = if_time(_mixer, tester, twins, found)
+        problem = replace(problem, location=op.location if op else None)
+    elif problem.code == "reset_disturbs_others":
+        if not tester.specs.is_info(problem.key):
+            problem = replace(problem, location=if_time(_disturber, tester, twins, found))
+        op = if_time(_mixer, tester, twins, found) if tester.is_thorough else None
+        if op and op.call in (frame.call for frame in found.frames):  # a step mixes, not the reset
+            message = f"it changed in {found.row} when only other envs were in another state"
+            problem = replace(problem, code="envs_mixed", message=message, hint=MIXED.hint)
+            problem = replace(problem, location=op.location)
+    if tester.specs.is_info(problem.key):
+        problem = replace(problem, severity="warning")
+    return tester.found_at(twins.first.sizes, problem, twins.first.seed)
+
+
+def _mixer(tester: EnvTester, twins: Twins, found: Difference) -> Op | None:
+    """The operation that let the changed rows reach the others."""
+    depth = 4 if tester.is_thorough else 2  # a taped step takes about fifteen times as long
+    runs = [
+        tester.run(play, Attention(keep="flags", tape=last_calls(frame.call, depth)))
+        for play, frame in zip((twins.first, twins.second), found.frames)
+    ]
+    if any(x.faults or x.frames[-1].call != y.call for x, y in zip(runs, found.frames)):
+        return None
+    changed = (~twins.rows).mask(found.frames[0].ended.shape)
+    for run, other in (runs[::-1], runs):
+        value = run.frames[-1].values.get(found.keys[0])
+        if op := value and finders.mixer(run.tape, other.tape, value, changed):
+            return op
+    return None
+
+
+def _disturber(tester: EnvTester, twins: Twins, found: Difference) -> Location | None:
+    def is_mended(frames: list[Frame]) -> bool:
+        steps = list(twins.compared(frames))[found.index : found.index + 1]
+        return bool(steps) and not _differ_in(tester, found.frames[1], steps[0], found, twins)
+
+    count = found.index + 1
+    moves = (replace(x, count=count) if isinstance(x, Steps) else x for x in twins.first.moves)
+    play = twins.first.but(moves=tuple(moves))
+    return disturbing_line(tester, play, twins.rows.mask(found.frames[0].ended.shape), is_mended)
+
+
+def _differ_in(tester: EnvTester, old: Frame, new: Frame, found: Difference, twins: Twins) -> bool:
+    """In the key and the rows of the difference that was found."""
+    only_that = replace(old, tensors={found.keys[0]: old.tensors[found.keys[0]]})
+    return first_difference(tester.specs, [only_that], [new], twins.rows, True) is not None
+
+
+def _survivors(tester: EnvTester, watched: _Watched) -> list[Path]:
+    """The attributes that brought the past through the reset with which both plays begin."""
+    suspects = _suspects(watched)
+    likeliest = [x for x in suspects if x.rank == suspects[0].rank]
+    is_minor = tester.specs.is_info(watched.found.keys[0]) and not tester.is_thorough
+    if len(suspects) > 1 and not is_minor and (cause := _cause(tester, watched)):
+        likeliest = [cause]
+    return [suspect.paths[0] for suspect in likeliest]
+
+
+class _Suspect(NamedTuple):
+    """An attribute, with each agent's copy of it. A lower `rank` is likelier."""
+
+    rank: tuple[bool, bool]
+    paths: list[Path]
+
+
+def _suspects(watched: _Watched) -> list[_Suspect]:
+    """What differs between the twins on both sides of their reset, the likeliest cause first."""
+    (first_before, first), (second_before, second) = (run[0].states for run in watched.runs)
+    rows = watched.twins.rows.mask(watched.found.frames[0].ended.shape)
+
+    def differs(a: dict[Path, Any], b: dict[Path, Any], path: Path) -> bool:
+        return _differs(a[path], b[path], rows)
+
+    by_name: dict[str, list[Path]] = {}
+    for path in sorted(second, key=len):
+        is_in_all = all(path in state for state in (first, first_before, second_before))
+        if is_in_all and differs(first_before, second_before, path):
+            by_name.setdefault(name_in(path), []).append(path)
+    suspects = []
+    for paths in by_name.values():
+        if lasting := [path for path in paths if differs(first, second, path)]:
+            # What the reset worked out from a survivor differs too, but the reset has changed it.
+            is_rewritten = all(differs(second_before, second, path) for path in lasting)
+            # A container that has only grown is more often a cache than a cause.
+            has_grown = isinstance(second[lasting[0]], Length)
+            suspects.append(
+                _Suspect((is_rewritten, has_grown), list(dict.fromkeys(lasting + paths)))
+            )
+    return sorted(suspects, key=lambda suspect: suspect.rank)
+
+
+def _cause(tester: EnvTester, watched: _Watched) -> _Suspect | None:
+    twins, found, suspects = watched.twins, watched.found, _suspects(watched)[:MAX_SUSPECTS]
+    return next((x for x in suspects if _is_cause(tester, twins, found, x.paths)), None)
+
+
+def _differs(a: Any, b: Any, rows: Tensor) -> bool:
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        return type(a) is not type(b) or (a != b and a == a)  # NaN equals NaN here
+    if a.shape == b.shape and a.shape[: rows.ndim] == rows.shape:
+        a, b = a[rows], b[rows]
+    return not same(a, b)
+
+
+def _is_cause(tester: EnvTester, twins: Twins, found: Difference, paths: list[Path]) -> bool:
+    """Whether the difference goes, once the second env has the first's values before the reset."""
+    first, second = twins.first, twins.second
+    with (
+        tester.player(first.sizes, seed=first.seed) as model,
+        tester.player(second.sizes, seed=second.seed) as player,
+    ):
+        list(model.perform(replace(first, moves=())))
+        list(player.perform(replace(second, moves=())))
+        assign(player.own_object, paths, model.own_object)
+        frames = list(islice(player.perform(replace(second, past=())), found.index + 1))
+        is_whole = len(frames) == found.index + 1
+        return is_whole and not _differ_in(tester, found.frames[0], frames[-1], found, twins)
+    return False
+
+
+def _attribute(path: Path) -> str:
+    """As the env's author would write it, who never names a module's own tables."""
+    return spelt(("self", *(name for name in path if name not in MODULE_TABLES)))

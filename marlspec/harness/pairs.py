@@ -1,0 +1,130 @@
+"""Comparing a play with its twin."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import torch
+
+from marlspec.envs.env_mask import grow
+from marlspec.harness.plays.actions import ALL, Rows
+from marlspec.harness.plays.draws import Draw
+from marlspec.harness.plays.play import Play, Seed, episode
+from marlspec.harness.plays.result import Attention, Frame
+from marlspec.harness.scheduler import Skip
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.validation.foreign import EnvSpecs, public
+from marlspec.layout.validation.rules import align
+from marlspec.layout.validation.tolerance import ROUNDING, unequal
+from marlspec.problems import Key, dotted
+
+NO_REPEAT = "the env does not repeat under one seed, so two runs cannot be compared"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first `frames` in which two plays differ, and their `keys`, the likeliest cause first."""
+
+    keys: list[Key]
+    row: str
+    frames: tuple[Frame, Frame]
+    index: int
+
+    @property
+    def when(self) -> str:
+        others = dict.fromkeys(dotted(public(key)) for key in self.keys[1:4])
+        return self.frames[1].when + (f"; also in {', '.join(others)}" if others else "")
+
+
+@dataclass(frozen=True)
+class Twins:
+    """Two plays that should agree in these `rows`. The record of the first is shared.
+
+    With `steps_only`, resets are left out, since one play may have a reset that the other lacks.
+    """
+
+    first: Play
+    second: Play
+    rows: Rows = ALL
+    steps_only: bool = False
+
+    def compared(self, frames: Iterable[Frame]) -> Iterator[Frame]:
+        return (frame for frame in frames if not (self.steps_only and frame.is_reset))
+
+    def reseeded(self, offset: int) -> Twins:
+        first, second = (replace(x, seed=x.seed + offset) for x in (self.first, self.second))
+        return replace(self, first=first, second=second)
+
+
+def first_difference(
+    specs: EnvSpecs,
+    first: Iterable[Frame],
+    second: Iterable[Frame],
+    rows: Rows = ALL,
+    info: bool = False,
+    slack: float = ROUNDING,
+) -> Difference | None:
+    """Where two runs first differ in these rows, as far as the shorter goes.
+
+    Nothing trains on info entries, so they count only with `info`, and failing all else.
+    """
+    minor = None
+    for index, pair in enumerate(zip(first, second)):
+        places = dict(_places(*pair, rows, slack))
+        for is_info in (False, True) if info and not minor else (False,):
+            if keys := specs.ranked({k: 0 for k in places if specs.is_info(k) == is_info}):
+                if not is_info:
+                    return Difference(keys, places[keys[0]], pair, index)
+                minor = Difference(keys, places[keys[0]], pair, index)
+    return minor
+
+
+def _places(a: Frame, b: Frame, rows: Rows, slack: float) -> Iterator[tuple[Key, str]]:
+    """Each key that differs, with the first env in which it does."""
+    batch = a.ended.shape
+    mask = None if rows == ALL else rows.mask(batch)
+    for key, old in a.tensors.items():
+        new = b.tensors.get(key, old)
+        if old.ndim != new.ndim or torch.equal(old, new):
+            continue
+        if mask is not None and old.shape[: len(batch)] != batch:
+            continue
+        differs = unequal(grow(old, new.shape), grow(new, old.shape), slack)  # as if padded
+        if mask is not None:
+            differs = differs & align(mask, differs)
+        if differs.any():
+            row = differs.nonzero()[0, : len(batch)].tolist()
+            yield key, f"env {', '.join(map(str, row))}" if row else "the env"
+
+
+def departure(
+    tester: EnvTester, twins: Twins, fresh: bool = True, info: bool = False
+) -> Difference | None:
+    """Where the second play first departs from the first. It is played no further."""
+    return tester.shared(_departure, twins, fresh, info)
+
+
+def _departure(tester: EnvTester, twins: Twins, fresh: bool, info: bool) -> Difference | None:
+    base = twins.compared(tester.frames(twins.first, fresh))
+    with closing(tester.stream(twins.second, fresh=fresh)) as frames:
+        return first_difference(tester.specs, base, twins.compared(frames), twins.rows, info)
+
+
+def require_repeats(tester: EnvTester) -> None:
+    """Skip a check that compares plays, unless the same play on two fresh envs is the same."""
+    if departure(tester, repetition(tester)):
+        raise Skip(NO_REPEAT)
+
+
+def repetition(tester: EnvTester) -> Twins:
+    # Seeded twice, or the opening's own record might be taken for the twin's.
+    return Twins(tester.opening(), tester.play(Seed(), *episode(tester.few(8))))
+
+
+def draws(tester: EnvTester, play: Play, until: int) -> list[list[Draw]]:
+    """The random numbers that each frame used, up to the one with this index."""
+    with closing(tester.stream(play, Attention(keep="flags", draws=True))) as frames:
+        return [frame.draws for frame in islice(frames, until + 1)]

@@ -1,0 +1,75 @@
+"""Noting which random numbers an env used, to tell a shared stream from a real leak."""
+
+from __future__ import annotations
+
+import pickle
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from marlspec._compat.tracing import Operation, Watching
+from marlspec.harness.state import reachable
+
+Draw = tuple[str, int]  # "torch" or "other", and a fingerprint
+# How much of the stream these take depends on their inputs.
+_REJECTING = ("poisson", "binomial", "_standard_gamma", "_sample_dirichlet")
+_SHIFT = 101  # a prime, so that no number goes to the same use one step later
+
+
+def seed_globals(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextmanager
+def noting_draws(env: object, into: list[Draw]) -> Iterator[None]:
+    """Add a fingerprint of the generator after each torch draw, and of any other that moved."""
+
+    def note(operation: Operation) -> Any:
+        result = operation.run()
+        if operation.is_random:
+            generator = operation.arguments.get("generator")
+            state = torch.get_rng_state() if generator is None else generator.get_state()
+            if generator is None and torch.cuda.is_initialized():
+                state = torch.cat([state, *torch.cuda.get_rng_state_all()])
+            rates = operation.inputs if operation.name in _REJECTING else []
+            seen = [tuple(rate.flatten().tolist()) for rate in rates]
+            into.append(("torch", hash((state.numpy().tobytes(), *seen))))
+        return result
+
+    before = other_states(env)
+    with Watching(note):
+        yield
+    into.extend(("other", state) for state in sorted(other_states(env) - before))
+
+
+def other_states(env: object) -> set[int]:
+    """The states of NumPy's and Python's generators: the global ones, and those the env holds."""
+    states = [np.random.get_state(), random.getstate(), *_generators(env)]
+    return {hash(pickle.dumps(state)) for state in states}
+
+
+def shift_globals() -> None:
+    """Move NumPy's and Python's global generators on, far from any number that was due."""
+    np.random.random(_SHIFT)
+    random.getrandbits(64 * _SHIFT)
+
+
+def shift_generators(env: object, times: int = 1) -> None:
+    """The same for those that the env holds, which a new seed may reach only at a reset."""
+    for generator in _generators(env):
+        for _ in range(times * _SHIFT):
+            generator.random()
+
+
+def _generators(env: object) -> list[Any]:
+    kinds = (np.random.Generator, np.random.RandomState, random.Random)
+    held = {id(x.value): x.value for x in reachable(env) if isinstance(x.value, kinds)}
+    return [x for x in held.values() if not isinstance(x, random.SystemRandom)]

@@ -1,0 +1,115 @@
+"""What is done to an env, as plain data. A twin is the same play with one thing changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+from marlspec.harness.plays.actions import ALL, FIRST, RANDOM, REST, Actions, Rows, Style
+
+
+@dataclass(frozen=True)
+class Seed:
+    """Seed the env, differently for each `salt`.
+
+    The global generators are seeded first, differently for each `noise`, which should not matter.
+    """
+
+    salt: int = 0
+    noise: int = 0
+
+
+@dataclass(frozen=True)
+class Reset:
+    """Reset these `rows` through TorchRL's `_reset` mask, or with None all envs, with no input."""
+
+    rows: Rows | None = None
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Up to `count` steps.
+
+    Attributes:
+        at_end: What happens when an env ends. With "stop", this move is over. With "reset",
+            that env is reset. "finish" does the same, until every env has ended once. With
+            "ignore", the env is stepped on.
+        start: The number of the first step, which settles its random actions. By default, steps
+            are numbered on from the last `Seed`.
+    """
+
+    count: int
+    actions: Actions = RANDOM
+    at_end: Literal["stop", "reset", "finish", "ignore"] = "stop"
+    start: int | None = None
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Draw from NumPy's and Python's global generators, as other code in the process may."""
+
+
+@dataclass(frozen=True)
+class Arrange:
+    """From now on, an imported game gets its dict of actions through this function."""
+
+    function: Callable[[dict[Any, Any]], dict[Any, Any]]
+
+
+Move: TypeAlias = Seed | Reset | Steps | Noise | Arrange
+Moves: TypeAlias = tuple[Move, ...]
+
+
+class Sizes(dict[str, Any]):
+    """The constructor's keywords that may vary. Unlike a dict, they can be part of a key."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def but(self, changes: Mapping[str, Any]) -> Sizes:
+        return Sizes(self | dict(changes))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={size}" for name, size in self.items())
+
+
+@dataclass(frozen=True)
+class Play:
+    """An env of these `sizes` makes the moves of its `past`, unrecorded, and then the `moves`."""
+
+    sizes: Sizes
+    seed: int
+    moves: Moves
+    past: Moves = ()
+
+    def but(self, **changes: Any) -> Play:
+        return replace(self, **changes)
+
+
+def episode(steps: int, actions: Actions = RANDOM, salt: int = 0, noise: int = 0) -> Moves:
+    """Up to the first step in which any env ends."""
+    return Seed(salt, noise), Reset(), Steps(steps, actions)
+
+
+def interrupted(
+    like: Play, past: int, rows: Rows, then: Actions, steps: int, salt: int = 0
+) -> Play:
+    """Some `rows` are reset after `past` random steps, and all play on.
+
+    The env is seeded on both sides of the reset, so that a twin with another past, or with no
+    reset, draws the same numbers.
+    """
+    moves = (Reset(rows), Seed(2), Steps(steps, then))
+    return like.but(past=(*episode(past, salt=salt), Seed(1)), moves=moves)
+
+
+_STEP = Steps(1, at_end="reset")
+# A step before each reset, of one env, of several and of all.
+STAGGERED: Moves = (Seed(), Reset(), _STEP, Reset(FIRST), _STEP, Reset(REST), _STEP, Reset(ALL))
+
+
+def in_styles(limits: Mapping[Style, int]) -> Moves:
+    """In each style, up to so many steps or until every env has ended, with a reset between."""
+    pairs = ((Reset(), Steps(limit, Actions(style), "finish")) for style, limit in limits.items())
+    return tuple(move for pair in pairs for move in pair)[1:]

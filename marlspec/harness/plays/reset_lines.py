@@ -1,0 +1,130 @@
+"""The line of a reset that changes too much, or that it passes over."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Callable, Collection
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import Tensor
+
+from marlspec._frames import Location
+from marlspec._objects import Path
+from marlspec.harness.plays.play import Move, Play, Reset
+from marlspec.harness.plays.player import Player
+from marlspec.harness.plays.result import Frame
+from marlspec.harness.snapshot import PLAIN, Holdings, are_equal
+from marlspec.harness.state import as_tensor, name_in
+from marlspec.harness.tape.following import on_lines
+from marlspec.harness.tester import EnvTester
+
+MAX_CAUSES = 6  # attributes that are put back, at a play each
+
+
+def skipped_assignment(tester: EnvTester, play: Play, name: str) -> Location | None:
+    """One that would have set this attribute, in a function that the play's first reset ran."""
+    ran: dict[CodeType, set[int]] = {}
+
+    def note(frame: FrameType, event: str, result: Any) -> None:
+        offsets = ran.setdefault(frame.f_code, set())
+        if event == "opcode":
+            offsets.add(frame.f_lasti)
+
+    with tester.player(play.sizes, seed=play.seed) as player:
+        reset, *_ = _up_to_reset(player, play)
+        with on_lines(note, instructions=True):
+            list(player.make(reset))
+    stores = [
+        (code, x.offset)
+        for code in ran
+        for x in dis.get_instructions(code)
+        if x.opname == "STORE_ATTR" and x.argval == name
+    ]
+    if len(stores) != 1 or stores[0][1] in ran[stores[0][0]]:
+        return None
+    ((code, offset),) = stores
+    line = next(line for start, stop, line in code.co_lines() if start <= offset < stop)
+    return (code.co_filename, line) if line else None
+
+
+def disturbing_line(
+    tester: EnvTester, play: Play, kept: Tensor, is_mended: Callable[[list[Frame]], bool]
+) -> Location | None:
+    """The one at which the play's first reset changes what the `kept` envs hold.
+
+    `is_mended` says of the later frames whether they are as if there had been no reset.
+    """
+
+    def kept_part(value: Any) -> Any:
+        if (tensor := as_tensor(value)) is None:
+            return value if isinstance(value, PLAIN) else None
+        is_batched = tensor.shape[: kept.ndim] == kept.shape
+        return tensor.detach().cpu()[kept] if is_batched else None
+
+    def mends(paths: Collection[Path]) -> bool:
+        with tester.player(play.sizes, seed=play.seed) as player:
+            reset, *rest = _up_to_reset(player, play)
+            old = _holdings(player).copied()
+            list(player.make(reset))
+            new = _holdings(player)
+            for path in paths:
+                if isinstance(value := new.places[path].value, Tensor):
+                    new.overwrite(path, value.detach().index_put((kept,), kept_part(old[path])))
+                else:
+                    new.put(path, old[path])
+            return is_mended([frame for move in rest for frame in player.make(move)])
+        return False
+
+    before: dict[Path, Any] = {}
+    changed: dict[str, list[Path]] = {}
+    with tester.player(play.sizes, seed=play.seed) as player:
+        reset, *_ = _up_to_reset(player, play)
+        before = {path: kept_part(value) for path, value in _holdings(player).values()}
+        list(player.make(reset))
+        for path, value in _holdings(player).values():
+            old, new = before.get(path), kept_part(value)
+            is_alike = type(old) is type(new) and getattr(old, "shape", 0) == getattr(
+                new, "shape", 0
+            )
+            if old is not None and is_alike and not are_equal(old, new):
+                changed.setdefault(name_in(path), []).append(path)
+    suspects = list(changed.values())
+    if len(suspects) > 1:
+        suspects = next(([x] for x in suspects[:MAX_CAUSES] if mends(x)), suspects[:MAX_CAUSES])
+    watched = {paths[0]: before[paths[0]] for paths in suspects}
+    return _first_change(tester, play, watched, kept_part) if watched else None
+
+
+def _first_change(
+    tester: EnvTester, play: Play, watched: dict[Path, Any], part: Callable[[Any], Any]
+) -> Location | None:
+    latest: list[Location] = []
+    found: list[Location] = []
+
+    def poll(frame: FrameType, event: str, result: Any) -> None:
+        now = (part(holdings.entries(path[:-1]).get(path[-1])) for path in watched)
+        if not found and not all(map(are_equal, now, watched.values())):
+            found.extend(latest)
+        running = frame.f_back if event == "return" and frame.f_back else frame
+        latest[:] = [(running.f_code.co_filename, running.f_lineno)]
+
+    with tester.player(play.sizes, seed=play.seed) as player:
+        reset, *_ = _up_to_reset(player, play)
+        holdings = _holdings(player)
+        if watched.keys() <= holdings.places.keys():
+            with on_lines(poll):
+                list(player.make(reset))
+    return found[0] if found else None
+
+
+def _holdings(player: Player) -> Holdings:
+    return Holdings({"self": player.own_object})
+
+
+def _up_to_reset(player: Player, play: Play) -> tuple[Move, ...]:
+    """Play all that comes before the first reset of its moves, and give the rest."""
+    first = next(i for i, move in enumerate(play.moves) if isinstance(move, Reset))
+    for move in (*play.past, *play.moves[:first]):
+        list(player.make(move))
+    return play.moves[first:]

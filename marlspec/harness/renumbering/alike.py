@@ -1,0 +1,163 @@
+"""Whether a group's agents are alike: a search for a renumbering under which the twin agrees."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
+
+import torch
+
+from marlspec.harness.agents.sample import require_sound
+from marlspec.harness.agents.sizing import few_distinct_agents, keywords, many_agents, with_envs
+from marlspec.harness.plays.play import Sizes
+from marlspec.harness.renumbering.guesses import OF_AXES, OF_RULES, Guess, Question
+from marlspec.harness.renumbering.lines import Evidence, line_behind
+from marlspec.harness.renumbering.rounds import Departure, Lengths, Symmetry
+from marlspec.harness.renumbering.starts import odd_start
+from marlspec.harness.renumbering.unlike import Unlike
+from marlspec.harness.scheduler import Skip, if_time
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.validation.foreign import EnvSpecs
+from marlspec.report.facts import MEANINGS, Fact
+
+ENVS = 61
+STEPS = 24  # of a round, when thorough; else half as many
+ROW_STEPS = 600  # over all rounds of a narrow batch, when thorough; else a third as many
+MAX_GUESSES = 48
+ALIKE = Fact(True, MEANINGS["alike"])
+
+
+def usual_likeness(tester: EnvTester) -> dict[str, Fact]:
+    """The fact `alike` of each group."""
+    require_sound(tester)
+    return tester.shared(_usual_likeness, tester.is_thorough)
+
+
+def _usual_likeness(tester: EnvTester, is_thorough: bool) -> dict[str, Fact]:
+    is_batched = tester.specs.batch_size.numel() > 1
+    # Names sort differently as text with over ten agents, but so many take time.
+    can_crowd = is_thorough and is_batched
+    agents = many_agents(tester) if can_crowd else few_distinct_agents(tester)
+    for counts in dict.fromkeys((agents, tester.sizes)):
+        if facts := likeness(tester, with_envs(tester, counts, ENVS), partial(_lengths, tester)):
+            return facts
+    raise Skip("the env failed in a larger batch")
+
+
+def _lengths(tester: EnvTester, specs: EnvSpecs) -> dict[int, int]:
+    steps = min(tester.length, STEPS if tester.is_thorough else STEPS // 2)
+    row_steps = ROW_STEPS if tester.is_thorough else ROW_STEPS // 3
+    wanted = 0 if tester.is_small else row_steps // (specs.batch_size.numel() * steps)
+    affordable = tester.affordable_steps // (4 * steps)  # with a twin, and more agents than usual
+    least = 2 if {3, 4}.intersection(specs.groups.values()) else 1  # for both kinds of order
+    return dict.fromkeys(range(max(min(wanted, affordable), least)), steps)
+
+
+def likeness(
+    tester: EnvTester, sizes: Sizes, lengths: Lengths, ends_in_event: bool = False
+) -> dict[str, Fact]:
+    """The fact of each group, from rounds of these lengths; none if the env fails in them."""
+    with closing(Symmetry(tester, sizes, ends_in_event)) as symmetry:
+        symmetry.record(lengths, _resized(tester, sizes))
+        if symmetry.has_failed:
+            return {}
+        groups = [symmetry.group(name) for name in symmetry.specs.groups]
+        is_whole = not (symmetry.specs.splits or tester.env.split_roles)
+        told = [x.name for x in groups if x.is_resized and is_whole]
+        plain = _plainly_alike(symmetry, told) if len(told) > 2 else []
+        return {x.name: ALIKE if x.name in plain else _fact(symmetry, x.name) for x in groups}
+
+
+def _resized(tester: EnvTester, sizes: Sizes) -> Sizes:
+    """As many envs, with other numbers of agents: the author's, unless they are these."""
+    unasked = {name: tester.specs.groups[name] for name in tester.factory.resizable}
+    others = {}
+    for name in keywords(tester).groups.values():
+        own = (tester.factory.sizes | unasked)[name]
+        others[name] = own if sizes.get(name, own) != own else tester.sizes.get(name, own + 1)
+    return sizes.but(others)
+
+
+def _plainly_alike(symmetry: Symmetry, groups: list[str]) -> list[str]:
+    """Many groups are renumbered in one twin, and split in halves only if it departs."""
+    if len(groups) < 2:
+        return []
+    if not _departures(symmetry, groups, Guess()):
+        return [] if odd_start(symmetry, groups, Guess()) else groups
+    half = len(groups) // 2
+    return _plainly_alike(symmetry, groups[:half]) + _plainly_alike(symmetry, groups[half:])
+
+
+def _departures(symmetry: Symmetry, groups: Sequence[str], guess: Guess) -> list[Departure]:
+    """It takes two envs, since rounding may tip a threshold in one, unless nothing was rounded."""
+    found: list[Departure] = []
+    for round_ in symmetry.rounds:
+        orders = {name: symmetry.order(name, round_) for name in groups}
+        found += symmetry.departures(round_, orders, guess)
+        if sum(x.rows for x in found) >= 2:
+            return found
+    is_event = symmetry.ends_in_event and any(x.step == len(x.round.steps) - 1 for x in found)
+    return found if symmetry.is_exact or is_event else []
+
+
+def _fact(symmetry: Symmetry, group: str) -> Fact:
+    specs = symmetry.specs
+    if (group,) in specs.splits:
+        return Fact(False, "its agents have different specs", (group,))
+    if group in symmetry.tester.env.split_roles:
+        return Fact(False, "other agents of its role have different spaces", (group,))
+    if () in specs.splits:
+        return Fact(None, "the envs in the batch have different specs")
+    if specs.groups[group] == 1:
+        return Fact(True, "a lone agent has no other number")
+    guess, found = _best_guess(symmetry, group)
+    if found:
+        return Unlike(symmetry, group, guess, found[0]).fact()
+    if (odd := odd_start(symmetry, [group], guess)) is None:
+        return ALIKE
+    evidence = Evidence(
+        symmetry, group, guess, Departure(symmetry.rounds[0], 0), odd.agent, odd.name
+    )
+    return Fact(False, odd.message, (group,), if_time(line_behind, evidence))
+
+
+def _best_guess(symmetry: Symmetry, group: str) -> tuple[Guess, list[Departure]]:
+    """Change one answer at a time, as long as the twin then agrees for longer or in more values."""
+
+    def merit(found: list[Departure]) -> tuple[float, float]:
+        return (found[-1].step, -found[-1].values) if found else (torch.inf, 0)
+
+    guess, tried, played = Guess(), list[object](), []
+    while found := _departures(symmetry, [group], guess):
+        played.append((guess, found))
+        first, round_ = guess, found[0].round
+        is_placed = found[0].step > 0 and first.has_members and symmetry.group(group).is_resized
+        best = merit([x for x in found if x.round is round_])
+        orders = {group: symmetry.order(group, round_)}
+        for question, answer in _other_answers(first, is_placed):
+            for other in (first.but(question, answer), guess.but(question, answer)):
+                if other.answers in tried or len(tried) >= MAX_GUESSES or best[0] == torch.inf:
+                    continue
+                tried.append(other.answers)
+                departures = symmetry.departures(round_, orders, other)
+                is_stray = sum(x.rows for x in departures) < 2 <= found[-1].rows
+                if (new := merit([] if is_stray else departures)) > best:
+                    guess, best = other, new
+        if guess is first:
+            break
+    else:
+        return guess, []
+    # A wrong answer may mend a few values by luck, but hardly a whole step.
+    guess, found = max(played, key=lambda x: (symmetry.rounds.index(x[1][0].round), x[1][0].step))
+    if len(tried) >= MAX_GUESSES and found[0].step == 0:
+        guess.doubts.append("there are too many ways in which it may keep its agents")
+    return guess, found
+
+
+def _other_answers(guess: Guess, is_placed: bool) -> Iterator[tuple[Question, int]]:
+    """Once agents' objects have served for a whole step, their tensors are not in question."""
+    for question, count in sorted(guess.asked.items(), key=lambda asked: asked[0].rank):
+        if question.rank < (OF_AXES if is_placed else OF_RULES):
+            given = guess.answers.get(question, 0)
+            yield from ((question, answer) for answer in range(count) if answer != given)

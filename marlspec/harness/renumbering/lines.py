@@ -1,0 +1,161 @@
+"""The line at which agents stop being alike."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from marlspec._frames import Location
+from marlspec._objects import Path
+from marlspec.harness.plays.result import last_calls
+from marlspec.harness.renumbering.guesses import Guess, renumbered
+from marlspec.harness.renumbering.renumbering import Renumbering
+from marlspec.harness.renumbering.rounds import RAW, Departure, Symmetry
+from marlspec.harness.renumbering.survey import holdings_of
+from marlspec.harness.snapshot import Holdings, is_instance
+from marlspec.harness.tape.lookups import Lookups, Site
+from marlspec.harness.tape.tape import Op, origin
+from marlspec.layout.validation.tolerance import REORDERING, same, unequal
+
+Picks = Counter[tuple[Site, int]]  # how often a place in the code took the agent in this seat
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known of a difference: perhaps the `agent` apart, and the `attribute` behind it."""
+
+    symmetry: Symmetry
+    group: str
+    guess: Guess
+    found: Departure
+    agent: int | None
+    attribute: str | None
+
+    def change(self, moves: bool = True) -> Renumbering:
+        order = self.symmetry.order(self.group, self.found.round)
+        return self.symmetry.changes(
+            {self.group: order if moves else order.sort().values}, self.guess
+        )[0]
+
+
+def line_behind(evidence: Evidence) -> Location | None:
+    symmetry, change = evidence.symmetry, evidence.change()
+    with symmetry.player() as player:
+        player.seed(evidence.found.round.salt)
+        player.reset()
+        with holdings_of(player) as holdings:
+            change.apply(holdings)
+        members = [x for _, x in change.members(holdings)]
+    if player.monitor.faults:
+        return None
+    # In a game of turns, the first thing to depart may be a turn that was not renumbered.
+    is_unturned = symmetry.takes_turns and evidence.found.step < change.group.count
+    is_taped = not (members or symmetry.tester.env.library or is_unturned or not evidence.found.key)
+    line = _first_to_depart(evidence) if is_taped else None
+    return line or _fixed_seat(evidence, change, {type(x).__qualname__ for x in members})
+
+
+def _fixed_seat(evidence: Evidence, where: Renumbering, classes: set[str]) -> Location | None:
+    """A place that takes the agent in one certain seat, in the usual play and in its twin."""
+    early, usual, stores = _picks(evidence, where, classes, False)
+    if evidence.attribute is None:
+        twin = _picks(evidence, where, classes, True)[1]
+        early = usual & twin or early
+    least = 2 if evidence.symmetry.takes_turns else 1  # the next mover is looked up once
+    picks = (pick for pick, count in early.most_common() if count >= least)
+    sites = [site for site, seat in picks if evidence.agent in (None, seat)]
+    # What a wrong agent is then asked for reads that agent alone too, but deeper down.
+    top = min((site.depth for site in sites), default=0)
+    lines = list(dict.fromkeys(site.location for site in sites if site.depth == top))
+    if lines and (len(lines) == 1 or evidence.agent is not None):
+        return lines[0]
+    return stores.get(evidence.attribute or "")
+
+
+def _picks(
+    evidence: Evidence, where: Renumbering, classes: set[str], moves: bool
+) -> tuple[Picks, Picks, dict[str, Location]]:
+    """Of the build and the reset, and of the step that departs; and where attributes were set."""
+    symmetry, found, lookups = evidence.symmetry, evidence.found, Lookups(classes)
+    early, late = Picks(), Picks()
+
+    @contextmanager
+    def watching(step: int) -> Iterator[None]:
+        if step < found.step:
+            yield
+            return
+        with holdings_of(player) as holdings:
+            seats = {id(x): seat for seat, x in where.members(holdings)}
+            for _, member in where.members(holdings):
+                lookups.watch(member)
+            for path in _indexed(holdings, where):
+                holdings.put(path, lookups.watched_copy(holdings.entries(path[:-1])[path[-1]]))
+            with lookups.noting() as picks:
+                yield
+            late.update(picks.of_one_seat(seats))
+
+    with symmetry.tester.player(symmetry.sizes, RAW) as player:
+        with lookups.noting() as picks:
+            player.seed(found.round.salt)
+            player.reset()
+        early = picks.of_one_seat({id(x): i for i, x in where.members(holdings_of(player))})
+        symmetry.frames(player, found, [evidence.change(moves)], watching)
+    return early, late, picks.stores
+
+
+def _indexed(holdings: Holdings, where: Renumbering) -> Iterator[Path]:
+    """The lists and arrays that have an entry for each agent, other than lists of objects."""
+    names, count = list(where.group.names), where.group.count
+    for path, value in holdings.values():
+        if type(value) is list and len(value) == count and not is_instance(value[0]):
+            is_roster = isinstance(value[0], str) and value == names
+            is_agents = is_roster or path in where.containers
+        else:
+            is_long_enough = isinstance(value, Tensor) and value.shape[:1] == (count,)
+            is_state = where.survey.pattern(path) in where.survey.moving
+            is_agents = is_long_enough and is_state and not where.survey.is_entry(path)
+        if is_agents:
+            yield path
+
+
+def _first_to_depart(evidence: Evidence) -> Location | None:
+    """The first operation whose result is not its twin's renumbered, though its inputs are."""
+    symmetry, found, change = evidence.symmetry, evidence.found, evidence.change()
+    call = found.round.steps[found.step].call - found.round.start.call + 1
+    depth = 4 if symmetry.tester.is_thorough else 1
+    attention = replace(RAW, keep="flags", tape=last_calls(call, depth))
+    runs = []
+    for changes in ([], [change]):
+        with symmetry.tester.player(symmetry.sizes, attention) as player:
+            frame = symmetry.frames(player, found, changes)[-1]
+            runs.append((player.monitor.tape, frame.values.get(found.key or ())))
+    if len(runs) < 2 or (value := runs[1][1]) is None:
+        return None
+    (usual, _), (tape, _), count = *runs, len(change.order)
+
+    def departs(op: Op, i: int, data: Tensor) -> bool:
+        twin = usual.marked.get(op.mark)
+        if twin is None or (len(twin.inputs), len(twin.outputs)) != (
+            len(op.inputs),
+            len(op.outputs),
+        ):
+            return False
+        old = twin.inputs[i].data if i >= 0 else twin.outputs[-1 - i]
+        if old.shape != data.shape:
+            return False
+        if any(n > count and n % count == 0 for n in old.shape):  # the agents may be merged into it
+            return not same(old.flatten().sort().values, data.flatten().sort().values, REORDERING)
+        moved = change.by_size(old)
+        forms = [old, moved, renumbered(moved, change.order) if old.dtype is torch.int64 else old]
+        return all(unequal(form, data, REORDERING).any() for form in forms)
+
+    op = origin(value, departs)
+    if op is None or op.name == "unbind":
+        return None
+    in_loop = sum(x.mark[:3] == op.mark[:3] for x in tape.ops) >= count - 1
+    return None if in_loop else op.location

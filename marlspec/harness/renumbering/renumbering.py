@@ -1,0 +1,321 @@
+"""Giving a group's agents other numbers, in a running env.
+
+Objects, entries and slices that hold state move to their agent's new seat. What never varies,
+such as a name or a size, belongs to the seat and stays there.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum
+from itertools import product
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marlspec._objects import Path
+from marlspec.harness.renumbering.guesses import (
+    OF_AXES,
+    OF_MERGED_AXES,
+    OF_NUMBERS,
+    OF_RULES,
+    Group,
+    Guess,
+    Option,
+    Question,
+    Seats,
+    sources,
+)
+from marlspec.harness.renumbering.numbers import readings
+from marlspec.harness.renumbering.survey import OWN, Survey
+from marlspec.harness.snapshot import PLAIN, Holdings, Link, are_equal, is_instance
+from marlspec.harness.state import name_in
+
+
+@dataclass
+class Renumbering:
+    """The agent that was number `order[i]` becomes number `i`.
+
+    Attributes:
+        containers: For each that has an entry for every agent, the paths of those entries.
+        axes: For each tensor that has the agents on some axes, each such and its seats.
+    """
+
+    group: Group
+    order: Tensor
+    guess: Guess
+    survey: Survey
+    containers: dict[Path, list[list[Path]]] = field(default_factory=dict)
+    axes: dict[Path, list[tuple[int, Seats]]] = field(default_factory=dict)
+
+    def members(self, holdings: Holdings) -> Iterator[tuple[int, object]]:
+        """The objects that stand for agents, each with its seat."""
+        for paths in (paths for blocks in self.containers.values() for paths in blocks):
+            held = (holdings.places[path].value for path in paths if path in holdings.places)
+            yield from ((seat, value) for seat, value in enumerate(held) if is_instance(value))
+
+    def apply(self, holdings: Holdings) -> None:
+        moves = self._moves(holdings)
+        self.guess.has_members |= any(self.members(holdings))
+        tensors = {}  # all are read before any is written, since some are views of others
+        for path, value in holdings.values():
+            if path and path[0] == OWN and self._is_state(path) and self.survey.is_extra(path):
+                self.guess.doubts.append(f"{name_in(path)} is an attribute of one agent's own")
+            if isinstance(value, Tensor):
+                tensors[path] = self._tensor(path, value.detach(), path in moves)
+            elif isinstance(value, PLAIN) and self._is_state(path):
+                new = self._plain(holdings, path, value, path in moves)
+                if not are_equal(new, value):
+                    holdings.put(path, new)
+        for path, new in tensors.items():
+            if new is not None:
+                holdings.overwrite(path, new)
+        self._keep_rules(holdings, moves)
+        for path, blocks in reversed(self.containers.items()):
+            entries = holdings.entries(path)
+            for paths in blocks:
+                for seat, agent in zip(paths, self.order.tolist()):
+                    holdings.put(seat, entries[paths[agent][-1]])
+        self._rename_keys(holdings)
+
+    def by_size(self, tensor: Tensor, most: int | None = None) -> Tensor:
+        """A tensor of which nothing is known, reordered along up to so many axes of the count."""
+        count, batch = self.group.count, self.survey.batch
+        if batch and tensor.shape[:1] == (batch.numel() * count,):
+            return self.by_size(tensor.unflatten(0, (*batch, count)), most).reshape(tensor.shape)
+        start = len(batch) if self.survey.is_batched(tensor) else 0
+        for axis in [i for i in range(start, tensor.ndim) if tensor.shape[i] == count][:most]:
+            tensor = tensor.index_select(axis, self.order.to(tensor.device))
+        return tensor
+
+    def _is_state(self, path: Path) -> bool:
+        return self.survey.pattern(path) in self.survey.moving
+
+    def _ask(self, rank: int, path: Path, aspect: object, options: Sequence[Option]) -> Option:
+        subject = (self.group.name, self.survey.pattern(path), aspect)
+        return self.guess.choose(Question(rank, subject), options)
+
+    def _moves_along(self, path: Path) -> bool:
+        """Of a rule that differs between the seats."""
+        return self.guess.choose(
+            Question(OF_RULES, name_in(self.survey.pattern(path))), [False, True]
+        )
+
+    # Containers
+
+    def _moves(self, holdings: Holdings) -> dict[Path, Path]:
+        """The new path of everything that moves with an agent."""
+        moves: dict[Path, Path] = {}
+        entries: dict[Path, Any] = {}  # the new last part of each path that is a seat
+        numbers = self.order.argsort().tolist()
+        for path, value in holdings.values():
+            if path in entries or (path and path[:-1] in moves):
+                moves[path] = (*moves.get(path[:-1], path[:-1]), entries.get(path, path[-1]))
+            if isinstance(value, (*PLAIN, Tensor, Link)):
+                continue
+            is_state = self._is_state(path)
+            if not (is_state or (path not in moves and self._is_table_of_rules(path, value))):
+                continue
+            blocks = self._entries(holdings, path, value, path in moves)
+            if blocks and (is_state or self._moves_along(path)):
+                self.containers[path] = blocks
+                for paths in blocks:
+                    entries |= {old: paths[new][-1] for old, new in zip(paths, numbers)}
+        return moves
+
+    def _is_table_of_rules(self, path: Path, value: Any) -> bool:
+        """Such as a speed for each agent, but not their names or numbers."""
+        if path[:1] != (OWN,) or not isinstance(value, dict | list | tuple):
+            return False
+        entries = list(value.values() if isinstance(value, dict) else value)
+        if not all(isinstance(x, Real | tuple | np.ndarray) for x in entries):
+            return False
+        texts = list(map(str, entries))
+        return len(set(texts)) > 1 and texts != list(map(str, range(len(entries))))
+
+    def _entries(self, holdings: Holdings, path: Path, value: Any, moves: bool) -> list[list[Path]]:
+        """The paths of a container's entries, as `[block][agent]`, if they are the agents'."""
+        items, names, count = holdings.entries(path), self.group.names, self.group.count
+        if len(items) < count:
+            return []
+        if names and all(name in items for name in names):
+            return self._unless_views(holdings, [(*path, name) for name in names])
+        # An alias of an agent's object is a link, and follows its home.
+        homes = {key: x for key, x in items.items() if _is_home(holdings, (*path, key), x)}
+        named = {name: key for key, x in homes.items() for name in _texts(x) if name in names}
+        if names and len(set(named.values())) == len(named) == count:
+            return self._ask(OF_AXES, path, 0, [[[(*path, named[name]) for name in names]], []])
+        is_indexed = isinstance(value, dict) and all(isinstance(key, Integral) for key in items)
+        if not (isinstance(value, list | tuple | deque) or is_indexed) or self._is_roster(value):
+            return []
+        held = (holdings.places.get((*path, key)) for key in items)
+        if all(x is None or isinstance(x.value, Link) for x in held):
+            return []
+        if path[0] != OWN and not self.group.is_resized:
+            return []
+        resized = self.survey.resized(path, torch.Size([len(items)]))
+        if self.survey.pattern(path) in self.survey.unsteady:
+            return []
+        is_likely = path[0] == OWN and not (moves or self.survey.is_entry(path))
+        options = self.group.seatings(len(items), resized[0] if resized else None, is_likely)
+        rank = OF_AXES if len(items) in (count, self.group.total) else OF_MERGED_AXES
+        if (seats := self._ask(rank, path, 0, options)) is None:
+            return []
+        keys = sorted(items)
+        return [[(*path, keys[position]) for position in block] for block in seats.tolist()]
+
+    def _unless_views(self, holdings: Holdings, paths: list[Path]) -> list[list[Path]]:
+        """Arrays by name may be the rows of one that is reordered itself."""
+        are_arrays = isinstance(getattr(holdings.places.get(paths[0]), "value", None), Tensor)
+        return self._ask(OF_AXES, paths[0][:-1], 0, [[paths], []] if are_arrays else [[paths]])
+
+    def _rename_keys(self, holdings: Holdings) -> None:
+        """In sets, and in dicts that lack some agents or have an entry for each pair."""
+        for path, value in holdings.values():
+            if not isinstance(value, set | dict) or path[:1] != (OWN,) or not self._is_state(path):
+                continue
+            names = self.group.names
+            is_seated = path in self.containers or (
+                isinstance(value, dict) and names and set(names) <= set(value)
+            )
+            keys = [] if is_seated else [self._renamed(key) for key in value]
+            if keys and keys != list(value):
+                holdings.refill(
+                    path, keys if isinstance(value, set) else dict(zip(keys, value.values()))
+                )
+            elif keys and all(
+                isinstance(x, Integral) and 0 <= int(x) <= self.group.count for x in keys
+            ):
+                self.guess.doubts.append(f"{name_in(path)} may hold the numbers of some agents")
+
+    def _renamed(self, key: Any) -> Any:
+        if type(key) is tuple:
+            return tuple(map(self._renamed, key))
+        if isinstance(key, str) and key in (names := self.group.names):
+            return names[int(self.order.argsort()[names.index(key)])]
+        return key
+
+    def _is_roster(self, holder: Any) -> bool:
+        """Whether it lists the agents' names in the order of their seats."""
+        if not (self.group.names and isinstance(holder, list | tuple)):
+            return False
+        listed = [x for x in holder if isinstance(x, str) and x in self.group.names]
+        return listed == list(self.group.names)
+
+    def _keep_rules(self, holdings: Holdings, moves: dict[Path, Path]) -> None:
+        origins = {new: old for old, new in moves.items()}
+        for path, value in holdings.values():
+            if (seat := holdings.places.get(moves.get(path, path))) is None:
+                continue
+            if isinstance(seat.value, Link) and seat.value.home in origins:
+                if self.survey.pattern(path) not in self.survey.relinked:
+                    holdings.put(path, holdings.object_at(origins[seat.value.home]))
+                elif isinstance(seat.holder, list | deque):
+                    self.guess.doubts.append(f"{name_in(path)} lists the agents in its own order")
+            elif path not in moves or isinstance(value, Link):
+                continue
+            elif isinstance(value, PLAIN) and isinstance(seat.value, PLAIN):
+                if self._stays(path, value, seat.value):
+                    holdings.put(path, seat.value)
+            elif (
+                is_instance(value)
+                and is_instance(seat.value)
+                and type(value) is not type(seat.value)
+            ):
+                self.guess.doubts.append(f"the objects in {name_in(path)} are of several classes")
+        rules = {
+            path: seat.value.detach().clone()
+            for path, value in holdings.values()
+            if isinstance(value, Tensor) and (seat := holdings.places.get(moves.get(path, ())))
+            if isinstance(seat.value, Tensor) and self._stays(path, value, seat.value)
+        }
+        for path, rule in rules.items():
+            with suppress(RuntimeError):  # an array cannot take another shape
+                holdings.overwrite(path, rule)
+
+    def _stays(self, path: Path, own: Any, seats: Any) -> bool:
+        return not (self._is_state(path) or are_equal(own, seats) or self._moves_along(path))
+
+    # Values
+
+    def _plain(self, holdings: Holdings, path: Path, value: Any, moves: bool) -> Any:
+        holder, count = holdings.places[path].holder, self.group.count
+        if isinstance(value, str | Enum):
+            return value if self._is_roster(holder) else self._renamed(value)
+        high = self.survey.ranges.get(self.survey.pattern(path), (0, 0))[1]
+        if high > count and high.bit_length() == count and value and not moves:
+            self.guess.doubts.append(f"{name_in(path)} may hold a bit for each agent")
+        if (
+            isinstance(value, Integral)
+            and abs(int(value)) <= count
+            and (changes := readings(self.survey, self.order, path, torch.tensor(value)))
+        ):
+            change = self._ask(OF_NUMBERS, path, None, [None, *changes])
+            return type(value)(change(torch.tensor(value)).item()) if change else value  # type: ignore[call-arg]
+        is_blank = isinstance(holder, list) and all(
+            are_equal(x, value) for x in holder if isinstance(x, PLAIN)
+        )
+        if value and not (moves or is_blank):
+            self._doubt_shared(path)
+        return value
+
+    def _tensor(self, path: Path, old: Tensor, moves: bool) -> Tensor | None:
+        """Its new value; None if that is the same."""
+        is_state, new = self._is_state(path), old
+        if not old.numel() or (moves and not is_state):
+            return None
+        # Numbers of agents may lie in an order of their own, as in a queue.
+        changes = readings(self.survey, self.order, path, old) if is_state else []
+        ways = [(None, True), *product(changes, (True, False) if old.ndim else (True,))]
+        change, is_by_agent = self._ask(OF_NUMBERS, path, None, ways)
+        resized = self.survey.resized(path, old.shape)
+        start = len(self.survey.batch) if self.survey.is_batched(old) else 0
+        is_likely = not (moves or self.guess.has_members or self.survey.is_entry(path))
+        for axis, size in list(enumerate(old.shape))[start:] if is_by_agent else ():
+            other = resized[axis] if resized else None
+            options = self.group.seatings(size, other, axis == start and is_likely)
+            is_plain = size in (self.group.count, self.group.total)
+            if all(x is None for x in options) and not self.group.is_odd(size, other):
+                continue
+            if are_equal(old, old.roll(1, axis)) or not (is_state or is_plain):
+                continue
+            if self.group.is_odd(size, other) and path[0] == OWN:
+                self.guess.doubts.append(f"in {name_in(path)}, the agents lie among other things")
+            if is_state or self._moves_along(path):
+                # Outside the author's state, an axis that grows with the agents is theirs.
+                options = options[:1] if is_plain and path[0] != OWN else options
+                seats = self._ask(OF_AXES if is_plain else OF_MERGED_AXES, path, axis, options)
+                if seats is not None:
+                    self.axes.setdefault(path, []).append((axis, seats))
+                    new = new.index_select(axis, sources(seats, size, self.order).to(old.device))
+        if change:
+            return change(new)
+        if is_state and new is old and not (moves or changes) and not _is_blank(old):
+            self._doubt_shared(path)
+        return None if new is old else new
+
+    def _doubt_shared(self, path: Path) -> None:
+        """With a fixed number of agents and no objects, what seems shared may be one seat's."""
+        if not (self.group.is_resized or self.guess.has_members) and path[0] == OWN:
+            self.guess.doubts.append(
+                f"{name_in(path)} cannot be matched to agents; pass their number in sizes="
+            )
+
+
+def _is_blank(tensor: Tensor) -> bool:
+    """Such as an empty board, or a count of zero."""
+    return bool((tensor == (tensor.flatten()[0] if tensor.numel() > 2 else 0)).all())
+
+
+def _is_home(holdings: Holdings, path: Path, value: Any) -> bool:
+    return is_instance(value) and path in holdings.places and holdings.places[path].value is value
+
+
+def _texts(instance: Any) -> list[str]:
+    return [x for x in getattr(instance, "__dict__", {}).values() if isinstance(x, str)]

@@ -1,0 +1,363 @@
+"""Recorded rounds of play, and their twins, in which the agents are renumbered after the reset."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from marlspec._compat.tracing import Operation, Watching
+from marlspec._frames import Location
+from marlspec.checks.agents.views.turns import move_one_at_a_time
+from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.env import Env
+from marlspec.harness.agents.sample import OF_RESETS, is_per_agent
+from marlspec.harness.plays.actions import Actions, Given
+from marlspec.harness.plays.factory import layers
+from marlspec.harness.plays.play import Sizes
+from marlspec.harness.plays.player import Player
+from marlspec.harness.plays.result import Attention, Frame
+from marlspec.harness.renumbering.guesses import OF_DRAWS, Group, Guess, Question, renumbered
+from marlspec.harness.renumbering.matching import Output
+from marlspec.harness.renumbering.numbers import renumbered_action
+from marlspec.harness.renumbering.renumbering import Renumbering
+from marlspec.harness.renumbering.survey import Survey, holdings_of
+from marlspec.harness.tape.lines import current_line
+from marlspec.harness.tester import MAX_KEPT_BYTES, EnvTester
+from marlspec.layout.leaves import Leaf
+from marlspec.layout.validation.foreign import EnvSpecs
+from marlspec.layout.validation.tolerance import REORDERING, unequal
+from marlspec.problems import Key
+from marlspec.report.facts import Fact
+
+RAW = Attention(keep="raw")
+STARTS = 32  # enough to tell a start that is drawn from one that is not
+SURVEYED_ROUNDS = 3  # after their first two steps and their last
+# Sums round differently in another order, and play lets that grow. An env that is off by more
+# than DRIFT is followed no further. Once rounding has shown, only a JUMP is a departure.
+DRIFT, JUMP = REORDERING / 10, 30 * REORDERING
+Orders = dict[str, Tensor]  # by group: the agent that was number `order[i]` becomes number `i`
+Lengths = Callable[[EnvSpecs], dict[int, int]]  # the most steps of the round with each salt
+Around = Callable[[int], AbstractContextManager[Any]]  # a context for the step with this number
+Draws = dict[Location | None, list[Tensor]]  # of one step, by line
+
+
+@dataclass(eq=False)
+class Round:
+    """Random play from the seed with this `salt`. Each env counts until its episode ends."""
+
+    salt: int
+    start: Frame
+    steps: list[Frame] = field(default_factory=list)
+    draws: list[Draws] = field(default_factory=list)  # torch's, once a guess has needed them
+
+
+@dataclass
+class Departure:
+    """The first step in which some envs of a twin went their own way.
+
+    Attributes:
+        key: The likeliest cause among the outputs; None if the env failed.
+        wrong: `[row, agent, value]`, of that output.
+        values: How many were wrong, in all outputs.
+    """
+
+    round: Round
+    step: int
+    key: Key | None = None
+    wrong: Tensor = field(default_factory=lambda: torch.ones(1, 1, 1, dtype=torch.bool))
+    rows: int = 2
+    values: float = torch.inf
+
+
+class Symmetry:
+    """The rounds of one env at some sizes.
+
+    Attributes:
+        ends_in_event: Whether a round's last step is rare, so that one env's departure counts.
+        is_exact: Whether every twin so far that agreed did so to the last bit.
+        takes_turns: Whether no two agents ever had a choice at once.
+    """
+
+    def __init__(self, tester: EnvTester, sizes: Sizes, ends_in_event: bool) -> None:
+        self.tester, self.sizes, self.ends_in_event = tester, sizes, ends_in_event
+        self.rounds: list[Round] = []
+        self.is_exact, self.has_failed = True, True
+        leaks = (x for x in tester.report.problems if x.code in OF_RESETS)
+        self._is_leaky = tester.env.carries_state or not all(
+            tester.specs.is_info(x.key) for x in leaks
+        )
+        self._used: Player | None = None
+
+    def record(self, lengths: Lengths, resized: Sizes) -> None:
+        with self.player() as player:
+            self.width = player.env.batch_size.numel()
+            self.specs, self.actions = player.shown, player.specs.actions
+            self._resized = player.specs
+        if player.monitor.faults:
+            return
+        names = {str(name) for group in self.specs.group_map.values() for name in group}
+        self.survey, kept = Survey(self.specs.batch_size, names), 0
+        for salt, steps in lengths(self.specs).items():
+            if kept < MAX_KEPT_BYTES and not self._record(salt, steps):
+                return
+            kept += sum(x.nbytes for f in self.rounds[-1].steps for x in f.tensors.values())
+        spare = STARTS // self.width - len(self.rounds)
+        if not (self._is_leaky or self.tester.is_small):
+            for _ in range(min(spare, self.tester.affordable_steps // STARTS)):
+                self._record(0, 0)
+        if resized != self.sizes:
+            with self.tester.player(resized) as player:
+                player.seed()
+                player.reset()
+                self.survey.note_resized(player)
+                self._resized = player.specs
+        self.outputs = list(self._outputs())
+        self.takes_turns = self.tester.env.takes_turns or move_one_at_a_time(
+            self.specs, [frame for round_ in self.rounds for frame in round_.steps]
+        )
+        self.has_failed = False
+
+    def _record(self, salt: int, steps: int) -> bool:
+        with self.player() as player:
+            if steps:
+                player.seed(salt)
+            round_, is_over = Round(salt, player.reset()), torch.zeros(self.width, dtype=torch.bool)
+            if len(self.survey.starts) < STARTS:
+                self.survey.note(player, True)
+            for step in range(steps):
+                round_.steps.append(frame := player.step(Actions(salt=salt)))
+                is_over |= frame.ended.flatten()
+                is_last = step == steps - 1 or bool(
+                    is_over.any() if self._is_leaky else is_over.all()
+                )
+                if len(self.rounds) < SURVEYED_ROUNDS and (step < 2 or is_last):
+                    self.survey.note(player, False)
+                if is_last:
+                    self.rounds.append(round_)
+                    break
+                if frame.ended.any():
+                    player.reset(frame.ended)
+        return not player.monitor.faults
+
+    def _outputs(self) -> Iterator[Output]:
+        frames = [frame for round_ in self.rounds for frame in round_.steps]
+        for key in self.specs.ranked(frames[0].tensors):
+            leaf, values = self.specs.leaves[key], [frame.tensors.get(key) for frame in frames]
+            if leaf.kind == "info" or not leaf.shape.numel() or leaf.shape.numel() % self.width:
+                continue
+            if all(value is not None and value.shape == leaf.shape for value in values):
+                shape = (self.width, leaf.shape[leaf.lead - 1] if is_per_agent(leaf) else 1, -1)
+                first = frames[0].tensors[key].reshape(shape)[0]
+                # The one round that leads to an event is too little to tell a constant by.
+                is_constant = torch.full_like(first, not self.ends_in_event, dtype=torch.bool)
+                for frame in frames:
+                    is_constant &= (frame.tensors[key].reshape(shape) == first).all(0)
+                yield Output(leaf, self._resized.leaves.get(key, leaf), self.width, is_constant)
+
+    def group(self, name: str) -> Group:
+        return Group.of(name, self.specs, self._resized)
+
+    def order(self, name: str, round_: Round, kept: int | None = None) -> Tensor:
+        """One cycle through all agents but the `kept` one. Only turns keep their rotation."""
+        count = self.specs.groups[name]
+        seats = torch.arange(count)
+        if self.takes_turns:
+            return seats.roll(1)
+        if count <= 4 and self.rounds.index(round_) % 2 and kept is None:
+            kept = -1  # so few have no cycle that would show a ring, but an exchange does
+        generator = torch.Generator().manual_seed(self.tester.options.seed + round_.salt)
+        while True:
+            cycle = torch.randperm(count, generator=generator)
+            cycle = cycle[:2] if kept == -1 else cycle[cycle != kept] if kept is not None else cycle
+            order = seats.index_put((cycle,), cycle.roll(1))
+            if count <= 4 or len(((order - seats) % count).unique()) > 1:
+                return order
+
+    @contextmanager
+    def player(self) -> Iterator[Player]:
+        """One env serves all rounds, unless it has failed or its resets are at fault."""
+        player, self._used = self._used or self.tester.player(self.sizes, RAW), None
+        try:
+            with player.going_on():
+                yield player
+        finally:
+            if self._is_leaky or player.monitor.faults:
+                player.close()
+            else:
+                self._used = player
+
+    def close(self) -> None:
+        if self._used:
+            self._used.close()
+        self._used = None
+
+    def changes(self, orders: Orders, guess: Guess) -> list[Renumbering]:
+        return [
+            Renumbering(self.group(x), order, guess, self.survey) for x, order in orders.items()
+        ]
+
+    def replay(
+        self,
+        player: Player,
+        round_: Round,
+        changes: Sequence[Renumbering] = (),
+        around: Around | None = None,
+    ) -> Generator[Frame, None, None]:
+        """A round's steps again, after these changes."""
+        way = self._way_of_drawing(changes)
+        if way and not round_.draws:
+            self._note_draws(round_)
+        player.seed(round_.salt)
+        player.reset()
+        with ExitStack() as undoing:
+            for change in changes:
+                change.apply(undoing.enter_context(holdings_of(player)))
+            _trust_actions(player)
+            # The masks that the player holds are those of the old seats, unless it can ask anew.
+            if can_ask := self.tester.env.takes_turns:
+                player.look_again()
+            for step, usual in enumerate(round_.steps):
+                actions = {
+                    x.key: self._action(x, usual.acted[x.key], changes) for x in self.actions
+                }
+                is_redrawn = way and step < len(round_.draws)
+                drawing = (
+                    _redrawing(round_.draws[step], changes, way) if is_redrawn else nullcontext()
+                )
+                with drawing, around(step) if around else nullcontext():
+                    frame = player.step(Given(values=actions, vetted=not (step or can_ask)))
+                yield frame
+                if (ended := frame.ended | usual.ended).any() and usual is not round_.steps[-1]:
+                    player.reset(ended)
+
+    def _action(self, leaf: Leaf, value: Tensor, changes: Sequence[Renumbering]) -> Tensor:
+        resized = next((x for x in self._resized.actions if x.key == leaf.key), leaf)
+        for new in changes:
+            value = renumbered_action(new.group, new.order, new.guess, leaf, resized, value)
+        return value
+
+    def frames(
+        self,
+        player: Player,
+        found: Departure,
+        changes: Sequence[Renumbering] = (),
+        around: Around | None = None,
+    ) -> list[Frame]:
+        """The same, up to the step of a departure."""
+        with closing(self.replay(player, found.round, changes, around)) as frames:
+            return list(islice(frames, found.step + 1))
+
+    def departures(self, round_: Round, orders: Orders, guess: Guess) -> list[Departure]:
+        """Those of a twin, until two envs have departed."""
+        found: list[Departure] = []
+        changes, step = self.changes(orders, guess), 0
+        is_open, is_exact = torch.ones(2, self.width, dtype=torch.bool)
+        with self.player() as player, closing(self.replay(player, round_, changes)) as frames:
+            for step, (usual, frame) in enumerate(zip(round_.steps, frames)):
+                wrong, drifts, rounds = self._compared(usual, frame, changes, is_exact)
+                wrong = {key: x & is_open[:, None, None] for key, x in wrong.items()}
+                departs = torch.zeros_like(is_open)
+                for places in wrong.values():
+                    departs |= places.flatten(1).any(1)
+                if departs.any():
+                    key = _likeliest(wrong)
+                    values = sum(int(x.sum()) for x in wrong.values())
+                    found.append(
+                        Departure(round_, step, key, wrong[key], int(departs.sum()), values)
+                    )
+                self.is_exact &= not (rounds & is_open & ~departs).any()
+                is_exact &= ~rounds
+                is_open &= ~(drifts | departs | usual.ended.flatten())
+                if sum(x.rows for x in found) >= 2 or not is_open.any():
+                    break
+        return found or ([Departure(round_, step)] if player.monitor.faults else [])
+
+    def _compared(
+        self, usual: Frame, frame: Frame, changes: list[Renumbering], is_exact: Tensor
+    ) -> tuple[dict[Key, Tensor], Tensor, Tensor]:
+        """The wrong values of each output; and, as `[row]`, which envs drift or differ at all."""
+        wrong, (drifts, differs) = {}, torch.zeros(2, self.width, dtype=torch.bool)
+        for output in self.outputs:
+            key = output.leaf.key
+            if frame.tensors[key].shape != output.leaf.shape:
+                continue
+            expected, got = output.closest(usual.tensors[key], frame.tensors[key], changes, DRIFT)
+            if not torch.equal(expected, got):
+                jumps = unequal(expected, got, JUMP)
+                wrong[key] = unequal(expected, got, REORDERING).where(
+                    is_exact[:, None, None], jumps
+                )
+                drifts |= unequal(expected, got, DRIFT).flatten(1).any(1)
+                differs |= (expected != got).flatten(1).any(1)
+        return wrong, drifts, differs
+
+    def _way_of_drawing(self, changes: Sequence[Renumbering]) -> str:
+        is_settled = self.tester.report.facts.get("deterministic", Fact(None, "")).holds
+        if not changes or is_settled or self.tester.env.library:
+            return ""
+        ways = ["", "axes", "numbers", "first axis", "loop"]
+        return changes[0].guess.choose(Question(OF_DRAWS, None), ways)
+
+    def _note_draws(self, round_: Round) -> None:
+        def noting(step: int) -> Watching:
+            round_.draws.append(defaultdict(list))
+            return _on_draws(lambda _, line, drawn: round_.draws[step][line].append(drawn.clone()))
+
+        with self.tester.player(self.sizes, RAW) as player:
+            list(self.replay(player, round_, around=noting))
+
+
+def _likeliest(wrong: dict[Key, Tensor]) -> Key:
+    """The first output, in their ranking, of those that depart in at least half as many envs."""
+    rows = {key: int(values.flatten(1).any(1).sum()) for key, values in wrong.items()}
+    return next(key for key, count in rows.items() if 2 * count >= max(rows.values()))
+
+
+def _trust_actions(player: Player) -> None:
+    """A marlspec env would vet the first actions against the masks of the old seats."""
+    for layer in layers(player.env):
+        if isinstance(layer, Env) and (plan := driver_of(layer).plan).level == "full":
+            driver_of(layer).plan = plan.but(level="shapes")
+
+
+def _on_draws(handle: Callable[[Operation, Location, Tensor], object]) -> Watching:
+    """Within it, each of torch's draws in the user's code is shown to `handle`."""
+
+    def run(operation: Operation) -> Any:
+        drawn = operation.run()
+        if operation.is_random and isinstance(drawn, Tensor) and (line := current_line()):
+            handle(operation, line, drawn)
+        return drawn
+
+    return Watching(run)
+
+
+def _redrawing(draws: Draws, changes: Sequence[Renumbering], way: str) -> Watching:
+    """Each agent gets the numbers that it drew in the usual play: along an axis, or in a loop."""
+    due = {line: deque(made) for line, made in draws.items()}
+    for line, new in ((line, x) for line in due for x in changes if way == "loop"):
+        each, left = divmod(len(made := due[line]), new.group.count)
+        if not left:
+            due[line] = deque(made[i * each + j] for i in new.order.tolist() for j in range(each))
+
+    def redraw(operation: Operation, line: Location, drawn: Tensor) -> None:
+        if not due.get(line) or (old := due[line].popleft()).shape != drawn.shape:
+            return
+        for new in changes if way != "loop" else ():
+            count = new.group.count
+            if operation.name == "randperm":
+                old = renumbered(old, new.order) if len(old) == count else old
+                continue
+            old = new.by_size(old, 1 if way == "first axis" else None)
+            if way == "numbers" and operation.arguments.get("high") == count:
+                old = renumbered(old, new.order)
+        drawn.copy_(old)
+
+    return _on_draws(redraw)

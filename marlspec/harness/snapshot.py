@@ -1,0 +1,178 @@
+"""Everything that an env holds at one moment, by path, with a way to change it and change back."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import inspect
+import logging
+import sys
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marlspec._objects import ATOMS, Held, Item, Path, contents
+from marlspec.envs.drivers.eager import Driver
+from marlspec.harness.state import CLOSED, MAX_OBJECTS, as_tensor, overwrite
+from marlspec.layout.validation.tolerance import EXACT, same
+
+PLAIN = (*ATOMS, np.generic, enum.Enum)
+CONTAINERS = (list, tuple, deque, dict, TensorDictBase)
+_INERT = (*CLOSED, Driver, logging.Logger, range, slice)
+# Objects of these that have no attributes, such as dtypes and locks, hold no part of a game.
+_PLAIN_MODULES = {*sys.stdlib_module_names, "numpy", "torch"} - {"builtins", "itertools"}
+
+
+class Link(NamedTuple):
+    """Stands for an object that has its home at another path."""
+
+    home: Path
+
+
+class Holdings:
+    """An object that is held twice has one *home*, which is in a container if any holds it.
+
+    Attributes:
+        places: By path, each after its holder. An array comes as a tensor on the same memory.
+        unreadable: The paths of objects that may hide state, such as a physics engine's.
+    """
+
+    def __init__(self, root: dict[str, Any], avoid: Collection[int] = ()) -> None:
+        self.places: dict[Path, Held] = {}
+        self.unreadable: list[Path] = []
+        self._rebuilt: dict[Path, Any] = {}
+        self._undo: list[Callable[[], object]] = []
+        homes: dict[int, Path] = {}
+        queue, later = deque([Held((), root, None)]), deque[Held]()
+        while queue or later:
+            path, value, holder = held = (queue or later).popleft()
+            if isinstance(value, PLAIN):
+                self.places[path] = held
+            elif (
+                isinstance(value, Tensor | np.ndarray) and (tensor := as_tensor(value)) is not None
+            ):
+                self.places[path] = Held(path, tensor, holder)
+            elif id(value) in homes and not isinstance(value, tuple):
+                self.places[path] = Held(path, Link(homes[id(value)]), holder)
+            elif _is_unreadable(value) or len(homes) >= MAX_OBJECTS:
+                self.unreadable.append(path)
+            elif not (_is_inert(value) or id(value) in avoid):
+                self.places[path], homes[id(value)] = held, path
+                for name, item in contents(value):
+                    is_near = isinstance(value, CONTAINERS) or not is_instance(item)
+                    (queue if is_near else later).append(Held((*path, name), item, value))
+
+    def copied(self) -> dict[Path, Any]:
+        """Each number, text, tensor and link; a container's length, and an instance's class."""
+        return {path: _copy_of(held.value) for path, held in self.places.items()}
+
+    def object_at(self, path: Path) -> Any:
+        value = self._rebuilt.get(path, self.places[path].value)
+        return self.object_at(value.home) if isinstance(value, Link) else value
+
+    def entries(self, path: Path) -> dict[Any, Any]:
+        """What a container or an instance holds by now."""
+        return dict(contents(self.object_at(path)))
+
+    def put(self, path: Path, value: Any) -> None:
+        holder = self.object_at(path[:-1])
+        name: Any = path[-1].position if isinstance(path[-1], Item) else path[-1]
+        if isinstance(holder, tuple):
+            items = [*holder[:name], value, *holder[name + 1 :]]
+            self._rebuilt[path[:-1]] = getattr(holder, "_make", type(holder))(items)
+            self.put(path[:-1], self._rebuilt[path[:-1]])
+        elif not is_instance(holder):
+            self._undo.append(partial(holder.__setitem__, name, holder[name]))
+            holder[name] = value
+        else:
+            self._undo.append(partial(object.__setattr__, holder, name, getattr(holder, name)))
+            object.__setattr__(holder, name, value)
+
+    def refill(self, path: Path, content: Any) -> None:
+        """Of a set or a dict, which others may hold too."""
+
+        def fill(new: Any) -> None:
+            holder.clear()
+            (dict.update if isinstance(holder, Counter) else type(holder).update)(holder, new)
+
+        holder = self.object_at(path)
+        self._undo.append(partial(fill, copy.copy(holder)))
+        fill(content)
+
+    def overwrite(self, path: Path, value: Tensor) -> None:
+        tensor = self.places[path].value
+        self._undo.append(partial(overwrite, tensor, tensor.detach().clone()))
+        overwrite(tensor, value)
+
+    def restore(self) -> None:
+        """Take back every change, since the env may share what it holds with its class."""
+        while self._undo:
+            with suppress(IndexError):  # play has shortened a list
+                self._undo.pop()()
+        self._rebuilt.clear()
+
+    def __enter__(self) -> Holdings:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.restore()
+
+    def values(self) -> Iterator[tuple[Path, Any]]:
+        return ((path, held.value) for path, held in self.places.items())
+
+
+def is_instance(value: Any) -> bool:
+    """Whether it keeps what it holds in attributes."""
+    return not isinstance(value, (*PLAIN, *CONTAINERS, set, frozenset, Tensor, np.ndarray))
+
+
+def are_equal(a: Any, b: Any) -> bool:
+    """Of two values from `Holdings.copied`. NaN equals NaN."""
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return isinstance(a, Tensor) and isinstance(b, Tensor) and same(a, b, EXACT)
+    return bool(a == b or (a != a and b != b))
+
+
+def _copy_of(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, (*PLAIN, Link)):
+        return value
+    if isinstance(value, CONTAINERS) and not isinstance(value, TensorDictBase):
+        return torch.Size([len(value)])
+    if isinstance(value, set | frozenset):
+        return frozenset(value)
+    if inspect.isfunction(value):
+        return tuple(x for x in _kept_by(value) if isinstance(x, PLAIN))
+    return type(value).__qualname__.encode()
+
+
+def _is_inert(value: Any) -> bool:
+    """Such as code, and TorchRL's helpers. Its envs and transforms may hold state."""
+    if type(value).__module__.startswith("torchrl."):
+        return not isinstance(value, torch.nn.Module)
+    is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
+    return (is_code and not inspect.isfunction(value)) or isinstance(value, _INERT)
+
+
+def _kept_by(function: Any) -> list[Any]:
+    cells = inspect.getclosurevars(function).nonlocals.values() if function.__closure__ else ()
+    return [*cells, *(function.__defaults__ or ())]
+
+
+def _is_unreadable(value: Any) -> bool:
+    if inspect.isfunction(value):
+        return any(isinstance(x, Tensor | np.ndarray | list) for x in _kept_by(value))
+    if isinstance(value, Tensor | np.ndarray):  # sparse, read-only, or of objects
+        return True
+    if isinstance(value, (*CONTAINERS, *_INERT, set, frozenset)) or callable(value):
+        return False
+    has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
+    return not has_attributes and type(value).__module__.partition(".")[0] not in _PLAIN_MODULES

@@ -1,0 +1,221 @@
+"""`check_policy`: an actor, a critic or a Q-network against a layout, before any training."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict.nn import TensorDictModule
+from torch import nn
+from torchrl.envs import EnvBase
+
+from marlspec.harness.findings import Blocks, Finding, NotRun
+from marlspec.harness.plays.draws import noting_draws
+from marlspec.harness.plays.factory import name_of
+from marlspec.harness.scheduler import Check, Depth, Skip, run_checks
+from marlspec.harness.tape import finders
+from marlspec.harness.tape.tape import Tape
+from marlspec.harness.tester import EnvTester
+from marlspec.layout.axes import Axis, env_axes
+from marlspec.layout.layout import Layout
+from marlspec.layout.validation.rules import align
+from marlspec.policy.guard import enlarged, guarded, modules_of
+from marlspec.policy.inputs import Batch, Inputs
+from marlspec.policy.outputs import missing_actions, output_problems
+from marlspec.policy.recurrence import changed, check_memory, check_replay, learn_memory
+from marlspec.policy.tester import PolicyTester
+from marlspec.problems import Problem, SpecError, refusal
+from marlspec.report.codes import known_codes
+from marlspec.report.report import Report
+
+
+def check_policy(
+    policy: Any,
+    layout: Layout | EnvBase,
+    *,
+    in_keys: Sequence[Any] | None = None,
+    out_keys: Sequence[Any] | None = None,
+    seed: int = 0,
+    ignore: Collection[str] | str = (),
+    strict: bool = False,
+) -> Report:
+    """Try a policy on acting batches, replay minibatches and `[env, time]` batches.
+
+    Args:
+        policy: A TensorDict module, a function of a tensordict, or a plain module. It is left
+            as it was.
+        layout: A layout, or an env if transforms or primers add inputs.
+        in_keys: What a plain module reads.
+        out_keys: What a plain module writes.
+        seed: The same seed gives the same report.
+        ignore: Codes of problems to leave out.
+        strict: Whether warnings fail too.
+
+    Returns:
+        The report, if the policy passes.
+
+    Raises:
+        SpecError: With every error found, or for a wrong call.
+
+    Examples:
+        >>> from marlspec.examples import Swarm
+        >>> critic, keys = nn.Linear(4, 1), Swarm.layout.keys("agents")
+        >>> reads, writes = [keys.observation], [keys.value]
+        >>> check_policy(critic, Swarm.layout, in_keys=reads, out_keys=writes).errors
+        []
+    """
+    ignored, name = known_codes(ignore), name_of(policy)
+    if (in_keys is None) != (out_keys is None):
+        raise refusal(
+            "only one set of keys is given", "give in_keys and out_keys", code="bad_argument"
+        )
+    if in_keys is not None and callable(policy):
+        policy = TensorDictModule(policy, in_keys, out_keys)
+    report = replace(policy_report(policy, layout, seed), target=name)
+    report.problems = [problem for problem in report.problems if problem.code not in ignored]
+    return report.raise_errors(strict)
+
+
+def policy_report(policy: Any, source: Layout | EnvBase, seed: int) -> Report:
+    if not callable(policy) or not isinstance(source, Layout | EnvBase):
+        message = f"cannot check a {type(policy).__name__} against a {type(source).__name__}"
+        raise refusal(message, "pass a policy, then a Layout or an env", code="bad_argument")
+    modules = modules_of(policy)
+    weights = [p for module in modules for p in module.parameters(False)]
+    if isinstance(policy, nn.Module) and any(map(nn.parameter.is_lazy, weights)):
+        modules = modules_of(policy := copy.deepcopy(policy))  # running it would fix its sizes
+    device = (
+        weights[0].device if weights else getattr(source, "device", None) or torch.device("cpu")
+    )
+    try:
+        tester = PolicyTester(policy, modules, Inputs(source, device), seed)
+    except Skip as reason:
+        return Report(name_of(policy), skipped={"acting": str(reason)})
+    with guarded(modules):
+        return run_checks(tester, _checks(tester))
+
+
+def _checks(tester: PolicyTester) -> list[Check]:
+    few, more, steps = (next(tester.inputs.spare) for _ in range(3))
+    minibatch, usual, single = ((Axis("batch", size, "env"),) for size in (more, 32, 1))
+    checks = {
+        "acting": lambda: _acting(tester),
+        "minibatches": lambda: _batches(tester, usual, minibatch, single),
+        "actions": lambda: _actions(tester, minibatch),
+        "memory": lambda: check_memory(tester, minibatch),
+        "independence": lambda: _independence(tester, minibatch),
+        "sequences": lambda: _sequences(tester, few, steps),
+    }
+
+    def attempt(run: Callable[[], object], tester: PolicyTester) -> Iterator[Finding]:
+        known = len(tester.problems)
+        try:
+            with torch.no_grad():
+                run()
+        except Skip as reason:
+            raise Skip(str(reason), tester.problems[known:]) from None
+        except (Exception, SystemExit) as error:  # on inputs of a kind that it had taken before
+            if error is not tester.last_error and not isinstance(error, SpecError):
+                raise
+            tester.crashed(error, {}, minibatch)
+        yield from tester.problems[known:]
+        mild = ("out_of_range", "mask_ignored", "input_mutated")
+        if any(p.severity == "error" and p.code not in mild for p in tester.problems):
+            yield Blocks("the errors must be mended first")
+
+    return [Check(name, partial(attempt, run), needs=()) for name, run in checks.items()]
+
+
+def _acting(tester: PolicyTester) -> None:
+    batch = env_axes(tester.inputs.batch_size)
+    if (written := tester.attempt(tester.draw(batch), batch)) is not None:
+        learn_memory(tester, written, batch)
+        for problem in missing_actions(tester.inputs, written):
+            tester.add(problem, batch)
+
+
+def _batches(tester: PolicyTester, *batches: Batch, sequence: bool = False) -> bool:
+    return all(tester.attempt(tester.draw(b), b, sequence=sequence) is not None for b in batches)
+
+
+def _actions(tester: PolicyTester, batch: Batch) -> None:
+    """Exploring, on large inputs and with large weights, actions stay legal and in range."""
+    acting = env_axes(tester.inputs.batch_size)  # exploration modules may take no other batch
+    for salt in range(1, max(24 // math.prod(tester.inputs.batch_size), 3) + 1):
+        values = tester.draw(acting, salt, 1 if salt % 2 else 10)
+        if tester.attempt(values, acting, explore=True, salt=salt) is None:
+            return
+    values = tester.draw(batch)
+    with enlarged(tester.modules):
+        try:
+            written = tester.call(values, batch)
+        except Exception:  # such weights may overflow, which says nothing of the range
+            return
+    for problem in output_problems(tester.inputs, values, written, batch):
+        if problem.code in ("out_of_range", "mask_ignored"):
+            tester.add(replace(problem, message=f"with larger weights, {problem.message}"), batch)
+
+
+def _independence(tester: PolicyTester, batch: Batch, sequence: bool = False) -> None:
+    count = batch[0].size
+    for salt, rows in enumerate(
+        (torch.arange(count) > 0, torch.arange(count) == 0, torch.arange(count) % 2 == 0)
+    ):
+        rows = rows.to(tester.inputs.device)
+        usual, other = tester.draw(batch, salt), tester.draw(batch, salt + 10, 5)
+        both = (usual, {k: other[k].where(align(rows, v), v) for k, v in usual.items()})
+        a, b = (tester.call(values, batch, sequence=sequence) for values in both)
+        if not (mixed := changed(*({k: v[~rows] for k, v in out.items()} for out in (a, b)))):
+            continue
+        tapes, draws, outs = (Tape(), Tape()), ([], []), []  # type: ignore[var-annotated]
+        for values, tape, drawn in zip(both, tapes, draws):
+            with noting_draws(tester.policy, drawn):
+                tester.call(values, batch, sequence=sequence)
+            outs.append(tester.call(values, batch, sequence=sequence, tape=tape))
+        if draws[0] != draws[1]:
+            raise Skip("the random numbers that one sample gets depend on the others")
+        op = finders.mixer(tapes[1], tapes[0], tapes[1].value(outs[1][mixed[0]]), rows)
+        message = "it changed for one sample when only the others' inputs did"
+        hint = "normalise, pool and attend within each sample, not along the batch axis"
+        tester.add(
+            Problem("samples_mixed", message, mixed[0], hint, location=op.location if op else None),
+            batch,
+        )
+        return
+
+
+def _sequences(tester: PolicyTester, envs: int, steps: int) -> None:
+    def batch(envs: int, steps: int) -> Batch:
+        return Axis("env", envs, "env"), Axis("time", steps, "time")
+
+    count = len(tester.problems)
+    if not _batches(tester, batch(envs, steps), batch(1, steps), batch(envs, 1), sequence=True):
+        return
+    _independence(tester, batch(envs, steps), sequence=True)
+    if tester.memory and len(tester.problems) == count:
+        check_replay(tester, batch(envs, steps))
+
+
+def check_given_policy(tester: EnvTester) -> Iterator[Finding]:
+    """The policy that was given with an env."""
+    with tester.player(tester.factory.sizes) as player:
+        inner = policy_report(tester.options.policy, player.env, tester.options.seed)
+        yield from inner.problems
+        yield from (NotRun(name, reason) for name, reason in inner.skipped.items())
+        if not inner.ran:
+            raise Skip(inner.skipped["acting"])
+
+
+CHECK = Check(
+    "policy",
+    check_given_policy,
+    needs=("outputs",),
+    applies=lambda tester: tester.options.policy is not None,
+    depths=(Depth.WHOLE,),
+    is_needed=True,
+)

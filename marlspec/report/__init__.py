@@ -1,0 +1,1 @@
+"""What the checker returns: problems, facts and the influence picture."""
