@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from marlspec.api.compare import compare
     from marlspec.api.diagnose import check, diagnose
+    from marlspec.api.policy import check_policy
     from marlspec.api.record import record
     from marlspec.envs.env import Env
     from marlspec.envs.functional import FunctionalEnv
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from marlspec.layout.features import Choice, Flag, Integer, Real
     from marlspec.layout.layout import Layout
     from marlspec.layout.validation.validated import validated
-    from marlspec.policy.checks import check_policy
     from marlspec.problems import Problem, SpecError
     from marlspec.proof.prove import prove
     from marlspec.report.facts import Fact
@@ -72,7 +72,7 @@ _MODULES = {
     "layout.features": ("Choice", "Flag", "Integer", "Real"),
     "layout.layout": ("Layout",),
     "layout.validation.validated": ("validated",),
-    "policy.checks": ("check_policy",),
+    "api.policy": ("check_policy",),
     "problems": ("Problem", "SpecError"),
     "proof.prove": ("prove",),
     "report.facts": ("Fact",),

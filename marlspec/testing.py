@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from marlspec._extras import require
+from marlspec.api.arguments import CHECKS
 from marlspec.api.compare import compare
-from marlspec.api.diagnose import CHECKS, diagnose
+from marlspec.api.diagnose import diagnose
 from marlspec.api.targets import layout_of, policy_of
 from marlspec.compare.layouts import compare as compare_layouts
 from marlspec.compare.recording import read

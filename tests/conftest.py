@@ -2,9 +2,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from marlspec.harness import scheduler as runner
+from marlspec.harness import scheduler
 
-runner.RAISES_OWN_FAILURES = True
+scheduler.RAISES_OWN_FAILURES = True
 torch.set_num_threads(1)
 settings.register_profile(
     "seeded",

@@ -90,7 +90,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_code_is_documented_and_used():
-    from marlspec.report.codes import CODES
+    from marlspec.api.arguments import CODES
 
     documented = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/codes.md").read_text("utf-8"), re.M)
     source = "".join(path.read_text("utf-8") for path in (ROOT / "marlspec").rglob("*.py"))

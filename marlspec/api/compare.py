@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from marlspec.api.diagnose import refuse_bad_limits
-from marlspec.compare.judging import Tolerance
+from marlspec.api.arguments import known_codes, refuse_bad_limits
+from marlspec.api.diagnose import facts_of
+from marlspec.compare.comparison import RULES, Comparison
 from marlspec.compare.with_original import WithOriginal
 from marlspec.compare.with_recording import WithRecording
 from marlspec.envs.preflight import keeping_random_state
-from marlspec.harness.findings import conclude
 from marlspec.harness.plays.factory import EnvFactory, Target
+from marlspec.harness.scheduler import Budget, run_checks
+from marlspec.layout.validation.tolerance import Tolerance
 from marlspec.problems import refusal
-from marlspec.report.codes import known_codes
 from marlspec.report.report import Report
 
 
@@ -56,8 +57,8 @@ def compare(
         kwargs: The keywords of the port's constructor.
         policy: A policy for the port, which plays half of the envs, to reach its events.
         seed: The same seed gives the same report, unless time cuts it short.
-        seconds: How long to look for a difference. By default it is 8 seconds of CPU time, or
-            until nothing new happens. With a recording, it is the time for trying its facts again.
+        seconds: How long to look for a difference. By default the search is sized in steps, and
+            ends when nothing new happens. With a recording, it is the time for its facts.
         ignore: Codes of problems to leave out.
         rtol: The share of a floating-point output by which it may differ.
         atol: The amount by which it may differ besides.
@@ -79,22 +80,18 @@ def compare(
     functions = {"state_of": state_of, "outputs_of": outputs_of, "actions_of": actions_of}
     _refuse_bad_options(functions, rtol, atol)
     ignored, factory = known_codes(ignore), EnvFactory(port, None, kwargs)
-    report = Report(factory.name)
-    settings = factory, report, seed, seconds, Tolerance(rtol, atol)
-    run: WithRecording | WithOriginal
+    against: WithRecording | WithOriginal
     if isinstance(original, str | os.PathLike):
         for name in (name for name, x in (functions | {"policy": policy}).items() if x is not None):
             message = f"{name}= has no use with a recording, whose plays are fixed"
             raise refusal(message, "leave it out; record takes a policy", code="bad_argument")
-        findings = (run := WithRecording(*settings)).run(Path(original), port)
+        facts = partial(facts_of, port, factory.kwargs, seed, seconds) if seconds else None
+        against, seconds = WithRecording(Path(original), facts), None
     else:
-        other = EnvFactory(original, None, None)
-        findings = (run := WithOriginal(*settings)).run(other, policy, **functions)
-    with keeping_random_state(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # every copy of the original would repeat them
-        run.enter("steps", findings)
-    conclude(report, {"steps": run.gaps}, ignored)
-    return report
+        against = WithOriginal(EnvFactory(original, None, None), policy, functions)
+    run = Comparison(factory, seed, ignored, Budget(seconds), Tolerance(rtol, atol))
+    with keeping_random_state(), run.closing:
+        return run_checks(run, [*against.checks(), RULES])
 
 
 def _refuse_bad_options(functions: Mapping[str, Any], rtol: Any, atol: Any) -> None:

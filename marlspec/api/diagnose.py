@@ -1,72 +1,19 @@
-"""`check` and `diagnose`: every check of an env, in an order that finds causes first."""
+"""`check` and `diagnose`: every check of an env."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
-from numbers import Real
 from typing import Any
 
-from marlspec.checks.agents import (
-    actions,
-    alike,
-    axes,
-    deaths,
-    masks,
-    routing,
-    tables,
-    timing,
-    views,
-)
-from marlspec.checks.batch import independence, reductions, starts, updates
-from marlspec.checks.episodes import endings, long_play, promises, resets, seeding
-from marlspec.checks.episodes import facts as sampled_facts
-from marlspec.checks.episodes import rules as own_rules
-from marlspec.checks.specs import outputs, ownership, protocol, sizes, specs
+from marlspec.api.arguments import CHECKS, known_codes, refuse_bad_limits
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.harness.plays.factory import EnvFactory, Target
-from marlspec.harness.scheduler import run_checks
+from marlspec.harness.scheduler import Budget, run_checks
 from marlspec.harness.tester import EnvTester, Options, has_groups
-from marlspec.policy import checks as policy
 from marlspec.problems import did_you_mean, refusal
-from marlspec.proof import prove
-from marlspec.report.codes import known_codes
-from marlspec.report.facts import MEANINGS, fact_in, known_promises
+from marlspec.report.facts import MEANINGS, Fact, fact_in, known_promises
 from marlspec.report.report import Report
-
-# The cheapest and most telling come first, and a check that finds a cause before those that would
-# find its echoes.
-CHECKS = [
-    specs.CHECK,
-    outputs.CHECK,
-    ownership.CHECK,
-    sizes.CHECK,
-    starts.CHECK,
-    independence.CHECK,
-    protocol.PETTINGZOO,
-    protocol.GYMNASIUM,
-    resets.CHECK,
-    seeding.CHECK,
-    endings.CHECK,
-    own_rules.CHECK,
-    actions.CHECK,
-    reductions.CHECK,
-    axes.CHECK,
-    updates.CHECK,
-    routing.CHECK,
-    tables.CHECK,
-    timing.CHECK,
-    views.CHECK,
-    masks.CHECK,
-    deaths.CHECK,
-    sampled_facts.CHECK,
-    alike.CHECK,
-    prove.CHECK,
-    policy.CHECK,
-    long_play.CHECK,
-    promises.CHECK,
-]
 
 
 def check(target: Target, *, strict: bool = False, **options: Any) -> Report:
@@ -119,8 +66,8 @@ def diagnose(
         progress: A function that is told each check's name as it starts.
         promises: Facts that must hold, such as `"alike"` or `"alike:prey"`. They add to the
             `promises` of an `ms.Env`.
-        seconds: A time budget. Every check gets a small play first, and long play gets what is
-            left. What does not fit is listed as skipped, and if it is needed, as `incomplete`.
+        seconds: A time budget. The needed checks go first, and long play gets what is left.
+            An experiment that does not fit is listed as skipped, or as `incomplete` if needed.
         only: The names of the checks to run. A `policy`, `promises` and `rules` add theirs.
         rules: Functions of a step's tensordict that must return only True. They add to the env's
             own methods that are marked with `rule`.
@@ -135,7 +82,7 @@ def diagnose(
     options = Options(seed, steps, policy, known_promises(promises), _known_rules(rules))
     chosen = None if only is None else _known_checks(only, options)
     factory = EnvFactory(target, sizes, kwargs)
-    tester = EnvTester(factory, options, known_codes(ignore), seconds or math.inf)
+    tester = EnvTester(factory, options, known_codes(ignore), Budget(seconds))
     with keeping_random_state(), closing(tester):
         report = run_checks(tester, CHECKS, chosen, progress)
     if tester.promises and "promises" not in (*report.ran, *report.skipped):
@@ -149,15 +96,11 @@ def diagnose(
     return report
 
 
-def refuse_bad_limits(seed: Any, steps: Any, seconds: Any) -> None:
-    are_steps = steps is None or (type(steps) is int and steps > 0)
-    if not (type(seed) is int and 0 <= seed < 2**31 and are_steps):
-        hint = "pass a seed from 0 to 2**31 - 1, and at least one step"
-        raise refusal(f"cannot use seed={seed!r}, steps={steps!r}", hint, code="bad_argument")
-    is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
-    if seconds is not None and not (is_number and seconds > 0):
-        hint = "pass a positive number, or None for no limit"
-        raise refusal(f"cannot use seconds={seconds!r}", hint, code="bad_argument")
+def facts_of(
+    target: Target, kwargs: Mapping[str, Any], seed: int, seconds: float | None
+) -> dict[str, Fact]:
+    only = ("facts", "alike")
+    return diagnose(target, kwargs=kwargs, seed=seed, only=only, seconds=seconds).facts
 
 
 def _known_rules(rules: Any) -> list[Callable[..., Any]]:

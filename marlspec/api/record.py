@@ -11,22 +11,20 @@ from typing import Any
 
 import torch
 
-from marlspec.api.diagnose import refuse_bad_limits
-from marlspec.compare.comparison import sound_tester
+from marlspec.api.arguments import refuse_bad_limits
+from marlspec.api.diagnose import facts_of
+from marlspec.compare.comparison import start, tester_of
 from marlspec.compare.recorded_plays import recorded_plays, require_steps
 from marlspec.compare.recorded_steps import with_steps
 from marlspec.compare.recording import Recording, write
-from marlspec.compare.with_recording import facts_of
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.harness.coverage import Coverage
+from marlspec.harness.findings import Skip
 from marlspec.harness.plays.factory import EnvFactory, Target
-from marlspec.harness.scheduler import Clock, Skip
 from marlspec.harness.states.hooks import port_of
 from marlspec.harness.tester import EnvTester
 from marlspec.problems import Problem, SpecError, refusal
 from marlspec.report.report import Report
-
-SEARCH_SECONDS, FACT_SECONDS = 5, 10
 
 
 def record(
@@ -49,7 +47,8 @@ def record(
         kwargs: The constructor's keywords. Give `compare` the same.
         policy: For a `FunctionalEnv`, a policy that plays some of the envs, to reach its events.
         seed: The same seed gives the same file, unless time cuts the search short.
-        seconds: How long to search for rare events, and then for facts; by default 5 and 10.
+        seconds: How long to search for rare events, and then for facts. By default each
+            search is sized in steps.
 
     Returns:
         A report of what the file covers, with a warning for each output that never varied.
@@ -73,12 +72,13 @@ def record(
         raise refusal(f"cannot write to {path!r}", hint, code="bad_argument")
     factory = EnvFactory(target, None, kwargs)
     try:
-        with keeping_random_state(), closing(sound_tester(factory, seed)) as tester:
+        with keeping_random_state(), closing(tester_of(factory, seed)) as tester:
+            start(tester)
             recording = _recorded(tester, seconds, policy)
     except Skip as reason:
         problems = [x for x in reason.findings if isinstance(x, Problem)]
         raise SpecError(problems or [Problem("bad_argument", str(reason))]) from None
-    found = facts_of(target, factory.kwargs, seed, seconds or FACT_SECONDS)
+    found = facts_of(target, factory.kwargs, seed, seconds)
     facts = {name: fact for name, fact in found.items() if fact.holds}
     write(replace(recording, facts=list(facts)), file)
     coverage = _coverage(tester, recording)
@@ -87,13 +87,10 @@ def record(
     return report
 
 
-def _recorded(tester: EnvTester, given: float | None, policy: Any) -> Recording:
-    seconds = given or SEARCH_SECONDS
+def _recorded(tester: EnvTester, seconds: float | None, policy: Any) -> Recording:
     if (port := port_of(tester.factory)) is not None:
-        spare = recorded_plays(tester, seconds / 10, is_spare=True)
-        if (
-            recording := with_steps(spare, port, Clock(seconds), policy, given is None)
-        ) is not None:
+        spare = recorded_plays(tester, seconds and seconds / 10, is_spare=True)
+        if (recording := with_steps(spare, port, policy, seconds)) is not None:
             return recording
     if policy is not None:
         message = "a policy can be recorded only where an env's hooks depend on its state alone"

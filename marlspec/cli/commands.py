@@ -13,8 +13,9 @@ from typing import Any
 
 from rich.console import Console
 
+from marlspec.api.arguments import CHECKS, known_codes
 from marlspec.api.compare import compare
-from marlspec.api.diagnose import CHECKS, diagnose
+from marlspec.api.diagnose import diagnose
 from marlspec.api.record import record
 from marlspec.api.targets import layout_of, policy_of
 from marlspec.cli.github import workflow_commands
@@ -25,7 +26,6 @@ from marlspec.layout.layout import Layout
 from marlspec.layout.source import as_python
 from marlspec.problems import SpecError, describe, refusal
 from marlspec.proof.prove import prove
-from marlspec.report.codes import known_codes
 from marlspec.report.report import Report
 
 

@@ -2,36 +2,73 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, closing
 
-from marlspec.checks.episodes.rules import check_rules
-from marlspec.checks.specs import specs
-from marlspec.compare.from_seeds import Replay
 from marlspec.compare.from_states import Holding
-from marlspec.compare.judging import Tolerance
 from marlspec.compare.pairing import ends_of
 from marlspec.compare.recording import Form, Limits, Recording, first_unlike, forms_of
-from marlspec.harness.findings import Finding, NotRun, enter
+from marlspec.harness.experiments import Check, Plan
+from marlspec.harness.findings import Skip
 from marlspec.harness.plays.factory import EnvFactory
-from marlspec.harness.plays.play import Sizes
-from marlspec.harness.scheduler import Skip, run_checks
+from marlspec.harness.rules import rule_experiments
+from marlspec.harness.scheduler import Budget, Tester
 from marlspec.harness.tester import EnvTester, Options
 from marlspec.layout.endings import TRUNCATED
+from marlspec.layout.validation.tolerance import Tolerance
 from marlspec.problems import Problem
-from marlspec.report.report import Report
 
 
-def sound_tester(factory: EnvFactory, seed: int) -> EnvTester:
-    """A tester that has read the env's specs. Values out of range do not stop its plays."""
-    tester = EnvTester(factory, Options(seed), ["out_of_range"])
-    report = run_checks(tester, [specs.CHECK])
-    if tester.traits is None:
-        raise Skip("the env could not be built", report.problems)
-    if factory.why_copies_differ:
-        raise Skip(factory.why_copies_differ)
-    return tester
+class Comparison(Tester):
+    """One run of `compare`. The check "steps" comes first, and sets up what the others need.
+
+    Attributes:
+        closing: Closes the envs at the end.
+        tester: Of the env that is compared.
+        holding: None for an env whose state cannot be set, which is compared by seeded plays.
+    """
+
+    def __init__(
+        self,
+        factory: EnvFactory,
+        seed: int,
+        ignored: Collection[str],
+        budget: Budget,
+        tolerance: Tolerance,
+    ) -> None:
+        super().__init__(factory.name, seed, ignored, budget)
+        self.factory, self.tolerance = factory, tolerance
+        self.closing = ExitStack()
+        self.tester = self.closing.enter_context(closing(tester_of(factory, seed, budget)))
+        self.holding: Holding | None = None
+
+    @property
+    def agrees(self) -> bool:
+        """Whether the states are being compared, and no step has differed."""
+        return self.holding is not None and not self.holding.has_differed
+
+
+def tester_of(factory: EnvFactory, seed: int, budget: Budget | None = None) -> EnvTester:
+    """Values out of range do not stop its plays."""
+    return EnvTester(factory, Options(seed), ["out_of_range"], budget)
+
+
+def start(tester: EnvTester) -> None:
+    tester.start()
+    if tester.factory.why_copies_differ:
+        raise Skip(tester.factory.why_copies_differ)
+
+
+def _rules(run: Comparison) -> Plan:
+    """Those of an env whose state can be set are asked of the steps as they are compared."""
+    return () if run.holding else rule_experiments(run.tester)
+
+
+def _has_rules(run: Comparison) -> bool:
+    return run.tester.traits is not None and run.tester.traits.has_rules
+
+
+RULES = Check("rules", _rules, needs=(), applies=_has_rules, is_needed=True)
 
 
 def output_forms(tester: EnvTester) -> list[Form]:
@@ -77,53 +114,3 @@ def unlike_layout(tester: EnvTester, recording: Recording, batch_counts: bool) -
     if not unlike and batch_counts and not can_resize and recording.batch != batch:
         return f"batch size is {list(recording.batch)}, and the env's is {list(batch)}"
     return unlike
-
-
-@dataclass
-class Comparison:
-    factory: EnvFactory
-    report: Report
-    seed: int
-    seconds: float | None
-    tolerance: Tolerance
-    gaps: list[str] = field(default_factory=list)  # why steps that a pass needs were not compared
-
-    def enter(self, check: str, findings: Iterator[Finding]) -> None:
-        """Run one part, and put what it finds in the report."""
-        report, start = self.report, time.perf_counter()
-        try:
-            for finding in findings:
-                self._take(check, finding)
-            report.ran.append(check)
-        except Skip as reason:
-            report.skipped[check] = str(reason)
-            if check == "steps":
-                self.gaps.append(str(reason))
-            for finding in reason.findings:
-                self._take(check, finding)
-        report.seconds[check] = time.perf_counter() - start
-
-    def _take(self, check: str, finding: Finding) -> None:
-        if check == "steps" and isinstance(finding, NotRun) and finding.is_needed:
-            self.gaps.append(finding.reason)
-        is_rule = isinstance(finding, Problem) and finding.code == "broken_rule"
-        enter(self.report, "rules" if is_rule else check, finding)
-
-    def conclude(self, holding: Holding) -> Iterator[Finding]:
-        yield from holding.leftovers()
-        self.report.compared = list(holding.coverage.lines())
-        self.report.ran += ["rules"] * holding.rules.has_any
-
-    def replay(
-        self, tester: EnvTester, recording: Recording, other: str, hint: str
-    ) -> Iterator[Finding]:
-        if not recording.moments:
-            raise Skip("the env did not repeat under one seed when it was recorded")
-        known = {name: size for name, size in recording.sizes.items() if name in self.factory.sizes}
-        replay = Replay(tester, Sizes(known), recording.seed, self.tolerance, other, hint)
-        yield from replay.problems(recording.moments)
-        if not self.report.errors:
-            yield from replay.coverage.problems()
-        self.report.compared = list(replay.coverage.lines())
-        if tester.env.has_rules:
-            self.enter("rules", check_rules(tester))

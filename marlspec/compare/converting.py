@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,23 +11,12 @@ import torch
 from torch import Tensor
 
 from marlspec.envs.episodes import Values
-from marlspec.harness.tape.lines import raising_line, user_traceback
+from marlspec.harness.tape.lines import users_code
 from marlspec.layout.axes import signature
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.shorthand import Shorthand
 from marlspec.layout.validation.forms import key_problems
-from marlspec.problems import Key, Problem, SpecError, describe
-
-
-@contextmanager
-def users_code(name: str) -> Iterator[None]:
-    """Around a function that was passed in. If it raises, the call was wrong, and not the env."""
-    try:
-        yield
-    except Exception as error:
-        message, line = f"{name} raised {describe(error)}", raising_line(error)
-        problem = Problem("bad_argument", message, location=line, traceback=user_traceback(error))
-        raise SpecError([problem]) from error
+from marlspec.problems import Key, Problem, SpecError
 
 
 class Converter:

@@ -1,9 +1,8 @@
-"""Seeded plays, for an env that keeps its own state: finding them, and playing them again."""
+"""Seeded plays, for an env that keeps its own state: playing them again."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,24 +10,23 @@ import torch
 
 from marlspec._frames import Location
 from marlspec.compare.differences import ENDING_HINT, difference
-from marlspec.compare.judging import Tolerance
+from marlspec.compare.judging import apart
 from marlspec.envs.episodes import Values
-from marlspec.harness.agents.events import Kinds, has_dried_up
 from marlspec.harness.coverage import Coverage
-from marlspec.harness.plays.actions import STYLES, Actions, Given
-from marlspec.harness.plays.play import Reset, Seed, Sizes, Steps
+from marlspec.harness.findings import Finding, Sets, Skip, if_time
+from marlspec.harness.plays.actions import Given
+from marlspec.harness.plays.play import Sizes
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import SUMS, Attention, Frame, is_wide, last_calls
-from marlspec.harness.scheduler import Skip, if_time
 from marlspec.harness.tape.finders import computer
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.axes import Axis
 from marlspec.layout.flat import nest
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.foreign import EnvSpecs, public
+from marlspec.layout.validation.tolerance import Tolerance
 from marlspec.problems import Key, Problem
 
-LEAST_STEPS = 2000  # summed over the envs, before a search may end
 LARGEST_WEIGHT = 1024  # in the sums that stand for a wide output
 
 
@@ -38,37 +36,6 @@ class Moment(NamedTuple):
     salt: int
     actions: Values | None
     outputs: Values
-
-
-def search(tester: EnvTester, player: Player) -> Iterator[tuple[int, Frame, bool]]:
-    """Plays in random and other styles, until nothing new comes or the allowance is spent.
-
-    It gives each frame with its play's salt, and whether it showed something new.
-    """
-    kinds, steps, latest = Kinds(tester.specs), 0, 0
-    spared = tester.clock.left - tester.allowance
-    for salt in itertools.count(1):
-        style = STYLES[salt // 2] if salt % 2 == 0 and salt < 2 * len(STYLES) else "random"
-        moves = Seed(salt), Reset(), Steps(tester.steps, Actions(style, salt), "finish")
-        for frame in player.perform(tester.play(*moves, sizes=player.sizes)):
-            steps += frame.ended.numel()
-            is_new = kinds.new_in(frame) is not None
-            latest = steps if is_new else latest
-            yield salt, frame, is_new
-            if (
-                tester.clock.has_budget
-                and tester.clock.left < spared
-                and steps > frame.ended.numel()
-            ):
-                return
-            if not tester.clock.has_budget and player.monitor.calls > max(
-                tester.affordable_steps, 2
-            ):
-                return
-        if player.monitor.halted or (
-            steps >= LEAST_STEPS and has_dried_up(steps, latest, kinds.is_unpaid)
-        ):
-            return
 
 
 def moment_of(specs: EnvSpecs, salt: int, frame: Frame) -> Moment:
@@ -108,9 +75,11 @@ def wrong_in(specs: EnvSpecs, moment: Moment, frame: Frame, tolerance: Tolerance
             continue
         if ours.dtype is torch.float64 and is_wide(leaf):  # each sum gathers many values' rounding
             stretch = leaf.shape[leaf.lead :].numel() / SUMS
-            own = tolerance._replace(atol=max(tolerance) * LARGEST_WEIGHT * stretch**0.5)
-        if not ours.equal(theirs) and (apart := own.apart(ours.view(theirs.shape), theirs)).any():
-            wrong[key] = apart
+            own = tolerance._replace(
+                atol=max(tolerance.limits(ours.dtype)) * LARGEST_WEIGHT * stretch**0.5
+            )
+        if not ours.equal(theirs) and (mask := apart(ours.view(theirs.shape), theirs, own)).any():
+            wrong[key] = mask
     return wrong
 
 
@@ -120,17 +89,26 @@ class Replay:
     def __init__(
         self,
         tester: EnvTester,
-        sizes: Sizes,
+        sizes: Mapping[str, Any],
         seed: int,
         tolerance: Tolerance,
         other: str,
         hint: str,
     ) -> None:
-        self.tester, self.sizes, self.seed = tester, sizes, seed
+        self.tester, self.seed = tester, seed
+        self.sizes = Sizes({name: n for name, n in sizes.items() if name in tester.factory.sizes})
         self.tolerance, self.other, self.hint = tolerance, other, hint
         self.coverage = Coverage.of(tester.specs.leaves.values())
 
-    def problems(self, moments: Sequence[Moment]) -> Iterator[Problem]:
+    def findings(self, moments: Sequence[Moment]) -> Iterator[Finding]:
+        if not moments:
+            raise Skip("the env did not repeat under one seed when it was recorded")
+        yield from (problems := list(self._problems(moments)))
+        yield Sets("compared", list(self.coverage.lines()))
+        if not any(problem.severity == "error" for problem in problems):
+            yield from self.coverage.problems()
+
+    def _problems(self, moments: Sequence[Moment]) -> Iterator[Problem]:
         before = None
         with self.tester.player(self.sizes, seed=self.seed) as player:
             for count, frame in enumerate(played_again(player, moments), 1):

@@ -7,16 +7,15 @@ from dataclasses import replace
 
 from marlspec.compare.differences import ENDING_HINT, Differences
 from marlspec.compare.hidden_state import PlayingOn
-from marlspec.compare.judging import Judge, Tolerance
+from marlspec.compare.judging import Judge
 from marlspec.compare.starts import start_problem
 from marlspec.harness.coverage import Coverage
-from marlspec.harness.findings import Finding, NotRun
-from marlspec.harness.scheduler import Clock, OutOfTime
+from marlspec.harness.findings import Finding, NotRun, Sets
 from marlspec.harness.states.hooks import Port
 from marlspec.harness.states.rules import Rules
 from marlspec.harness.states.transitions import Cases
 from marlspec.layout.endings import TERMINATED
-from marlspec.problems import Problem
+from marlspec.layout.validation.tolerance import Tolerance
 
 LEAST_STARTS = 64  # with fewer, hardly any difference between distributions would show
 _ROUNDING_HINT = (
@@ -34,23 +33,17 @@ class Holding:
     """
 
     def __init__(
-        self, port: Port, tolerance: Tolerance, clock: Clock, other: str, hint: str, is_exact: bool
+        self, port: Port, tolerance: Tolerance, other: str, hint: str, is_exact: bool
     ) -> None:
         self.port, self.is_exact, self.has_differed = port, is_exact, False
-        self.judge, self.rules = Judge(port, tolerance, clock), Rules(port)
+        self.judge, self.rules = Judge(port, tolerance), Rules(port)
         self.differences = Differences(port, other, hint)
         self.coverage = Coverage.of(port.outputs.values())
 
     def through(self, cases: Cases) -> Iterator[Finding]:
         """Steps, or starts whose observations are known."""
-        yield from self.rules.problems(cases)
-        try:
-            found = self.judge.mismatch(cases, PlayingOn(self.judge).mismatch)
-        except OutOfTime:
-            found = None
-            yield NotRun(
-                "in doubtful steps", "time ran out while chance was ruled out; raise seconds="
-            )
+        yield from (replace(x, check="rules") for x in self.rules.problems(cases))
+        found = self.judge.mismatch(cases, PlayingOn(self.judge).mismatch)
         if cases.actions is not None:
             self.coverage.note(cases.theirs, len(cases))
         departure = self.judge.odds.departure()
@@ -63,9 +56,7 @@ class Holding:
     def start_problems(self, theirs: Cases) -> Iterator[Finding]:
         self.coverage.starts = len(theirs)
         if len(theirs) < LEAST_STARTS:
-            yield NotRun(
-                "for their distribution", f"there was time for only {len(theirs)}; raise seconds="
-            )
+            yield NotRun("for their distribution", f"only {len(theirs)} could be drawn")
             return
         # Twice as many of the port's, which are cheap, show better what the other never draws.
         ours = self.port.sample_of_starts(2 * len(theirs))
@@ -75,9 +66,10 @@ class Holding:
                 problem, message=message, hint=f"look at initial(), or {self.differences.hint}"
             )
 
-    def leftovers(self) -> Iterator[Problem]:
+    def leftovers(self) -> Iterator[Finding]:
         """What only the whole comparison can tell."""
         judge, differences = self.judge, self.differences
+        yield Sets("compared", list(self.coverage.lines()))
         if self.has_differed:
             return
         if judge.rounds_regularly:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from marlspec.compare.judging import STATE, Judge, Mismatch, span_of
+from marlspec.compare.judging import STATE, Judge, Mismatch, apart, span_of
 from marlspec.envs.episodes import Values
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.harness.states.transitions import NONE, Cases, in_any, take
@@ -42,7 +42,7 @@ class PlayingOn:
     def _apart(self, cases: Cases, rows: Tensor, own: Values) -> Values:
         rows = cases.successor[rows]
         return {
-            key: self.judge.tolerance.apart(x, cases.state[key][rows]) for key, x in own.items()
+            key: apart(x, cases.state[key][rows], self.judge.tolerance) for key, x in own.items()
         }
 
     def _departing(
@@ -51,15 +51,15 @@ class PlayingOn:
         """The rows of the first play from these `rows` that departs, and how it does."""
         paths, own = rows.unsqueeze(1), take(fixed, rows)  # [play, step]
         while len(paths):
-            apart, rows = self._apart(cases, paths[:, -1], own), cases.successor[paths[:, -1]]
-            goes_on = in_any(apart, len(rows)) & (rows != NONE)
+            wrong, rows = self._apart(cases, paths[:, -1], own), cases.successor[paths[:, -1]]
+            goes_on = in_any(wrong, len(rows)) & (rows != NONE)
             if paths.shape[1] > FLOAT_STEPS:
-                floats = {key: x for key, x in apart.items() if own[key].is_floating_point()}
+                floats = {key: x for key, x in wrong.items() if own[key].is_floating_point()}
                 goes_on &= ~in_any(floats, len(rows))
             if not goes_on.any():
                 break
             steps = cases[rows]
-            mixed = {key: value.where(apart[key], steps.state[key]) for key, value in own.items()}
+            mixed = {key: value.where(wrong[key], steps.state[key]) for key, value in own.items()}
             steps = replace(steps, state=steps.state | mixed)
             if len(fixed) < len(cases.state):
                 goes_on &= self._look_alike(steps.state, take(cases.state, rows), len(rows))

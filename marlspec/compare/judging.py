@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,44 +11,25 @@ from torch import Tensor
 from marlspec.compare.distributions import LOOKS, Odds
 from marlspec.envs.episodes import Values
 from marlspec.harness.chance import is_beyond_chance, is_regular
-from marlspec.harness.scheduler import Clock
 from marlspec.harness.states.hooks import Port
 from marlspec.harness.states.transitions import NONE, Cases, by_row, in_any, take
 from marlspec.layout.endings import DONE, TERMINATED
+from marlspec.layout.validation.tolerance import LAST_BITS, Tolerance, unequal
 from marlspec.problems import Key
 
 POOL = 15  # draws of the port for every step, where it draws at all
 # How often a doubtful step is taken again, and for how many such steps at once.
 RETRIES = ((32, 32),)
 RETRIES_BY_CHANCE = ((256, 128), (4096, 8), (32768, 3))
-OVERTIME = 3  # seconds past the budget, to settle a doubtful step
-LAST_BITS = 4  # by which a state may have been rounded
 ROUND_NUMBERS = 1024  # a multiple of one over this, such as 0.25, was not rounded
 STATE = "_state"  # a prefix for the next state, beside the outputs
 
 Span = dict[Key, tuple[Tensor, Tensor]]  # the least and the greatest that the port gave
 
 
-class Tolerance(NamedTuple):
-    rtol: float
-    atol: float
-
-    def around(self, value: Tensor, dtype: torch.dtype) -> Tensor:
-        """How far from `value` an output of this dtype may lie."""
-        if not dtype.is_floating_point:
-            return torch.zeros_like(value)
-        last_bits = LAST_BITS * torch.finfo(dtype).eps
-        # Near zero, the last bits of half precision would forgive a whole small reward.
-        near_zero = max(self.atol, min(last_bits, LAST_BITS * torch.finfo(torch.float32).eps))
-        return near_zero + max(self.rtol, last_bits) * value.abs().nan_to_num(0, 0)
-
-    def apart(self, ours: Tensor, theirs: Tensor) -> Tensor:
-        """The elements that differ. Their NaN stands for no value."""
-        if ours.dtype is theirs.dtype is torch.int64:
-            return ours != theirs
-        theirs = theirs.double()
-        is_near = (ours.double() - theirs).abs() <= self.around(theirs, ours.dtype)
-        return ~(is_near | (ours == theirs) | theirs.isnan())
+def apart(ours: Tensor, theirs: Tensor, tolerance: Tolerance) -> Tensor:
+    """The elements that differ. Their NaN stands for no value."""
+    return unequal(ours, theirs, tolerance) & ~theirs.isnan()
 
 
 @dataclass(frozen=True)
@@ -82,8 +62,8 @@ class Judge:
         rounded: Steps that differ only as the state's last bits fall.
     """
 
-    def __init__(self, port: Port, tolerance: Tolerance, clock: Clock) -> None:
-        self.port, self.tolerance, self.clock, self.odds = port, tolerance, clock, Odds()
+    def __init__(self, port: Port, tolerance: Tolerance) -> None:
+        self.port, self.tolerance, self.odds = port, tolerance, Odds()
         self.ending: Mismatch | None = None
         self.doubted: list[Mismatch] = []
         self.rounded: list[Mismatch] = []
@@ -166,11 +146,11 @@ class Judge:
         def errors(state: Values) -> int:
             seen, shown = self.port.observe(state, 1), found.steps.theirs
             return sum(
-                int(self.tolerance.apart(seen[k], shown[k]).sum()) for k in seen.keys() & shown
+                int(apart(seen[k], shown[k], self.tolerance).sum()) for k in seen.keys() & shown
             )
 
-        apart = {key: self.tolerance.apart(ours[key], theirs[key])[0] for key in ours}
-        keys = [key for key in ours if apart[key].any()]
+        wrong = {key: apart(ours[key], theirs[key], self.tolerance)[0] for key in ours}
+        keys = [key for key in ours if wrong[key].any()]
         if not keys or errors(theirs) or not errors(ours):
             return found
         # What mends the view is surer, since the original may list its things in another order.
@@ -180,7 +160,7 @@ class Judge:
             moved = (k for k in keys if not ours[k].equal(old[k]))
             sums = (k for k in keys if ours[k].sum() != theirs[k].sum())
             key = [*moved, *sums, key][0]
-        return replace(found, hidden={key: apart[key]})
+        return replace(found, hidden={key: wrong[key]})
 
     def confirmed(
         self, cases: Cases, suspects: Tensor, keys: Collection[Key]
@@ -218,7 +198,7 @@ class Judge:
 
     def _rounded(self, step: Cases, keys: Collection[Key]) -> Mismatch:
         ours = self._answer(step)
-        wrong = {key: self.tolerance.apart(ours[key], step.theirs[key]) for key in keys}
+        wrong = {key: apart(ours[key], step.theirs[key], self.tolerance) for key in keys}
         return Mismatch(step, take(wrong, 0), take(ours, 0))
 
     def _answer(self, cases: Cases) -> Values:
@@ -231,8 +211,6 @@ class Judge:
         at_once = min(max(self.port.width // len(cases), 1), draws)
         copies = replace(cases, theirs={})[torch.arange(len(cases)).repeat(at_once)]
         for _ in range(0, draws, at_once):
-            if self.draws:  # otherwise the verdict is close at hand
-                self.clock.keep(-OVERTIME)
             state = {key: _nudged(value) for key, value in copies.state.items()}
             tries = self._answer(replace(copies, state=state))
             more = span_of({key: value.unflatten(0, (at_once, -1)) for key, value in tries.items()})

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from marlspec.compare.judging import Tolerance
+from marlspec.compare.judging import apart
 from marlspec.envs.episodes import Values
 from marlspec.harness.states.guided_play import Walk
 from marlspec.harness.states.hooks import Port
 from marlspec.harness.states.transitions import Cases, by_row, in_any
 from marlspec.layout.endings import TERMINATED
 from marlspec.layout.leaves import Leaf
+from marlspec.layout.validation.tolerance import Tolerance
 
 MAX_OPTIONS = 64
 
@@ -96,5 +97,5 @@ def _pay(port: Port, action: Leaf, outputs: Values, slots: Tensor) -> Tensor:
 
 def _agrees(cases: Cases, ours: Values, tolerance: Tolerance) -> Tensor:
     keys = (ours.keys() & cases.theirs.keys()) - {TERMINATED}
-    wrong = {key: tolerance.apart(ours[key], cases.theirs[key]) for key in keys}
+    wrong = {key: apart(ours[key], cases.theirs[key], tolerance) for key in keys}
     return ~in_any(wrong, len(cases))

@@ -49,12 +49,11 @@ def histories_of(leaves: Iterable[Leaf]) -> dict[Key, int]:
     return {leaf.key: leaf.history for leaf in leaves if leaf.history}
 
 
-class Shown(NamedTuple):
-    """An original's `[row, ...]` outputs, and for `[row, seat]` whose views and masks are real."""
+class Presence(NamedTuple):
+    """Each `[row, seat]`: whose views are real, and whose masks."""
 
-    values: Values
-    seen: Tensor | None = None
-    choosing: Tensor | None = None
+    seen: Tensor
+    choosing: Tensor
 
 
 class Pairing:
@@ -82,9 +81,9 @@ class Pairing:
         self._outputs: list[Wires] = []
         self._actions = None if actions_of else self._wire_actions()
 
-    def outputs(self, shown: Shown, rows: int) -> Values:
+    def outputs(self, values: Values, presence: Presence | None) -> Values:
         """With NaN for what the original does not show, such as a dead agent's view."""
-        values, given = shown.values, {}
+        rows, given = len(values[DONE]), {}
         if self._given:
             own = {x.key: values[x.key] for x in (*self.theirs.outputs, *self.theirs.turns)}
             given = self._given.each(nest(take(own, row)) for row in range(rows))
@@ -94,7 +93,9 @@ class Pairing:
             paired |= wires.carry_exactly(values, rows)
         paired |= {key: widened(value) for key, value in given.items()}
         for leaf in (*self.ours.outputs, *self._masks):
-            is_real = shown.choosing if leaf.kind == "action_mask" else shown.seen
+            is_real = None
+            if presence is not None:
+                is_real = presence.choosing if leaf.kind == "action_mask" else presence.seen
             if leaf.key not in paired or leaf.kind in ("reward", "flag"):
                 continue
             if leaf.kind == "alive" and is_real is not None:  # libraries differ on it at the end

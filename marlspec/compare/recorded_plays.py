@@ -2,50 +2,44 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-import time
 from dataclasses import replace
 
-from marlspec.checks.specs import outputs
 from marlspec.compare.comparison import limits_of, output_forms
-from marlspec.compare.from_seeds import Moment, moment_of, played_again, search, wrong_in
-from marlspec.compare.judging import Tolerance
+from marlspec.compare.from_seeds import Moment, moment_of, played_again, wrong_in
 from marlspec.compare.recording import Recording, fitted, forms_of
+from marlspec.harness.findings import Skip
+from marlspec.harness.plays.actions import STYLES
 from marlspec.harness.plays.play import Sizes
-from marlspec.harness.scheduler import Clock, Skip, run_checks
+from marlspec.harness.search import Search
 from marlspec.harness.tester import EnvTester
+from marlspec.layout.validation.tolerance import Tolerance
 from marlspec.problems import refusal
 
 ALONE_BYTES, SPARE_BYTES = 380_000, 40_000  # compressed: as the whole file, and beside steps
 MOST_ENVS, SPARE_ENVS = 32, 3  # of the batch, which is stored whole
-LEAST_MOMENTS, MOST_MOMENTS = 16, 1024
-REPLAY_SECONDS = 1.5  # that comparing may take
+LEAST_STEPS, MOST_MOMENTS = 16, 512  # the first whatever the budget; the second to replay quickly
+MOST_STEPS, SPARE_STEPS = 2000, 200  # of the search
 AFTERMATH = 3  # moments that are kept after a new thing
 REPEATS = 3  # tries to find plays that repeat, each without the parts that did not
 SAME = Tolerance(1e-6, 1e-7)
 
-Plays = list[
-    tuple[list[Moment], int]
-]  # each with the count of its moments up to its last new thing
+Plays = list[tuple[list[Moment], int]]  # each with the count of its moments up to its last event
 
 
-def recorded_plays(tester: EnvTester, seconds: float, is_spare: bool = False) -> Recording:
+def recorded_plays(tester: EnvTester, seconds: float | None, is_spare: bool = False) -> Recording:
     """Spare ones are few. They serve when a `FunctionalEnv`'s state has changed its form."""
-    if not tester.env.is_functional:
-        run_checks(tester, [outputs.CHECK])  # it settles which flags are masks
+    if not tester.env.is_functional and not tester.validated(whole=False).halted:
+        tester.validated(whole=bool(tester.specs.lookalikes))  # to tell which flags are masks
     sizes, most = tester.factory.sizes, SPARE_ENVS if is_spare else MOST_ENVS
     if isinstance(sizes.get("envs"), int) and sizes["envs"] > most:
         sizes = sizes.but({"envs": most})
-    tester.clock = Clock(2 * seconds)  # of which a search takes half
-    plays, pace, batch = _eventful(tester, sizes)
-    tester.clock = Clock()
+    plays, batch = _eventful(tester, sizes, SPARE_STEPS if is_spare else MOST_STEPS, seconds)
     forms = output_forms(tester), forms_of(tester.specs.actions)
-    bare = Recording(*forms, tester.options.seed, dict(sizes), batch, limits=limits_of(tester))
-    # A power of two, so that a small change of pace gives the same file.
-    count = min(2 ** int(math.log2(REPLAY_SECONDS / pace + LEAST_MOMENTS)), MOST_MOMENTS)
+    bare = Recording(*forms, tester.seed, dict(sizes), batch, limits=limits_of(tester))
     limit = SPARE_BYTES if is_spare else ALONE_BYTES
-    moments = fitted(lambda n: replace(bare, moments=_within(plays, n)), count, limit).moments
+    moments = fitted(
+        lambda n: replace(bare, moments=_within(plays, n)), MOST_MOMENTS, limit
+    ).moments
     return replace(bare, moments=_repeating(tester, sizes, moments))
 
 
@@ -56,22 +50,28 @@ def require_steps(recording: Recording) -> None:
         raise refusal(message, hint, code="seed_ignored")
 
 
-def _eventful(tester: EnvTester, sizes: Sizes) -> tuple[Plays, float, tuple[int, ...]]:
-    """The plays, the seconds of a moment, and the batch size."""
-    plays: Plays = []
-    start = time.process_time()
+def _eventful(
+    tester: EnvTester, sizes: Sizes, steps: int, seconds: float | None
+) -> tuple[Plays, tuple[int, ...]]:
+    """The plays, and the batch size."""
+    moments: dict[int, list[Moment]] = {}  # by the salt of their play, as is `telling`
+    telling: dict[int, int] = {}
     with tester.player(sizes) as player:
-        for salt, group in itertools.groupby(search(tester, player), lambda found: found[0]):
-            moments, telling = [], 0
-            for _, frame, is_new in group:
-                moments.append(moment_of(player.shown, salt, frame))
-                telling = len(moments) if is_new else telling
-            if telling or sum(len(play) for play, _ in plays) < MOST_MOMENTS:
-                plays.append((moments, telling))
+        search = Search(tester, player, tester.steps, STYLES[1:])
+
+        def play(until: int) -> None:
+            for frame in search.frames(until):
+                own = moments.setdefault(search.salt, [])
+                own.append(moment_of(player.shown, search.salt, frame))
+                if search.events and search.events[-1].total == search.steps:
+                    telling[search.salt] = len(own)
+
+        play(LEAST_STEPS)
+        with tester.budget.limited_to(seconds):
+            play(steps)
     if player.monitor.faults:
         raise Skip("the env failed", [fault.problem for fault in player.monitor.faults])
-    pace = (time.process_time() - start + 1e-3) / player.monitor.calls
-    return plays, pace, tuple(player.env.batch_size)
+    return [(x, telling.get(salt, 0)) for salt, x in moments.items()], tuple(player.env.batch_size)
 
 
 def _within(plays: Plays, count: int) -> list[Moment]:

@@ -6,17 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from marlspec.compare.judging import Judge, Tolerance
+from marlspec.compare.judging import Judge
 from marlspec.compare.recording import Recording, fitted, forms_of
+from marlspec.envs.episodes import Values
 from marlspec.envs.preflight import keeping_random_state
-from marlspec.harness.coverage import Coverage
 from marlspec.harness.plays.draws import seed_globals
-from marlspec.harness.scheduler import Clock
-from marlspec.harness.states.guided_play import Walk
+from marlspec.harness.scheduler import Budget
+from marlspec.harness.search import Rarity
+from marlspec.harness.states.guided_play import SelfPlay, Walk
 from marlspec.harness.states.hooks import Port
-from marlspec.harness.states.rarity import precedence, traits_of
+from marlspec.harness.states.traits import precedence, state_traits
 from marlspec.harness.states.transitions import NONE, Cases, joined
+from marlspec.layout.validation.tolerance import Tolerance
 
 # Compressed. With the seeded plays, they stay under the 500 kB at which git hooks object.
 STEP_BYTES, START_BYTES = 280_000, 100_000
@@ -28,19 +31,16 @@ TOLERANCE = Tolerance(1e-4, 1e-5)
 
 
 def with_steps(
-    recording: Recording, port: Port, clock: Clock, policy: Any, may_end_early: bool
+    recording: Recording, port: Port, policy: Any, seconds: float | None
 ) -> Recording | None:
     """None if the hooks depend on more than their arguments, such as a setting for each env."""
     seed_globals(recording.seed)
-    walk = Walk.of_itself(port, recording.seed, clock, policy)
-    seen, most = Coverage.of(port.outputs.values()), min(MOST_STEPS, walk.most)
+    walk = Walk(port, SelfPlay(port), recording.seed, Budget(), policy)
     walk.starts()
-    kept = cases = walk.round()
-    while True:
-        seen.note(cases.theirs, len(cases))
-        if clock.left <= 0 or (may_end_early and walk.is_done(seen.is_unpaid)):
-            break
-        kept = _telling(port, _both(kept, cases := walk.round()), most)
+    kept = walk.round()
+    with walk.budget.limited_to(seconds):
+        while seconds or not walk.is_done:
+            kept = _telling(port, _both(kept, walk.round()), min(MOST_STEPS, walk.most))
     count = min(MOST_STARTS, walk.most)
     drawn = Cases.of_starts(port.sample_of_starts(count), {}, count)
     bare = replace(recording, moments=[], state=forms_of(port.state.values()))
@@ -51,7 +51,7 @@ def with_steps(
         lambda n: replace(bare, starts=drawn[torch.arange(n)]), count, START_BYTES
     ).starts
     assert steps is not None
-    judge, shuffled = Judge(port, TOLERANCE, Clock()), torch.randperm(len(steps))[:TRIED_AGAIN]
+    judge, shuffled = Judge(port, TOLERANCE), torch.randperm(len(steps))[:TRIED_AGAIN]
     if judge.mismatch(steps[shuffled]) or judge.rounds_regularly:
         return None
     return replace(recording, state=bare.state, steps=steps, starts=starts)
@@ -72,9 +72,13 @@ def _telling(port: Port, cases: Cases, count: int) -> Cases:
     """So many steps, of the rarest kinds first, each with a few that follow it."""
     with keeping_random_state():
         following, _ = port.answer(cases)
-    rank = precedence(traits_of(port, cases.state, following, cases.theirs))
+
+    def ranks(state: Values) -> Tensor:
+        more = state_traits(port, state, following, cases.theirs)
+        return precedence(Rarity(port.outputs.values()).traits(cases.theirs, len(cases), more))
+
     # Rewards and endings count for more than the state's many traits.
-    rank = (OUTPUTS_FIRST * rank).minimum(precedence(traits_of(port, {}, {}, cases.theirs)))
+    rank = (OUTPUTS_FIRST * ranks(cases.state)).minimum(ranks({}))
     has_next = cases.successor != NONE
     for _ in range(FOLLOWERS):
         rank = rank.scatter_reduce(0, cases.successor[has_next], rank[has_next], "amin")

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marlspec.compare.judging import Tolerance
 from marlspec.envs.episodes import Values
 from marlspec.harness.chance import is_beyond_chance
 from marlspec.harness.states.hooks import Port
 from marlspec.harness.states.transitions import by_row, joined
+from marlspec.layout.validation.tolerance import Tolerance
 from marlspec.problems import Key, Problem, dotted
 
 MAX_COLUMNS = 64  # of one entry; a wider one is judged by a spread of them

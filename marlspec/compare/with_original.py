@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,116 +13,148 @@ import torch
 from marlspec.compare.comparison import (
     Comparison,
     limits_of,
-    sound_tester,
+    start,
+    tester_of,
     unlike_horizon,
     unlike_layout,
     unlike_limits,
 )
 from marlspec.compare.converting import Converter
+from marlspec.compare.from_seeds import Replay
 from marlspec.compare.from_states import Holding
 from marlspec.compare.masks import can_be_tried, real_move
-from marlspec.compare.originals import Foreign, Original, SelfPlay, Wants
+from marlspec.compare.originals import Foreign, Functional, Paired
 from marlspec.compare.pairing import Pairing
 from marlspec.compare.recorded_plays import recorded_plays, require_steps
 from marlspec.compare.recording import first_unlike, forms_of
 from marlspec.envs.episodes import Values
-from marlspec.harness.findings import Finding, NotRun
+from marlspec.harness.experiments import Check, Experiment, Plan, Priority, one_experiment
+from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Skip
 from marlspec.harness.plays.draws import seed_globals
 from marlspec.harness.plays.factory import EnvFactory
-from marlspec.harness.scheduler import OUT_OF_TIME, Clock, Skip, WorkClock
-from marlspec.harness.states.guided_play import LEAST_STEPS, Walk
+from marlspec.harness.states.guided_play import LEAST_STEPS, ROUND_STEPS, Walk
 from marlspec.harness.states.hooks import Port, port_of
 from marlspec.harness.states.transitions import Cases, joined
-from marlspec.harness.tester import EnvTester
 from marlspec.problems import dotted, refusal
 
-SECONDS = 8
 ROWS = 32  # copies of an original; fewer where episodes are long, so that some reach their end
 EPISODE_STEPS = 50  # a guess, for a port with no horizon
-STARTS = 2048
-START_SHARE, MASK_SHARE = 1 / 5, 1 / 7  # of the time
+FIRST_STARTS, STARTS = 128, 2048
 _MEND = "mend the port, or state_of if it reads the original wrongly"
 
 
-class WithOriginal(Comparison):
-    def run(self, other: EnvFactory, policy: Any, **functions: Any) -> Iterator[Finding]:
-        clock = WorkClock(SECONDS) if self.seconds is None else Clock(self.seconds)
-        with closing(sound_tester(self.factory, self.seed)) as tester:
-            if (port := port_of(self.factory)) is None:
-                yield from self._by_seed(tester, other, {"policy": policy, **functions})
-                return
-        seed_globals(self.seed)
-        with closing(self._original(port, other, functions.pop("state_of"), clock)) as original:
-            pairing = Pairing(port, original.side, **functions)
-            ranges = list(pairing.ranges())
-            yield from ranges
-            if any(problem.severity == "error" for problem in ranges):
-                raise Skip("the two sides take other actions")
-            walk = Walk(original, pairing, self.seed, clock, policy)
-            is_exact = isinstance(original, SelfPlay)
-            holding = Holding(port, self.tolerance, clock, "the original", _MEND, is_exact)
-            clock.start_turn(START_SHARE)
-            self.enter("starts", self._starts(walk, holding))
-            if "starts" in self.report.skipped:
-                raise Skip(self.report.skipped["starts"])
-            is_masked = any(leaf.mask for leaf in port.actions) and not pairing.has_their_masks
-            clock.start_turn(1 - MASK_SHARE * is_masked)
-            while not holding.has_differed:
-                yield from holding.through(walk.round())
-                if clock.left <= 0 or (
-                    self.seconds is None and walk.is_done(holding.coverage.is_unpaid)
-                ):
-                    break
-            if not holding.has_differed:
-                yield from pairing.gaps(holding.coverage.keys)
-                if holding.coverage.steps < min(walk.least, LEAST_STEPS) // 8:
-                    part = f"past the first {holding.coverage.steps:,}"
-                    is_needed = clock.left <= 0 and not holding.coverage.has_ending
-                    yield NotRun(part, OUT_OF_TIME, is_needed)
-                if is_masked:
-                    clock.start_turn(1)
-                    self.enter("masks", self._masks(walk, holding))
-            if not holding.has_differed and (theirs := original.layout) is not None:
-                yield from unlike_horizon(
-                    port.layout.horizon, theirs.horizon, "the original", _MEND
-                )
-            yield from self.conclude(holding)
+class WithOriginal:
+    """The checks of a port against the `other`. `functions` are the arguments of `compare`."""
 
-    def _original(self, port: Port, other: EnvFactory, state_of: Any, clock: Clock) -> Original:
-        steps = port.layout.horizon or EPISODE_STEPS
+    pairing: Pairing
+    walk: Walk
+
+    def __init__(self, other: EnvFactory, policy: Any, functions: dict[str, Any]) -> None:
+        self.other, self.policy, self.functions = other, policy, functions
+        self._drawn: list[Cases] = []
+
+    def checks(self) -> list[Check]:
+        return [
+            Check("steps", self._steps, needs=(), is_needed=True, always=True),
+            Check(
+                "starts",
+                self._starts,
+                needs=(),
+                applies=lambda x: x.agrees,
+                is_needed=True,
+                always=True,
+            ),
+            Check(
+                "masks",
+                one_experiment(self._masks, ROUND_STEPS),
+                needs=(),
+                applies=self._has_own_masks,
+                always=True,
+            ),
+        ]
+
+    def _steps(self, run: Comparison) -> Plan:
+        start(run.tester)
+        if (port := port_of(run.factory)) is None:
+            yield Experiment("", 0, partial(self._by_seed, run))
+            return
+        seed_globals(run.seed)
+        state_of = self.functions.pop("state_of")
+        original = run.closing.enter_context(closing(self._original(port, state_of, run.seed)))
+        self.pairing = Pairing(port, original.side, **self.functions)
+        yield from (ranges := list(self.pairing.ranges()))
+        if any(problem.severity == "error" for problem in ranges):
+            raise Skip("the two sides take other actions")
+        game = Paired(original, self.pairing)
+        self.walk = walk = Walk(port, game, run.seed, run.budget, self.policy)
+        is_exact = isinstance(original, Functional)
+        holding = Holding(port, run.tolerance, "the original", _MEND, is_exact)
+
+        def play(is_over: Callable[[], bool]) -> Iterator[Finding]:
+            if not (holding.has_differed or is_over()):
+                yield from holding.through(walk.starts())
+            run.holding = holding
+            while not (holding.has_differed or is_over()):
+                yield from holding.through(walk.round())
+
+        yield Experiment("of a first episode", 0, partial(play, lambda: walk.has_begun))
+        further = partial(play, lambda: walk.is_done)
+        yield Experiment("of further episodes", walk.most_steps, further, Priority.OPTIONAL)
+        yield Experiment("until time is up", 0, partial(play, lambda: False), Priority.SPARE)
+        if run.agrees:
+            yield from self.pairing.gaps(holding.coverage.keys)
+            horizon = original.layout.horizon if original.layout else None
+            yield from unlike_horizon(port.layout.horizon, horizon, "the original", _MEND)
+        yield from holding.leftovers()
+
+    def _original(self, port: Port, state_of: Any, seed: int) -> Functional | Foreign:
+        other, steps = self.other, port.layout.horizon or EPISODE_STEPS
         rows = max(min(ROWS, LEAST_STEPS // steps), 2)
         if other.why_copies_differ:
             raise Skip(other.why_copies_differ)
         if state_of is not None:
             reader = Converter(state_of, "state_of", list(port.state.values()))
             shares = any(x.kind == "observation" and not x.group for x in port.outputs.values())
-            return Foreign(other, reader, self.seed, Wants(steps, clock.left / 2, rows, shares))
-        with closing(sound_tester(other, self.seed)):
-            game = port_of(other)
+            return Foreign(other, reader, seed, rows, shares)
+        start(tester_of(other, seed))
+        game = port_of(other)
         unlike = game and first_unlike(forms_of(game.state.values()), forms_of(port.state.values()))
         if game is None or unlike:
             why = f"its {unlike}" if unlike else "it keeps its own"
             hint = "pass state_of=, a function from the original to the port's state"
             message = f"the original's state is not the port's: {why}"
             raise refusal(message, hint, code="bad_argument")
-        return SelfPlay(game, min(4 * rows, game.width, port.width))
+        return Functional(game, min(4 * rows, port.width))
 
-    def _starts(self, walk: Walk, holding: Holding) -> Iterator[Finding]:
-        samples, most = [walk.starts()], min(STARTS, walk.most)
-        while len(samples) * walk.rows < most and walk.clock.left > 0:
-            samples.append(walk.starts())
-        state, theirs = joined([x.state for x in samples]), joined([x.theirs for x in samples])
-        starts = Cases.of_starts(state, theirs, len(samples) * walk.rows)
+    def _starts(self, run: Comparison) -> Plan:
+        walk = self.walk
+        if walk.port.has_restart and run.holding and not run.holding.is_exact:
+            raise DoesNotApply("with restart, each start depends on those before")
+        for count, priority in ((FIRST_STARTS, Priority.NEEDED), (STARTS, Priority.OPTIONAL)):
+            if run.agrees and not run.has("starts_differ"):
+                resets = math.ceil(min(count, walk.most) / walk.rows)
+                compared = partial(self._distributions, run.holding, resets)
+                yield Experiment(f"of {count} episodes", resets, compared, priority)
+
+    def _distributions(self, holding: Any, resets: int) -> Iterator[Finding]:
+        rows, drawn = self.walk.rows, self._drawn
+        drawn += [self.walk.starts() for _ in range(resets - len(drawn))]
+        state, theirs = joined([x.state for x in drawn]), joined([x.theirs for x in drawn])
+        starts = Cases.of_starts(state, theirs, len(drawn) * rows)
         yield from holding.through(starts)
-        if _are_alike(samples[0].state) and not _are_alike(state):  # the copies ignore their seeds
-            starts = starts[torch.arange(0, len(starts), walk.rows)]
-        if walk.port.has_restart and not isinstance(walk.original, SelfPlay):
-            yield NotRun("for their distribution", "with restart, each depends on those before")
-        elif not holding.has_differed:
+        if _are_alike(drawn[0].state) and not _are_alike(state):  # the copies ignore their seeds
+            starts = starts[torch.arange(0, len(starts), rows)]
+        if not holding.has_differed:
             yield from holding.start_problems(starts)
 
-    def _masks(self, walk: Walk, holding: Holding) -> Iterator[Finding]:
+    def _has_own_masks(self, run: Comparison) -> bool:
+        is_masked = run.agrees and any(leaf.mask for leaf in self.walk.port.actions)
+        return is_masked and not self.pairing.has_their_masks
+
+    def _masks(self, run: Comparison) -> Iterator[Finding]:
         """The original has none, so see whether the port's forbid any real move."""
+        walk, holding = self.walk, run.holding
+        assert holding is not None
         if holding.judge.draws:
             raise Skip("the original has none, and chance hides what a forbidden option does")
         for action in (leaf for leaf in walk.port.actions if leaf.mask):
@@ -128,22 +162,23 @@ class WithOriginal(Comparison):
                 yield NotRun(f"of {dotted(action.key)}", "it has too many options to try each")
                 continue
             try:
-                found = real_move(walk, action, self.tolerance)
+                found = real_move(walk, action, run.tolerance)
             except Skip:
                 raise Skip("the original has none, and a forbidden option fails") from None
             if found:
                 yield holding.differences.of_mask(found)
 
-    def _by_seed(
-        self, tester: EnvTester, other: EnvFactory, given: Mapping[str, Any]
-    ) -> Iterator[Finding]:
+    def _by_seed(self, run: Comparison) -> Iterator[Finding]:
         """An env that keeps its own state can only be led to the original's by the same seed."""
         hint = "write the port as a FunctionalEnv or a VmapEnv, with no transform around it"
+        tester, given = run.tester, {"policy": self.policy} | self.functions
         for name in (name for name, value in given.items() if value is not None):
             message = f"{name}= needs a port whose state can be set, and this one keeps its own"
             raise refusal(message, hint, code="bad_argument")
-        with closing(sound_tester(other, self.seed)) as theirs:
-            recording = recorded_plays(theirs, (self.seconds or SECONDS) / 2)
+        with closing(tester_of(self.other, run.seed)) as theirs:
+            start(theirs)
+            # The original's plays are then played twice more, to see that they repeat.
+            recording = recorded_plays(theirs, run.budget.seconds and run.budget.seconds / 8)
         require_steps(recording)
         if unlike := unlike_layout(tester, recording, batch_counts=True):
             message = (
@@ -152,7 +187,10 @@ class WithOriginal(Comparison):
             raise refusal(message, hint, code="bad_argument")
         mend = f"both must draw the same numbers from a seed; if they do not, {hint}"
         yield from unlike_limits(limits_of(tester), recording.limits, "the original", _MEND)
-        yield from self.replay(tester, recording, "the original", mend)
+        replay = Replay(
+            tester, recording.sizes, recording.seed, run.tolerance, "the original", mend
+        )
+        yield from replay.findings(recording.moments)
 
 
 def _are_alike(rows: Values) -> bool:

@@ -2,78 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-from marlspec.api.diagnose import diagnose
-from marlspec.compare.comparison import (
-    Comparison,
-    limits_of,
-    sound_tester,
-    unlike_layout,
-    unlike_limits,
-)
+from marlspec.compare.comparison import Comparison, limits_of, start, unlike_layout, unlike_limits
+from marlspec.compare.from_seeds import Replay
 from marlspec.compare.from_states import Holding
-from marlspec.compare.recording import Recording, first_unlike, forms_of, read
-from marlspec.harness.findings import Finding, NotRun
+from marlspec.compare.recording import first_unlike, forms_of, read
+from marlspec.harness.experiments import Check, Plan
+from marlspec.harness.findings import Facts, Finding, NotRun, Skip
 from marlspec.harness.plays.draws import seed_globals
-from marlspec.harness.plays.factory import Target
-from marlspec.harness.scheduler import Clock, Skip
-from marlspec.harness.states.hooks import Port, port_of
+from marlspec.harness.states.hooks import port_of
 from marlspec.problems import Problem, refusal
 from marlspec.report.facts import Fact
 
+FactsOf = Callable[[], Mapping[str, Fact]]
 
-class WithRecording(Comparison):
-    def run(self, path: Path, target: Target) -> Iterator[Finding]:
-        recording = read(path)
-        with closing(sound_tester(self.factory, self.seed)) as tester:
-            port = port_of(self.factory) if recording.state else None
-            if port is not None and first_unlike(recording.state, forms_of(port.state.values())):
-                port = None
-            if unlike := unlike_layout(tester, recording, batch_counts=port is None):
-                message = f"the file {path} is of another layout: its {unlike}"
-                hint = f"pass the kwargs= that it was recorded with, or {_record_again(path)}"
-                raise refusal(message, hint, code="bad_file")
-            hint = _if_meant(path)
-            yield from unlike_limits(limits_of(tester), recording.limits, "the recording", hint)
-            if self.report.errors:
-                raise Skip("the env's limits are not those that were recorded")
-            if port is not None:
-                yield from self._from_states(port, recording, hint)
-            else:
-                if recording.state:
-                    reason = "the state has another form, so only a few seeded plays were compared"
-                    yield NotRun("from their states", f"{reason}; {_record_again(path)}")
-                yield from self.replay(tester, recording, "the recording", hint)
-        if recording.facts and not self.report.errors:
-            self.enter("facts", self._facts(target, recording.facts, path))
 
-    def _from_states(self, port: Port, recording: Recording, hint: str) -> Iterator[Finding]:
-        assert recording.steps is not None and recording.starts is not None
-        seed_globals(self.seed)
-        holding = Holding(port, self.tolerance, Clock(), "the recording", hint, is_exact=True)
-        yield from holding.through(recording.steps)
-        if not holding.has_differed:
-            self.enter("starts", holding.start_problems(recording.starts))
-        yield from self.conclude(holding)
+class WithRecording:
+    """The checks of an env against a file. `facts_of` tries the env's facts, if that is wanted."""
 
-    def _facts(self, target: Target, names: list[str], path: Path) -> Iterator[Finding]:
-        if self.seconds is None:
+    def __init__(self, path: Path, facts_of: FactsOf | None) -> None:
+        self.path, self.facts_of, self.recording = path, facts_of, read(path)
+
+    def checks(self) -> list[Check]:
+        def has_facts(run: Comparison) -> bool:
+            return bool(self.recording.facts)
+
+        return [
+            Check("steps", self._steps, needs=(), is_needed=True, always=True),
+            Check("starts", self._starts, needs=(), applies=lambda run: run.agrees),
+            Check("facts", self._facts, needs=(), applies=has_facts, waits_for_fixes=True),
+        ]
+
+    def _steps(self, run: Comparison) -> Plan:
+        start(tester := run.tester)
+        path, recording, hint = self.path, self.recording, _if_meant(self.path)
+        port = port_of(run.factory) if recording.state else None
+        if port is not None and first_unlike(recording.state, forms_of(port.state.values())):
+            port = None
+        if unlike := unlike_layout(tester, recording, batch_counts=port is None):
+            message = f"the file {path} is of another layout: its {unlike}"
+            hint = f"pass the kwargs= that it was recorded with, or {_record_again(path)}"
+            raise refusal(message, hint, code="bad_file")
+        yield from unlike_limits(limits_of(tester), recording.limits, "the recording", hint)
+        if run.report.errors:
+            raise Skip("the env's limits are not those that were recorded")
+        if port is not None and recording.steps is not None:
+            seed_globals(run.seed)
+            run.holding = Holding(port, run.tolerance, "the recording", hint, is_exact=True)
+            run.holding.coverage.starts = len(recording.starts or ())
+            yield from run.holding.through(recording.steps)
+            yield from run.holding.leftovers()
+            return
+        if recording.state:
+            reason = "the state has another form, so only a few seeded plays were compared"
+            yield NotRun("from their states", f"{reason}; {_record_again(path)}")
+        replay = Replay(
+            tester, recording.sizes, recording.seed, run.tolerance, "the recording", hint
+        )
+        yield from replay.findings(recording.moments)
+
+    def _starts(self, run: Comparison) -> Plan:
+        assert run.holding is not None and self.recording.starts is not None
+        return run.holding.start_problems(self.recording.starts)
+
+    def _facts(self, run: Comparison) -> Plan:
+        names = self.recording.facts
+        if self.facts_of is None:
             raise Skip(f"give seconds= to try again those that held: {', '.join(names)}")
-        facts = facts_of(target, self.factory.kwargs, self.seed, self.seconds)
-        self.report.facts = {name: facts[name] for name in names if name in facts}
-        yield from lost_facts(facts, names, path)
-
-
-def facts_of(
-    target: Target, kwargs: Mapping[str, Any], seed: int, seconds: float
-) -> dict[str, Fact]:
-    return diagnose(
-        target, kwargs=kwargs, seed=seed, only=("facts", "alike"), seconds=seconds
-    ).facts
+        facts = self.facts_of()
+        yield Facts({name: facts[name] for name in names if name in facts})
+        yield from lost_facts(facts, names, self.path)
 
 
 def _record_again(path: Path) -> str:

@@ -5,22 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from marlspec._compat.env_base import MODULE_TABLES
 from marlspec._frames import Location
 from marlspec._objects import Path, spelt
-from marlspec.harness.findings import Finding, NotRun
+from marlspec.harness.experiments import Experiment
+from marlspec.harness.findings import Finding, NotRun, if_time
 from marlspec.harness.pairs import Difference, Twins, departure, first_difference
 from marlspec.harness.plays.actions import ALL
 from marlspec.harness.plays.play import Steps
 from marlspec.harness.plays.reset_lines import disturbing_line, skipped_assignment
 from marlspec.harness.plays.result import Attention, Frame, last_calls
-from marlspec.harness.scheduler import if_time
-from marlspec.harness.state import Length, assign, name_in
+from marlspec.harness.snapshot import OWN, OWN_ENV, Link, name_in
 from marlspec.harness.tape import finders
 from marlspec.harness.tape.tape import Op
 from marlspec.harness.tester import EnvTester
@@ -33,6 +35,11 @@ MIXED = Problem(
     "envs_mixed",
     "it changed in {row} when only other envs acted differently",
     hint="reduce over the agent or feature axis, and swap axes with permute, not reshape",
+)
+DISTURBED = Problem(
+    "reset_disturbs_others",
+    "it changed in {row} when only other envs were reset",
+    hint='restart only the rows in tensordict["_reset"], and keep each counter per env',
 )
 LEAK = Problem(
     "episode_leak",
@@ -67,24 +74,29 @@ class _Watched:
         return all(source == "torch" for frame in self.runs[0] for source, _ in frame.draws)
 
 
-def leaks(tester: EnvTester, problem: Problem, experiments: Iterable[Twins]) -> Iterator[Finding]:
-    """The problem, for twins that differ though they drew the same numbers. An error is the last.
+def leak_experiments(
+    tester: EnvTester, problem: Problem, pairs: Iterable[tuple[str, Twins]]
+) -> Iterator[Experiment]:
+    """One for each pair, under its name, until the problem has been found as an error."""
+    for name, twins in pairs:
+        if not tester.has_error(problem.code):
+            steps = twins.first.steps + twins.second.steps
+            yield Experiment(name, steps, partial(leaks, tester, problem, twins))
+
+
+def leaks(tester: EnvTester, problem: Problem, twins: Twins) -> Iterator[Finding]:
+    """The problem, if the twins differ though they drew the same numbers.
 
     The problem's message has a field `{row}`, for the env in which they differ.
     """
-    for twins in experiments:
-        info = not any(tester.specs.is_info(known.key) for known in tester.report.problems)
-        # Used envs save builds, but what they keep of their own pasts would hide such a leak.
-        fresh = problem.code == "episode_leak"
-        if (suspected := departure(tester, twins, fresh, info)) is None:
-            continue
+    info = not any(tester.specs.is_info(known.key) for known in tester.report.problems)
+    # Used envs save builds, but what they keep of their own pasts would hide such a leak.
+    if suspected := departure(tester, twins, problem.code == "episode_leak", info):
         confirmed = tester.shared(_beyond_chance, twins, suspected.index, info)
         if isinstance(confirmed, NotRun):
             yield confirmed
         elif confirmed is not None:
-            yield (found := _explained(tester, problem, confirmed))
-            if not tester.specs.is_info(found.key):
-                return
+            yield _explained(tester, problem, confirmed)
 
 
 def _beyond_chance(
@@ -97,7 +109,7 @@ def _beyond_chance(
     """
     coarse = None
     shifted_before = any(name.endswith(_SHIFTED.part) for name in tester.report.skipped)
-    for offset in range(SEEDS if tester.is_thorough else 2):
+    for offset in range(SEEDS):
         # Under another seed, the event behind the difference may come a little later.
         watched = _watch(tester, twins.reseeded(offset), index + (8 if offset else 1), info)
         if watched is None:
@@ -147,7 +159,7 @@ def _explained(tester: EnvTester, problem: Problem, watched: _Watched) -> Proble
     elif problem.code == "reset_disturbs_others":
         if not tester.specs.is_info(problem.key):
             problem = replace(problem, location=if_time(_disturber, tester, twins, found))
-        op = if_time(_mixer, tester, twins, found) if tester.is_thorough else None
+        op = if_time(_mixer, tester, twins, found)
         if op and op.call in (frame.call for frame in found.frames):  # a step mixes, not the reset
             message = f"it changed in {found.row} when only other envs were in another state"
             problem = replace(problem, code="envs_mixed", message=message, hint=MIXED.hint)
@@ -159,9 +171,8 @@ def _explained(tester: EnvTester, problem: Problem, watched: _Watched) -> Proble
 
 def _mixer(tester: EnvTester, twins: Twins, found: Difference) -> Op | None:
     """The operation that let the changed rows reach the others."""
-    depth = 4 if tester.is_thorough else 2  # a taped step takes about fifteen times as long
     runs = [
-        tester.run(play, Attention(keep="flags", tape=last_calls(frame.call, depth)))
+        tester.run(play, Attention(keep="flags", tape=last_calls(frame.call)))
         for play, frame in zip((twins.first, twins.second), found.frames)
     ]
     if any(x.faults or x.frames[-1].call != y.call for x, y in zip(runs, found.frames)):
@@ -195,8 +206,7 @@ def _survivors(tester: EnvTester, watched: _Watched) -> list[Path]:
     """The attributes that brought the past through the reset with which both plays begin."""
     suspects = _suspects(watched)
     likeliest = [x for x in suspects if x.rank == suspects[0].rank]
-    is_minor = tester.specs.is_info(watched.found.keys[0]) and not tester.is_thorough
-    if len(suspects) > 1 and not is_minor and (cause := _cause(tester, watched)):
+    if len(suspects) > 1 and (cause := _cause(tester, watched)):
         likeliest = [cause]
     return [suspect.paths[0] for suspect in likeliest]
 
@@ -217,7 +227,8 @@ def _suspects(watched: _Watched) -> list[_Suspect]:
         return _differs(a[path], b[path], rows)
 
     by_name: dict[str, list[Path]] = {}
-    for path in sorted(second, key=len):
+    own = (path for path in second if path[:1] == (OWN,) and not isinstance(second[path], Link))
+    for path in sorted(own, key=len):
         is_in_all = all(path in state for state in (first, first_before, second_before))
         if is_in_all and differs(first_before, second_before, path):
             by_name.setdefault(name_in(path), []).append(path)
@@ -227,7 +238,7 @@ def _suspects(watched: _Watched) -> list[_Suspect]:
             # What the reset worked out from a survivor differs too, but the reset has changed it.
             is_rewritten = all(differs(second_before, second, path) for path in lasting)
             # A container that has only grown is more often a cache than a cause.
-            has_grown = isinstance(second[lasting[0]], Length)
+            has_grown = isinstance(second[lasting[0]], torch.Size)
             suspects.append(
                 _Suspect((is_rewritten, has_grown), list(dict.fromkeys(lasting + paths)))
             )
@@ -240,9 +251,7 @@ def _cause(tester: EnvTester, watched: _Watched) -> _Suspect | None:
 
 
 def _differs(a: Any, b: Any, rows: Tensor) -> bool:
-    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-        return type(a) is not type(b) or (a != b and a == a)  # NaN equals NaN here
-    if a.shape == b.shape and a.shape[: rows.ndim] == rows.shape:
+    if all(isinstance(x, Tensor) and x.shape[: rows.ndim] == rows.shape for x in (a, b)):
         a, b = a[rows], b[rows]
     return not same(a, b)
 
@@ -256,7 +265,9 @@ def _is_cause(tester: EnvTester, twins: Twins, found: Difference, paths: list[Pa
     ):
         list(model.perform(replace(first, moves=())))
         list(player.perform(replace(second, moves=())))
-        assign(player.own_object, paths, model.own_object)
+        state, wanted = player.snapshot(), model.snapshot()
+        for path in paths:
+            state.copy_from(wanted, path)
         frames = list(islice(player.perform(replace(second, past=())), found.index + 1))
         is_whole = len(frames) == found.index + 1
         return is_whole and not _differ_in(tester, found.frames[0], frames[-1], found, twins)
@@ -265,4 +276,5 @@ def _is_cause(tester: EnvTester, twins: Twins, found: Difference, paths: list[Pa
 
 def _attribute(path: Path) -> str:
     """As the env's author would write it, who never names a module's own tables."""
-    return spelt(("self", *(name for name in path if name not in MODULE_TABLES)))
+    root = "self" if path[:2] == OWN_ENV else "state"
+    return spelt((root, *(name for name in path[2:] if name not in MODULE_TABLES)))

@@ -10,15 +10,15 @@ from itertools import islice
 import torch
 
 from marlspec.envs.env_mask import grow
+from marlspec.harness.findings import Skip
 from marlspec.harness.plays.actions import ALL, Rows
 from marlspec.harness.plays.draws import Draw
-from marlspec.harness.plays.play import Play, Seed, episode
+from marlspec.harness.plays.play import Play, Seed
 from marlspec.harness.plays.result import Attention, Frame
-from marlspec.harness.scheduler import Skip
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.foreign import EnvSpecs, public
 from marlspec.layout.validation.rules import align
-from marlspec.layout.validation.tolerance import ROUNDING, unequal
+from marlspec.layout.validation.tolerance import ROUNDING, Tolerance, unequal
 from marlspec.problems import Key, dotted
 
 NO_REPEAT = "the env does not repeat under one seed, so two runs cannot be compared"
@@ -65,7 +65,7 @@ def first_difference(
     second: Iterable[Frame],
     rows: Rows = ALL,
     info: bool = False,
-    slack: float = ROUNDING,
+    tolerance: Tolerance = ROUNDING,
 ) -> Difference | None:
     """Where two runs first differ in these rows, as far as the shorter goes.
 
@@ -73,7 +73,7 @@ def first_difference(
     """
     minor = None
     for index, pair in enumerate(zip(first, second)):
-        places = dict(_places(*pair, rows, slack))
+        places = dict(_places(*pair, rows, tolerance))
         for is_info in (False, True) if info and not minor else (False,):
             if keys := specs.ranked({k: 0 for k in places if specs.is_info(k) == is_info}):
                 if not is_info:
@@ -82,7 +82,7 @@ def first_difference(
     return minor
 
 
-def _places(a: Frame, b: Frame, rows: Rows, slack: float) -> Iterator[tuple[Key, str]]:
+def _places(a: Frame, b: Frame, rows: Rows, tolerance: Tolerance) -> Iterator[tuple[Key, str]]:
     """Each key that differs, with the first env in which it does."""
     batch = a.ended.shape
     mask = None if rows == ALL else rows.mask(batch)
@@ -92,7 +92,7 @@ def _places(a: Frame, b: Frame, rows: Rows, slack: float) -> Iterator[tuple[Key,
             continue
         if mask is not None and old.shape[: len(batch)] != batch:
             continue
-        differs = unequal(grow(old, new.shape), grow(new, old.shape), slack)  # as if padded
+        differs = unequal(grow(old, new.shape), grow(new, old.shape), tolerance)  # as if padded
         if mask is not None:
             differs = differs & align(mask, differs)
         if differs.any():
@@ -120,8 +120,8 @@ def require_repeats(tester: EnvTester) -> None:
 
 
 def repetition(tester: EnvTester) -> Twins:
-    # Seeded twice, or the opening's own record might be taken for the twin's.
-    return Twins(tester.opening(), tester.play(Seed(), *episode(tester.few(8))))
+    # Seeded twice, or the first play's own record would be taken for the second's.
+    return Twins(tester.beginning(), tester.play(Seed(), *tester.beginning().moves))
 
 
 def draws(tester: EnvTester, play: Play, until: int) -> list[list[Draw]]:

@@ -11,21 +11,26 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl.data import TensorSpec
 
-from marlspec._objects import ATOMS, Held, Item, Path, contents
+from marlspec._objects import ATOMS, Entries, Held, Item, Path, contents
 from marlspec.envs.drivers.eager import Driver
-from marlspec.harness.state import CLOSED, MAX_OBJECTS, as_tensor, overwrite
-from marlspec.layout.validation.tolerance import EXACT, same
+from marlspec.layout.layout import Layout
+from marlspec.layout.leaves import Leaf
 
+MAX_OBJECTS = 5000  # a simulator's own state is near its root; beyond lie whole libraries
+# An env's paths begin with one of these if they lead into its author's state, or its next input.
+OWN, INPUT = "own", "input"
+OWN_ENV = (OWN, "env")  # the object whose class the author wrote
 PLAIN = (*ATOMS, np.generic, enum.Enum)
 CONTAINERS = (list, tuple, deque, dict, TensorDictBase)
-_INERT = (*CLOSED, Driver, logging.Logger, range, slice)
+_INERT = (TensorSpec, Layout, Leaf, Driver, logging.Logger, range, slice)
 # Objects of these that have no attributes, such as dtypes and locks, hold no part of a game.
 _PLAIN_MODULES = {*sys.stdlib_module_names, "numpy", "torch"} - {"builtins", "itertools"}
 
@@ -36,7 +41,7 @@ class Link(NamedTuple):
     home: Path
 
 
-class Holdings:
+class Snapshot:
     """An object that is held twice has one *home*, which is in a container if any holds it.
 
     Attributes:
@@ -55,9 +60,7 @@ class Holdings:
             path, value, holder = held = (queue or later).popleft()
             if isinstance(value, PLAIN):
                 self.places[path] = held
-            elif (
-                isinstance(value, Tensor | np.ndarray) and (tensor := as_tensor(value)) is not None
-            ):
+            elif (tensor := as_tensor(value)) is not None:
                 self.places[path] = Held(path, tensor, holder)
             elif id(value) in homes and not isinstance(value, tuple):
                 self.places[path] = Held(path, Link(homes[id(value)]), holder)
@@ -65,13 +68,18 @@ class Holdings:
                 self.unreadable.append(path)
             elif not (_is_inert(value) or id(value) in avoid):
                 self.places[path], homes[id(value)] = held, path
-                for name, item in contents(value):
+                defaults = _class_defaults(value) if path == OWN_ENV else ()
+                for name, item in (*contents(value), *defaults):
                     is_near = isinstance(value, CONTAINERS) or not is_instance(item)
                     (queue if is_near else later).append(Held((*path, name), item, value))
 
     def copied(self) -> dict[Path, Any]:
         """Each number, text, tensor and link; a container's length, and an instance's class."""
         return {path: _copy_of(held.value) for path, held in self.places.items()}
+
+    def tensors(self) -> dict[Path, Tensor]:
+        """The tensors themselves, not copies."""
+        return {path: value for path, value in self.values() if isinstance(value, Tensor)}
 
     def object_at(self, path: Path) -> Any:
         value = self._rebuilt.get(path, self.places[path].value)
@@ -107,9 +115,16 @@ class Holdings:
         fill(content)
 
     def overwrite(self, path: Path, value: Tensor) -> None:
+        """Change a tensor where it lies, so that whoever holds it sees the value."""
         tensor = self.places[path].value
-        self._undo.append(partial(overwrite, tensor, tensor.detach().clone()))
-        overwrite(tensor, value)
+        self._undo.append(partial(_overwrite, tensor, tensor.detach().clone()))
+        _overwrite(tensor, value)
+
+    def copy_from(self, other: Snapshot, path: Path) -> None:
+        """Put a copy of what the other holds at this path, if both have such a place."""
+        if path in self.places and path in other.places:
+            value = other.entries(path[:-1]).get(path[-1], other.places[path].value)
+            self.put(path, value.detach().clone() if is_dense(value) else copy.deepcopy(value))
 
     def restore(self) -> None:
         """Take back every change, since the env may share what it holds with its class."""
@@ -118,7 +133,7 @@ class Holdings:
                 self._undo.pop()()
         self._rebuilt.clear()
 
-    def __enter__(self) -> Holdings:
+    def __enter__(self) -> Snapshot:
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -133,11 +148,39 @@ def is_instance(value: Any) -> bool:
     return not isinstance(value, (*PLAIN, *CONTAINERS, set, frozenset, Tensor, np.ndarray))
 
 
-def are_equal(a: Any, b: Any) -> bool:
-    """Of two values from `Holdings.copied`. NaN equals NaN."""
-    if isinstance(a, Tensor) or isinstance(b, Tensor):
-        return isinstance(a, Tensor) and isinstance(b, Tensor) and same(a, b, EXACT)
-    return bool(a == b or (a != a and b != b))
+def is_dense(value: Any) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and not value.is_nested and value.layout is torch.strided
+
+
+def as_tensor(value: Any) -> Tensor | None:
+    """A dense tensor itself, or one on the memory of an array of numbers that can be written."""
+    if not isinstance(value, np.ndarray):
+        return value if is_dense(value) else None
+    is_usable = value.dtype.kind in "biuf" and value.flags.writeable and value.dtype.isnative
+    if not is_usable or min(value.strides, default=0) < 0:
+        return None
+    is_wide_unsigned = value.dtype.kind == "u" and value.itemsize > 1  # torch does little with it
+    return torch.from_numpy(value.view(f"i{value.itemsize}") if is_wide_unsigned else value)
+
+
+def name_in(path: Path) -> str:
+    """What the env's author calls the value at this path."""
+    names = [x for part in path for x in (part if type(part) is tuple else [part])]
+    return next((name for name in reversed(names) if isinstance(name, str)), "state")
+
+
+def _overwrite(tensor: Tensor, value: Tensor) -> None:
+    is_expanded = any(n > 1 and not stride for n, stride in zip(tensor.shape, tensor.stride()))
+    if is_expanded or tensor.shape != value.shape:
+        tensor.data = value.to(tensor.device, copy=True)
+    else:
+        tensor.detach().copy_(value)
+
+
+def _class_defaults(instance: object) -> Entries:
+    """`self.count += 1` may start from a value in the class, which the instance does not hold."""
+    held = {name: x for cls in reversed(type(instance).__mro__) for name, x in vars(cls).items()}
+    return [(k, x) for k, x in held.items() if k not in vars(instance) and isinstance(x, PLAIN)]
 
 
 def _copy_of(value: Any) -> Any:
@@ -150,16 +193,17 @@ def _copy_of(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return frozenset(value)
     if inspect.isfunction(value):
-        return tuple(x for x in _kept_by(value) if isinstance(x, PLAIN))
+        return value.__code__, *(x for x in _kept_by(value) if isinstance(x, PLAIN))
+    if inspect.isroutine(value):
+        return getattr(value, "__qualname__", "").encode()
     return type(value).__qualname__.encode()
 
 
 def _is_inert(value: Any) -> bool:
-    """Such as code, and TorchRL's helpers. Its envs and transforms may hold state."""
+    """Such as classes, and TorchRL's helpers. Its envs and transforms may hold state."""
     if type(value).__module__.startswith("torchrl."):
         return not isinstance(value, torch.nn.Module)
-    is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
-    return (is_code and not inspect.isfunction(value)) or isinstance(value, _INERT)
+    return inspect.isclass(value) or inspect.ismodule(value) or isinstance(value, _INERT)
 
 
 def _kept_by(function: Any) -> list[Any]:

@@ -2,40 +2,55 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import islice
 from typing import Any, NoReturn
 
+import torch
 from torchrl.envs import AutoResetTransform, EnvBase
 
 from marlspec._frames import owner
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
 from marlspec.envs.functional import FunctionalEnv
-from marlspec.harness.findings import Blocks
-from marlspec.harness.plays.actions import RANDOM, REST, Actions, Change, Style
-from marlspec.harness.plays.factory import EnvFactory, transforms_of
+from marlspec.harness.findings import Blocks, Skip, if_time
+from marlspec.harness.plays.actions import ALL, RANDOM, STYLES, Actions, Style
+from marlspec.harness.plays.draws import seed_globals
+from marlspec.harness.plays.factory import (
+    EnvFactory,
+    NotAnEnv,
+    declarations,
+    discard,
+    transforms_of,
+)
 from marlspec.harness.plays.imported import games_of
 from marlspec.harness.plays.locating import located
-from marlspec.harness.plays.play import STAGGERED, Move, Play, Sizes, episode
+from marlspec.harness.plays.monitor import problems_of
+from marlspec.harness.plays.play import (
+    STAGGERED,
+    Move,
+    Play,
+    Reset,
+    Seed,
+    Sizes,
+    episode,
+    in_styles,
+)
 from marlspec.harness.plays.player import Player, samples_itself
 from marlspec.harness.plays.result import USUAL, VALIDATING, Attention, Frame, Record
 from marlspec.harness.plays.unseen import Sightings
-from marlspec.harness.scheduler import Depth, Skip, Tester, if_time
+from marlspec.harness.scheduler import Budget, Tester
 from marlspec.layout.reading import base_of
 from marlspec.layout.validation.foreign import EnvSpecs, public
-from marlspec.problems import Problem
+from marlspec.problems import Problem, SpecError
 
 STEPS = 200  # the most in one episode, unless the user says otherwise
-SMALL_STEPS = 2  # the second shows what the first left behind
-EXPERIMENT_STEPS = 4000  # that one experiment may plan, when there is no budget
-EPISODES = 16  # about as many as all checks play, when each goes through a whole one
-OVERHEAD = 0.0005  # seconds that the checker itself spends on a step
+FEW_STEPS = 8  # of a play that only has to show how episodes begin
+ENDLESS_STEPS = 20  # of a play of an env whose episodes never end
 MAX_KEPT_BYTES = 2**27
+VALIDATED_PLAYS = {"of the first steps": False, "of whole episodes": True}  # whether each is whole
 
 
 @dataclass(frozen=True)
@@ -87,7 +102,7 @@ class Traits:
 
 @dataclass(frozen=True)
 class Episode:
-    """One that the check `outputs` played to its end."""
+    """One that validated play brought to its end."""
 
     style: Style
     length: int
@@ -106,12 +121,11 @@ class Options:
 
 
 class EnvTester(Tester):
-    """The first three checks each leave one thing here for the rest.
+    """Builds the envs, and runs each play once for all the checks that ask for it.
 
     Attributes:
-        traits: From `specs`; None if the env cannot be built.
-        episodes: From `outputs`.
-        sizes: From `sizes`. They are the author's, with each made unlike any other axis.
+        traits: From `start`; None until then, and if the env cannot be built.
+        sizes: The author's. The check `sizes` makes each unlike any other axis.
     """
 
     def __init__(
@@ -119,17 +133,39 @@ class EnvTester(Tester):
         factory: EnvFactory,
         options: Options,
         ignored: Collection[str] = (),
-        seconds: float = math.inf,
+        budget: Budget | None = None,
     ) -> None:
-        super().__init__(factory.name, ignored, seconds)
+        super().__init__(factory.name, options.seed, ignored, budget)
         self.factory, self.options = factory, options
         if "out_of_range" in ignored:  # then the monitor alone judges values, and lets play go on
             factory.game_validation = "shapes"
         self.traits: Traits | None = None
-        self.episodes: list[Episode] = []
         self.sizes, self.sightings = factory.sizes, Sightings()
+        self._episodes: list[Episode] | None = None
         self._records: dict[tuple[Play, Attention, bool], Record] = {}
         self._used: Player | None = None
+
+    def start(self) -> None:
+        """Build a first env, and read what kind it is."""
+        factory, env = self.factory, None
+        seed_globals(self.seed)
+        try:
+            env = factory.first()
+            declared = declarations(env)
+        except NotAnEnv as error:
+            raise SpecError(error.problems) from None
+        except (Exception, SystemExit) as error:
+            is_refusal = isinstance(error, SpecError) and error.problems[0].code == "bad_argument"
+            # The caller's mistake: a promise that is no fact, or arguments that the env refuses.
+            if is_refusal and (env is not None or factory.sizes or factory.kwargs):
+                raise
+            reason = "the env could not be built"
+            raise Skip(reason, [*problems_of(error), Blocks(reason)]) from None
+        try:
+            self.traits = Traits.of(env, *declared)
+        finally:
+            if factory.instance is None:
+                discard(env)
 
     @property
     def env(self) -> Traits:
@@ -142,9 +178,9 @@ class EnvTester(Tester):
 
     @property
     def specs_at_sizes(self) -> EnvSpecs:
-        self.frames(self.opening())
-        specs = self.record(self.opening()).outer_specs
-        assert specs is not None  # or the opening would have failed
+        self.frames(self.beginning())
+        specs = self.record(self.beginning()).outer_specs
+        assert specs is not None  # or the play would have failed
         return specs
 
     @property
@@ -161,88 +197,83 @@ class EnvTester(Tester):
 
     def found_at(self, sizes: Sizes, problem: Problem, seed: int | None = None) -> Problem:
         """For a problem that shows at other sizes than the tester's, or under another seed."""
-        given = sizes.but({"seed": self.options.seed if seed is None else seed})
+        given = sizes.but({"seed": self.seed if seed is None else seed})
         return replace(problem, reproduce=str(given))
 
+    # Validated play at the author's sizes
+
+    def validated(self, whole: bool) -> Record:
+        """Of the `whole` episodes, or of a few steps between resets of one, several and all envs.
+
+        In an env with no layout, only this play can show which flags are action masks.
+        """
+        factory, play = self.factory, self.validated_play(whole)
+        record = self.record(play, VALIDATING)
+        if seen := record.specs:
+            masks = (x.key for x in self.specs.of("action_mask") if x.key in seen.leaves)
+            for key in [key for key in masks if seen.leaves[key].kind != "action_mask"]:
+                factory.disowned.add(key)
+                self.specs.disown(key)
+        if record.halted and self.specs.lookalikes and not factory.heeds_lookalikes:
+            factory.heeds_lookalikes = True
+            self._records.clear()
+            self.close()
+            factory.heeds_lookalikes = not (heeding := self.record(play, VALIDATING)).halted
+            return heeding if factory.heeds_lookalikes else record
+        return record
+
+    def validated_play(self, whole: bool) -> Play:
+        """Random play ends an episode by an event, and idle play by the time limit."""
+        limits: dict[Style, int] = {"mixed": self.steps}
+        if self.specs.batch_size.numel() < 2 * len(STYLES):
+            limits = dict.fromkeys(STYLES, max(self.steps // 4, 1)) | {"random": self.steps}
+        episodes = (Seed(1), Reset(), Reset(ALL), *in_styles(limits | {"idle": self.steps}))
+        return self.play(*(episodes if whole else STAGGERED), sizes=self.factory.sizes)
+
+    @property
+    def episodes(self) -> list[Episode]:
+        if self._episodes is None:
+            self._episodes = list(_episodes_in(self.validated(whole=True).frames))
+        return self._episodes
+
     # How much to play
-
-    def first_record(self) -> Record:
-        """Three steps and the staggered resets, validated at the author's sizes."""
-        return self.record(self.play(*STAGGERED, sizes=self.factory.sizes), VALIDATING)
-
-    @cached_property
-    def pace(self) -> float:
-        """The seconds of the fastest step, which other work on the machine disturbs least."""
-        frames = self.first_record().frames
-        return min((frame.seconds for frame in frames if not frame.is_reset), default=0)
-
-    @property
-    def is_small(self) -> bool:
-        return self.depth is Depth.SMALL
-
-    @property
-    def is_thorough(self) -> bool:
-        """Under a budget this has a round of its own."""
-        return self.depth >= Depth.THOROUGH or not self.clock.has_budget
-
-    @property
-    def allowance(self) -> float:
-        """The seconds that one experiment may plan to take."""
-        return max(self.clock.left / 2, 0)
-
-    @property
-    def affordable_steps(self) -> int:
-        if not self.clock.has_budget:
-            return EXPERIMENT_STEPS
-        return int(self.allowance / (self.pace + OVERHEAD))
 
     @property
     def steps(self) -> int:
         """The most of one episode."""
         return self.options.steps or STEPS
 
-    @cached_property
-    def step_limit(self) -> int:
-        """`steps`, halved until all checks have time for an episode that long."""
-        seconds, limit = self.clock.left_in_all, self.steps
-        while limit >= 6 and EPISODES * limit * (self.pace + OVERHEAD) > seconds:
-            limit //= 2
-        return limit
-
     @property
     def length(self) -> int:
-        """The steps of a play that is to reach an episode's end, as far as this turn goes."""
-        if self.is_small:
-            return min(SMALL_STEPS, self.steps)
-        # Where no episode ends, there is no time limit to reach.
-        longest = max((episode.length + 2 for episode in self.episodes), default=20)
-        return min(longest, self.step_limit)
+        """The steps of a play that is to reach an episode's end. It is `steps` until one has."""
+        if self._episodes is None:
+            return self.steps
+        return min(max((x.length + 2 for x in self._episodes), default=ENDLESS_STEPS), self.steps)
 
-    def few(self, thorough: int) -> int:
-        """The steps of a play that need not reach the end: this many if thorough, and else 2."""
-        return min(self.length, thorough if self.is_thorough else SMALL_STEPS)
+    def at_most(self, steps: int) -> int:
+        return min(self.length, steps)
 
     # Plays
 
     def play(self, *moves: Move, sizes: Sizes | None = None) -> Play:
-        return Play(self.sizes if sizes is None else sizes, self.options.seed, moves)
+        return Play(self.sizes if sizes is None else sizes, self.seed, moves)
 
     def opening(self, actions: Actions = RANDOM, salt: int = 0) -> Play:
         """One episode, whose record most checks start from."""
         return self.play(*episode(self.length, actions, salt))
 
-    def opening_with_others_changed(self) -> Play:
-        """Its twin, in which all envs but the first take other actions."""
-        return self.opening(Actions(change=Change(Actions(salt=1), REST)))
+    def beginning(self, actions: Actions = RANDOM) -> Play:
+        """Its first few steps."""
+        return self.play(*episode(min(self.steps, FEW_STEPS), actions))
 
-    def steps_before_an_end(self) -> int:
-        """How many the opening has in which no env ends."""
-        return sum(not frame.ended.any() for frame in self.frames(self.opening())[1:])
+    def steps_before_an_end(self, play: Play) -> int:
+        """How many the play has in which no env ends."""
+        return sum(not frame.ended.any() for frame in self.frames(play)[1:])
 
     def player(self, sizes: Sizes, attention: Attention = USUAL, seed: int | None = None) -> Player:
         """A fresh env, for an experiment that steps in between the moves."""
-        seed = self.options.seed if seed is None else seed
-        return Player(self.factory, sizes, seed, attention, self.clock, self.sightings)
+        seed = self.seed if seed is None else seed
+        return Player(self.factory, sizes, seed, attention, self.budget, self.sightings)
 
     def run(self, play: Play, attention: Attention = USUAL) -> Record:
         """A record from a fresh env, with any faults. It is not kept."""
@@ -338,14 +369,20 @@ class EnvTester(Tester):
                 del self._records[other]
         self._records[key] = record
 
-    def forget_records(self) -> None:
-        self._records.clear()
-        self.close()
-
     def close(self) -> None:
         if self._used is not None:
             self._used.close()
         self._used = None
+
+
+def _episodes_in(frames: list[Frame]) -> Iterator[Episode]:
+    for frame in frames:
+        if frame.actions is not None and frame.ended.any():
+            ended, ages = frame.ended.flatten(), frame.age.flatten()
+            is_cut = frame.tensors.get(("truncated",), torch.zeros_like(ended))
+            is_cut = is_cut.reshape(len(ended), -1).any(-1)
+            for row in ended.nonzero().flatten().tolist():
+                yield Episode(frame.actions.style_in(row), int(ages[row]), not is_cut[row])
 
 
 def has_groups(tester: EnvTester) -> bool:

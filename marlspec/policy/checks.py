@@ -1,23 +1,23 @@
-"""`check_policy`: an actor, a critic or a Q-network against a layout, before any training."""
+"""The checks of a policy, and the check of an env that runs them on the policy given with it."""
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.envs import EnvBase
 
-from marlspec.harness.findings import Blocks, Finding, NotRun
+from marlspec.harness.experiments import Check, one_experiment
+from marlspec.harness.findings import Blocks, Finding, NotRun, Skip
 from marlspec.harness.plays.draws import noting_draws
 from marlspec.harness.plays.factory import name_of
-from marlspec.harness.scheduler import Check, Depth, Skip, run_checks
+from marlspec.harness.scheduler import run_checks
 from marlspec.harness.tape import finders
 from marlspec.harness.tape.tape import Tape
 from marlspec.harness.tester import EnvTester
@@ -30,55 +30,7 @@ from marlspec.policy.outputs import missing_actions, output_problems
 from marlspec.policy.recurrence import changed, check_memory, check_replay, learn_memory
 from marlspec.policy.tester import PolicyTester
 from marlspec.problems import Problem, SpecError, refusal
-from marlspec.report.codes import known_codes
 from marlspec.report.report import Report
-
-
-def check_policy(
-    policy: Any,
-    layout: Layout | EnvBase,
-    *,
-    in_keys: Sequence[Any] | None = None,
-    out_keys: Sequence[Any] | None = None,
-    seed: int = 0,
-    ignore: Collection[str] | str = (),
-    strict: bool = False,
-) -> Report:
-    """Try a policy on acting batches, replay minibatches and `[env, time]` batches.
-
-    Args:
-        policy: A TensorDict module, a function of a tensordict, or a plain module. It is left
-            as it was.
-        layout: A layout, or an env if transforms or primers add inputs.
-        in_keys: What a plain module reads.
-        out_keys: What a plain module writes.
-        seed: The same seed gives the same report.
-        ignore: Codes of problems to leave out.
-        strict: Whether warnings fail too.
-
-    Returns:
-        The report, if the policy passes.
-
-    Raises:
-        SpecError: With every error found, or for a wrong call.
-
-    Examples:
-        >>> from marlspec.examples import Swarm
-        >>> critic, keys = nn.Linear(4, 1), Swarm.layout.keys("agents")
-        >>> reads, writes = [keys.observation], [keys.value]
-        >>> check_policy(critic, Swarm.layout, in_keys=reads, out_keys=writes).errors
-        []
-    """
-    ignored, name = known_codes(ignore), name_of(policy)
-    if (in_keys is None) != (out_keys is None):
-        raise refusal(
-            "only one set of keys is given", "give in_keys and out_keys", code="bad_argument"
-        )
-    if in_keys is not None and callable(policy):
-        policy = TensorDictModule(policy, in_keys, out_keys)
-    report = replace(policy_report(policy, layout, seed), target=name)
-    report.problems = [problem for problem in report.problems if problem.code not in ignored]
-    return report.raise_errors(strict)
 
 
 def policy_report(policy: Any, source: Layout | EnvBase, seed: int) -> Report:
@@ -204,7 +156,7 @@ def _sequences(tester: PolicyTester, envs: int, steps: int) -> None:
 def check_given_policy(tester: EnvTester) -> Iterator[Finding]:
     """The policy that was given with an env."""
     with tester.player(tester.factory.sizes) as player:
-        inner = policy_report(tester.options.policy, player.env, tester.options.seed)
+        inner = policy_report(tester.options.policy, player.env, tester.seed)
         yield from inner.problems
         yield from (NotRun(name, reason) for name, reason in inner.skipped.items())
         if not inner.ran:
@@ -213,9 +165,8 @@ def check_given_policy(tester: EnvTester) -> Iterator[Finding]:
 
 CHECK = Check(
     "policy",
-    check_given_policy,
+    one_experiment(check_given_policy, 1),
     needs=("outputs",),
     applies=lambda tester: tester.options.policy is not None,
-    depths=(Depth.WHOLE,),
     is_needed=True,
 )

@@ -10,9 +10,9 @@ from tensordict import TensorDict
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from marlspec.harness.findings import Skip
 from marlspec.harness.plays.actions import Actions
 from marlspec.harness.plays.resizing import unused_primes
-from marlspec.harness.scheduler import Skip
 from marlspec.layout.axes import UNBOUNDED, Axis
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import OBSERVED, Leaf

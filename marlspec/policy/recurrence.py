@@ -12,7 +12,7 @@ from marlspec.problems import Key, Problem
 
 
 def changed(a: Values, b: Values) -> list[Key]:
-    return [k for k, v in a.items() if k in b and (v.shape != b[k].shape or unequal(v, b[k]).any())]
+    return [k for k, v in a.items() if k in b and not same(v, b[k])]
 
 
 def learn_memory(tester: PolicyTester, written: Values, batch: Batch) -> None:

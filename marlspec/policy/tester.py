@@ -44,8 +44,8 @@ class PolicyTester(Tester):
     def __init__(
         self, policy: Callable[..., Any], modules: dict[nn.Module, str], inputs: Inputs, seed: int
     ) -> None:
-        super().__init__(name_of(policy))
-        self.policy, self.modules, self.inputs, self.seed = policy, modules, inputs, seed
+        super().__init__(name_of(policy), seed)
+        self.policy, self.modules, self.inputs = policy, modules, inputs
         self.in_keys, self.out_keys = _keys(policy, "in_keys"), _keys(policy, "out_keys")
         self.problems: list[Problem] = []
         self.last_error: BaseException | None = None  # of the policy's own

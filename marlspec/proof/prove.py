@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,14 +15,15 @@ from marlspec._frames import Location
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.plan import StepPlan
-from marlspec.envs.preflight import arguments_with, keeping_random_state, why_no_twin
-from marlspec.harness.findings import Finding, Proved
+from marlspec.envs.preflight import arguments_with, why_no_twin
+from marlspec.harness.experiments import Check, one_experiment
+from marlspec.harness.findings import Finding, Sets, Skip
 from marlspec.harness.plays.factory import EnvFactory, Target
 from marlspec.harness.plays.play import STAGGERED, Sizes
 from marlspec.harness.plays.resizing import explained, is_refused, unused_primes
 from marlspec.harness.plays.result import Attention
-from marlspec.harness.scheduler import Check, Clock, Depth, OutOfTime, Skip
-from marlspec.harness.tape.lines import raising_line, user_traceback
+from marlspec.harness.scheduler import Budget, run_checks
+from marlspec.harness.tape.lines import raising_line
 from marlspec.harness.tester import EnvTester, Options, Traits
 from marlspec.layout.leaves import GAME_STATE
 from marlspec.layout.specs import build_specs
@@ -72,41 +73,30 @@ def prove(target: Target, *, kwargs: Mapping[str, Any] | None = None) -> Report:
         >>> prove(Swarm).proved
         True
     """
-    factory = EnvFactory(target, None, kwargs)
-    with keeping_random_state(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            env = factory.first()
-        except SpecError as error:
-            raise SpecError(error.problems) from None
-        except (Exception, SystemExit) as error:
-            found = Problem(
-                "crash", f"building it raised {describe(error)}", None, "see the traceback"
-            )
-            trace_back, line = user_traceback(error), raising_line(error)
-            raise SpecError([replace(found, traceback=trace_back, location=line)]) from error
-        if not isinstance(env, FunctionalEnv):
-            hint = "use ms.check, which tries any env at several sizes"
-            raise refusal(f"{factory.name} is not a FunctionalEnv", hint, code="bad_argument")
-        return Proof(env, factory.name, (), Clock()).report().raise_errors()
+    tester = EnvTester(EnvFactory(target, None, kwargs), Options())
+    check = Check("proof", _prove_all, needs=(), always=True)
+    return run_checks(tester, [check]).raise_errors()
+
+
+def _prove_all(tester: EnvTester) -> Iterator[Finding]:
+    tester.start()
+    if not tester.env.is_functional:
+        hint = "use ms.check, which tries any env at several sizes"
+        raise refusal(f"{tester.factory.name} is not a FunctionalEnv", hint, code="bad_argument")
+    yield from Proof(tester.factory.first(), (), tester.budget).findings()
 
 
 def check_proof(tester: EnvTester) -> Iterator[Finding]:
     """The proof within `check`, which holds a group to its size unless asked to vary it."""
-    if tester.report.errors:
-        raise Skip("the errors must be mended first")
-    env, name = tester.factory.build(tester.factory.sizes), tester.factory.name
+    env = tester.factory.build(tester.factory.sizes)
     unasked = env.layout.groups.keys() - tester.factory.sizes.keys()
-    report = Proof(env, name, (), tester.clock).report()
-    if report.problems and unasked:
+    findings = Proof(env, (), tester.budget).findings()
+    if unasked and (problems := [x for x in findings if isinstance(x, Problem)]):
         hint = "if the size is fixed by design, raise ValueError in the constructor for any other"
-        softened = [replace(p, severity="warning", hint=hint) for p in report.problems]
-        report.problems = Proof(env, name, unasked, tester.clock).report().problems or softened
-    yield from report.problems
-    if report.proved:
-        yield Proved()
-    if report.skipped:
-        raise Skip(report.skipped["proof"])
+        findings = [replace(problem, severity="warning", hint=hint) for problem in problems]
+        with suppress(Skip):  # which says that the rest is proved
+            findings = Proof(env, unasked, tester.budget).findings()
+    yield from findings
 
 
 def _is_functional(tester: EnvTester) -> bool:
@@ -114,38 +104,39 @@ def _is_functional(tester: EnvTester) -> bool:
 
 
 CHECK = Check(
-    "proof", check_proof, needs=("outputs",), applies=_is_functional, depths=(Depth.WHOLE,)
+    "proof",
+    one_experiment(check_proof, 200),
+    needs=("outputs",),
+    applies=_is_functional,
+    waits_for_fixes=True,
 )
 
 
 class Proof:
     """Traces the hooks, then the other side of each condition that a trace assumed."""
 
-    def __init__(
-        self, env: FunctionalEnv, name: str, pinned: Collection[str], clock: Clock
-    ) -> None:
-        self.env, self.name, self.usual = env, name, counts_of(env.layout)
+    def __init__(self, env: FunctionalEnv, pinned: Collection[str], budget: Budget) -> None:
+        self.env, self.usual = env, counts_of(env.layout)
         self.pinned = dict.fromkeys(pinned, "its size was not varied")  # with the reason
         factory = EnvFactory(self._build, keywords(env.layout, self.usual), None)
-        self.tester = EnvTester(factory, Options())
-        self.tester.traits, self.tester.clock = Traits.of(env, promises=[]), clock
+        self.tester = EnvTester(factory, Options(), budget=budget)
+        self.tester.traits = Traits.of(env, promises=[])
 
-    def report(self) -> Report:
+    def findings(self) -> list[Finding]:
+        """The problems, or that it is proved. What is proved only in part raises `Skip`."""
         try:
             self._explore()
         except SpecError as error:
-            return Report(self.name, error.problems, ["proof"])
-        except OutOfTime:
-            raise
+            return [*error.problems]
         except Skip as reason:
-            return Report(self.name, skipped={"proof": f"not proved: {reason}"})
+            raise Skip(f"not proved: {reason}") from None
         if not self.pinned:
-            return Report(self.name, ran=["proof"], proved=True)
+            return [Sets("proved", True)]
         free = [name for name in self.usual if name not in self.pinned]
         at = ", ".join(f"{name}={self.usual[name]}" for name in self.pinned)
         scope = f"proved for all counts of {', '.join(free)} at {at}" if free else "not proved"
         reasons = "; ".join(f"{name}: {why}" for name, why in self.pinned.items())
-        return Report(self.name, skipped={"proof": f"{scope} ({reasons})"})
+        raise Skip(f"{scope} ({reasons})")
 
     def _explore(self) -> None:
         if reason := self.env.batch_size and why_no_twin(self.env):
@@ -170,7 +161,7 @@ class Proof:
         for done, (counts, region, condition, line) in enumerate(pending):
             if done == MAX_TRACES:
                 raise Skip(f"the hooks take more than {MAX_TRACES} paths as the sizes vary")
-            self.tester.clock.keep()
+            self.tester.budget.spend()
             if done and set(counts.values()) == {1}:  # no size is a symbol, so a run is its proof
                 self._confirm(counts, condition, line)
                 continue
@@ -281,7 +272,7 @@ class Proof:
         if not record.faults or is_refused(record):
             return
         if counts == self.usual:
-            raise SpecError(replace(x, check="proof") for x in self.tester.problems_in(record))
+            raise SpecError(self.tester.problems_in(record))
         if len(ones := [n for n in counts if counts[n] == 1 != self.usual[n]]) > 1:
             for name in ones:  # one of them alone may be the cause
                 self._confirm(self.usual | {name: 1}, _not_all_one([name]), None)
@@ -289,7 +280,7 @@ class Proof:
         message = f"it {condition or 'depends on the sizes'}: with {sizes}, {found.message}"
         found = replace(found, code="size_dependent", message=message, severity="error", context="")
         location = line or found.location
-        raise SpecError([replace(found, location=location, reproduce=str(sizes), check="proof")])
+        raise SpecError([replace(found, location=location, reproduce=str(sizes))])
 
     def _untraceable(self, error: Exception) -> str:
         if isinstance(error, Untraceable):

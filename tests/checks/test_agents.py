@@ -10,7 +10,7 @@ from cases.expected import expected
 from games import Drift
 
 import marlspec as ms
-from marlspec.api.diagnose import CHECKS
+from marlspec.api.arguments import CHECKS
 from marlspec.examples import PredatorPrey
 
 OF_THE_ENV_AXIS = ("independence", "resets", "seeding", "starts", "endings", "proof")

@@ -9,8 +9,8 @@ from games import Drift
 from torchrl.data import Binary, Composite, Unbounded
 
 import marlspec as ms
+from marlspec.api.arguments import CODES
 from marlspec.compare.layouts import compare
-from marlspec.report.codes import CODES
 
 TESTS = Path(__file__).parents[1]
 

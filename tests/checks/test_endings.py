@@ -19,7 +19,7 @@ from torchrl.data import (
 from torchrl.envs import EnvBase
 
 import marlspec as ms
-from marlspec.api.diagnose import CHECKS
+from marlspec.api.arguments import CHECKS
 from marlspec.report.causes import by_cause
 
 

@@ -8,7 +8,7 @@ import torch
 from cases.plane import Unbatched
 
 import marlspec as ms
-from marlspec.api.diagnose import CHECKS
+from marlspec.api.arguments import CHECKS
 from marlspec.harness.chance import FALSE_ALARMS, RULES, is_beyond_chance
 from marlspec.harness.plays.factory import EnvFactory
 from marlspec.harness.renumbering.alike import likeness

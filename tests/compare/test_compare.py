@@ -21,10 +21,9 @@ from miners import DIG, LENGTH, Original, Port, state_of, varied
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    """A fixed amount of play, so that no verdict depends on the machine's speed."""
+    """Less play than usual, for speed."""
     monkeypatch.setattr(with_original, "STARTS", 256)
-    monkeypatch.setattr(with_original, "SECONDS", 600)
-    monkeypatch.setattr(walk.Walk, "is_done", lambda self, is_unpaid: self.rarity.steps >= 1000)
+    monkeypatch.setattr(walk.Walk, "is_done", property(lambda self: self.rarity.steps >= 1000))
 
 
 def against(port, original=Original, **options):
@@ -45,7 +44,7 @@ def line(problem):
 
 def test_a_faithful_port_agrees_and_the_report_counts_its_events():
     report = against(Port)
-    assert (report.problems, report.skipped, report.ran) == ([], {}, ["starts", "steps"])
+    assert (report.problems, report.skipped, report.ran) == ([], {}, ["steps", "starts"])
     assert times_paid(report) > 20 and "1,024 steps and 256 starts" in str(report)
 
 
@@ -107,7 +106,7 @@ def one_draw_for_both(self):
     ],
 )
 def test_another_chance_differs(ours, theirs, monkeypatch):
-    monkeypatch.setattr(walk.Walk, "is_done", lambda self, is_unpaid: self.rarity.steps >= 6000)
+    monkeypatch.setattr(walk.Walk, "is_done", property(lambda self: self.rarity.steps >= 6000))
     assert [x.code for x in against(varied(**ours), partial(Original, **theirs)).errors] == [
         "differs"
     ]
@@ -247,7 +246,7 @@ class Swinging(PendulumEnv):
 
 
 def test_a_torchrl_original_with_no_agent_axis(monkeypatch):
-    monkeypatch.setattr(walk.Walk, "is_done", lambda self, is_unpaid: True)
+    monkeypatch.setattr(walk.Walk, "is_done", property(lambda self: True))
     monkeypatch.setattr(with_original, "ROWS", 4)
     options = {
         "state_of": lambda env: {k: env.latest[k].view(1, 1) for k in ("th", "thdot")},
@@ -300,7 +299,7 @@ def test_a_port_that_keeps_its_own_state_is_led_by_the_seed():
 @pytest.mark.parametrize("options", [{}, {"size": 5, "sight": 1, "penalty": 0.1, "coop": True}])
 def test_foraging_is_the_published_game_but_for_its_time_limit(options, monkeypatch):
     pytest.importorskip("lbforaging")
-    monkeypatch.setattr(walk.Walk, "is_done", lambda self, is_unpaid: self.rarity.steps >= 2000)
+    monkeypatch.setattr(walk.Walk, "is_done", property(lambda self: self.rarity.steps >= 2000))
     original = partial(foraging.original, **options)
     report = ms.compare(foraging.Foraging, original, state_of=foraging.state_of, kwargs=options)
     assert found(report) == [("differs", ("terminated",), "warning")]

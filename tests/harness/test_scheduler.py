@@ -1,6 +1,9 @@
-"""The order of the checks' turns, the time budget, and what a report says of itself."""
+"""The order of the experiments, the time budget, and what a report says of itself."""
 
+import re
 import sys
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,9 +14,10 @@ from torchrl.envs import SerialEnv, StepCounter, TransformedEnv
 import marlspec as ms
 from marlspec.checks.batch import starts
 from marlspec.cli import main
-from marlspec.harness import scheduler as runner
-from marlspec.harness.findings import Blocks
-from marlspec.harness.scheduler import EVERY_DEPTH, Check, Depth, Skip, run_checks
+from marlspec.harness import scheduler
+from marlspec.harness.experiments import Check, Experiment, Priority
+from marlspec.harness.findings import Blocks, Skip
+from marlspec.harness.scheduler import Budget, run_checks
 from marlspec.layout.validation.foreign import EnvSpecs
 from marlspec.testing import EnvTests
 
@@ -42,20 +46,15 @@ def test_a_problem_stays_with_its_check_and_a_skip_with_its_reason():
 
     checks = [Check("skips", skips), Check("finds", finds), Check("last", print)]
     checks += [Check("unfit", print, applies=lambda tester: False)]
-    report = run_checks(runner.Tester(""), checks)
+    report = run_checks(scheduler.Tester("", 0), checks)
     assert (report.ran, report.skipped) == (["finds"], {"skips": "no reason to", "last": "mend it"})
     assert [problem.check for problem in report.problems] == ["finds"]
-
-
-def test_a_check_that_would_never_run_with_no_budget_is_refused():
-    with pytest.raises(ValueError, match="never run"):
-        Check("deep", print, depths=(Depth.SMALL, Depth.THOROUGH))
 
 
 @pytest.mark.parametrize("finding", [ms.Problem("crash", "it broke", severity="warn"), "it broke"])
 def test_a_finding_that_no_report_could_show_is_the_checks_own_failure(finding):
     with pytest.raises((ValueError, TypeError), match=r"severity|Finding"):
-        run_checks(runner.Tester(""), [Check("careless", lambda tester: [finding])])
+        run_checks(scheduler.Tester("", 0), [Check("careless", lambda tester: [finding])])
 
 
 def test_a_misspelt_kind_of_leaf_is_refused():
@@ -63,25 +62,69 @@ def test_a_misspelt_kind_of_leaf_is_refused():
         EnvSpecs(Drift()).of("observations")
 
 
-def test_under_a_budget_every_check_has_a_small_turn_before_any_has_a_larger():
-    turns = []
+def costing(watch, played, name, *sizes, priority=Priority.NEEDED, **options):
+    """A check with experiments of these sizes, on an env whose step takes a second."""
 
-    def noting(name):
-        return Check(name, lambda t: turns.append((t.depth, name)) or (), depths=EVERY_DEPTH)
-
-    run_checks(runner.Tester("", seconds=1e6), [noting("a"), noting("b")])
-    assert turns == [(depth, name) for depth in EVERY_DEPTH for name in "ab"]
-
-
-def test_a_check_that_would_take_all_the_time_starves_no_other(watch):
-    def greedy(tester):
-        while True:
-            tester.clock.keep()
+    def run(tester, steps):
+        for _ in range(steps):
+            tester.budget.spend()
             watch.now += 1
+        played.append((name, steps))
+        return ()
 
-    checks = [Check("greedy", greedy), Check("modest", lambda tester: ())]
-    report = run_checks(runner.Tester("", seconds=100), checks)
-    assert report.ran == ["modest"] and "time budget" in report.skipped["greedy"]
+    def plan(tester):
+        return [Experiment(f"of {n}", n, partial(run, tester, n), priority) for n in sizes]
+
+    return Check(name, plan, needs=(), **options)
+
+
+def scheduled(checks, seconds=None):
+    return run_checks(scheduler.Tester("", 0, budget=Budget(seconds)), checks)
+
+
+def test_needed_checks_go_first_and_a_large_experiment_waits_for_the_small_ones(watch):
+    made = partial(costing, watch, played := [])
+    checks = [made("other", 2), made("a", 1, 40, is_needed=True), made("b", 3, is_needed=True)]
+    assert scheduled(checks, 100).skipped == {}
+    assert played == [("a", 1), ("b", 3), ("a", 40), ("other", 2)]
+
+
+@pytest.mark.parametrize(("is_needed", "codes"), [(False, []), (True, ["incomplete"])])
+def test_an_experiment_that_does_not_fit_is_listed_and_starves_no_other(watch, is_needed, codes):
+    made = partial(costing, watch, [])
+    checks = [made("greedy", 1, 500, 600, is_needed=is_needed), made("modest", 2), made("big", 900)]
+    report = scheduled(checks, 100)
+    assert report.ran == ["greedy", "modest"] and watch.now == 100
+    assert list(report.skipped) == ["greedy of 500", "greedy of 600", "big"]
+    assert [problem.code for problem in report.problems] == codes
+
+
+@pytest.mark.parametrize(("seconds", "count"), [(None, 0), (5, 1), (50, 2)])
+def test_a_spare_experiment_runs_only_in_time_that_is_left_over(watch, seconds, count):
+    report = scheduled([costing(watch, played := [], "a", 1, 9, priority=Priority.SPARE)], seconds)
+    assert len(played) == count and report.skipped == {}
+
+
+def test_a_check_sees_only_the_findings_that_it_declares():
+    seen = {}
+
+    def finding(name, **options):
+        def plan(tester):
+            seen[name] = [problem.check for problem in tester.report.problems]
+            return [ms.Problem("crash", "it broke", (name,))]
+
+        return Check(name, plan, **{"needs": ()} | options)
+
+    scheduled([finding("a"), finding("b"), finding("c", needs=("b",)), finding("d", reads=("a",))])
+    assert seen == {"a": [], "b": [], "c": ["b"], "d": ["a"]}
+
+
+def test_only_the_scheduler_reads_a_clock():
+    package = Path(ms.__file__).parent
+    folders = ("api", "checks", "compare", "harness", "policy", "proof", "report")
+    files = [file for folder in folders for file in (package / folder).rglob("*.py")]
+    timed = [x.name for x in files if re.search(r"^(import|from) (date)?time", x.read_text(), re.M)]
+    assert timed == ["scheduler.py"]
 
 
 @pytest.mark.parametrize("seconds", [3, 40, 300])
@@ -103,7 +146,7 @@ def test_a_check_that_crashes_says_so_and_fails_if_it_was_asked_for(monkeypatch)
     monkeypatch.setattr(starts, "_starts", lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         ms.diagnose(Drift, only="starts")
-    monkeypatch.setattr(runner, "RAISES_OWN_FAILURES", False)
+    monkeypatch.setattr(scheduler, "RAISES_OWN_FAILURES", False)
     report = ms.diagnose(Drift, only="starts")
     assert [problem.code for problem in report.warnings] == ["checker_failed"]
     assert report.ran == [] and "ZeroDivisionError" in report.skipped["starts"]
@@ -213,13 +256,3 @@ def test_env_tests_fail_in_the_check_that_found_the_problem():
     Suite().test_starts()
     with pytest.raises(pytest.fail.Exception, match="envs_mixed"):
         Suite().test_independence()
-
-
-def test_a_check_that_has_only_had_a_small_turn_says_so():
-    def shallow(tester):
-        if tester.depth is not Depth.SMALL:
-            tester.clock.keep(needed=1e9)
-        return ()
-
-    report = run_checks(runner.Tester("", seconds=1e6), [Check("shallow", shallow)])
-    assert "time budget" in report.skipped["shallow past its first few steps"]

@@ -7,11 +7,12 @@ from itertools import islice
 
 import torch
 
+from marlspec.harness.agents.sample import SAMPLE_COST
 from marlspec.harness.agents.trials import usual_study
-from marlspec.harness.findings import Finding
+from marlspec.harness.experiments import Check, one_experiment
+from marlspec.harness.findings import DoesNotApply, Finding, Skip
 from marlspec.harness.pairs import Twins, departure, require_repeats
 from marlspec.harness.plays.actions import IDLE, Actions, Change
-from marlspec.harness.scheduler import Check, Depth, DoesNotApply, OutOfTime, Skip
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem
@@ -49,8 +50,6 @@ def _known_to_matter(tester: EnvTester) -> set[tuple[Key, int]]:
     """Each action and agent that changed something in the trials, where many share one play."""
     try:
         study = usual_study(tester)
-    except OutOfTime:
-        raise
     except Skip:
         return set()
     return {(x.action.key, agent) for x in study.trials for agent in x.actor[x.answered].tolist()}
@@ -75,5 +74,4 @@ def _ignored(tester: EnvTester, leaf: Leaf, whose: str) -> Problem:
     return Problem("action_ignored", message, leaf.key, hint, "warning")
 
 
-# A few steps could not show that an action is ignored.
-CHECK = Check("actions", check_effects, depths=(Depth.WHOLE, Depth.THOROUGH))
+CHECK = Check("actions", one_experiment(check_effects, SAMPLE_COST), codes=("action_ignored",))

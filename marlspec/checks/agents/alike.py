@@ -3,27 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
-from marlspec.harness.findings import Facts, Finding, NotRun
-from marlspec.harness.renumbering.alike import usual_likeness
-from marlspec.harness.scheduler import EVERY_DEPTH, OUT_OF_TIME, Check, Skip
+from marlspec.harness.agents.sample import SAMPLE_COST
+from marlspec.harness.experiments import Check, Experiment, Plan
+from marlspec.harness.findings import Facts, NotRun, Skip
+from marlspec.harness.renumbering.alike import can_crowd, likeness_of
 from marlspec.harness.tester import EnvTester, has_groups
 from marlspec.report.facts import Fact, named, of_all
 
 
-def check_alike(tester: EnvTester) -> Iterator[Finding]:
-    facts = usual_likeness(tester)
-    if tester.is_small:
-        unsure = Fact(None, f"it held for a few steps, but for more {OUT_OF_TIME}")
-        facts = {group: unsure if fact.holds else fact for group, fact in facts.items()}
-    whole = of_all(facts, "the env has no group")
-    yield Facts(named("alike", whole, facts, len(facts)))
-    if all(fact.holds is None for fact in facts.values()):
-        raise Skip(whole.message)
-    for group in (group for group, fact in facts.items() if fact.holds is None):
-        yield NotRun(f"for {group}", facts[group].message)
+def check_alike(tester: EnvTester) -> Plan:
+    yield Experiment("with a few agents", SAMPLE_COST, partial(_facts, tester, False))
+    if any(fact.holds is not False for fact in _by_group(tester).values()) and can_crowd(tester):
+        yield Experiment("with over ten agents", 2 * SAMPLE_COST, partial(_facts, tester, True))
+    untried = {group: x.message for group, x in _by_group(tester).items() if x.holds is None}
+    if untried and len(untried) == len(tester.specs.groups):
+        raise Skip(tester.report.facts["alike"].message)
+    yield from (NotRun(f"for {group}", reason) for group, reason in untried.items())
+
+
+def _facts(tester: EnvTester, crowded: bool) -> Iterator[Facts]:
+    facts = likeness_of(tester, crowded)
+    yield Facts(named("alike", of_all(facts, "the env has no group"), facts, len(facts)))
+
+
+def _by_group(tester: EnvTester) -> dict[str, Fact]:
+    """What the experiments so far have shown."""
+    facts, groups = (
+        tester.report.facts,
+        tester.specs.groups if "alike" in tester.report.facts else (),
+    )
+    return {group: facts.get(f"alike:{group}", facts["alike"]) for group in groups}
 
 
 CHECK = Check(
-    "alike", check_alike, needs=("resets", "facts"), applies=has_groups, depths=EVERY_DEPTH
+    "alike",
+    check_alike,
+    needs=("resets", "facts"),
+    reads=("independence",),
+    applies=has_groups,
+    waits_for_fixes=True,
 )

@@ -12,10 +12,10 @@ from marlspec.harness.agents.sizing import (
     keywords,
     require_distinct,
 )
-from marlspec.harness.agents.taped_step import CALLS, Flow, flow_at, taped_flow
-from marlspec.harness.findings import Finding
+from marlspec.harness.agents.taped_step import TAPE_COST, Flow, flow_at, taped_flow
+from marlspec.harness.experiments import Check, one_experiment
+from marlspec.harness.findings import Finding, Skip
 from marlspec.harness.plays.resizing import unused_primes
-from marlspec.harness.scheduler import EVERY_DEPTH, Check, Skip
 from marlspec.harness.tape.scrambles import scrambles
 from marlspec.harness.tape.tape import Op, Value, ancestors
 from marlspec.harness.tester import EnvTester, has_groups
@@ -61,7 +61,7 @@ def _recurs(tester: EnvTester, flow: Flow, group: str, problem: Problem) -> bool
     if problem.code != _SCRAMBLED.code or keyword is None:
         return True
     count = next(unused_primes({*ENV_COUNTS, *counts.values()}, counts[group]))
-    other = tester.shared(flow_at, flow.player.sizes.but({keyword: count}), CALLS)
+    other = tester.shared(flow_at, flow.player.sizes.but({keyword: count}))
     return other is None or any(
         x.location == problem.location for x, _ in scrambles(other.tape, count)
     )
@@ -113,4 +113,10 @@ def _with_key(flow: Flow, problem: Problem, op: Op, misread: Value) -> Problem |
     return None
 
 
-CHECK = Check("axes", check_axes, applies=has_groups, depths=EVERY_DEPTH)
+CHECK = Check(
+    "axes",
+    one_experiment(check_axes, TAPE_COST),
+    applies=has_groups,
+    codes=("agents_scrambled",),
+    waits_for_fixes=True,
+)

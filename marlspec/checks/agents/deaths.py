@@ -8,18 +8,16 @@ import torch
 from torch import Tensor
 
 from marlspec._objects import Path
-from marlspec.harness.agents.sample import Sample, is_per_agent
+from marlspec.harness.agents.sample import SAMPLE_COST, Sample, is_per_agent
 from marlspec.harness.agents.sizing import distinct_groups
 from marlspec.harness.agents.taped_step import taped_flow
 from marlspec.harness.agents.trials import Study, usual_study
 from marlspec.harness.chance import is_regular
-from marlspec.harness.findings import Finding, NotRun
+from marlspec.harness.experiments import Check, one_experiment
+from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Skip
 from marlspec.harness.plays.result import Frame
-from marlspec.harness.scheduler import Check, DoesNotApply, Skip
-from marlspec.harness.state import overwrite, state_of
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import Leaf
-from marlspec.layout.reading import base_of
 from marlspec.layout.validation.tolerance import unequal
 from marlspec.problems import Problem
 
@@ -129,13 +127,15 @@ def _with_dead_exchanged(
         for earlier in range(step):
             player.step(sample.given(sample.acted, earlier))
             sample.reset_as_recorded(player, earlier)
-        state = state_of(base_of(player.env))
-        held = [state[path] for path in paths if path in state]
-        held = [x for x in held if x.shape[: rank + 1] == marks.shape and x.dtype is not torch.bool]
-        for tensor, values in [
-            (x, x.detach()[marks].roll(1, 0)) for x in held if _is_drawn(x, rank)
-        ]:
-            overwrite(tensor, tensor.detach().index_put((marks,), values))
+        state = player.snapshot()
+        held = {
+            path: x.detach().index_put((marks,), x.detach()[marks].roll(1, 0))
+            for path, x in state.tensors().items()
+            if path in paths and x.shape[: rank + 1] == marks.shape
+            if x.dtype is not torch.bool and _is_drawn(x, rank)
+        }
+        for path, exchanged in held.items():  # all are read first, since some are views of others
+            state.overwrite(path, exchanged)
         return player.step(sample.given(sample.acted, step))
     return None
 
@@ -155,4 +155,11 @@ def _may_have_deaths(tester: EnvTester) -> bool:
     return any(leaf.shape[leaf.lead :].numel() == 1 for leaf in leaves)
 
 
-CHECK = Check("deaths", check_deaths, needs=("routing",), applies=_may_have_deaths)
+CHECK = Check(
+    "deaths",
+    one_experiment(check_deaths, SAMPLE_COST),
+    needs=("routing",),
+    applies=_may_have_deaths,
+    codes=("dead_agent_acts", "dead_agent_earns", "dead_agent_seen"),
+    waits_for_fixes=True,
+)

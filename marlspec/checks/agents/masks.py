@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import torch
 
 from marlspec._compat.tracing import storage_id
-from marlspec.harness.agents.sample import Sample
+from marlspec.harness.agents.sample import SAMPLE_COST, Sample
 from marlspec.harness.agents.taped_step import OUTSIDE_TORCH, Flow, taped_flow
 from marlspec.harness.agents.trials import Trials, usual_study
 from marlspec.harness.chance import is_regular
+from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Finding, NotRun
-from marlspec.harness.scheduler import Check
 from marlspec.harness.tape.tape import Value
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import Leaf
@@ -36,7 +36,7 @@ def check_masks(tester: EnvTester) -> Iterator[Finding]:
         flow = None if tester.env.library else taped_flow(tester)
         if flow and (problem := _against_the_step(flow, sample, mask)):
             yield tester.found_at(flow.player.sizes, problem)
-        elif not tester.is_small and (problem := _forbids_nothing(sample, trials, mask)):
+        elif problem := _forbids_nothing(sample, trials, mask):
             yield tester.found_at(sample.sizes, problem)
 
 
@@ -98,4 +98,10 @@ def _has_masks(tester: EnvTester) -> bool:
     return tester.traits is not None and bool(tester.specs.of("action_mask"))
 
 
-CHECK = Check("masks", check_masks, applies=_has_masks)
+CHECK = Check(
+    "masks",
+    one_experiment(check_masks, SAMPLE_COST),
+    reads=("routing", "timing", "views"),
+    applies=_has_masks,
+    waits_for_fixes=True,
+)

@@ -7,19 +7,19 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from marlspec.harness.agents.sample import is_per_agent, require_sound
+from marlspec.harness.agents.sample import is_per_agent, require_control
 from marlspec.harness.agents.sizing import (
     UNTOLD,
-    distinct_agents,
     distinct_groups,
+    many_agents,
     require_distinct,
     with_envs,
 )
 from marlspec.harness.chance import is_beyond_chance, is_regular
-from marlspec.harness.findings import Finding
+from marlspec.harness.experiments import Check, one_experiment
+from marlspec.harness.findings import Finding, Skip
 from marlspec.harness.plays.play import Reset, Seed, Sizes, Steps
 from marlspec.harness.plays.result import Attention
-from marlspec.harness.scheduler import EVERY_DEPTH, Check, Skip
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.foreign import EnvSpecs
@@ -36,9 +36,9 @@ def _tables(specs: EnvSpecs) -> list[Leaf]:
 
 
 def check_tables(tester: EnvTester) -> Iterator[Finding]:
-    require_sound(tester)
+    require_control(tester)
     require_distinct(tester)
-    for sizes in dict.fromkeys((with_envs(tester, distinct_agents(tester), 251), tester.sizes)):
+    for sizes in dict.fromkeys((with_envs(tester, many_agents(tester), 251), tester.sizes)):
         if played := _observations(tester, sizes):
             break
     else:
@@ -65,11 +65,11 @@ def _observations(tester: EnvTester, sizes: Sizes) -> tuple[EnvSpecs, dict[Key, 
         width, specs = player.env.batch_size.numel(), player.shown
         leaves = [x for x in specs.of("observation") if is_per_agent(x) and x.shape.numel() > 0]
         widest = max(leaf.shape.numel() for leaf in leaves) // width
-        rows = min(ROWS, max(MAX_ELEMENTS // widest, 1), width * tester.affordable_steps // STEPS)
-        rounds = 1 if tester.is_small else max(-(-rows // width), 1)
+        rows = min(ROWS, max(MAX_ELEMENTS // widest, 1))
+        rounds = -(-rows // width)
         seen: dict[Key, list[Tensor]] = {leaf.key: [] for leaf in leaves}
         for salt in range(rounds):
-            moves = (Seed(salt), Reset(), Steps(min(tester.length, STEPS), at_end="reset"))
+            moves = (Seed(salt), Reset(), Steps(tester.at_most(STEPS), at_end="reset"))
             *_, last = (x for move in moves for x in player.make(move) if not x.is_reset)
             for leaf in leaves:
                 agents = leaf.shape[leaf.lead - 1]
@@ -118,4 +118,6 @@ def _has_tables(tester: EnvTester) -> bool:
     return tester.traits is not None and bool(_tables(tester.specs))
 
 
-CHECK = Check("tables", check_tables, applies=_has_tables, depths=EVERY_DEPTH)
+CHECK = Check(
+    "tables", one_experiment(check_tables, 3 * STEPS), applies=_has_tables, waits_for_fixes=True
+)

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from marlspec._compat.tracing import storage_id
 from marlspec._objects import Path
-from marlspec.harness.agents.sample import Sample
+from marlspec.harness.agents.sample import SAMPLE_COST, Sample
 from marlspec.harness.agents.taped_step import Flow, is_in_torch, taped_flow
 from marlspec.harness.agents.trials import Study, usual_study
 from marlspec.harness.chance import far_outnumbers, is_beyond_chance
-from marlspec.harness.findings import Finding
-from marlspec.harness.scheduler import Check, Skip
-from marlspec.harness.state import name_in
+from marlspec.harness.experiments import Check, one_experiment
+from marlspec.harness.findings import Finding, Skip
+from marlspec.harness.snapshot import name_in
 from marlspec.harness.tape.tape import Op, Value, ancestors, copies_behind
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import Leaf
@@ -107,4 +107,6 @@ def _is_shifted(old: Tensor, new: Tensor) -> bool:
     return False
 
 
-CHECK = Check("timing", check_timing, applies=is_in_torch)
+CHECK = Check(
+    "timing", one_experiment(check_timing, SAMPLE_COST), applies=is_in_torch, waits_for_fixes=True
+)

@@ -4,24 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from marlspec.harness.findings import Finding, NotRun
-from marlspec.harness.leaks import MIXED, leaks
+from marlspec.harness.experiments import Check, Plan
+from marlspec.harness.findings import DoesNotApply, NotRun
+from marlspec.harness.leaks import DISTURBED, MIXED, leak_experiments
 from marlspec.harness.pairs import Twins, require_repeats
 from marlspec.harness.plays.actions import FIRST, IDLE, RANDOM, REST, Actions, Change, Rows
 from marlspec.harness.plays.play import episode, interrupted
-from marlspec.harness.scheduler import EVERY_DEPTH, Check, DoesNotApply
-from marlspec.harness.tester import EnvTester
-from marlspec.problems import Problem
+from marlspec.harness.tester import FEW_STEPS, EnvTester
 
 SHORT = 20  # steps, for the experiments that need not reach the end
-_DISTURBED = Problem(
-    "reset_disturbs_others",
-    "it changed in {row} when only other envs were reset",
-    hint='restart only the rows in tensordict["_reset"], and keep each counter per env',
-)
+PAST = 3  # steps before some envs are reset
 
 
-def check_independence(tester: EnvTester) -> Iterator[Finding]:
+def check_independence(tester: EnvTester) -> Plan:
     if tester.specs.batch_size.numel() < 2 and tester.sizes == tester.factory.sizes:
         raise DoesNotApply(
             "it takes a batch of two or more envs; pass a factory, and their count in sizes="
@@ -29,49 +24,52 @@ def check_independence(tester: EnvTester) -> Iterator[Finding]:
     if () in tester.specs.splits:
         raise DoesNotApply("the envs in the batch have different specs")
     require_repeats(tester)
-    if tester.env.steers:
-        yield from leaks(tester, MIXED, _with_other_actions(tester))
-    else:
+    if not tester.env.steers:
         yield NotRun("of actions", "the env samples its own actions")
-    if tester.has_error("envs_mixed"):
-        yield from tester.hidden_by("envs_mixed")
-    else:
-        yield from leaks(tester, _DISTURBED, _with_others_reset(tester))
+    for whole in (False, True):
+        if tester.env.steers:
+            yield from leak_experiments(tester, MIXED, _with_other_actions(tester, whole))
+        if tester.has_error("envs_mixed"):
+            yield from tester.hidden_by("envs_mixed")
+            return
+        yield from leak_experiments(tester, DISTURBED, _with_others_reset(tester, whole))
 
 
-def _with_other_actions(tester: EnvTester) -> Iterator[Twins]:
-    def twins(usual: Actions, other: Actions, changed: Rows, steps: int) -> Twins:
-        varied = Actions(usual.style, change=Change(other, changed))
-        return Twins(tester.opening(usual), tester.play(*episode(steps, varied)), ~changed)
+def _with_other_actions(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Twins]]:
+    def pair(usual: Actions, other: Actions, changed: Rows, steps: int) -> tuple[str, Twins]:
+        varied = tester.play(*episode(steps, Actions(usual.style, change=Change(other, changed))))
+        name = f"with {other} in {changed}, for {steps} steps"
+        first = tester.opening(usual) if whole else tester.beginning()
+        return name, Twins(first, varied, ~changed)
 
-    yield Twins(tester.opening_with_others_changed(), tester.opening(), FIRST)
-    short = tester.few(SHORT)
-    if not tester.is_small:
-        yield twins(RANDOM, Actions(salt=1), FIRST, short)
-    if tester.is_thorough:
-        yield twins(RANDOM, Actions("lowest"), REST, short)
-        yield twins(IDLE, Actions("highest"), FIRST, short)
-        yield twins(IDLE, Actions("highest"), REST, tester.length)
-        yield twins(IDLE, Actions("held"), REST, short)
+    if not whole:
+        yield pair(RANDOM, Actions(salt=1), REST, tester.at_most(FEW_STEPS))
+        return
+    yield pair(RANDOM, Actions(salt=1), FIRST, tester.at_most(SHORT))
+    yield pair(RANDOM, Actions("lowest"), REST, tester.at_most(SHORT))
+    yield pair(IDLE, Actions("highest"), FIRST, tester.at_most(SHORT))
+    yield pair(IDLE, Actions("held"), REST, tester.at_most(SHORT))
+    yield pair(RANDOM, Actions(salt=1), REST, tester.length)
+    yield pair(IDLE, Actions("highest"), REST, tester.length)
 
 
-def _with_others_reset(tester: EnvTester) -> Iterator[Twins]:
-    def twins(rows: Rows, then: Actions, steps: int) -> Twins:
-        past = min(tester.steps_before_an_end(), tester.few(3))
+def _with_others_reset(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Twins]]:
+    past = min(tester.steps_before_an_end(tester.beginning()), PAST)
+
+    def pair(rows: Rows, then: Actions, steps: int) -> tuple[str, Twins]:
         reset = interrupted(tester.play(), past, rows, then, steps)
-        return Twins(reset, reset.but(moves=reset.moves[1:]), ~rows, steps_only=True)
+        name = f"with {then} after a reset of {rows}"
+        return name, Twins(reset, reset.but(moves=reset.moves[1:]), ~rows, steps_only=True)
 
-    yield twins(FIRST, RANDOM, tester.length)
-    if tester.is_thorough:
-        # Idle play goes on to the time limit, where a clock that all envs share shows.
-        yield twins(FIRST, IDLE, tester.length)
-        yield twins(REST, RANDOM, tester.few(SHORT))
+    if not whole:
+        yield pair(REST, RANDOM, tester.at_most(FEW_STEPS))
+        return
+    yield pair(FIRST, RANDOM, tester.length)
+    yield pair(FIRST, IDLE, tester.length)  # to the time limit, where a shared clock shows
 
 
 def _has_env_axis(tester: EnvTester) -> bool:
     return tester.traits is None or bool(tester.specs.batch_size)
 
 
-CHECK = Check(
-    "independence", check_independence, applies=_has_env_axis, depths=EVERY_DEPTH, is_needed=True
-)
+CHECK = Check("independence", check_independence, applies=_has_env_axis, is_needed=True)

@@ -18,13 +18,13 @@ from marlspec._compat.tracing import Operation
 from marlspec._frames import Location
 from marlspec.harness.agents.sizing import ENV_COUNTS, keywords
 from marlspec.harness.agents.tampering import drew_alike, tampered
-from marlspec.harness.agents.taped_step import Flow, taped_flow
-from marlspec.harness.findings import Finding, NotRun
+from marlspec.harness.agents.taped_step import TAPE_COST, Flow, taped_flow
+from marlspec.harness.experiments import Check, one_experiment
+from marlspec.harness.findings import Finding, NotRun, Skip
 from marlspec.harness.leaks import MIXED
 from marlspec.harness.pairs import Difference, first_difference
 from marlspec.harness.plays.actions import Rows
 from marlspec.harness.plays.play import Sizes
-from marlspec.harness.scheduler import EVERY_DEPTH, Check, Skip
 from marlspec.harness.tape.lines import current_line
 from marlspec.harness.tape.tape import Op, ancestors
 from marlspec.harness.tester import EnvTester
@@ -51,7 +51,7 @@ def check_reductions(tester: EnvTester) -> Iterator[Finding]:
         raise Skip("pass the number of envs in sizes=, so that their axis can be told by its size")
     flow = taped_flow(tester)
     sizes, (envs,) = flow.player.sizes, flow.player.specs.batch_size
-    suspects = _suspects(flow, envs, reads_too=tester.is_thorough)
+    suspects = _suspects(flow, envs)
     if len(suspects) > MAX_SUSPECTS:
         yield NotRun(f"past {MAX_SUSPECTS} operations", "no more are tried")
     attempts = [x for op in suspects[:MAX_SUSPECTS] for x in _attempts(flow, op)]
@@ -67,8 +67,8 @@ def check_reductions(tester: EnvTester) -> Iterator[Finding]:
             return
 
 
-def _suspects(flow: Flow, envs: int, reads_too: bool) -> list[Op]:
-    """One for each line and kind. Those that only Python reads come last, if at all."""
+def _suspects(flow: Flow, envs: int) -> list[Op]:
+    """One for each line and kind. Those that only Python reads come last."""
     ops = [op for op in flow.tape.ops if op.call == flow.last.call and op.location]
     times = Counter((op.location, op.name) for op in ops)
     feeding = set(ancestors([*flow.last.values.values(), *flow.new.values()], flow.last.call))
@@ -80,7 +80,7 @@ def _suspects(flow: Flow, envs: int, reads_too: bool) -> list[Op]:
         # A loop takes every env in turn, and one may stand for all after a test of them all.
         elif times[op.location, op.name] >= envs or op.inputs[0].memory in tested:
             continue
-        if (op.location, op.name) not in found and (reads_too or op in feeding):
+        if (op.location, op.name) not in found:
             sources = [op.inputs[0], *(x for y in ancestors(op.inputs, op.call) for x in y.inputs)]
             if any(_differs_by_env(x.data, envs) for x in sources):  # else it is a constant
                 found[op.location, op.name] = op
@@ -132,7 +132,7 @@ def _noticed(
             while due:
                 handle = _misleading(attempt := due.pop(0), usual[0].ended.numel())
                 frames = tampered(player, handle, 1)
-                found = first_difference(tester.specs, usual, frames, KEPT, slack=REORDERING)
+                found = first_difference(tester.specs, usual, frames, KEPT, tolerance=REORDERING)
                 if found and drew_alike(usual, frames):
                     yield attempt, found
 
@@ -160,4 +160,9 @@ def _is_torch_batch(tester: EnvTester) -> bool:
     )
 
 
-CHECK = Check("reductions", check_reductions, applies=_is_torch_batch, depths=EVERY_DEPTH)
+CHECK = Check(
+    "reductions",
+    one_experiment(check_reductions, TAPE_COST),
+    applies=_is_torch_batch,
+    waits_for_fixes=True,
+)

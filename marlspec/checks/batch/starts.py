@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from marlspec._objects import Path
 from marlspec.harness.agents.sizing import with_envs
+from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Finding
 from marlspec.harness.plays.play import Move, Play, Reset, Seed, Sizes
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import VALIDATING
-from marlspec.harness.scheduler import Check
-from marlspec.harness.state import State, copied, name_in, state_of
+from marlspec.harness.snapshot import name_in
 from marlspec.harness.tester import EnvTester
-from marlspec.layout.reading import base_of
 from marlspec.problems import Problem
 
 STARTS = 800  # a fault in one start of a hundred escapes once in 3,000 checks
 ENVS = 127  # so that a few resets give that many
 EQUAL_ROWS = 12  # a fair coin gives as many rows the first one's value once in 4,096 checks
+State = dict[Path, Tensor]
 _HINT = "draw with the env axis in the shape, rather than draw once and expand"
 
 
@@ -36,7 +36,7 @@ def check_starts(tester: EnvTester) -> Iterator[Finding]:
             yield from _shared_draws(tester, sizes, player.specs.batch_size, starts)
             return
         if player.is_built:  # else the constructor takes no such batch
-            play = Play(sizes, tester.options.seed, tuple(moves))
+            play = Play(sizes, tester.seed, tuple(moves))
             yield from tester.problems_in(tester.run(play, VALIDATING))
             return
 
@@ -53,21 +53,19 @@ def _starts(player: Player, moves: list[Move]) -> list[tuple[State, State]]:
     others = player.env.batch_size.numel() - 1
     salts = range(max(math.ceil(EQUAL_ROWS / others), 3) if others else 0)
     return [
-        (_make(player, moves, Seed(salt), Reset()), copied(state_of(base_of(player.env))))
-        for salt in (*salts, 0)
+        (_make(player, moves, Seed(salt), Reset()), _tensors_of(player)) for salt in (*salts, 0)
     ]
 
 
+def _tensors_of(player: Player) -> State:
+    return {path: x.detach().clone() for path, x in player.snapshot().tensors().items()}
+
+
 def _go_on(tester: EnvTester, player: Player, moves: list[Move]) -> None:
-    if tester.is_small:
-        return
-    rows, start = player.env.batch_size.numel(), time.perf_counter()
+    rows = player.env.batch_size.numel()
     resets = math.ceil(min(STARTS, 4 * tester.steps) / rows) - player.monitor.calls
-    allowance = tester.allowance / 2
     for count in range(resets):
         _make(player, moves, *(() if count else (Seed(EQUAL_ROWS + 1),)), Reset())
-        if time.perf_counter() - start > allowance:
-            return
 
 
 def _shared_draws(
@@ -109,4 +107,4 @@ def _has_equal_rows(rows: Tensor) -> bool:
     return bool((rows == rows[:, :1]).all())
 
 
-CHECK = Check("starts", check_starts)
+CHECK = Check("starts", one_experiment(check_starts, 40), codes=("envs_identical",))

@@ -11,10 +11,10 @@ from torch import Tensor
 from marlspec._compat.tracing import Operation
 from marlspec._frames import Location
 from marlspec.harness.agents.tampering import tampered
-from marlspec.harness.agents.taped_step import is_in_torch, taped_flow
-from marlspec.harness.findings import Finding
+from marlspec.harness.agents.taped_step import TAPE_COST, is_in_torch, taped_flow
+from marlspec.harness.experiments import Check, one_experiment
+from marlspec.harness.findings import Finding, own_work
 from marlspec.harness.pairs import first_difference
-from marlspec.harness.scheduler import EVERY_DEPTH, Check, own_work
 from marlspec.harness.tape.lines import current_line
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.tolerance import unequal
@@ -32,7 +32,7 @@ def check_updates(tester: EnvTester) -> Iterator[Finding]:
     writes = (op for op in flow.tape.ops if op.location and op.name.strip("_") in _WRITES)
     if not any(x.data.dtype in (torch.int64, torch.int32) for op in writes for x in op.inputs[1:]):
         return
-    sizes, steps, usual, noting = flow.player.sizes, tester.few(STEPS), [], _Writes(None)
+    sizes, steps, usual, noting = flow.player.sizes, tester.at_most(STEPS), [], _Writes(None)
     with tester.player(sizes) as player:
         usual = tampered(player, noting, steps)
     for line in noting.lossy if usual else ():
@@ -101,4 +101,10 @@ def _written(operation: Operation) -> tuple[Tensor, Tensor] | None:
     return places.flatten(), values.expand(places.shape).flatten()
 
 
-CHECK = Check("updates", check_updates, applies=is_in_torch, depths=EVERY_DEPTH)
+CHECK = Check(
+    "updates",
+    one_experiment(check_updates, TAPE_COST),
+    applies=is_in_torch,
+    codes=("lost_update",),
+    waits_for_fixes=True,
+)

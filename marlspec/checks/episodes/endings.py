@@ -8,12 +8,12 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
-from marlspec.harness.findings import Finding
+from marlspec.harness.experiments import Check, one_experiment
+from marlspec.harness.findings import Finding, Skip
 from marlspec.harness.pairs import require_repeats
 from marlspec.harness.plays.actions import RANDOM, Actions, Style
 from marlspec.harness.plays.play import Reset, Seed, Steps, episode
 from marlspec.harness.plays.result import Attention, Frame, is_wide
-from marlspec.harness.scheduler import Check, Depth, Skip
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.foreign import public
 from marlspec.layout.validation.tolerance import unequal
@@ -25,7 +25,7 @@ TICKS = 0.7  # the least share of steps; a clock kept in a short float misses a 
 
 def check_endings(tester: EnvTester) -> Iterator[Finding]:
     if not tester.episodes:
-        raise Skip("no episode ended; if they do end, raise steps= or seconds=")
+        raise Skip("no episode ended; if they do end, raise steps=")
     require_repeats(tester)
     flags = {leaf.key for leaf in tester.specs.of("flag")}
     if not any(known.key in flags for known in tester.report.errors):
@@ -84,20 +84,13 @@ def _shows_clock(tester: EnvTester) -> bool:
 
 def _unlike_runs(tester: EnvTester) -> list[list[Frame]]:
     """The starts of two episodes that have little in common but the time."""
-    steps = min(tester.length, CLOCK_STEPS)
+    steps = tester.at_most(CLOCK_STEPS)
     opening = tester.frames(tester.opening())
     leaves = tester.specs.leaves
     if any(is_wide(leaves[key]) for key in _observed(tester, opening[0]) if key in leaves):
         plays = (episode(steps), episode(steps, Actions("held"), 1))
         return [list(tester.stream(tester.play(*x), Attention(keep="raw"))) for x in plays]
-    if opening[0].ended.numel() > 2 and not tester.is_thorough:
-        return [opening[: steps + 1], _with_others_changed(tester)]
     return [opening, tester.frames(tester.play(*episode(steps, Actions("held"), 1)), fresh=False)]
-
-
-def _with_others_changed(tester: EnvTester) -> list[Frame]:
-    """`independence` has played it already."""
-    return tester.frames(tester.opening_with_others_changed(), fresh=False)
 
 
 def _last_observation(tester: EnvTester) -> Iterator[Problem]:
@@ -106,10 +99,6 @@ def _last_observation(tester: EnvTester) -> Iterator[Problem]:
     last, ended = len(frames) - 1, frames[-1].ended.flatten()
     if last < 2 or not ended.any():
         return
-    if len(ended) > 1 and not tester.is_thorough:  # a record that is at hand may settle it
-        other = _with_others_changed(tester)
-        if len(other) == len(frames) and _answers(tester, frames[-1], other[-1], ended)[0]:
-            return
 
     def with_other_action(step: int, style: Style) -> tuple[list[Key], int]:
         play = tester.play(*episode(step - 1), Steps(1, Actions(style, salt=1)))
@@ -157,4 +146,6 @@ def _goes_on(tester: EnvTester, last: int, ended: Tensor) -> bool:
     return not record.faults and not record.frames[-1].ended.flatten()[ended].all()
 
 
-CHECK = Check("endings", check_endings, depths=(Depth.WHOLE, Depth.THOROUGH))
+CHECK = Check(
+    "endings", one_experiment(check_endings, 60), codes=("time_limit_terminates", "resets_in_step")
+)

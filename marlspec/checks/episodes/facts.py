@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import torch
 
 from marlspec.harness.agents.facts import JUDGES, Judge
-from marlspec.harness.agents.sample import Sample, opening_sample, usual_sample
+from marlspec.harness.agents.sample import SAMPLE_COST, Sample, opening_sample, usual_sample
+from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Facts, Finding
 from marlspec.harness.plays.draws import shift_generators
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Attention
-from marlspec.harness.scheduler import OUT_OF_TIME, Check
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.foreign import public
 from marlspec.layout.validation.tolerance import same
@@ -28,37 +28,27 @@ def check_facts(tester: EnvTester) -> Iterator[Finding]:
     mortal = [group for group in groups if any(group in x.alive_flags for x in samples)]
     for name, judge in JUDGES.items():
         own = mortal if name == "dead_stay_dead" else groups
-        by_group = {group: _verdict(tester, samples, judge, group) for group in own}
-        yield Facts(named(name, _verdict(tester, samples, judge, None), by_group, len(groups)))
-    yield Facts({"deterministic": _verdict(tester, samples[:1], _deterministic(tester), None)})
+        by_group = {group: _verdict(samples, judge, group) for group in own}
+        yield Facts(named(name, _verdict(samples, judge, None), by_group, len(groups)))
+    yield Facts({"deterministic": _deterministic(tester, samples[0])})
 
 
-def _verdict(tester: EnvTester, samples: list[Sample], judge: Judge, group: str | None) -> Fact:
-    """One counterexample settles a fact. That it holds takes plays that reach an episode's end."""
-    facts = sorted(
-        (judge(x, group) for x in samples), key=lambda x: (False, True, None).index(x.holds)
-    )
-    longest = max((episode.length for episode in tester.episodes), default=0)
-    if facts[0].holds and (tester.is_small or tester.step_limit < min(longest or tester.steps, 20)):
-        return Fact(None, f"it held for a few steps, but for more {OUT_OF_TIME}")
-    if facts[0].holds and tester.length < longest and not any(x.ended.any() for x in samples):
-        return Fact(None, "it held as far as there was time to play an episode; raise seconds=")
-    return facts[0]
+def _verdict(samples: list[Sample], judge: Judge, group: str | None) -> Fact:
+    """One counterexample settles a fact."""
+    facts = (judge(sample, group) for sample in samples)
+    return min(facts, key=lambda fact: (False, True, None).index(fact.holds))
 
 
-def _deterministic(tester: EnvTester) -> Judge:
-    def judge(sample: Sample, group: str | None) -> Fact:
-        rounds = min(sample.ended.shape[1] // sample.width, ROUNDS)
-        with tester.player(sample.sizes) as player:
-            found = next(filter(None, (_reseeded(player, sample, i) for i in range(rounds))), None)
-        if player.monitor.faults:
-            return Fact(None, "the env cannot be seeded in the middle of an episode")
-        # Some envs start anew when they are seeded, so a difference alone proves nothing.
-        if found and _draws_in_steps(tester, sample, *found[:2]):
-            return Fact(False, f"chance has a part in it at step {found[1] + 1}", public(found[2]))
-        return Fact(True, MEANINGS["deterministic"])
-
-    return judge
+def _deterministic(tester: EnvTester, sample: Sample) -> Fact:
+    rounds = min(sample.ended.shape[1] // sample.width, ROUNDS)
+    with tester.player(sample.sizes) as player:
+        found = next(filter(None, (_reseeded(player, sample, i) for i in range(rounds))), None)
+    if player.monitor.faults:
+        return Fact(None, "the env cannot be seeded in the middle of an episode")
+    # Some envs start anew when they are seeded, so a difference alone proves nothing.
+    if found and _draws_in_steps(tester, sample, *found[:2]):
+        return Fact(False, f"chance has a part in it at step {found[1] + 1}", public(found[2]))
+    return Fact(True, MEANINGS["deterministic"])
 
 
 def _reseeded(player: Player, sample: Sample, round_: int) -> tuple[int, int, Key] | None:
@@ -93,4 +83,4 @@ def _draws_in_steps(tester: EnvTester, sample: Sample, round_: int, last: int) -
     return False
 
 
-CHECK = Check("facts", check_facts)
+CHECK = Check("facts", one_experiment(check_facts, SAMPLE_COST), waits_for_fixes=True)

@@ -3,99 +3,110 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
-from marlspec.harness.agents.events import OLDEST, Event, Kinds, has_dried_up, repeated_at
-from marlspec.harness.agents.sample import require_sound
+from marlspec.harness.agents.facts import JUDGES
+from marlspec.harness.agents.sample import require_control, sample_of
 from marlspec.harness.agents.sizing import with_envs
-from marlspec.harness.findings import Finding, NotRun
-from marlspec.harness.plays.actions import Actions
-from marlspec.harness.plays.play import Play, Reset, Seed, Steps
-from marlspec.harness.plays.player import LEAST_STEPS, Player
+from marlspec.harness.experiments import Check, Experiment, Plan, Priority
+from marlspec.harness.findings import Facts, Finding, NotRun, Skip, if_time
+from marlspec.harness.leaks import INCOMPLETE, LEAK, MIXED, leaks
+from marlspec.harness.pairs import Twins
+from marlspec.harness.plays.actions import Actions, Change, Rows
+from marlspec.harness.plays.play import Play, Reset, Seed, Sizes, Steps, episode
 from marlspec.harness.plays.result import VALIDATING, Attention
-from marlspec.harness.scheduler import OUT_OF_TIME, Check, Depth, OutOfTime, Skip
-from marlspec.harness.tester import STEPS, EnvTester
+from marlspec.harness.renumbering.alike import likeness
+from marlspec.harness.search import OLDEST, Event, Search
+from marlspec.harness.tester import EnvTester
+from marlspec.report.facts import Fact, named, of_all
 
 ENVS = 31  # which cost little more than one
-# With no budget, in times `steps`. Either takes about as long as the other checks together.
+# In times `steps`. Either takes about as long as the other checks together.
 BATCHED_LENGTH, UNBATCHED_LENGTH = 1.5, 6
-ROUNDS = 10**4  # more than any budget has time for
-FIRST_SALT = 9  # apart from those of the other checks
-EVENTS = 3  # the latest, around which experiments are repeated; with no budget, one
+LEAD = 3  # steps before an event, in which its env acts otherwise
+AFTER = 6  # steps after the reset of its env
 
 
-def check_long_play(tester: EnvTester) -> Iterator[Finding]:
-    search = _Search(tester)
+def check_long_play(tester: EnvTester) -> Plan:
+    """Under a time budget it plays on, each time twice as far, until nothing new comes."""
+    sizes, envs = tester.factory.sizes, tester.specs.batch_size.numel()
+    sizes = with_envs(tester, sizes, ENVS) if 1 < envs < ENVS // 2 else sizes
+    steps = int(tester.steps * (BATCHED_LENGTH if envs > 1 else UNBATCHED_LENGTH))
     attention = Attention(keep="flags") if tester.env.validates_itself else VALIDATING
-    with tester.player(search.play.sizes, attention) as player, suppress(OutOfTime):
-        search.run(player)
+    with tester.player(sizes, attention) as player:
+        search, priority = Search(tester, player, tester.options.steps or OLDEST), Priority.NEEDED
+        while True:
+            yield Experiment(f"of {steps} steps", steps, partial(_play_on, search, steps), priority)
+            # Other checks have played as many steps as an episode has in each env.
+            ordinary = tester.length * envs / player.env.batch_size.numel() if search.steps else 0
+            if search.events and search.events[-1].total > ordinary and not player.monitor.halted:
+                at_event = partial(_repeated_at, tester, sizes, event := search.events.pop())
+                yield Experiment("around a rare event", 6 * event.step, at_event, priority)
+            if search.steps < steps:
+                return
+            steps, priority = 2 * steps, Priority.SPARE
+
+
+def _play_on(search: Search, steps: int) -> Iterator[Finding]:
+    tester, monitor = search.tester, search.player.monitor
+    if_time(list, search.frames(steps))  # a fault on the way counts, even if time runs out
     known = {(problem.code, problem.key) for problem in tester.report.problems}
-    record = player.record(search.play, [])
+    record = search.player.record(search.play, [])
     record.faults = [x for x in record.faults if (x.problem.code, x.problem.key) not in known]
     yield from tester.problems_in(record)
-    if record.halted:
+    if monitor.halted:
         yield NotRun(f"past step {search.steps}", "the env fails there")
-    elif not search.steps:
-        raise Skip("the other checks left no time for it; raise seconds=")
-    elif search.is_cut_short and search.steps <= min(tester.steps, STEPS):
-        yield NotRun(
-            f"past step {search.steps}", "the other checks left no more time; raise seconds="
-        )
+    elif search.steps < steps:
+        tester.budget.spend()
+
+
+def _repeated_at(tester: EnvTester, sizes: Sizes, event: Event) -> Iterator[Finding]:
+    """The experiments of `independence` and `resets`, and the facts, on the way to the event."""
+    if tester.report.errors:
+        return
+    play = tester.play(*event.moves(event.step), sizes=sizes).but(past=episode(0))
+    row, lived = Rows((event.row,)), play.but(past=play.moves)
     try:
-        for event in search.events[::-1][: EVENTS if tester.clock.has_budget else 1]:
-            if not tester.report.errors:
-                require_sound(tester)
-                yield from repeated_at(tester, search.play.sizes, event)
+        require_control(tester)
+        is_batched = tester.frames(play)[0].ended.numel() > 1
+        yield Facts(_refuted(tester, play, event))
+        if not (tester.env.carries_state or tester.has("episode_leak")):
+            # What the event leaves behind shows best when it comes again.
+            yield from leaks(tester, LEAK, Twins(play, lived))
+        if is_batched:
+            yield from leaks(tester, MIXED, _with_other_actions(play, event, row))
+        if is_batched and not (tester.env.is_functional or tester.report.errors):
+            again = (Seed(1), Reset(row), Seed(2), Steps(AFTER))
+            pair = Twins(lived.but(moves=again), play.but(moves=again), row)
+            yield from leaks(tester, INCOMPLETE, pair)
     except Skip as reason:
-        yield from reason.findings
-        yield NotRun(
-            "around its rare events", OUT_OF_TIME if isinstance(reason, OutOfTime) else str(reason)
-        )
+        yield from (*reason.findings, NotRun("around a rare event", str(reason)))
 
 
-class _Search:
-    """Rounds of random play, each from a seed of its own, so that it can be played again.
-
-    Random actions reach the most events, and a batch plays many envs for the price of few.
-    """
-
-    def __init__(self, tester: EnvTester) -> None:
-        self.tester, self.kinds = tester, Kinds(tester.specs)
-        self.events: list[Event] = []
-        self.steps, self.is_cut_short = 0, True
-        sizes, envs = tester.factory.sizes, tester.specs.batch_size.numel()
-        if 1 < envs < ENVS // 2:
-            sizes = with_envs(tester, sizes, ENVS)
-        oldest = tester.options.steps or OLDEST
-        self.most = ROUNDS * oldest
-        if not tester.clock.has_budget:
-            self.most = int(tester.steps * (BATCHED_LENGTH if envs > 1 else UNBATCHED_LENGTH))
-        salts = range(
-            FIRST_SALT, FIRST_SALT + min(self.most // min(LEAST_STEPS, oldest) + 1, ROUNDS)
-        )
-        rounds = ((Seed(x), Reset(), Steps(oldest, Actions(salt=x), "finish")) for x in salts)
-        self.play: Play = tester.play(*(move for one in rounds for move in one), sizes=sizes)
-
-    def run(self, player: Player) -> None:
-        tester, latest, oldest = self.tester, 0, 0
-        spared = tester.clock.left / 3 if tester.clock.has_budget else 0  # for the experiments
-        ordinary = tester.length * tester.specs.batch_size.numel()  # steps, which twins have played
-        salt = step = calm = 0
-        for frame in player.perform(self.play):
-            if frame.actions is None:
-                calm = 0
-                continue
-            step = step + 1 if frame.actions.salt == salt else 1
-            salt, calm, self.steps = frame.actions.salt, calm + 1, self.steps + 1
-            envs, age = frame.ended.numel(), int(frame.age.max()).bit_length()
-            if (row := self.kinds.new_in(frame)) is not None and self.steps * envs > ordinary:
-                self.events.append(Event(salt, step, row, int(frame.age.flatten()[row]), calm))
-            if row is not None or age > oldest:
-                latest, oldest = self.steps, max(age, oldest)
-            is_dry = has_dried_up(self.steps * envs, latest * envs, self.kinds.is_unpaid)
-            self.is_cut_short = not ((self.steps > STEPS and is_dry) or self.steps >= self.most)
-            if not self.is_cut_short or (self.events and tester.clock.left < spared):
-                return
+def _with_other_actions(play: Play, event: Event, row: Rows) -> Twins:
+    lead, usual = min(event.calm, LEAD), Actions(salt=event.salt)
+    near = play.but(past=event.moves(event.step - lead), moves=(Steps(lead + 1, usual),))
+    other = replace(usual, change=Change(Actions(salt=-event.salt), row))
+    return Twins(near, near.but(moves=(Steps(lead + 1, other),)), ~row)
 
 
-CHECK = Check("long_play", check_long_play, depths=(Depth.LAST,))
+def _refuted(tester: EnvTester, play: Play, event: Event) -> dict[str, Fact]:
+    """The facts of the report that fail on the way to the event."""
+    known, sample = tester.report.facts, sample_of(tester.record(play))
+    facts = {
+        name: JUDGES[kind](sample, group or None)
+        for name in known
+        for kind, _, group in [name.partition(":")]
+        if kind in JUDGES
+    }
+    is_first_episode = event.age == event.step  # only there are the agents renumbered
+    if is_first_episode and any(x.holds for name, x in known.items() if name.startswith("alike")):
+        lengths = {event.salt: event.step}
+        by_group = likeness(tester, play.sizes, lambda _: lengths, ends_in_event=True)
+        facts |= named("alike", of_all(by_group, ""), by_group, len(by_group))
+    return {name: fact for name, fact in facts.items() if fact.holds is False and name in known}
+
+
+_EARLIER = ("ownership", "independence", "resets", "seeding", "reductions", "facts", "alike")
+CHECK = Check("long_play", check_long_play, reads=_EARLIER)

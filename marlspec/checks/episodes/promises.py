@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from marlspec.harness.experiments import Check
 from marlspec.harness.findings import Finding
-from marlspec.harness.scheduler import Check, Depth
 from marlspec.harness.tester import EnvTester
 from marlspec.problems import Problem
 from marlspec.report.facts import MEANINGS, fact_in
@@ -34,7 +34,8 @@ CHECK = Check(
     check_promises,
     needs=("facts", "alike"),
     applies=lambda tester: bool(tester.promises),
-    depths=(Depth.LAST,),
-    always=True,
+    reads=("long_play",),
     is_needed=True,
+    always=True,
+    is_last=True,
 )

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from marlspec.harness.findings import Finding, NotRun
-from marlspec.harness.leaks import INCOMPLETE, LEAK, leaks
+from marlspec.harness.experiments import Check, Plan
+from marlspec.harness.findings import DoesNotApply, NotRun
+from marlspec.harness.leaks import INCOMPLETE, LEAK, leak_experiments
 from marlspec.harness.pairs import Twins, require_repeats
 from marlspec.harness.plays.actions import ALL, FIRST, IDLE, RANDOM, REST, Actions, Rows
 from marlspec.harness.plays.play import Play, Reset, Seed, Steps, episode, interrupted
-from marlspec.harness.scheduler import EVERY_DEPTH, Check, DoesNotApply
 from marlspec.harness.tester import EnvTester
 from marlspec.problems import Problem
 
 SHORT = 10  # steps after the reset, for the experiments that need not reach the end
+PAST = 3  # steps before a reset that cuts an episode short
 _STALE = Problem(
     "episode_leak",
     "after a reset it depends on an earlier reset, in {row}",
@@ -22,25 +23,24 @@ _STALE = Problem(
 )
 
 
-def check_resets(tester: EnvTester) -> Iterator[Finding]:
+def check_resets(tester: EnvTester) -> Plan:
     if tester.env.carries_state:
         raise DoesNotApply("the env defines restart(), which may keep values across episodes")
     require_repeats(tester)
-    yield from leaks(tester, LEAK, _after_an_episode(tester))
-    if tester.has_error("episode_leak"):
-        yield from tester.hidden_by("episode_leak")
-        return
-    # Another first seed shows what a reset never draws again.
-    clean = _second_episode(tester, None, RANDOM, tester.few(SHORT))
-    known = len(tester.report.problems)
-    yield from leaks(tester, _STALE, [Twins(clean, clean.but(past=episode(0, salt=2)))])
-    if tester.frames(tester.opening())[0].ended.numel() < 2:
-        return
-    if tester.has_error("envs_mixed"):
+    is_batched = tester.frames(tester.beginning())[0].ended.numel() > 1
+    if is_batched and tester.has_error("envs_mixed"):
         yield NotRun("of some envs", "the envs must be independent first")
-    else:
-        salt = 2 if len(tester.report.problems) == known else 0
-        yield from leaks(tester, INCOMPLETE, _after_some_steps(tester, salt))
+    for whole in (False, True):
+        yield from leak_experiments(tester, LEAK, _after_an_episode(tester, whole))
+        if tester.has_error("episode_leak"):
+            yield from tester.hidden_by("episode_leak")
+            return
+        if whole:  # another first seed shows what a reset never draws again
+            clean = _second_episode(tester, None, RANDOM, tester.at_most(SHORT))
+            pair = Twins(clean, clean.but(past=episode(0, salt=2)))
+            yield from leak_experiments(tester, _STALE, [("after another first seed", pair)])
+        if is_batched and not tester.has_error("envs_mixed"):
+            yield from leak_experiments(tester, INCOMPLETE, _after_some_steps(tester, whole))
 
 
 def _second_episode(tester: EnvTester, rows: Rows | None, then: Actions, steps: int) -> Play:
@@ -48,34 +48,39 @@ def _second_episode(tester: EnvTester, rows: Rows | None, then: Actions, steps: 
     return tester.play(Seed(1), Reset(rows), Steps(steps, then)).but(past=episode(0))
 
 
-def _after_an_episode(tester: EnvTester) -> Iterator[Twins]:
+def _after_an_episode(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Twins]]:
     """Both ways in which TorchRL resets everything: with no input, and with a full mask."""
+    length = tester.length if whole else tester.at_most(PAST)
 
-    def twins(past: Actions, rows: Rows | None, then: Actions, steps: int) -> Twins:
+    def pair(past: Actions, rows: Rows | None, then: Actions, steps: int) -> tuple[str, Twins]:
         clean = _second_episode(tester, rows, then, steps)
-        return Twins(clean, clean.but(past=episode(tester.length, past)))
+        name = f"with {then} after {length} steps of {past}"
+        return name, Twins(clean, clean.but(past=episode(length, past)))
 
-    yield twins(Actions(salt=1), None, RANDOM, tester.few(SHORT))
-    # Idle play goes on to the time limit, where a clock that was not rewound shows.
-    if tester.is_thorough or not (tester.is_small or tester.specs.batch_size):
-        yield twins(Actions(salt=1), None, IDLE, tester.length)
-    if tester.is_thorough:
-        yield twins(Actions("highest"), ALL, RANDOM, tester.few(SHORT))
+    yield pair(Actions(salt=1), None, RANDOM, tester.at_most(SHORT))
+    if whole:
+        yield pair(Actions("highest"), ALL, RANDOM, tester.at_most(SHORT))
+        # Idle play goes on to the time limit, where a clock that was not rewound shows.
+        yield pair(Actions(salt=1), None, IDLE, tester.length)
 
 
-def _after_some_steps(tester: EnvTester, salt: int) -> Iterator[Twins]:
+def _after_some_steps(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Twins]]:
     """The past is one in which no env ends, so that the others can be left running."""
+    short = min(tester.steps_before_an_end(tester.beginning()), PAST)
+    # Another first seed would only show again what a full reset never draws either.
+    is_stale = any(_STALE.hint == known.hint for known in tester.report.problems)
+    salt = 2 if whole and not is_stale else 0
 
-    def twins(past: int, rows: Rows, then: Actions, steps: int) -> Twins:
+    def pair(past: int, rows: Rows, then: Actions, steps: int) -> tuple[str, Twins]:
         lived = interrupted(tester.play(), past, rows, then, steps)
-        return Twins(lived, interrupted(tester.play(), 0, rows, then, steps, salt), rows)
+        name = f"of {rows} after {past} steps, with {then} for {steps}"
+        return name, Twins(lived, interrupted(tester.play(), 0, rows, then, steps, salt), rows)
 
-    longest = tester.steps_before_an_end()
-    short = min(longest, tester.few(3))
-    yield twins(short, FIRST, RANDOM, tester.length)
-    if tester.is_thorough:
-        yield twins(short, REST, IDLE, tester.length)
-        yield twins(longest, FIRST, RANDOM, tester.few(SHORT))
+    yield pair(short, FIRST, RANDOM, tester.length if whole else tester.at_most(SHORT))
+    if whole:
+        yield pair(short, REST, IDLE, tester.length)
+        longest = tester.steps_before_an_end(tester.opening())
+        yield pair(longest, FIRST, RANDOM, tester.at_most(SHORT))
 
 
-CHECK = Check("resets", check_resets, depths=EVERY_DEPTH, is_needed=True)
+CHECK = Check("resets", check_resets, reads=("independence",), is_needed=True)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 
 from marlspec.envs.preflight import keeping_random_state
+from marlspec.harness.experiments import Check, Experiment, Plan
 from marlspec.harness.findings import Finding
 from marlspec.harness.leaks import leaks
 from marlspec.harness.pairs import (
@@ -21,10 +23,10 @@ from marlspec.harness.pairs import (
 from marlspec.harness.plays.actions import Actions
 from marlspec.harness.plays.play import Noise, Reset, Seed, Steps, episode
 from marlspec.harness.plays.result import USUAL, Attention, Frame
-from marlspec.harness.scheduler import EVERY_DEPTH, Check
-from marlspec.harness.tester import EnvTester
+from marlspec.harness.tester import FEW_STEPS, EnvTester
 from marlspec.problems import Problem
 
+STEPS = 30  # of a play that is repeated
 TRIES = 12  # a fair coin gives the same start this often once in 4,096 checks
 _SPOIL_COMPARISON = ("seed_ignored", "episodes_repeat", "shared_state")
 _SEED_ALL = "when the env is seeded, seed every generator that it draws from"
@@ -74,13 +76,18 @@ _GLOBAL_STREAM = Problem(
 )
 
 
-def check_seeding(tester: EnvTester) -> Iterator[Finding]:
-    for experiment in (_repeats, _varies, _keeps_apart):
-        yield from experiment(tester)
+def check_seeding(tester: EnvTester) -> Plan:
+    experiments = {
+        "with one seed": (_repeats, 4 * tester.at_most(STEPS)),
+        "with several seeds": (_varies, 2 * TRIES),
+        "beside another instance": (_keeps_apart, 2 * FEW_STEPS),
+        "with the global generators moved": (_keeps_off_globals, 2 * FEW_STEPS),
+    }
+    for name, (run, steps) in experiments.items():
         if tester.has(*_SPOIL_COMPARISON):
             yield from tester.hidden_by(*_SPOIL_COMPARISON)
             return
-    yield from _keeps_off_globals(tester)
+        yield Experiment(name, steps, partial(run, tester))
 
 
 def _at(problem: Problem, found: Difference) -> Problem:
@@ -88,24 +95,23 @@ def _at(problem: Problem, found: Difference) -> Problem:
 
 
 def _repeats(tester: EnvTester) -> Iterator[Finding]:
-    steps = tester.few(30)
+    steps = tester.at_most(STEPS)
     usual, noisy = tester.play(*episode(steps)), tester.play(*episode(steps, noise=1))
     # One instance, seeded alike twice: at once, and after some steps.
-    for past in dict.fromkeys((0, steps) if tester.is_thorough else (0,)):
+    for past in (0, steps):
         frames = list(tester.stream(tester.play(*episode(past), *noisy.moves)))
         split = next(i for i, frame in enumerate(frames) if i and frame.is_reset)
         instances_differ = departure(tester, repetition(tester))
-        first = frames[:split] if instances_differ else tester.frames(tester.opening())
+        first = frames[:split] if instances_differ else tester.frames(usual)
         if (again := first_difference(tester.specs, first, frames[split:])) is None:
             continue
-        if found := departure(tester, Twins(tester.opening(), noisy)):
+        if found := departure(tester, Twins(usual, noisy)):
             yield _at(_UNSEEDED, found)
             return
         rerun = noisy.but(past=episode(past))
         if not (tester.env.carries_state or tester.has("episode_leak")):
-            yield from (
-                x for x in leaks(tester, _REMEMBERS, [Twins(usual, rerun)]) if type(x) is Problem
-            )
+            remembered = leaks(tester, _REMEMBERS, Twins(usual, rerun))
+            yield from (finding for finding in remembered if isinstance(finding, Problem))
         drew_alike = draws(tester, usual, again.index) == draws(tester, rerun, again.index)
         if not (drew_alike or tester.has("episode_leak")):
             yield _at(_NOT_AGAIN, again)
@@ -115,20 +121,17 @@ def _repeats(tester: EnvTester) -> Iterator[Finding]:
 
 
 def _varies(tester: EnvTester) -> Iterator[Problem]:
-    steps = tester.few(3)
+    steps = tester.at_most(3)
     start = tester.play(*episode(steps))
     others = [tester.play(*episode(steps, salt=salt)) for salt in range(1, TRIES)]
-    twins = [
-        Twins(tester.opening(), other) for other in others[: None if tester.is_thorough else 2]
-    ]
-    if not any(departure(tester, pair, fresh=False) for pair in twins):
+    if not any(departure(tester, Twins(tester.beginning(), x), fresh=False) for x in others):
         drawn = draws(tester, start, steps)
         if any(drawn) and drawn == draws(tester, others[0], steps):
             yield _ONE_SEED
         return
-    # The same actions in each episode. The first is the opening itself.
+    # The same actions in each episode. The first is the beginning itself.
     successive = tester.play(Seed(), *(Reset(), Steps(steps, start=0)) * TRIES)
-    base = tester.frames(tester.opening())[: steps + 1]
+    base = tester.frames(tester.beginning())[: steps + 1]
     with closing(tester.stream(successive, fresh=False)) as frames:
         if first_difference(tester.specs, cycle(base), frames):
             return
@@ -137,7 +140,7 @@ def _varies(tester: EnvTester) -> Iterator[Problem]:
 
 
 def _keeps_apart(tester: EnvTester) -> Iterator[Problem]:
-    steps = tester.few(5)
+    steps = tester.at_most(5)
     usual, other = tester.play(*episode(steps)), tester.play(*episode(steps, Actions("held"), 3))
 
     def in_company(attention: Attention) -> Iterator[Frame]:
@@ -152,7 +155,7 @@ def _keeps_apart(tester: EnvTester) -> Iterator[Problem]:
                 with keeping_random_state():
                     next(moves, None)
 
-    base = tester.frames(tester.opening())
+    base = tester.frames(tester.beginning())
     if found := first_difference(tester.specs, base, list(in_company(USUAL))):
         watched = islice(list(in_company(Attention(draws=True))), found.index + 1)
         drew_alike = draws(tester, usual, found.index) == [frame.draws for frame in watched]
@@ -161,8 +164,8 @@ def _keeps_apart(tester: EnvTester) -> Iterator[Problem]:
 
 def _keeps_off_globals(tester: EnvTester) -> Iterator[Problem]:
     """torch's is left out: TorchRL seeds it with the env, and envs rely on that."""
-    steps = Steps(tester.few(10))
-    twins = Twins(tester.opening(), tester.play(Seed(), Noise(), Reset(), steps))
+    steps = Steps(tester.at_most(FEW_STEPS))
+    twins = Twins(tester.beginning(), tester.play(Seed(), Noise(), Reset(), steps))
     if tester.env.library:  # it is seeded in its reset, so what a reset draws shows at the next
         start, then = (Seed(), Reset()), (steps, Reset())
         twins = Twins(tester.play(*start, *then), tester.play(*start, Noise(), *then))
@@ -173,4 +176,10 @@ def _keeps_off_globals(tester: EnvTester) -> Iterator[Problem]:
         yield _at(_LATER_UNSEEDED if differs_anyway else _GLOBAL_STREAM, found)
 
 
-CHECK = Check("seeding", check_seeding, depths=EVERY_DEPTH, is_needed=True)
+CHECK = Check(
+    "seeding",
+    check_seeding,
+    reads=("independence", "resets"),
+    codes=("episodes_repeat", "shared_state"),
+    is_needed=True,
+)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from functools import partial
 
-from marlspec.harness.findings import Finding
-from marlspec.harness.plays.tour import tour
-from marlspec.harness.scheduler import EVERY_DEPTH, Check
-from marlspec.harness.tester import EnvTester
+from marlspec.harness.experiments import Check, Experiment, Plan
+from marlspec.harness.tester import VALIDATED_PLAYS, EnvTester
+from marlspec.problems import Problem
 from marlspec.report.codes import OWNERSHIP
 
 
-def check_ownership(tester: EnvTester) -> Iterator[Finding]:
-    for record in tour(tester):
-        yield from tester.problems_in(record, lambda code: code in OWNERSHIP)
+def check_ownership(tester: EnvTester) -> Plan:
+    for name, whole in VALIDATED_PLAYS.items():
+        yield Experiment(name, tester.validated_play(whole).steps, partial(_faults, tester, whole))
 
 
-CHECK = Check("ownership", check_ownership, needs=("outputs",), depths=EVERY_DEPTH, is_needed=True)
+def _faults(tester: EnvTester, whole: bool) -> list[Problem]:
+    return tester.problems_in(tester.validated(whole), lambda code: code in OWNERSHIP)
+
+
+CHECK = Check("ownership", check_ownership, needs=("outputs",), is_needed=True)

@@ -6,33 +6,40 @@ import copy
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from marlspec.harness.experiments import Check, Experiment, Plan
 from marlspec.harness.findings import Finding, NotRun
-from marlspec.harness.pairs import NO_REPEAT, draws, first_difference, require_repeats
+from marlspec.harness.pairs import NO_REPEAT, draws, first_difference
 from marlspec.harness.plays.actions import Actions
 from marlspec.harness.plays.imported import games_of
 from marlspec.harness.plays.play import Arrange, Play, episode
 from marlspec.harness.plays.result import Attention, Frame
-from marlspec.harness.plays.tour import longest_episode
-from marlspec.harness.scheduler import EVERY_DEPTH, Check, OutOfTime, Skip
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.reading import base_of
-from marlspec.layout.validation.tolerance import REORDERING
+from marlspec.layout.validation.tolerance import REORDERING, equal
 from marlspec.problems import Problem
 
-EPISODES = 3  # when thorough
+EPISODES = 3
+ORDER_STEPS = 30  # of an episode that is played again with its actions in another order
 
 
-def check_protocol(tester: EnvTester) -> Iterator[Finding]:
-    steps = tester.length if tester.is_small else longest_episode(tester)
-    salts = range(EPISODES if tester.is_thorough else 1)
-    play = tester.play(*(move for i in salts for move in episode(steps, Actions(salt=i), i)))
+def check_protocol(tester: EnvTester) -> Plan:
+    yield Experiment("of its own values", EPISODES * tester.length, partial(_breaches, tester))
+    if tester.env.library == "pettingzoo" and not tester.env.takes_turns:  # it takes a dict
+        steps = 2 * EPISODES * ORDER_STEPS
+        yield Experiment("order of actions", steps, partial(_order_problems, tester))
+
+
+def _breaches(tester: EnvTester) -> Iterator[Problem]:
+    episodes = (episode(tester.steps, Actions(salt=i), i) for i in range(EPISODES))
+    play = tester.play(*(move for moves in episodes for move in moves))
     with tester.player(play.sizes, Attention(keep="flags")) as player:
         env = base_of(player.env)
-        watcher = Watcher(game := games_of(env)[0], env.batch)
+        watcher = Watcher(games_of(env)[0], env.batch)
         told: set[str] = set()  # one agent's breach speaks for the others'
         for frame in player.perform(play):
             for problem in watcher.problems(frame.is_reset):
@@ -41,13 +48,6 @@ def check_protocol(tester: EnvTester) -> Iterator[Finding]:
                     yield replace(problem, context=frame.when)
     if player.monitor.faults:
         tester.fail(player.record(play, []))
-    if game.library == "pettingzoo" and not game.turns:  # the others take no dict of actions
-        try:
-            yield from _order_problems(tester)
-        except OutOfTime:
-            raise
-        except Skip as reason:
-            yield from (*reason.findings, NotRun("order of actions", str(reason)))
 
 
 class Watcher:
@@ -78,7 +78,7 @@ class Watcher:
 
     def _overwritten(self) -> Iterator[Problem]:
         for key, read, then in (entry for entries in self.held for entry in entries):
-            if not _is_unchanged(read(), then):
+            if not equal(read(), then):
                 message = "an observation that was already returned was later overwritten"
                 hint = (
                     "return a new container, and a .copy() of each array that you update in place"
@@ -158,12 +158,6 @@ def _at(value: Any, path: tuple[Any, ...]) -> Any:
     return value
 
 
-def _is_unchanged(a: Any, b: Any) -> bool:
-    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
-        return len(a) == len(b) and all(map(_is_unchanged, a, b))
-    return bool(np.array_equal(a, b, equal_nan=np.asarray(a).dtype.kind == "f"))
-
-
 def _is_refused_for_dtype(value: Any, space: Any) -> bool:
     """Some kinds of space, such as MultiBinary, take any dtype."""
     if not isinstance(value, np.ndarray) or np.can_cast(value.dtype, space.dtype):
@@ -192,20 +186,20 @@ def _arranged(tester: EnvTester, play: Play, function: Callable[..., Any]) -> li
 
 def _parting(tester: EnvTester, old: list[Frame], new: list[Frame]) -> int | None:
     """The index of the first frame that differs by more than the order of a sum, or is missing."""
-    if found := first_difference(tester.specs, old, new, slack=REORDERING):
+    if found := first_difference(tester.specs, old, new, tolerance=REORDERING):
         return found.index
     return len(new) if len(new) < len(old) else None
 
 
-def _order_problems(tester: EnvTester) -> Iterator[Problem]:
-    require_repeats(tester)
-    for salt in range(EPISODES if tester.is_thorough else 1):
-        usual = tester.play(*episode(min(tester.length, 30), salt=salt))
+def _order_problems(tester: EnvTester) -> Iterator[Finding]:
+    for salt in range(EPISODES):
+        usual = tester.play(*episode(tester.at_most(ORDER_STEPS), salt=salt))
         base, other = tester.frames(usual), _arranged(tester, usual, _backwards)
         if (index := _parting(tester, base, other)) is None:
             continue
         if _parting(tester, base[: index + 1], _arranged(tester, usual, dict)) is not None:
-            raise Skip(NO_REPEAT)
+            yield NotRun("order of actions", NO_REPEAT)
+            return
         swapped = _arranged(tester, usual, _values_backwards)
         by_position = _parting(tester, other[: index + 1], swapped) is None
         message = "the same actions give another result when their dict is in another order"
@@ -222,7 +216,7 @@ def _check_of(library: str) -> Check:
     def applies(tester: EnvTester) -> bool:
         return tester.traits is not None and tester.env.library == library
 
-    return Check(library, check_protocol, applies=applies, depths=EVERY_DEPTH)
+    return Check(library, check_protocol, applies=applies)
 
 
 PETTINGZOO, GYMNASIUM = _check_of("pettingzoo"), _check_of("gymnasium")

@@ -4,51 +4,67 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
-from marlspec.harness.findings import Finding, NotRun
+from marlspec.harness.experiments import Check, Experiment, Plan
+from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Skip
 from marlspec.harness.plays.actions import Style
 from marlspec.harness.plays.play import STAGGERED, Sizes, in_styles
 from marlspec.harness.plays.resizing import explained, is_refused, unused_primes
 from marlspec.harness.plays.result import VALIDATING, Record
-from marlspec.harness.scheduler import EVERY_DEPTH, Check, DoesNotApply, Skip
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.spec_problems import spec_problems
 from marlspec.problems import describe
 from marlspec.report.codes import SHAPES
 
-STEPS = 40  # in each style, when thorough; most sizes go wrong at once
+STEPS = 40  # in each style; most sizes go wrong at once
 
 
-def check_sizes(tester: EnvTester) -> Iterator[Finding]:
+def check_sizes(tester: EnvTester) -> Plan:
+    """The tester's sizes are settled outside the experiments, so that no budget changes them."""
     usual, before = tester.factory.sizes, set(tester.report.problems)
     if not usual:
         given = "pass sizes=" if tester.factory.instance is None else "pass a factory and sizes="
         raise Skip(f"{given}, to expose the swaps and broadcasts that equal sizes hide")
     accepted = distinct = _distinct(tester)
-    if _tried(tester, distinct, "random", "idle").halted:
+    if _tried(tester, distinct).halted:
         accepted = usual  # one size at a time tells which is to blame, or which the env refuses
         for name in usual:
-            record = _tried(tester, usual.but({name: distinct[name]}), "highest")
-            yield from _findings(tester, record)
+            yield from _findings(
+                tester, record := _tried(tester, usual.but({name: distinct[name]}))
+            )
             if not record.halted:
                 accepted = accepted.but({name: distinct[name]})
             elif tester.has(*SHAPES):
-                tester.sizes = usual
                 yield from tester.hidden_by(*SHAPES)
                 return
     if accepted != usual:
-        yield from _findings(tester, record := _tried(tester, accepted, "random", "idle"))
-        if record.halted:
-            tester.sizes = usual
-            yield from tester.hidden_by(*(problem.code for problem in tester.report.errors))
+        yield from _adopt(tester, accepted)
+        if tester.sizes == accepted:
+            in_episodes = partial(_adopt, tester, accepted, "random", "idle")
+            yield Experiment("in longer play", 2 * STEPS, in_episodes)
+        if tester.sizes != accepted:
             return
-    tester.sizes = accepted  # no sooner, so that a turn which runs out of time keeps the last one's
-    if accepted == usual and not set(tester.report.problems) - before:
+    elif not set(tester.report.problems) - before:
         raise DoesNotApply("the env takes no other size")
     for name, size in usual.items():
         one = (1,) * len(size) if isinstance(size, tuple) else 1
         if size != one and not set(tester.report.errors) - before:
-            yield from _findings(tester, _tried(tester, accepted.but({name: one}), "highest"))
+            lone = partial(_with_one, tester, accepted.but({name: one}))
+            yield Experiment(f"with {name}={one}", STEPS, lone)
+
+
+def _adopt(tester: EnvTester, sizes: Sizes, *styles: Style) -> Iterator[Finding]:
+    """The later checks play at these sizes, unless the env fails at them."""
+    record = _tried(tester, sizes, *styles)
+    tester.sizes = tester.factory.sizes if record.halted else sizes
+    yield from _findings(tester, record)
+    if record.halted:
+        yield from tester.hidden_by(*(problem.code for problem in tester.report.errors))
+
+
+def _with_one(tester: EnvTester, sizes: Sizes) -> Iterator[Finding]:
+    return _findings(tester, _tried(tester, sizes, "highest"))
 
 
 def _distinct(tester: EnvTester) -> Sizes:
@@ -70,7 +86,7 @@ def _distinct(tester: EnvTester) -> Sizes:
 
 
 def _tried(tester: EnvTester, sizes: Sizes, *styles: Style) -> Record:
-    limits = dict.fromkeys(styles, min(tester.length, STEPS)) if tester.is_thorough else {}
+    limits = dict.fromkeys(styles, tester.at_most(STEPS))
     return tester.record(tester.play(*STAGGERED, *in_styles(limits), sizes=sizes), VALIDATING)
 
 
@@ -91,4 +107,4 @@ def _findings(tester: EnvTester, record: Record) -> Iterator[Finding]:
         yield tester.found_at(sizes, replace(problem, context=context))
 
 
-CHECK = Check("sizes", check_sizes, needs=("outputs",), depths=EVERY_DEPTH)
+CHECK = Check("sizes", check_sizes, needs=("outputs",), reads=("ownership",))

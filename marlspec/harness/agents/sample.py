@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from marlspec.harness.agents.sizing import ENV_COUNTS, many_agents, usual_agents, with_envs
+from marlspec.harness.findings import DoesNotApply, Skip
 from marlspec.harness.pairs import require_repeats
 from marlspec.harness.plays.actions import Actions, Given
 from marlspec.harness.plays.play import Reset, Seed, Sizes, Steps
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import SUMS, Frame, Record, is_wide
-from marlspec.harness.scheduler import DoesNotApply, Skip
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.foreign import EnvSpecs
@@ -24,13 +24,11 @@ from marlspec.problems import Key
 
 Values = dict[Key, Tensor]
 ROWS = 200  # each has one trial, so a handful of agents get dozens each
-TRIALS_IN_BRIEF = 30  # for each action of each agent, in a batch, unless play is thorough
 TRIALS_EACH = 10  # where each row takes a round of its own, for each action of each agent
 MAX_ROUNDS = 120
 STEPS = 24
 ROUND_STEPS = 10  # where there are many rounds; enough for a game of turns to go round thrice
-# Every play resets the same envs at the same steps, so these spoil no comparison.
-OF_RESETS = ("reset_disturbs_others", "reset_incomplete", "episode_leak")
+SAMPLE_COST = 150  # steps that a sample and its trials cost; a wide step counts as three
 
 
 @dataclass
@@ -98,10 +96,8 @@ def has_choice(mask: Tensor) -> Tensor:
     return (mask != 0).sum(-1) > 1
 
 
-def require_sound(tester: EnvTester) -> None:
-    """The agents are studied only in an env that is otherwise sound."""
-    if {problem.code for problem in tester.report.errors}.difference(OF_RESETS, tester.ignored):
-        raise Skip("the errors must be mended first")
+def require_control(tester: EnvTester) -> None:
+    """Skip a check of the agents, unless the checker's actions and seed settle what happens."""
     require_repeats(tester)
     if not tester.env.steers:
         raise DoesNotApply("the env samples its own actions, or has none")
@@ -109,23 +105,21 @@ def require_sound(tester: EnvTester) -> None:
 
 def usual_sample(tester: EnvTester) -> Sample:
     """Whole episodes, up to a limit, with about as many agents as the author has."""
-    require_sound(tester)
+    require_control(tester)
     return tester.shared(_usual_sample)
 
 
 def _usual_sample(tester: EnvTester) -> Sample:
-    wanted = math.inf if tester.is_thorough else TRIALS_IN_BRIEF * _actors(tester.specs_at_sizes)
-    envs = next((count for count in ENV_COUNTS if count >= wanted), ENV_COUNTS[-1])
-    choices = [with_envs(tester, sizes, envs) for sizes in (usual_agents(tester), tester.sizes)]
+    choices = [with_envs(tester, x, ENV_COUNTS[-1]) for x in (usual_agents(tester), tester.sizes)]
     for sizes in dict.fromkeys([*choices, tester.sizes]):
-        if sample := _played(tester, sizes, min(tester.length, STEPS)):
+        if sample := _played(tester, sizes, tester.at_most(STEPS)):
             return sample
     raise Skip("the env failed in a longer play")
 
 
 def crowded_sample(tester: EnvTester) -> Sample | None:
     """A few steps with over ten agents; None if the env fails with so many."""
-    return _played(tester, with_envs(tester, many_agents(tester), 251), min(tester.length, 4))
+    return _played(tester, with_envs(tester, many_agents(tester), 251), tester.at_most(4))
 
 
 def opening_sample(tester: EnvTester) -> Sample:
@@ -137,26 +131,20 @@ def opening_sample(tester: EnvTester) -> Sample:
 def _played(tester: EnvTester, sizes: Sizes, steps: int) -> Sample | None:
     frames: list[Frame] = []
     with tester.player(sizes) as player:
-        rounds, steps = _rounds(tester, player, steps)
+        player.seed()  # which builds the env
+        rounds, steps = _rounds(player.specs, steps)
         moves = [(Seed(i), Reset(), Steps(steps, Actions(salt=i), "reset")) for i in range(rounds)]
         play = tester.play(*(move for one_round in moves for move in one_round), sizes=sizes)
         frames += player.perform(play)
     return None if player.monitor.faults else sample_of(player.record(play, frames), rounds)
 
 
-def _actors(specs: EnvSpecs) -> int:
-    """Each action of each agent counts."""
-    return sum(specs.groups.get(leaf.group or "", 1) for leaf in specs.actions)
-
-
-def _rounds(tester: EnvTester, player: Player, steps: int) -> tuple[int, int]:
+def _rounds(specs: EnvSpecs, steps: int) -> tuple[int, int]:
     """How many rounds to play, and of how many steps. An unbatched env pays for each row."""
-    width, actors = player.env.batch_size.numel(), _actors(player.specs)
-    rows = ROWS if tester.is_thorough else min(ROWS, TRIALS_IN_BRIEF * actors)
-    wanted = min(math.ceil(rows / width), max(4 * TRIALS_EACH, TRIALS_EACH * actors), MAX_ROUNDS)
-    steps = steps if wanted <= 4 else min(steps, ROUND_STEPS)
-    affordable = tester.affordable_steps // (2 * steps)  # the trials play it again
-    return 1 if tester.is_small else max(min(wanted, affordable), 1), steps
+    actors = sum(specs.groups.get(leaf.group or "", 1) for leaf in specs.actions)
+    rounds = math.ceil(ROWS / specs.batch_size.numel())
+    rounds = min(rounds, TRIALS_EACH * max(actors, 4), MAX_ROUNDS)
+    return rounds, steps if rounds <= 4 else min(steps, ROUND_STEPS)
 
 
 def sample_of(record: Record, rounds: int = 1) -> Sample:

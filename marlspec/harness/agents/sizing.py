@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from marlspec.harness.plays.play import Sizes, episode
+from marlspec.harness.findings import Skip
+from marlspec.harness.plays.play import Sizes
 from marlspec.harness.plays.resizing import unused_primes
-from marlspec.harness.plays.result import Attention
-from marlspec.harness.scheduler import Skip
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.foreign import EnvSpecs
@@ -16,7 +15,6 @@ from marlspec.layout.validation.foreign import EnvSpecs
 MAX_ELEMENTS = 2**20  # in one step's outputs
 MAX_AGENTS = 24  # more would leave too few trials for each
 ENV_COUNTS = (17, 31, 61, 127, 251, 401)  # primes, each about twice the last
-CALLS = 60  # of the env, in an experiment on many envs
 UNTOLD = "pass the number of agents in sizes=, so that their axis can be told by its size"
 
 
@@ -39,16 +37,13 @@ def keywords(tester: EnvTester) -> Keywords:
 
 
 def with_envs(tester: EnvTester, sizes: Sizes, envs: int) -> Sizes:
-    """`sizes` with up to this many envs, as memory and time allow."""
+    """`sizes` with up to this many envs, as memory allows."""
     known = keywords(tester)
     if known.envs is None:
         return sizes
     now = tester.sizes[known.envs]
     elements = sum(_elements(leaf, known, sizes) for leaf in known.specs.leaves.values())
     most = min(envs, now * MAX_ELEMENTS / max(elements, 1))
-    seconds = tester.allowance / CALLS
-    if tester.pace * most / tester.factory.sizes[known.envs] > seconds:  # if each env costs alike
-        most = min(most, now + seconds / tester.shared(_seconds_for_each_env, known.envs))
     return sizes.but({known.envs: max((n for n in ENV_COUNTS if n <= most), default=now)})
 
 
@@ -57,16 +52,6 @@ def _elements(leaf: Leaf, known: Keywords, sizes: Sizes) -> float:
     counts = known.specs.groups
     growth = {counts[g]: sizes.get(name, counts[g]) / counts[g] for g, name in known.groups.items()}
     return math.prod(abs(n) * growth.get(n, 1) for n in leaf.shape)
-
-
-def _seconds_for_each_env(tester: EnvTester, keyword: str) -> float:
-    """What one more env adds to a step: next to nothing if it is batched, and much in a loop."""
-    few, more = tester.sizes[keyword], ENV_COUNTS[1]
-    play = tester.play(*episode(2), sizes=tester.sizes.but({keyword: more}))
-    record = tester.record(play, Attention(keep="flags"))
-    usual = min(frame.seconds for frame in tester.frames(tester.opening())[1:])
-    longer = min((frame.seconds for frame in record.frames[1:]), default=math.inf)
-    return max(longer - usual, 1e-9) / max(more - few, 1)
 
 
 def usual_agents(tester: EnvTester) -> Sizes:
@@ -84,12 +69,8 @@ def many_agents(tester: EnvTester) -> Sizes:
     return _at_primes(tester, 10)
 
 
-def distinct_agents(tester: EnvTester) -> Sizes:
-    """Counts that tell each group's axis by its size: many if thorough, and else the fewest."""
-    return many_agents(tester) if tester.is_thorough else few_distinct_agents(tester)
-
-
 def few_distinct_agents(tester: EnvTester) -> Sizes:
+    """The least counts that tell each group's axis by its size."""
     specs = tester.specs_at_sizes
     return tester.sizes if distinct_groups(tester, specs) == specs.groups else _at_primes(tester, 4)
 

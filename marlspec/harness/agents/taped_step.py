@@ -5,23 +5,24 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from marlspec._compat.tracing import storage_id
 from marlspec._objects import Path
-from marlspec.harness.agents.sample import require_sound
-from marlspec.harness.agents.sizing import distinct_agents, with_envs
+from marlspec.harness.agents.sample import require_control
+from marlspec.harness.agents.sizing import many_agents, with_envs
+from marlspec.harness.findings import Skip
 from marlspec.harness.plays.actions import RANDOM
 from marlspec.harness.plays.play import Sizes
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Attention, Frame, last_calls
-from marlspec.harness.scheduler import Skip
-from marlspec.harness.state import State, copied, state_of
 from marlspec.harness.tape.tape import Op, Tape, Value
 from marlspec.harness.tester import EnvTester
-from marlspec.layout.reading import base_of
 from marlspec.layout.validation.tolerance import EXACT, same
 from marlspec.problems import Key
 
 CALLS = 4  # a reset and three steps, by which the state is no longer all zeros
+TAPE_COST = 15 * CALLS  # in steps, since a taped one takes about fifteen times as long
 OUTSIDE_TORCH = "it follows torch's operations, and this env computes outside torch"
 
 
@@ -37,8 +38,8 @@ class Flow:
     player: Player
     seen: Frame
     last: Frame
-    old: State
-    old_values: State
+    old: dict[Path, Tensor]
+    old_values: dict[Path, Tensor]
     new: dict[Path, Value]
 
     @property
@@ -68,23 +69,22 @@ def is_in_torch(tester: EnvTester) -> bool:
 
 
 def taped_flow(tester: EnvTester) -> Flow:
-    require_sound(tester)
+    require_control(tester)
     if tester.env.library:
         raise Skip(OUTSIDE_TORCH)
-    return tester.shared(_taped_flow, tester.is_thorough)
+    return tester.shared(_taped_flow)
 
 
-def _taped_flow(tester: EnvTester, is_thorough: bool) -> Flow:
-    # A taped step takes about fifteen times as long, so a slow env has only its last taped.
-    for sizes in dict.fromkeys((with_envs(tester, distinct_agents(tester), 31), tester.sizes)):
-        if flow := flow_at(tester, sizes, CALLS if is_thorough else 1):
+def _taped_flow(tester: EnvTester) -> Flow:
+    for sizes in dict.fromkeys((with_envs(tester, many_agents(tester), 31), tester.sizes)):
+        if flow := flow_at(tester, sizes):
             return flow
     raise Skip("a step is too large to be recorded")
 
 
-def flow_at(tester: EnvTester, sizes: Sizes, taped: int) -> Flow | None:
-    """With so many of its calls taped; None if the env fails, or the tape fills up."""
-    with tester.player(sizes, Attention(tape=last_calls(CALLS, taped))) as player:
+def flow_at(tester: EnvTester, sizes: Sizes) -> Flow | None:
+    """None if the env fails, or the tape fills up."""
+    with tester.player(sizes, Attention(tape=last_calls(CALLS, CALLS))) as player:
         flow = _played(player)
         return None if flow.tape.full else flow
     return None
@@ -98,12 +98,12 @@ def _played(player: Player) -> Flow:
     if frame.ended.any():
         monitor.calls -= 1  # so that the tape ends with a step
         frame = player.reset(frame.ended)
-    old = state_of(base_of(player.env))
-    values = copied(old)
+    old = player.snapshot().tensors()
+    values = {path: tensor.detach().clone() for path, tensor in old.items()}
     last = player.step(RANDOM)
     new = {
         path: monitor.tape.value(tensor)
-        for path, tensor in state_of(base_of(player.env)).items()
+        for path, tensor in player.snapshot().tensors().items()
         if path in values and not same(tensor, values[path], EXACT)
     }
     return Flow(player, frame, last, old, values, new)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from marlspec.harness.agents.sample import Sample, Values, crowded_sample, usual_sample
 from marlspec.harness.chance import far_outnumbers
+from marlspec.harness.findings import Skip
 from marlspec.harness.plays.actions import Actions
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import condensed
-from marlspec.harness.scheduler import Skip
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.axes import Axis
 from marlspec.layout.leaves import Leaf
@@ -84,7 +84,6 @@ class Study:
 
 
 def usual_study(tester: EnvTester) -> Study:
-    usual_sample(tester)  # which skips, if errors have been found since the study was made
     return tester.shared(_usual_study)
 
 
@@ -98,7 +97,7 @@ def crowded_study(tester: EnvTester) -> Study | None:
 
 
 def _study(tester: EnvTester, sample: Sample) -> Study:
-    which, actor, when, changed = _plan(sample, tester.options.seed)
+    which, actor, when, changed = _plan(sample, tester.seed)
     changes, watched = _replay(tester, sample, when, changed)
     trials = []
     for i, leaf in enumerate(sample.actions):

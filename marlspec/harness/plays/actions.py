@@ -27,6 +27,10 @@ class Rows:
     numbers: tuple[int, ...]
     others: bool = False
 
+    def __str__(self) -> str:
+        listed = f"env {', '.join(map(str, self.numbers))}"
+        return listed if not self.others else f"all but {listed}" if self.numbers else "all envs"
+
     def __invert__(self) -> Rows:
         return Rows(self.numbers, not self.others)
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from marlspec._compat.tracing import Operation, Watching
-from marlspec.harness.state import reachable
+from marlspec.harness.snapshot import Snapshot
 
 Draw = tuple[str, int]  # "torch" or "other", and a fingerprint
 # How much of the stream these take depends on their inputs.
@@ -71,5 +71,5 @@ def shift_generators(env: object, times: int = 1) -> None:
 
 def _generators(env: object) -> list[Any]:
     kinds = (np.random.Generator, np.random.RandomState, random.Random)
-    held = {id(x.value): x.value for x in reachable(env) if isinstance(x.value, kinds)}
-    return [x for x in held.values() if not isinstance(x, random.SystemRandom)]
+    held = (value for _, value in Snapshot({"env": env}).values() if isinstance(value, kinds))
+    return [generator for generator in held if not isinstance(generator, random.SystemRandom)]

@@ -4,35 +4,33 @@ from __future__ import annotations
 
 import copy
 import inspect
-import math
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
-import numpy as np
 from torch import nn
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv, transforms
 
 from marlspec._compat.env_base import workers_of
-from marlspec._objects import ATOMS, Path, contents, spelt, walk
+from marlspec._objects import Path, spelt
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
 from marlspec.envs.preflight import arguments_with, why_no_twin
 from marlspec.envs.rules import rules_of
+from marlspec.harness.findings import Skip
 from marlspec.harness.plays.imported import as_torchrl, is_game, written_by_user
 from marlspec.harness.plays.play import Sizes
-from marlspec.harness.scheduler import Skip
+from marlspec.harness.snapshot import OWN, Snapshot
 from marlspec.layout.reading import base_of
 from marlspec.layout.validation.foreign import EnvSpecs
+from marlspec.layout.validation.tolerance import equal
 from marlspec.layout.wrappers import innermost
 from marlspec.problems import Key, SpecError, describe, did_you_mean, refusal
 from marlspec.report.facts import known_promises
 
 Keywords = Mapping[str, Any]
 Target: TypeAlias = EnvBase | Callable[..., EnvBase]
-MAX_OBJECTS = 10_000  # of a game, that are compared with those of its copies
 COPIES = 12  # A constructor's coin toss falls alike in so many only once in thousands of runs.
 PLAYED_STEPS = 8  # Enough to change the counters and buffers that play changes.
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -107,7 +105,6 @@ class EnvFactory:
         instance: The caller's own env, which is copied and never run.
         given_game: The same, for a PettingZoo or Gymnasium env.
         resizable: The groups that `build` can resize unasked.
-        build_seconds: The least that a build has taken.
         disowned: Observations that were presumed to be masks, and have turned out not to be.
         heeds_lookalikes: Whether flags in a mask's shape, whatever their name, limit the actions.
         game_validation: How far an imported game validates itself, which halts it at a fault.
@@ -117,7 +114,6 @@ class EnvFactory:
         self.name, self.sizes, self.kwargs = name_of(target), Sizes(sizes or {}), dict(kwargs or {})
         self.instance = target if isinstance(target, EnvBase) else None
         self.resizable: Collection[str] = ()
-        self.build_seconds = 0.0
         self.disowned: set[Key] = set()
         self.heeds_lookalikes = False
         self.game_validation = "full"
@@ -232,16 +228,16 @@ class EnvFactory:
         if self.given_game is None:
             return ""
         given, fresh = _settings(self.given_game), _settings(self.make())
-        lost = [path for path, value in given.items() if value != fresh.get(path)]
+        lost = [path for path, value in given.items() if not equal(value, fresh.get(path))]
         # What the constructor draws, and what play changes, is not the user's setting.
         for other in self._settings_of_copies() if lost else ():
-            if not (lost := [path for path in lost if other.get(path) == fresh.get(path)]):
+            if not (lost := [path for path in lost if equal(other.get(path), fresh.get(path))]):
                 break
         if not lost:
             return ""
         return (
             "copying the instance calls its constructor again, which loses its attribute "
-            f"{spelt(lost[0])!r}; pass a function that builds the env as you have it"
+            f"{spelt(lost[0][1:])!r}; pass a function that builds the env as you have it"
         )
 
     def _settings_of_copies(self) -> Iterator[dict[Path, Any]]:
@@ -263,9 +259,7 @@ class EnvFactory:
         return specs
 
     def _call(self, sizes: Keywords, first_seed: int = 0) -> EnvBase:
-        start = time.perf_counter()
         env = self._make(**(self.kwargs | dict(sizes)))
-        self.build_seconds = min(self.build_seconds or math.inf, time.perf_counter() - start)
         if is_game(env):
             return _imported(env, first_seed, self.game_validation)
         if not isinstance(env, EnvBase):
@@ -297,16 +291,7 @@ def _imported(game: Any, first_seed: int, validate: str) -> EnvBase:
 
 
 def _settings(game: Any) -> dict[Path, Any]:
-    """The numbers, texts, arrays and functions that a game's wrappers and objects hold."""
-    found: dict[Path, Any] = {}
-    for path, value, _ in walk(game, lambda held: contents(held.value), limit=MAX_OBJECTS):
-        if isinstance(value, (*ATOMS, np.generic)):
-            found[path] = repr(value)  # in which NaN equals NaN
-        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            found[path] = value.tobytes()
-        elif inspect.isroutine(value):
-            found[path] = getattr(value, "__code__", value.__name__)
-    return found
+    return Snapshot({OWN: game}).copied()
 
 
 def _copy_of(env: Any) -> Any:

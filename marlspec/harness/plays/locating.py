@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from marlspec._frames import Location
+from marlspec.harness.findings import if_time
 from marlspec.harness.plays.play import Play, Sizes
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Attention, Fault, last_calls
-from marlspec.harness.scheduler import if_time
 from marlspec.harness.tape import finders
 from marlspec.harness.tape.aliases import handed_out
 from marlspec.harness.tape.lines import raising_line

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from contextlib import nullcontext
 from dataclasses import replace
@@ -16,9 +15,9 @@ from torchrl.envs import EnvBase, SerialEnv, TransformedEnv
 
 from marlspec._compat.env_base import may_start_done, tap
 from marlspec._compat.tracing import refused_entry
+from marlspec.harness.findings import own_work
 from marlspec.harness.plays.result import USUAL, Attention, Fault
-from marlspec.harness.scheduler import own_work
-from marlspec.harness.state import is_dense
+from marlspec.harness.snapshot import is_dense
 from marlspec.harness.tape.lines import raising_line, user_traceback
 from marlspec.harness.tape.tape import Tape
 from marlspec.layout.leaves import Leaf
@@ -73,14 +72,13 @@ class Monitor:
 
     Attributes:
         calls: The resets and steps so far. The player counts them, and says `when` each is.
-        seconds: The time that the env's own code has taken.
         raw: The latest outputs of the shown layer.
     """
 
     def __init__(self, attention: Attention) -> None:
         self.attention, self.tape = attention, Tape(max(attention.tape, default=0))
         self.faults: list[Fault] = []
-        self.calls, self.when, self.halted, self.seconds = 0, "", False, 0.0
+        self.calls, self.when, self.halted = 0, "", False
         self.raw: dict[Key, Any] = {}
         # Inputs and outputs of the last few calls, under the code that a change to each would be.
         self._held: deque[dict[tuple[str, Key], Tensor]] = deque(maxlen=3)
@@ -109,11 +107,8 @@ class Monitor:
             held = {("input_mutated", key): value for key, value in inputs.items()}
             watched = [x for kept in (held, *self._held) for x in kept.items() if watches_memory]
             before = [(label, value, value.clone()) for label, value in watched if is_dense(value)]
-        start = time.perf_counter()
         with self.taping() if layer.is_outermost else nullcontext():
             output = call(given, **options)
-        if layer.is_innermost:
-            self.seconds += time.perf_counter() - start
         if not isinstance(output, TensorDictBase):
             message = f"expected a TensorDict, got {type(output).__name__}"
             self._found(Problem("not_a_tensor", message, None, "return one"), name)

@@ -86,6 +86,11 @@ class Play:
     def but(self, **changes: Any) -> Play:
         return replace(self, **changes)
 
+    @property
+    def steps(self) -> int:
+        """The most that it takes, with a reset counted as one."""
+        return sum(x.count if isinstance(x, Steps) else 1 for x in (*self.past, *self.moves))
+
 
 def episode(steps: int, actions: Actions = RANDOM, salt: int = 0, noise: int = 0) -> Moves:
     """Up to the first step in which any env ends."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
@@ -13,9 +12,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marlspec._compat.env_base import complete_flags
-from marlspec.envs.env import legal_action
+from marlspec._compat.env_base import complete_flags, key_cache
+from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.env import Env, legal_action
 from marlspec.envs.preflight import keeping_random_state
+from marlspec.harness.findings import Skip
 from marlspec.harness.plays.actions import Actions
 from marlspec.harness.plays.draws import noting_draws, seed_globals, shift_globals
 from marlspec.harness.plays.factory import EnvFactory, close, layers, pools_rows
@@ -24,8 +25,8 @@ from marlspec.harness.plays.monitor import Halt, Monitor
 from marlspec.harness.plays.play import Arrange, Move, Noise, Play, Reset, Seed, Sizes, Steps
 from marlspec.harness.plays.result import BRIEF, Attention, Frame, Record, condensed
 from marlspec.harness.plays.unseen import Sightings
-from marlspec.harness.scheduler import Clock, Skip
-from marlspec.harness.state import attributes_of, is_dense
+from marlspec.harness.scheduler import Budget
+from marlspec.harness.snapshot import INPUT, OWN, Snapshot, is_dense
 from marlspec.layout.axes import UNBOUNDED
 from marlspec.layout.reading import base_of
 from marlspec.layout.validation.foreign import EnvSpecs
@@ -59,10 +60,10 @@ class Player:
         sizes: Sizes,
         seed: int,
         attention: Attention,
-        clock: Clock,
+        budget: Budget,
         sightings: Sightings,
     ) -> None:
-        self.factory, self.sizes, self.attention, self.clock = factory, sizes, attention, clock
+        self.factory, self.sizes, self.attention, self.budget = factory, sizes, attention, budget
         self.monitor, self.sightings = Monitor(attention), sightings
         self.acted: dict[Key, Tensor] = {}
         self.is_built = False
@@ -92,7 +93,7 @@ class Player:
 
     @cached_property
     def env(self) -> EnvBase:
-        self.clock.keep(self.factory.build_seconds)
+        self.budget.spend()
         seed_globals(self._seed)
         with self._guarded(), self.monitor.taping():
             env = self.factory.build(self.sizes, self._latest_seed)
@@ -113,6 +114,18 @@ class Player:
     def own_object(self) -> Any:
         """The one whose class the env's author wrote."""
         return written_by_user(base_of(self.env))
+
+    def snapshot(self, whole: bool = False) -> Snapshot:
+        """Of the game's state. The `whole` adds wrappers, and the input that a step may need."""
+        envs = list(layers(self.env))
+        carries = [driver_of(env).carry for env in envs if isinstance(env, Env)]
+        own = {"env": self.own_object} | {f"state {i}": x.state for i, x in enumerate(carries)}
+        root = {OWN: own} | {f"episode {i}": x.episode for i, x in enumerate(carries)}
+        if whole:
+            root |= {"wrapped": {"env": self.env}, INPUT: self.data}
+        games = games_of(base := base_of(self.env))
+        copies = [base.batch, *(game.last for game in games)] if games else []  # of the outputs
+        return Snapshot(root, {id(x) for x in (*copies, *map(key_cache, envs))})
 
     def perform(self, play: Play) -> Iterator[Frame]:
         """The frames of a play's moves, until they end or the env fails."""
@@ -172,7 +185,7 @@ class Player:
         env = self.env
         when = f"reset after step {self._steps}" if self._steps else "reset"
         self._age = self._age * 0 if rows is None else self._age.masked_fill(rows, 0)
-        states = [attributes_of(self.own_object)] if self._keeps_state else []
+        states = [self.snapshot().copied()] if self._keeps_state else []
         with self._call(when) as frame:
             if rows is None or not rows.ndim:
                 self.data = env.reset()
@@ -182,7 +195,7 @@ class Player:
                     self.data.set(key, align(rows.to(like.device), like).expand(like.shape).clone())
                 self.data = env.reset(self.data, select_reset_only=True)
         if self._keeps_state:
-            frame.states = [*states, attributes_of(self.own_object)]
+            frame.states = [*states, self.snapshot().copied()]
         return self._fill(frame, self.data)
 
     def look_again(self) -> None:
@@ -251,15 +264,12 @@ class Player:
         monitor, tape = self.monitor, self.attention.tape
         if tape and monitor.calls == tape[-1]:
             raise Halt
-        self.clock.keep()
-        monitor.calls, monitor.when, monitor.seconds = monitor.calls + 1, when, 0
+        self.budget.spend()
+        monitor.calls, monitor.when = monitor.calls + 1, when
         frame = Frame(when, monitor.calls, torch.zeros_like(self._age, dtype=torch.bool), self._age)
         notes_draws = self.attention.draws and not self._in_past
-        with noting_draws(self.env, frame.draws) if notes_draws else nullcontext():
-            start = time.perf_counter()
-            with self._guarded():
-                yield frame
-            frame.seconds = monitor.seconds or time.perf_counter() - start
+        with noting_draws(self.env, frame.draws) if notes_draws else nullcontext(), self._guarded():
+            yield frame
 
     def _fill(self, frame: Frame, data: TensorDictBase) -> Frame:
         self._observed = values = self.specs.read(data)

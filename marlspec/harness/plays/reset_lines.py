@@ -14,10 +14,10 @@ from marlspec._objects import Path
 from marlspec.harness.plays.play import Move, Play, Reset
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Frame
-from marlspec.harness.snapshot import PLAIN, Holdings, are_equal
-from marlspec.harness.state import as_tensor, name_in
+from marlspec.harness.snapshot import PLAIN, as_tensor, name_in
 from marlspec.harness.tape.following import on_lines
 from marlspec.harness.tester import EnvTester
+from marlspec.layout.validation.tolerance import equal
 
 MAX_CAUSES = 6  # attributes that are put back, at a play each
 
@@ -65,9 +65,9 @@ def disturbing_line(
     def mends(paths: Collection[Path]) -> bool:
         with tester.player(play.sizes, seed=play.seed) as player:
             reset, *rest = _up_to_reset(player, play)
-            old = _holdings(player).copied()
+            old = player.snapshot().copied()
             list(player.make(reset))
-            new = _holdings(player)
+            new = player.snapshot()
             for path in paths:
                 if isinstance(value := new.places[path].value, Tensor):
                     new.overwrite(path, value.detach().index_put((kept,), kept_part(old[path])))
@@ -80,14 +80,14 @@ def disturbing_line(
     changed: dict[str, list[Path]] = {}
     with tester.player(play.sizes, seed=play.seed) as player:
         reset, *_ = _up_to_reset(player, play)
-        before = {path: kept_part(value) for path, value in _holdings(player).values()}
+        before = {path: kept_part(value) for path, value in player.snapshot().values()}
         list(player.make(reset))
-        for path, value in _holdings(player).values():
+        for path, value in player.snapshot().values():
             old, new = before.get(path), kept_part(value)
             is_alike = type(old) is type(new) and getattr(old, "shape", 0) == getattr(
                 new, "shape", 0
             )
-            if old is not None and is_alike and not are_equal(old, new):
+            if old is not None and is_alike and not equal(old, new):
                 changed.setdefault(name_in(path), []).append(path)
     suspects = list(changed.values())
     if len(suspects) > 1:
@@ -103,23 +103,19 @@ def _first_change(
     found: list[Location] = []
 
     def poll(frame: FrameType, event: str, result: Any) -> None:
-        now = (part(holdings.entries(path[:-1]).get(path[-1])) for path in watched)
-        if not found and not all(map(are_equal, now, watched.values())):
+        now = (part(snapshot.entries(path[:-1]).get(path[-1])) for path in watched)
+        if not found and not all(map(equal, now, watched.values())):
             found.extend(latest)
         running = frame.f_back if event == "return" and frame.f_back else frame
         latest[:] = [(running.f_code.co_filename, running.f_lineno)]
 
     with tester.player(play.sizes, seed=play.seed) as player:
         reset, *_ = _up_to_reset(player, play)
-        holdings = _holdings(player)
-        if watched.keys() <= holdings.places.keys():
+        snapshot = player.snapshot()
+        if watched.keys() <= snapshot.places.keys():
             with on_lines(poll):
                 list(player.make(reset))
     return found[0] if found else None
-
-
-def _holdings(player: Player) -> Holdings:
-    return Holdings({"self": player.own_object})
 
 
 def _up_to_reset(player: Player, play: Play) -> tuple[Move, ...]:

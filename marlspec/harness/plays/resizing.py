@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import count
 
+from marlspec.harness.findings import if_time
 from marlspec.harness.plays.locating import located, replay
 from marlspec.harness.plays.result import Attention, Fault, Record, last_calls
-from marlspec.harness.scheduler import if_time
 from marlspec.harness.tape import finders
 from marlspec.harness.tape.lines import is_meant
 from marlspec.harness.tape.tape import ancestors

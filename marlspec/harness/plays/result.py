@@ -59,7 +59,6 @@ class Frame:
 
     Attributes:
         call: Its number among the run's resets and steps. The build is 0.
-        seconds: How long the env's own code took.
         ended: `[*env]`, which envs are done.
         age: `[*env]`, the steps since each env's last reset.
         actions: How the step's actions were chosen; None for a reset.
@@ -71,7 +70,6 @@ class Frame:
     call: int
     ended: Tensor
     age: Tensor
-    seconds: float = 0
     tensors: dict[Key, Tensor] = field(default_factory=dict)
     actions: Actions | None = None
     acted: dict[Key, Tensor] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from marlspec.harness.state import is_dense
+from marlspec.harness.snapshot import is_dense
 from marlspec.layout.endings import TERMINATED
 from marlspec.layout.validation.foreign import EnvSpecs, public
 from marlspec.problems import Key, dotted

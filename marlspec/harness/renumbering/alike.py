@@ -8,50 +8,50 @@ from functools import partial
 
 import torch
 
-from marlspec.harness.agents.sample import require_sound
+from marlspec.harness.agents.sample import require_control
 from marlspec.harness.agents.sizing import few_distinct_agents, keywords, many_agents, with_envs
+from marlspec.harness.findings import Skip, if_time
 from marlspec.harness.plays.play import Sizes
 from marlspec.harness.renumbering.guesses import OF_AXES, OF_RULES, Guess, Question
 from marlspec.harness.renumbering.lines import Evidence, line_behind
 from marlspec.harness.renumbering.rounds import Departure, Lengths, Symmetry
 from marlspec.harness.renumbering.starts import odd_start
 from marlspec.harness.renumbering.unlike import Unlike
-from marlspec.harness.scheduler import Skip, if_time
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.foreign import EnvSpecs
 from marlspec.report.facts import MEANINGS, Fact
 
 ENVS = 61
-STEPS = 24  # of a round, when thorough; else half as many
-ROW_STEPS = 600  # over all rounds of a narrow batch, when thorough; else a third as many
+STEPS = 24  # of a round; half as many where a crowded round will follow
+ROW_STEPS = 600  # over all rounds of a narrow batch
 MAX_GUESSES = 48
 ALIKE = Fact(True, MEANINGS["alike"])
 
 
-def usual_likeness(tester: EnvTester) -> dict[str, Fact]:
-    """The fact `alike` of each group."""
-    require_sound(tester)
-    return tester.shared(_usual_likeness, tester.is_thorough)
+def likeness_of(tester: EnvTester, crowded: bool) -> dict[str, Fact]:
+    """The fact `alike` of each group, with few agents or, if `crowded`, with over ten."""
+    require_control(tester)
+    return tester.shared(_likeness_of, crowded and can_crowd(tester))
 
 
-def _usual_likeness(tester: EnvTester, is_thorough: bool) -> dict[str, Fact]:
+def can_crowd(tester: EnvTester) -> bool:
+    """Names sort differently as text with over ten agents. With no batch, so many take too long."""
     is_batched = tester.specs.batch_size.numel() > 1
-    # Names sort differently as text with over ten agents, but so many take time.
-    can_crowd = is_thorough and is_batched
-    agents = many_agents(tester) if can_crowd else few_distinct_agents(tester)
+    return is_batched and many_agents(tester) != few_distinct_agents(tester)
+
+
+def _likeness_of(tester: EnvTester, crowded: bool) -> dict[str, Fact]:
+    agents = many_agents(tester) if crowded else few_distinct_agents(tester)
+    steps = tester.at_most(STEPS // 2 if can_crowd(tester) and not crowded else STEPS)
     for counts in dict.fromkeys((agents, tester.sizes)):
-        if facts := likeness(tester, with_envs(tester, counts, ENVS), partial(_lengths, tester)):
+        if facts := likeness(tester, with_envs(tester, counts, ENVS), partial(_lengths, steps)):
             return facts
     raise Skip("the env failed in a larger batch")
 
 
-def _lengths(tester: EnvTester, specs: EnvSpecs) -> dict[int, int]:
-    steps = min(tester.length, STEPS if tester.is_thorough else STEPS // 2)
-    row_steps = ROW_STEPS if tester.is_thorough else ROW_STEPS // 3
-    wanted = 0 if tester.is_small else row_steps // (specs.batch_size.numel() * steps)
-    affordable = tester.affordable_steps // (4 * steps)  # with a twin, and more agents than usual
+def _lengths(steps: int, specs: EnvSpecs) -> dict[int, int]:
     least = 2 if {3, 4}.intersection(specs.groups.values()) else 1  # for both kinds of order
-    return dict.fromkeys(range(max(min(wanted, affordable), least)), steps)
+    return dict.fromkeys(range(max(ROW_STEPS // (specs.batch_size.numel() * steps), least)), steps)
 
 
 def likeness(

@@ -16,8 +16,7 @@ from marlspec.harness.plays.result import last_calls
 from marlspec.harness.renumbering.guesses import Guess, renumbered
 from marlspec.harness.renumbering.renumbering import Renumbering
 from marlspec.harness.renumbering.rounds import RAW, Departure, Symmetry
-from marlspec.harness.renumbering.survey import holdings_of
-from marlspec.harness.snapshot import Holdings, is_instance
+from marlspec.harness.snapshot import Snapshot, is_instance
 from marlspec.harness.tape.lookups import Lookups, Site
 from marlspec.harness.tape.tape import Op, origin
 from marlspec.layout.validation.tolerance import REORDERING, same, unequal
@@ -48,9 +47,9 @@ def line_behind(evidence: Evidence) -> Location | None:
     with symmetry.player() as player:
         player.seed(evidence.found.round.salt)
         player.reset()
-        with holdings_of(player) as holdings:
-            change.apply(holdings)
-        members = [x for _, x in change.members(holdings)]
+        with player.snapshot(whole=True) as snapshot:
+            change.apply(snapshot)
+        members = [x for _, x in change.members(snapshot)]
     if player.monitor.faults:
         return None
     # In a game of turns, the first thing to depart may be a turn that was not renumbered.
@@ -89,12 +88,12 @@ def _picks(
         if step < found.step:
             yield
             return
-        with holdings_of(player) as holdings:
-            seats = {id(x): seat for seat, x in where.members(holdings)}
-            for _, member in where.members(holdings):
+        with player.snapshot(whole=True) as snapshot:
+            seats = {id(x): seat for seat, x in where.members(snapshot)}
+            for _, member in where.members(snapshot):
                 lookups.watch(member)
-            for path in _indexed(holdings, where):
-                holdings.put(path, lookups.watched_copy(holdings.entries(path[:-1])[path[-1]]))
+            for path in _indexed(snapshot, where):
+                snapshot.put(path, lookups.watched_copy(snapshot.entries(path[:-1])[path[-1]]))
             with lookups.noting() as picks:
                 yield
             late.update(picks.of_one_seat(seats))
@@ -103,15 +102,15 @@ def _picks(
         with lookups.noting() as picks:
             player.seed(found.round.salt)
             player.reset()
-        early = picks.of_one_seat({id(x): i for i, x in where.members(holdings_of(player))})
+        early = picks.of_one_seat({id(x): i for i, x in where.members(player.snapshot(whole=True))})
         symmetry.frames(player, found, [evidence.change(moves)], watching)
     return early, late, picks.stores
 
 
-def _indexed(holdings: Holdings, where: Renumbering) -> Iterator[Path]:
+def _indexed(snapshot: Snapshot, where: Renumbering) -> Iterator[Path]:
     """The lists and arrays that have an entry for each agent, other than lists of objects."""
     names, count = list(where.group.names), where.group.count
-    for path, value in holdings.values():
+    for path, value in snapshot.values():
         if type(value) is list and len(value) == count and not is_instance(value[0]):
             is_roster = isinstance(value[0], str) and value == names
             is_agents = is_roster or path in where.containers
@@ -127,8 +126,7 @@ def _first_to_depart(evidence: Evidence) -> Location | None:
     """The first operation whose result is not its twin's renumbered, though its inputs are."""
     symmetry, found, change = evidence.symmetry, evidence.found, evidence.change()
     call = found.round.steps[found.step].call - found.round.start.call + 1
-    depth = 4 if symmetry.tester.is_thorough else 1
-    attention = replace(RAW, keep="flags", tape=last_calls(call, depth))
+    attention = replace(RAW, keep="flags", tape=last_calls(call))
     runs = []
     for changes in ([], [change]):
         with symmetry.tester.player(symmetry.sizes, attention) as player:

@@ -12,7 +12,7 @@ from marlspec.harness.agents.sample import is_per_agent
 from marlspec.harness.renumbering.guesses import Group, renumbered
 from marlspec.harness.renumbering.renumbering import Renumbering
 from marlspec.layout.leaves import Leaf
-from marlspec.layout.validation.tolerance import unequal
+from marlspec.layout.validation.tolerance import Tolerance, unequal
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,16 @@ class Output:
     is_constant: Tensor
 
     def closest(
-        self, usual: Tensor, got: Tensor, changes: Sequence[Renumbering], slack: float
+        self, usual: Tensor, got: Tensor, changes: Sequence[Renumbering], tolerance: Tolerance
     ) -> tuple[Tensor, Tensor]:
         """What was expected and what came, for each agent in the form in which they agree best."""
         forms = self.forms(usual, got, changes)
         expected, seen = next(forms)
         if torch.equal(expected, seen):
             return expected, seen
-        fewest = unequal(expected, seen, slack).sum(-1, keepdim=True)
+        fewest = unequal(expected, seen, tolerance).sum(-1, keepdim=True)
         while fewest.any() and (form := next(forms, None)):
-            wrong = unequal(*form, slack).sum(-1, keepdim=True)
+            wrong = unequal(*form, tolerance).sum(-1, keepdim=True)
             expected, seen = (x.where(wrong < fewest, y) for x, y in zip(form, (expected, seen)))
             fewest = fewest.minimum(wrong)
         return expected, seen

@@ -18,7 +18,8 @@ from marlspec.harness.renumbering.guesses import (
     renumbered,
     sources,
 )
-from marlspec.harness.renumbering.survey import INPUT, OWN, Survey
+from marlspec.harness.renumbering.survey import Survey
+from marlspec.harness.snapshot import INPUT, OWN
 from marlspec.layout.leaves import Leaf
 
 MAX_PLANES = 8  # of a grid with a plane for each kind of thing, one of which may number the agents

@@ -33,9 +33,9 @@ from marlspec.harness.renumbering.guesses import (
     sources,
 )
 from marlspec.harness.renumbering.numbers import readings
-from marlspec.harness.renumbering.survey import OWN, Survey
-from marlspec.harness.snapshot import PLAIN, Holdings, Link, are_equal, is_instance
-from marlspec.harness.state import name_in
+from marlspec.harness.renumbering.survey import Survey
+from marlspec.harness.snapshot import OWN, PLAIN, Link, Snapshot, is_instance, name_in
+from marlspec.layout.validation.tolerance import equal
 
 
 @dataclass
@@ -54,35 +54,35 @@ class Renumbering:
     containers: dict[Path, list[list[Path]]] = field(default_factory=dict)
     axes: dict[Path, list[tuple[int, Seats]]] = field(default_factory=dict)
 
-    def members(self, holdings: Holdings) -> Iterator[tuple[int, object]]:
+    def members(self, snapshot: Snapshot) -> Iterator[tuple[int, object]]:
         """The objects that stand for agents, each with its seat."""
         for paths in (paths for blocks in self.containers.values() for paths in blocks):
-            held = (holdings.places[path].value for path in paths if path in holdings.places)
+            held = (snapshot.places[path].value for path in paths if path in snapshot.places)
             yield from ((seat, value) for seat, value in enumerate(held) if is_instance(value))
 
-    def apply(self, holdings: Holdings) -> None:
-        moves = self._moves(holdings)
-        self.guess.has_members |= any(self.members(holdings))
+    def apply(self, snapshot: Snapshot) -> None:
+        moves = self._moves(snapshot)
+        self.guess.has_members |= any(self.members(snapshot))
         tensors = {}  # all are read before any is written, since some are views of others
-        for path, value in holdings.values():
+        for path, value in snapshot.values():
             if path and path[0] == OWN and self._is_state(path) and self.survey.is_extra(path):
                 self.guess.doubts.append(f"{name_in(path)} is an attribute of one agent's own")
             if isinstance(value, Tensor):
                 tensors[path] = self._tensor(path, value.detach(), path in moves)
             elif isinstance(value, PLAIN) and self._is_state(path):
-                new = self._plain(holdings, path, value, path in moves)
-                if not are_equal(new, value):
-                    holdings.put(path, new)
+                new = self._plain(snapshot, path, value, path in moves)
+                if not equal(new, value):
+                    snapshot.put(path, new)
         for path, new in tensors.items():
             if new is not None:
-                holdings.overwrite(path, new)
-        self._keep_rules(holdings, moves)
+                snapshot.overwrite(path, new)
+        self._keep_rules(snapshot, moves)
         for path, blocks in reversed(self.containers.items()):
-            entries = holdings.entries(path)
+            entries = snapshot.entries(path)
             for paths in blocks:
                 for seat, agent in zip(paths, self.order.tolist()):
-                    holdings.put(seat, entries[paths[agent][-1]])
-        self._rename_keys(holdings)
+                    snapshot.put(seat, entries[paths[agent][-1]])
+        self._rename_keys(snapshot)
 
     def by_size(self, tensor: Tensor, most: int | None = None) -> Tensor:
         """A tensor of which nothing is known, reordered along up to so many axes of the count."""
@@ -109,12 +109,12 @@ class Renumbering:
 
     # Containers
 
-    def _moves(self, holdings: Holdings) -> dict[Path, Path]:
+    def _moves(self, snapshot: Snapshot) -> dict[Path, Path]:
         """The new path of everything that moves with an agent."""
         moves: dict[Path, Path] = {}
         entries: dict[Path, Any] = {}  # the new last part of each path that is a seat
         numbers = self.order.argsort().tolist()
-        for path, value in holdings.values():
+        for path, value in snapshot.values():
             if path in entries or (path and path[:-1] in moves):
                 moves[path] = (*moves.get(path[:-1], path[:-1]), entries.get(path, path[-1]))
             if isinstance(value, (*PLAIN, Tensor, Link)):
@@ -122,7 +122,7 @@ class Renumbering:
             is_state = self._is_state(path)
             if not (is_state or (path not in moves and self._is_table_of_rules(path, value))):
                 continue
-            blocks = self._entries(holdings, path, value, path in moves)
+            blocks = self._entries(snapshot, path, value, path in moves)
             if blocks and (is_state or self._moves_along(path)):
                 self.containers[path] = blocks
                 for paths in blocks:
@@ -139,22 +139,22 @@ class Renumbering:
         texts = list(map(str, entries))
         return len(set(texts)) > 1 and texts != list(map(str, range(len(entries))))
 
-    def _entries(self, holdings: Holdings, path: Path, value: Any, moves: bool) -> list[list[Path]]:
+    def _entries(self, snapshot: Snapshot, path: Path, value: Any, moves: bool) -> list[list[Path]]:
         """The paths of a container's entries, as `[block][agent]`, if they are the agents'."""
-        items, names, count = holdings.entries(path), self.group.names, self.group.count
+        items, names, count = snapshot.entries(path), self.group.names, self.group.count
         if len(items) < count:
             return []
         if names and all(name in items for name in names):
-            return self._unless_views(holdings, [(*path, name) for name in names])
+            return self._unless_views(snapshot, [(*path, name) for name in names])
         # An alias of an agent's object is a link, and follows its home.
-        homes = {key: x for key, x in items.items() if _is_home(holdings, (*path, key), x)}
+        homes = {key: x for key, x in items.items() if _is_home(snapshot, (*path, key), x)}
         named = {name: key for key, x in homes.items() for name in _texts(x) if name in names}
         if names and len(set(named.values())) == len(named) == count:
             return self._ask(OF_AXES, path, 0, [[[(*path, named[name]) for name in names]], []])
         is_indexed = isinstance(value, dict) and all(isinstance(key, Integral) for key in items)
         if not (isinstance(value, list | tuple | deque) or is_indexed) or self._is_roster(value):
             return []
-        held = (holdings.places.get((*path, key)) for key in items)
+        held = (snapshot.places.get((*path, key)) for key in items)
         if all(x is None or isinstance(x.value, Link) for x in held):
             return []
         if path[0] != OWN and not self.group.is_resized:
@@ -170,14 +170,14 @@ class Renumbering:
         keys = sorted(items)
         return [[(*path, keys[position]) for position in block] for block in seats.tolist()]
 
-    def _unless_views(self, holdings: Holdings, paths: list[Path]) -> list[list[Path]]:
+    def _unless_views(self, snapshot: Snapshot, paths: list[Path]) -> list[list[Path]]:
         """Arrays by name may be the rows of one that is reordered itself."""
-        are_arrays = isinstance(getattr(holdings.places.get(paths[0]), "value", None), Tensor)
+        are_arrays = isinstance(getattr(snapshot.places.get(paths[0]), "value", None), Tensor)
         return self._ask(OF_AXES, paths[0][:-1], 0, [[paths], []] if are_arrays else [[paths]])
 
-    def _rename_keys(self, holdings: Holdings) -> None:
+    def _rename_keys(self, snapshot: Snapshot) -> None:
         """In sets, and in dicts that lack some agents or have an entry for each pair."""
-        for path, value in holdings.values():
+        for path, value in snapshot.values():
             if not isinstance(value, set | dict) or path[:1] != (OWN,) or not self._is_state(path):
                 continue
             names = self.group.names
@@ -186,7 +186,7 @@ class Renumbering:
             )
             keys = [] if is_seated else [self._renamed(key) for key in value]
             if keys and keys != list(value):
-                holdings.refill(
+                snapshot.refill(
                     path, keys if isinstance(value, set) else dict(zip(keys, value.values()))
                 )
             elif keys and all(
@@ -208,21 +208,21 @@ class Renumbering:
         listed = [x for x in holder if isinstance(x, str) and x in self.group.names]
         return listed == list(self.group.names)
 
-    def _keep_rules(self, holdings: Holdings, moves: dict[Path, Path]) -> None:
+    def _keep_rules(self, snapshot: Snapshot, moves: dict[Path, Path]) -> None:
         origins = {new: old for old, new in moves.items()}
-        for path, value in holdings.values():
-            if (seat := holdings.places.get(moves.get(path, path))) is None:
+        for path, value in snapshot.values():
+            if (seat := snapshot.places.get(moves.get(path, path))) is None:
                 continue
             if isinstance(seat.value, Link) and seat.value.home in origins:
                 if self.survey.pattern(path) not in self.survey.relinked:
-                    holdings.put(path, holdings.object_at(origins[seat.value.home]))
+                    snapshot.put(path, snapshot.object_at(origins[seat.value.home]))
                 elif isinstance(seat.holder, list | deque):
                     self.guess.doubts.append(f"{name_in(path)} lists the agents in its own order")
             elif path not in moves or isinstance(value, Link):
                 continue
             elif isinstance(value, PLAIN) and isinstance(seat.value, PLAIN):
                 if self._stays(path, value, seat.value):
-                    holdings.put(path, seat.value)
+                    snapshot.put(path, seat.value)
             elif (
                 is_instance(value)
                 and is_instance(seat.value)
@@ -231,21 +231,21 @@ class Renumbering:
                 self.guess.doubts.append(f"the objects in {name_in(path)} are of several classes")
         rules = {
             path: seat.value.detach().clone()
-            for path, value in holdings.values()
-            if isinstance(value, Tensor) and (seat := holdings.places.get(moves.get(path, ())))
+            for path, value in snapshot.values()
+            if isinstance(value, Tensor) and (seat := snapshot.places.get(moves.get(path, ())))
             if isinstance(seat.value, Tensor) and self._stays(path, value, seat.value)
         }
         for path, rule in rules.items():
             with suppress(RuntimeError):  # an array cannot take another shape
-                holdings.overwrite(path, rule)
+                snapshot.overwrite(path, rule)
 
     def _stays(self, path: Path, own: Any, seats: Any) -> bool:
-        return not (self._is_state(path) or are_equal(own, seats) or self._moves_along(path))
+        return not (self._is_state(path) or equal(own, seats) or self._moves_along(path))
 
     # Values
 
-    def _plain(self, holdings: Holdings, path: Path, value: Any, moves: bool) -> Any:
-        holder, count = holdings.places[path].holder, self.group.count
+    def _plain(self, snapshot: Snapshot, path: Path, value: Any, moves: bool) -> Any:
+        holder, count = snapshot.places[path].holder, self.group.count
         if isinstance(value, str | Enum):
             return value if self._is_roster(holder) else self._renamed(value)
         high = self.survey.ranges.get(self.survey.pattern(path), (0, 0))[1]
@@ -259,7 +259,7 @@ class Renumbering:
             change = self._ask(OF_NUMBERS, path, None, [None, *changes])
             return type(value)(change(torch.tensor(value)).item()) if change else value  # type: ignore[call-arg]
         is_blank = isinstance(holder, list) and all(
-            are_equal(x, value) for x in holder if isinstance(x, PLAIN)
+            equal(x, value) for x in holder if isinstance(x, PLAIN)
         )
         if value and not (moves or is_blank):
             self._doubt_shared(path)
@@ -283,7 +283,7 @@ class Renumbering:
             is_plain = size in (self.group.count, self.group.total)
             if all(x is None for x in options) and not self.group.is_odd(size, other):
                 continue
-            if are_equal(old, old.roll(1, axis)) or not (is_state or is_plain):
+            if equal(old, old.roll(1, axis)) or not (is_state or is_plain):
                 continue
             if self.group.is_odd(size, other) and path[0] == OWN:
                 self.guess.doubts.append(f"in {name_in(path)}, the agents lie among other things")
@@ -313,8 +313,8 @@ def _is_blank(tensor: Tensor) -> bool:
     return bool((tensor == (tensor.flatten()[0] if tensor.numel() > 2 else 0)).all())
 
 
-def _is_home(holdings: Holdings, path: Path, value: Any) -> bool:
-    return is_instance(value) and path in holdings.places and holdings.places[path].value is value
+def _is_home(snapshot: Snapshot, path: Path, value: Any) -> bool:
+    return is_instance(value) and path in snapshot.places and snapshot.places[path].value is value
 
 
 def _texts(instance: Any) -> list[str]:

@@ -17,7 +17,7 @@ from marlspec._frames import Location
 from marlspec.checks.agents.views.turns import move_one_at_a_time
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
-from marlspec.harness.agents.sample import OF_RESETS, is_per_agent
+from marlspec.harness.agents.sample import is_per_agent
 from marlspec.harness.plays.actions import Actions, Given
 from marlspec.harness.plays.factory import layers
 from marlspec.harness.plays.play import Sizes
@@ -27,13 +27,14 @@ from marlspec.harness.renumbering.guesses import OF_DRAWS, Group, Guess, Questio
 from marlspec.harness.renumbering.matching import Output
 from marlspec.harness.renumbering.numbers import renumbered_action
 from marlspec.harness.renumbering.renumbering import Renumbering
-from marlspec.harness.renumbering.survey import Survey, holdings_of
+from marlspec.harness.renumbering.survey import Survey
 from marlspec.harness.tape.lines import current_line
 from marlspec.harness.tester import MAX_KEPT_BYTES, EnvTester
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.foreign import EnvSpecs
-from marlspec.layout.validation.tolerance import REORDERING, unequal
+from marlspec.layout.validation.tolerance import REORDERING, Tolerance, unequal
 from marlspec.problems import Key
+from marlspec.report.codes import OF_RESETS
 from marlspec.report.facts import Fact
 
 RAW = Attention(keep="raw")
@@ -41,7 +42,7 @@ STARTS = 32  # enough to tell a start that is drawn from one that is not
 SURVEYED_ROUNDS = 3  # after their first two steps and their last
 # Sums round differently in another order, and play lets that grow. An env that is off by more
 # than DRIFT is followed no further. Once rounding has shown, only a JUMP is a departure.
-DRIFT, JUMP = REORDERING / 10, 30 * REORDERING
+DRIFT, JUMP = Tolerance(1e-4), Tolerance(3e-2)
 Orders = dict[str, Tensor]  # by group: the agent that was number `order[i]` becomes number `i`
 Lengths = Callable[[EnvSpecs], dict[int, int]]  # the most steps of the round with each salt
 Around = Callable[[int], AbstractContextManager[Any]]  # a context for the step with this number
@@ -108,10 +109,8 @@ class Symmetry:
             if kept < MAX_KEPT_BYTES and not self._record(salt, steps):
                 return
             kept += sum(x.nbytes for f in self.rounds[-1].steps for x in f.tensors.values())
-        spare = STARTS // self.width - len(self.rounds)
-        if not (self._is_leaky or self.tester.is_small):
-            for _ in range(min(spare, self.tester.affordable_steps // STARTS)):
-                self._record(0, 0)
+        for _ in range(0 if self._is_leaky else STARTS // self.width - len(self.rounds)):
+            self._record(0, 0)
         if resized != self.sizes:
             with self.tester.player(resized) as player:
                 player.seed()
@@ -172,7 +171,7 @@ class Symmetry:
             return seats.roll(1)
         if count <= 4 and self.rounds.index(round_) % 2 and kept is None:
             kept = -1  # so few have no cycle that would show a ring, but an exchange does
-        generator = torch.Generator().manual_seed(self.tester.options.seed + round_.salt)
+        generator = torch.Generator().manual_seed(self.tester.seed + round_.salt)
         while True:
             cycle = torch.randperm(count, generator=generator)
             cycle = cycle[:2] if kept == -1 else cycle[cycle != kept] if kept is not None else cycle
@@ -218,7 +217,7 @@ class Symmetry:
         player.reset()
         with ExitStack() as undoing:
             for change in changes:
-                change.apply(undoing.enter_context(holdings_of(player)))
+                change.apply(undoing.enter_context(player.snapshot(whole=True)))
             _trust_actions(player)
             # The masks that the player holds are those of the old seats, unless it can ask anew.
             if can_ask := self.tester.env.takes_turns:

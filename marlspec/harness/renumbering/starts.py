@@ -14,8 +14,8 @@ from marlspec.harness.chance import is_beyond_chance
 from marlspec.harness.renumbering.guesses import Guess
 from marlspec.harness.renumbering.renumbering import Renumbering
 from marlspec.harness.renumbering.rounds import Symmetry
-from marlspec.harness.renumbering.survey import INPUT, Survey, holdings_of
-from marlspec.harness.state import name_in
+from marlspec.harness.renumbering.survey import Survey
+from marlspec.harness.snapshot import INPUT, name_in
 
 
 class OddStart(NamedTuple):
@@ -33,8 +33,8 @@ def _starts(symmetry: Symmetry, groups: Sequence[str], guess: Guess) -> list[tup
         player.seed(round_.salt)
         player.reset()
         for change in changes:
-            with holdings_of(player) as holdings:
-                change.apply(holdings)
+            with player.snapshot(whole=True) as snapshot:
+                change.apply(snapshot)
     return [part for change in changes for part in _by_agent(change)]
 
 

@@ -1,4 +1,4 @@
-"""Which of an env's holdings are state, as opposed to rules, and which grow with its agents."""
+"""Which of an env's snapshot are state, as opposed to rules, and which grow with its agents."""
 
 from __future__ import annotations
 
@@ -9,36 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marlspec._compat.env_base import key_cache
 from marlspec._objects import Path
-from marlspec.envs.drivers.eager import driver_of
-from marlspec.envs.env import Env
-from marlspec.harness.plays.factory import layers
-from marlspec.harness.plays.imported import games_of
 from marlspec.harness.plays.player import Player
-from marlspec.harness.snapshot import Holdings, Link, are_equal
-from marlspec.layout.reading import base_of
+from marlspec.harness.snapshot import Link
+from marlspec.layout.validation.tolerance import equal
 
 Copy = dict[Path, Any]
-# Paths begin with one of these if they lead into the author's state, or the next step's input.
-OWN, INPUT = "own", "input"
-
-
-def holdings_of(player: Player) -> Holdings:
-    """With the tensordict, in which a stateless env keeps its state."""
-    games = games_of(base := base_of(player.env))
-    echoes = {id(base.batch), *(id(game.last) for game in games)} if games else set()
-    echoes |= {id(key_cache(layer)) for layer in layers(player.env)}
-    carries = [driver_of(x).carry for x in layers(player.env) if isinstance(x, Env)]
-    own = {"env": player.own_object} | {f"state {i}": x.state for i, x in enumerate(carries)}
-    episodes = {f"episode {i}": carry.episode for i, carry in enumerate(carries)}
-    return Holdings(
-        {OWN: own, "wrapped": {"env": player.env}, INPUT: player.data} | episodes, echoes
-    )
 
 
 class Survey:
-    """Of the holdings at some starts and steps. A *pattern* is a path less its indices and names.
+    """Of the snapshot at some starts and steps. A *pattern* is a path less its indices and names.
 
     Attributes:
         starts: Copies from after each reset.
@@ -68,7 +48,7 @@ class Survey:
         return self._patterns[path]
 
     def note(self, player: Player, is_start: bool) -> None:
-        copy = holdings_of(player).copied()
+        copy = player.snapshot(whole=True).copied()
         first = self.starts[0] if self.starts else copy
         if is_start:
             self.starts.append(copy)
@@ -78,7 +58,7 @@ class Survey:
                 self.moving.update(pattern[:depth] for depth in range(len(pattern) + 1))
             if is_start and isinstance(value, torch.Size) and value != first.get(path, value):
                 self.unsteady.add(pattern)
-            if isinstance(value, Link) and not are_equal(value, first.get(path)):
+            if isinstance(value, Link) and not equal(value, first.get(path)):
                 self.relinked.add(pattern)
             if bounds := _bounds(value):
                 low, high = self.ranges.get(pattern, bounds)
@@ -87,7 +67,7 @@ class Survey:
     def note_resized(self, player: Player) -> None:
         names = [name for group in player.specs.group_map.values() for name in group]
         other = Survey(self.batch, names)
-        for path, value in holdings_of(player).copied().items():
+        for path, value in player.snapshot(whole=True).copied().items():
             self._resized_patterns.add(other.pattern(path))
             if (shape := shape_of(value)) is not None:
                 self.shapes.setdefault(other.pattern(path), set()).add(shape)
@@ -112,8 +92,8 @@ class Survey:
 
     def _varies(self, value: Any, first: Any) -> bool:
         if isinstance(value, Tensor) and self.is_batched(value):
-            return not (are_equal(value, first) and are_equal(value, value.roll(1, 0)))
-        return not are_equal(value, first)
+            return not (equal(value, first) and equal(value, value.roll(1, 0)))
+        return not equal(value, first)
 
 
 def shape_of(copied: Any) -> torch.Size | None:

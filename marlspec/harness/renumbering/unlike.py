@@ -13,6 +13,7 @@ from torch import Tensor
 
 from marlspec._frames import Location
 from marlspec.harness.agents.sample import is_per_agent
+from marlspec.harness.findings import if_time
 from marlspec.harness.plays.draws import shift_generators
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Frame
@@ -20,9 +21,7 @@ from marlspec.harness.renumbering.guesses import OF_DRAWS, OF_RULES, Guess
 from marlspec.harness.renumbering.lines import Evidence, line_behind
 from marlspec.harness.renumbering.rounds import RAW, Departure, Symmetry
 from marlspec.harness.renumbering.starts import has_fixed_places
-from marlspec.harness.renumbering.survey import holdings_of
-from marlspec.harness.scheduler import if_time
-from marlspec.harness.state import name_in
+from marlspec.harness.snapshot import name_in
 from marlspec.layout.validation.tolerance import REORDERING, same, unequal
 from marlspec.report.facts import Fact
 
@@ -167,10 +166,10 @@ class Unlike:
 
         @contextmanager
         def around(step: int) -> Iterator[None]:
-            with holdings_of(player) as holdings:
-                for path in holdings.unreadable:
+            with player.snapshot(whole=True) as snapshot:
+                for path in snapshot.unreadable:
                     names.append(name_in(path))
-                    holdings.put(path, None)
+                    snapshot.put(path, None)
                 yield
 
         with symmetry.tester.player(symmetry.sizes, replace(RAW, draws=True)) as player:

@@ -1,29 +1,27 @@
-"""Playing an original, with the port looking ahead for the actions that lead to rare events."""
+"""Playing a game, with the port looking ahead for the actions that lead to rare events."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from marlspec._compat.env_base import rollout_policy
-from marlspec.compare.converting import users_code
-from marlspec.compare.originals import Original, SelfPlay
-from marlspec.compare.pairing import Pairing
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import IS_INIT, TRACKED, Values
 from marlspec.envs.plan import StepPlan
-from marlspec.harness.agents.events import OLDEST
 from marlspec.harness.plays.actions import STYLES, Actions, Given
-from marlspec.harness.scheduler import Clock
+from marlspec.harness.scheduler import Budget
+from marlspec.harness.search import OLDEST, Rarity
 from marlspec.harness.states.hooks import Port
-from marlspec.harness.states.rarity import Rarity, traits_of
-from marlspec.harness.states.transitions import NONE, Cases, joined, take
+from marlspec.harness.states.traits import state_traits
+from marlspec.harness.states.transitions import NONE, Cases, joined, take, widened
+from marlspec.harness.tape.lines import users_code
 from marlspec.layout.axes import env_axes
 from marlspec.layout.endings import DONE
 from marlspec.layout.leaves import Leaf
@@ -36,66 +34,111 @@ STYLE_STEPS = 12  # in one style of play, before the next
 FIRST_STEPS, ROUND_STEPS = 8, 64  # before the first verdict, and between later ones
 ROUND_ELEMENTS = 2**21
 LEAST_STEPS = 6000  # summed over the rows
+MOST_STEPS = 400  # of each row, if new things never stop coming
 OWN_ROWS = 128  # of an env that plays against no original
-
 Meddle = Callable[[Values, Values], Values]  # from the actions and the masks, to other actions
+
+
+class SelfPlay:
+    """A `FunctionalEnv` in several rows. A row whose episode ends starts another.
+
+    Attributes:
+        choices: The actions, each with the key of any mask that limits it.
+        shown: `[row, ...]`, what the rows show now.
+    """
+
+    def __init__(self, port: Port, rows: int = OWN_ROWS) -> None:
+        self.port, self.rows, self.choices = port, min(rows, port.width), port.actions
+        self.shown: Values = {}
+        self._state: Values = {}
+
+    def reset(self) -> None:
+        self._state = self.port.sample_of_starts(self.rows)
+        self.shown = self.port.observe(self._state, self.rows)
+
+    def state(self) -> Values:
+        return self._state
+
+    def step(self, actions: Values, age: Tensor) -> Values:
+        self._state, self.shown = _, out = self.port.step(self._state, actions, age)
+        if out[DONE].any():
+            starts = self.port.starts(self.rows, self._state)
+            self._state = EnvMask(out[DONE]).merge(starts, self._state)
+            self.shown = self.port.observe(self._state, self.rows)
+        return out
+
+
+class Game(Protocol):
+    """What is played: a `SelfPlay`, or an original that takes and gives the port's keys alike."""
+
+    rows: int
+    choices: list[Leaf]
+
+    @property
+    def shown(self) -> Values: ...
+    def reset(self) -> None: ...
+    def state(self) -> Values: ...
+    def step(self, actions: Values, age: Tensor) -> Values: ...
 
 
 class Walk:
     """Of every eight rows, four seek rare events, one keeps to a style, and three act at random.
 
     A policy takes over two of the four, and two of the three.
+
+    Attributes:
+        most_steps: Of each row, after which the search is done.
     """
 
     def __init__(
-        self, original: Original, pairing: Pairing, seed: int, clock: Clock, policy: Any = None
+        self, port: Port, game: Game, seed: int, budget: Budget, policy: Any = None
     ) -> None:
-        self.original, self.pairing, self.port = original, pairing, pairing.port
-        self.seed, self.clock, self.rarity, self.rows = seed, clock, Rarity(), original.rows
+        self.port, self.game, self.seed, self.budget = port, game, seed, budget
+        self.rarity, self.rows, self.has_ended = Rarity(port.outputs.values()), game.rows, False
         self.age = torch.zeros(self.rows, dtype=torch.long)
         self._policy = None if policy is None else _Policy(self, policy)
-        self.least = max(LEAST_STEPS, self.rows * min(self.port.layout.horizon or 0, OLDEST))
+        self._least = max(LEAST_STEPS, self.rows * min(self.port.layout.horizon or 0, OLDEST))
+        self.most_steps = max(MOST_STEPS, self._least // self.rows)
         self._steps = itertools.count()
         self._candidates = max(min(self.port.width // self.rows, CANDIDATES), 1)
         has_inertia = any(leaf.dtype.is_floating_point for leaf in self.port.state.values())
         self._depth = INERTIA_STEPS if has_inertia and self._candidates > 1 else 1
         self._leaves = [
-            [leaf.under(env_axes([self.rows * count])) for leaf in pairing.choices]
+            [leaf.under(env_axes([self.rows * count])) for leaf in game.choices]
             for count in (1, self._candidates)
         ]
         role = torch.arange(self.rows) % 8
         self._seeks, self._is_styled = role % 2 == 0, role == 7
         self._is_led = (role >= 2) & (role < 6)
 
-    @classmethod
-    def of_itself(cls, port: Port, seed: int, clock: Clock, policy: Any = None) -> Walk:
-        game = SelfPlay(port, min(OWN_ROWS, port.width))
-        return cls(game, Pairing(port, game.side), seed, clock, policy)
-
     @property
     def most(self) -> int:
         """The steps that fit in memory together."""
         return max(ROUND_ELEMENTS // self.port.size, 2 * self.rows)
 
-    def is_done(self, is_unpaid: bool) -> bool:
-        """Whether time is up, or episodes could have ended and nothing new has come for long."""
-        has_played = self.rarity.steps >= self.least and self.rarity.has_dried_up(is_unpaid)
-        return has_played or self.clock.left <= 0
+    @property
+    def has_begun(self) -> bool:
+        """Whether an episode has ended, or there has been play enough to tell something anyway."""
+        return self.has_ended or self.rarity.steps >= LEAST_STEPS // 8
+
+    @property
+    def is_done(self) -> bool:
+        """Whether episodes could have ended, and nothing new has come for long."""
+        is_spent = self.rarity.has_dried_up or self.rarity.steps >= self.most_steps * self.rows
+        return self.rarity.steps >= self._least and is_spent
 
     def starts(self) -> Cases:
         """Reset every row."""
-        self.original.reset()
+        self.budget.spend()
+        self.game.reset()
         self.age = torch.zeros_like(self.age)
-        theirs = self.pairing.outputs(self.original.shown, self.rows)
-        return Cases.of_starts(self.original.state(), theirs, self.rows)
+        return Cases.of_starts(self.game.state(), _widened(self.game.shown), self.rows)
 
     def round(self, meddle: Meddle | None = None) -> Cases:
-        """The next steps of every row: at least one, and more as time and memory allow."""
+        """The next steps of every row: as many as there were so far, if memory allows."""
         so_far = self.rarity.steps // self.rows
         most = min(max(so_far, FIRST_STEPS), ROUND_STEPS, self.most // self.rows)
-        steps = [self._step(meddle)]
-        while len(steps) < most and self.clock.left > 0:
-            steps.append(self._step(meddle))
+        steps = [self._step(meddle) for _ in range(most)]
         state, actions, theirs = (joined(parts) for parts in list(zip(*steps))[:3])
         age = torch.cat([step[3] for step in steps])
         successor = self.rows + torch.arange(len(age))
@@ -103,26 +146,30 @@ class Walk:
         return Cases(state, actions, age, theirs, successor.masked_fill(has_none, NONE))
 
     def _step(self, meddle: Meddle | None) -> tuple[Values, Values, Values, Tensor]:
-        state, age = self.original.state(), self.age
+        self.budget.spend()
+        state, age = self.game.state(), self.age
         masks = self._masks(state)
         actions = self._choose(state, masks)
         if meddle is not None:
             actions = meddle(actions, masks)
-        shown = self.original.step(self.pairing.actions(actions, self.rows), age)
-        self.age = (age + 1).masked_fill(shown.values[DONE].flatten(), 0)
-        return state, actions, self.pairing.outputs(shown, self.rows), age
+        outputs = _widened(self.game.step(actions, age))
+        ended = outputs[DONE].flatten() != 0
+        self.age, self.has_ended = (
+            (age + 1).masked_fill(ended, 0),
+            self.has_ended or bool(ended.any()),
+        )
+        return state, actions, outputs, age
 
     def _masks(self, state: Values) -> Values:
         """The options that both sides allow; the port's own, where they have none in common."""
-        keys = [leaf.mask for leaf in self.pairing.choices if leaf.mask]
+        keys = [leaf.mask for leaf in self.game.choices if leaf.mask]
         ours = self.port.observe(state, self.rows) if self.port.outputs.keys() & keys else {}
         masks = {key: ours[key] for key in keys if key in ours}
-        if self.pairing.has_their_masks:
-            theirs = self.pairing.outputs(self.original.shown, self.rows)
-            for key in theirs.keys() & keys:
-                own = masks.get(key, torch.ones_like(theirs[key], dtype=torch.bool))
-                both = own & (theirs[key] != 0)
-                masks[key] = both.where(both.any(-1, keepdim=True), own)
+        theirs = self.game.shown if keys else {}
+        for key in theirs.keys() & keys:
+            own = masks.get(key, torch.ones_like(theirs[key], dtype=torch.bool))
+            both = own & (theirs[key] != 0)
+            masks[key] = both.where(both.any(-1, keepdim=True), own)
         return masks
 
     def _choose(self, state: Values, masks: Values) -> Values:
@@ -150,8 +197,9 @@ class Walk:
         traits: list[Tensor] = []
         for ahead in range(self._depth):
             following, out = port.step(state, actions, age + ahead)
-            traits.append(traits_of(port, state, following, out))
-            scores += self.rarity.scores(traits[-1])
+            more = state_traits(port, state, following, out)
+            traits.append(self.rarity.traits(out, len(age), more))
+            scores += (1 + self.rarity.counts(traits[-1])).rsqrt().sum(0)
             if ahead + 1 < self._depth:
                 kept = self._drawn(Given(values=actions), self._leaves[1], out, step)
                 # An env that has ended is never stepped on: it takes its last step again.
@@ -167,6 +215,10 @@ class Walk:
         """Make these actions the first candidates of some rows."""
         for key, value in actions.items():
             tried[key][: self.rows] = value.where(align(rows, value), tried[key][: self.rows])
+
+
+def _widened(outputs: Values) -> Values:
+    return {key: widened(value) for key, value in outputs.items()}
 
 
 class _Policy:

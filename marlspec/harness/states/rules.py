@@ -21,7 +21,7 @@ from marlspec.envs.one_env import map_tensors
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.preflight import keeping_torch_state
 from marlspec.envs.rules import rules_of
-from marlspec.harness.scheduler import Skip
+from marlspec.harness.findings import Skip
 from marlspec.harness.states.examples import code_of, example_of
 from marlspec.harness.states.hooks import Hooks, Port
 from marlspec.harness.states.transitions import Cases

@@ -6,10 +6,12 @@ import ast
 import inspect
 import linecache
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 from marlspec._frames import Location, is_installed, owner
-from marlspec.problems import describe
+from marlspec.problems import Problem, SpecError, describe
 
 
 def current_line() -> Location | None:
@@ -36,6 +38,17 @@ def user_traceback(error: BaseException) -> str:
     frames = _user_frames(error) or list(traceback.walk_tb(error.__traceback__))[-3:]
     lines = traceback.StackSummary.extract(iter(frames[-20:])).format()
     return "".join(lines) + describe(error)
+
+
+@contextmanager
+def users_code(name: str) -> Iterator[None]:
+    """Around a function that was passed in. If it raises, the call was wrong, and not the env."""
+    try:
+        yield
+    except Exception as error:
+        message, line = f"{name} raised {describe(error)}", raising_line(error)
+        problem = Problem("bad_argument", message, location=line, traceback=user_traceback(error))
+        raise SpecError([problem]) from error
 
 
 def is_meant(error: BaseException) -> bool:

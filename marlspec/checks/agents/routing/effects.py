@@ -18,7 +18,7 @@ from marlspec.harness.chance import is_beyond_chance
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.tolerance import REORDERING
 
-_MORE = 1 + REORDERING  # one change is greater than another if by more than rounding
+_MORE = 1 + REORDERING.rtol  # one change is greater than another if by more than rounding
 
 
 @dataclass

@@ -15,15 +15,16 @@ from marlspec.harness.chance import is_beyond_chance
 from marlspec.harness.plays.result import condensed
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem, dotted
+from marlspec.report.facts import Fact
 
 _ORDER = "keep the agents in the order of the specs; look for a sort, a flip or an index off by one"
 _KINDS = ("observation", "reward", "action_mask")
 
 
-def routing_problems(study: Study, group: str, is_alike: Callable[[], bool]) -> Iterator[Problem]:
+def routing_problems(study: Study, group: str, alike: Callable[[], Fact]) -> Iterator[Problem]:
     """The likeliest cause first; what follows may be its echo.
 
-    `is_alike` runs the exact experiment, which overrules what counting only suggests.
+    `alike` runs the exact experiment, which overrules what counting only suggests.
     """
     sample, looks = study.sample, count_routes(study)
     outputs = [
@@ -47,7 +48,7 @@ def routing_problems(study: Study, group: str, is_alike: Callable[[], bool]) -> 
             others = [r for r in routes if r.output is not leaf]
             yield from _misrouted_output(of_output, others)
             suggested = [*_shuffled(of_output, others), *_one_for_all(sample, of_output, others)]
-            yield from suggested if suggested and not is_alike() else ()
+            yield from suggested if suggested and not alike().holds else ()
             yield from _output_left_out(of_output)
     for trials in acting:
         yield from _action_left_out(trials, looks)

@@ -13,18 +13,17 @@ from marlspec.checks.agents.views.observers import (
     Answer,
     Call,
     Observations,
-    agree,
     noting_calls,
     observers,
 )
 from marlspec.checks.agents.views.turns import has_turns, late_board, movers_view
-from marlspec.harness.agents.sample import require_sound
+from marlspec.harness.agents.sample import require_control
 from marlspec.harness.agents.sizing import usual_agents, with_envs
-from marlspec.harness.findings import Finding
+from marlspec.harness.experiments import Check, one_experiment
+from marlspec.harness.findings import DoesNotApply, Finding, Skip
 from marlspec.harness.plays.actions import RANDOM
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Attention
-from marlspec.harness.scheduler import Check, Depth, DoesNotApply, Skip
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.tolerance import same
 from marlspec.problems import Key, Problem
@@ -37,7 +36,7 @@ MAX_OBSERVERS = 2  # the function that works the values out, and one that may fi
 
 
 def check_views(tester: EnvTester) -> Iterator[Finding]:
-    require_sound(tester)
+    require_control(tester)
     takes_turns = has_turns(tester)
     if takes_turns:
         yield from late_board(tester)
@@ -57,17 +56,15 @@ def check_views(tester: EnvTester) -> Iterator[Finding]:
             "no function of the env returns an observation, so none can be asked for again"
         )
     is_in_step = {call.function.__code__ for call in calls if call.caller}
-    steps = min(
-        STEPS * (1 if frame.ended.numel() > 1 else SINGLE), tester.affordable_steps // SINGLE
-    )
+    steps = STEPS * (1 if frame.ended.numel() > 1 else SINGLE)
     for code in codes:
         problems: list[Problem] = []
         if takes_turns:
             with tester.player(sizes, RAW) as player:
-                problems += movers_view(player, code, min(tester.length, 2 * STEPS))
+                problems += movers_view(player, code, tester.at_most(2 * STEPS))
         if code in is_in_step and not (problems or tester.env.is_functional):
             with tester.player(sizes, RAW) as player:
-                problems += _too_soon(player, code, max(steps, 3))
+                problems += _too_soon(player, code, steps)
         if problems:
             yield tester.found_at(sizes, problems[0])
             return
@@ -106,7 +103,7 @@ def _too_soon(player: Player, code: CodeType, steps: int) -> Iterator[Problem]:
                 yield Problem("stale_output", message, key, hint, "warning", given[0].caller)
                 return
         if len(due) == len(given):
-            on_time |= not all(x and agree(x, call.answer) for x, call in zip(due, given))
+            on_time |= not all(x and same(x, call.answer) for x, call in zip(due, given))
         due = [] if on_time or frame.ended.any() else [call.again() for call in given]
         behind += [
             (key, x)
@@ -135,4 +132,4 @@ def _changed(seen: Observations, call: Call, old: Answer, new: Answer) -> Key | 
     return next((key for i, key in keys.items() if not same(old[i], new[i])), None)
 
 
-CHECK = Check("views", check_views, depths=(Depth.WHOLE,))
+CHECK = Check("views", one_experiment(check_views, STEPS * SINGLE), waits_for_fixes=True)

@@ -16,7 +16,7 @@ from torch import Tensor
 from marlspec._frames import Location
 from marlspec.harness.agents.sample import is_per_agent
 from marlspec.harness.plays.result import Frame
-from marlspec.harness.state import as_tensor
+from marlspec.harness.snapshot import as_tensor
 from marlspec.harness.tape.following import is_users, on_calls
 from marlspec.layout.validation.foreign import EnvSpecs
 from marlspec.layout.validation.tolerance import same
@@ -57,7 +57,7 @@ class Call:
             first, second = (answer_of(self.function(*self.args, **self.kwargs)) for _ in range(2))
         except Exception:
             return None
-        return first if agree(first, second) else None
+        return first if same(first, second) else None
 
 
 @contextmanager
@@ -87,10 +87,6 @@ def answer_of(result: Any, depth: int = 3) -> Answer:
     if tensor is None or tensor.is_complex():
         return []
     return [tensor.detach().to("cpu", torch.float32, copy=True).flatten()]
-
-
-def agree(first: Answer, second: Answer) -> bool:
-    return len(first) == len(second) and all(map(same, first, second))
 
 
 class Observations:

@@ -20,13 +20,12 @@ from marlspec.harness.plays.actions import RANDOM
 from marlspec.harness.plays.imported import games_of
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Frame
-from marlspec.harness.snapshot import PLAIN, Holdings, are_equal
-from marlspec.harness.state import as_tensor
+from marlspec.harness.snapshot import PLAIN, Snapshot, as_tensor
 from marlspec.harness.tape.following import on_lines
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.reading import base_of
 from marlspec.layout.validation.foreign import EnvSpecs
-from marlspec.layout.validation.tolerance import unequal
+from marlspec.layout.validation.tolerance import equal, unequal
 from marlspec.problems import Key, Problem
 
 
@@ -81,16 +80,16 @@ def movers_view(player: Player, observer: CodeType, steps: int) -> Iterator[Prob
         keys = Observations(player.shown, frame).keys_in(call.answer)
         for key in keys.values():
             is_shared[key] = is_shared.get(key, True) and _is_same_for_all(player.shown, frame, key)
-        holdings = _holdings(player, call)
-        now = {path: x for path, x in holdings.copied().items() if path in turns}
-        with holdings:
-            _put_back(holdings, earlier)
+        snapshot = _holdings(player, call)
+        now = {path: x for path, x in snapshot.copied().items() if path in turns}
+        with snapshot:
+            _put_back(snapshot, earlier)
             answer = call.again()
         for i, key in keys.items() if earlier and answer and not found else ():
             assert answer
             changed = unequal(answer[i], call.answer[i]).reshape(frame.ended.numel(), -1)[0]
             if not torch.equal(changes.setdefault((key, mover), changed), changed):
-                found = key, _first_to_differ(call, holdings, earlier)
+                found = key, _first_to_differ(call, snapshot, earlier)
         earlier = now
     if found and is_shared[found[0]]:
         message = "an agent that waits is given the view of the one that moves"
@@ -110,10 +109,10 @@ def _observed(player: Player, observer: CodeType, steps: int) -> Iterator[tuple[
         yield calls[-1], frame
 
 
-def _holdings(player: Player, call: Call) -> Holdings:
+def _holdings(player: Player, call: Call) -> Snapshot:
     """With any state that the call is handed."""
     given = [x for x in call.args if not isinstance(x, PLAIN)]
-    return Holdings({"env": player.own_object, "given": given})
+    return Snapshot({"env": player.own_object, "given": given})
 
 
 def _movers(player: Player, frame: Frame) -> list[Any]:
@@ -150,9 +149,9 @@ def _by_row(value: Any, rows: int) -> list[Any]:
     return [value if isinstance(value, PLAIN) else None] * rows
 
 
-def _put_back(holdings: Holdings, values: dict[Path, Any]) -> None:
+def _put_back(snapshot: Snapshot, values: dict[Path, Any]) -> None:
     for path, value in values.items():
-        (holdings.overwrite if isinstance(value, Tensor) else holdings.put)(path, value)
+        (snapshot.overwrite if isinstance(value, Tensor) else snapshot.put)(path, value)
 
 
 def _is_same_for_all(specs: EnvSpecs, frame: Frame, key: Key) -> bool:
@@ -162,7 +161,7 @@ def _is_same_for_all(specs: EnvSpecs, frame: Frame, key: Key) -> bool:
     return len(views) > 1 and all(torch.equal(view, views[0]) for view in views)
 
 
-def _first_to_differ(call: Call, holdings: Holdings, turn: dict[Path, Any]) -> Location | None:
+def _first_to_differ(call: Call, snapshot: Snapshot, turn: dict[Path, Any]) -> Location | None:
     """The line of the observer after which a variable first depends on the turn."""
 
     def trail() -> list[tuple[Location, list[Any]]]:
@@ -181,10 +180,10 @@ def _first_to_differ(call: Call, holdings: Holdings, turn: dict[Path, Any]) -> L
         return lines
 
     usual = trail()
-    with holdings:
-        _put_back(holdings, turn)
+    with snapshot:
+        _put_back(snapshot, turn)
         other = trail()
     for (line, _), (after, old), (instead, new) in zip(usual, usual[1:], other[1:]):
-        if after != instead or len(old) != len(new) or not all(map(are_equal, old, new)):
+        if after != instead or not equal(old, new):
             return line
     return None

@@ -1,0 +1,65 @@
+"""`check_policy`: an actor, a critic or a Q-network against a layout, before any training."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensordict.nn import TensorDictModule
+from torchrl.envs import EnvBase
+
+from marlspec.api.arguments import known_codes
+from marlspec.harness.plays.factory import name_of
+from marlspec.layout.layout import Layout
+from marlspec.policy.checks import policy_report
+from marlspec.problems import refusal
+from marlspec.report.report import Report
+
+
+def check_policy(
+    policy: Any,
+    layout: Layout | EnvBase,
+    *,
+    in_keys: Sequence[Any] | None = None,
+    out_keys: Sequence[Any] | None = None,
+    seed: int = 0,
+    ignore: Collection[str] | str = (),
+    strict: bool = False,
+) -> Report:
+    """Try a policy on acting batches, replay minibatches and `[env, time]` batches.
+
+    Args:
+        policy: A TensorDict module, a function of a tensordict, or a plain module. It is left
+            as it was.
+        layout: A layout, or an env if transforms or primers add inputs.
+        in_keys: What a plain module reads.
+        out_keys: What a plain module writes.
+        seed: The same seed gives the same report.
+        ignore: Codes of problems to leave out.
+        strict: Whether warnings fail too.
+
+    Returns:
+        The report, if the policy passes.
+
+    Raises:
+        SpecError: With every error found, or for a wrong call.
+
+    Examples:
+        >>> from torch import nn
+        >>> from marlspec.examples import Swarm
+        >>> critic, keys = nn.Linear(4, 1), Swarm.layout.keys("agents")
+        >>> reads, writes = [keys.observation], [keys.value]
+        >>> check_policy(critic, Swarm.layout, in_keys=reads, out_keys=writes).errors
+        []
+    """
+    ignored, name = known_codes(ignore), name_of(policy)
+    if (in_keys is None) != (out_keys is None):
+        raise refusal(
+            "only one set of keys is given", "give in_keys and out_keys", code="bad_argument"
+        )
+    if in_keys is not None and callable(policy):
+        policy = TensorDictModule(policy, in_keys, out_keys)
+    report = replace(policy_report(policy, layout, seed), target=name)
+    report.problems = [problem for problem in report.problems if problem.code not in ignored]
+    return report.raise_errors(strict)

@@ -1,0 +1,54 @@
+"""What kind of step a `FunctionalEnv` took, where its state can be read too."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from marlspec.envs.episodes import Values
+from marlspec.harness.search import magnitudes
+from marlspec.harness.states.hooks import Port
+from marlspec.harness.states.transitions import by_row
+
+POINT_ENTRIES, POINTS, NEAREST = 4, 16, 3  # of a state; of an entry; gaps between two entries
+OPTIONS = 32  # of a mask, that each have a trait of their own
+
+
+def state_traits(port: Port, state: Values, following: Values, out: Values) -> Iterator[Tensor]:
+    """Each `[row, ...]`: for how many agents a reward, flag or option is set, and what changed."""
+    for key, leaf in port.outputs.items():
+        if leaf.kind != "observation":
+            options = leaf.shape[-1] if leaf.kind == "action_mask" else 1
+            yield (by_row(out[key]).unflatten(1, (-1, options))[..., :OPTIONS] != 0).sum(1)
+    for key, old in state.items():
+        if old.numel():
+            change = by_row(following[key]).float() - by_row(old).float()
+            yield (change != 0).sum(1)
+            yield from map(magnitudes, change.aminmax(dim=1))
+            yield magnitudes(by_row(following[key]).float().abs().amax(1))
+    yield from _closeness(following)
+
+
+def _closeness(state: Values) -> Iterator[Tensor]:
+    """The sizes of the least gaps between points, since things happen where points meet."""
+    points = [x.float() for x in state.values() if x.ndim == 3 and x.shape[2] in (2, 3)]
+    points = [x[:, :POINTS] for x in points if x.shape[1]][:POINT_ENTRIES]
+    for first, second in itertools.combinations_with_replacement(points, 2):
+        if first.shape[2] == second.shape[2]:
+            gaps = (first.unsqueeze(2) - second.unsqueeze(1)).abs().sum(3)  # [row, point, point]
+            if first is second:
+                one, other = torch.triu_indices(first.shape[1], first.shape[1], 1)
+                gaps = gaps[:, one, other]
+            gaps = by_row(gaps)
+            yield magnitudes(gaps.topk(min(NEAREST, gaps.shape[1]), largest=False).values)
+
+
+def precedence(traits: Tensor) -> Tensor:
+    """`[row]`: the fewest earlier rows with which each shares a trait. The telling ones are low."""
+    kinds, order = traits.sort(dim=0, stable=True)
+    rows = torch.arange(len(traits)).unsqueeze(1)
+    firsts = rows.where(kinds != kinds.roll(1, 0), 0).cummax(0).values  # where each kind begins
+    return torch.empty_like(traits).scatter(0, order, rows - firsts).amin(1)
