@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from marlspec import __version__
-
-TARGET = "MODULE:NAME or path/to/file.py:NAME"
+from marlspec.cli.loading import TARGET
 
 
 def _assignment(text: str) -> tuple[str, Any]:

@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from marlspec.cli import TARGET
 from marlspec.problems import SpecError, describe, did_you_mean, refusal
+
+TARGET = "MODULE:NAME or path/to/file.py:NAME"
 
 
 def load(target: str) -> Any:
