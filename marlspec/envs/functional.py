@@ -7,8 +7,6 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from marlspec.compile.rollouts.driver import FusedDriver
-from marlspec.compile.steps import CompiledDriver, DeferringDriver
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
 from marlspec.envs.gate import Gate
@@ -17,15 +15,12 @@ from marlspec.envs.one_env import form_of, read_actions, read_state
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.rendering import by_index
-from marlspec.layout.axes import whole
 from marlspec.layout.flat import nest
-from marlspec.layout.habits import IRREGULAR, refuse_habits
 from marlspec.layout.leaves import GAME_STATE
 from marlspec.layout.specs import build_specs
 from marlspec.problems import refusal
 
 State = dict[str, Any]
-GRAPH_CHECK_EVERY = 64
 
 
 class FunctionalEnv(Env):
@@ -197,16 +192,9 @@ class FunctionalEnv(Env):
             The env itself. The compiling is done at the first step or rollout, which raises a
             `SpecError` with the code "untraceable" for what a `policy`'s graph cannot follow.
         """
-        refuse_habits(self.layout, "a compiled env", *IRREGULAR)
-        options = {name: value for name, value in options.items() if value is not None}
-        default = GRAPH_CHECK_EVERY if cuda_graph else 1
-        every = default if check_every is None else whole(check_every, "check_every")
-        kind = CompiledDriver if every == 1 else DeferringDriver
-        driver = (kind if policy is None else FusedDriver).taking_over(driver_of(self.eager()))
-        driver.compile(cuda_graph, every, options)
-        if isinstance(driver, FusedDriver):
-            driver.fuse(self, policy, cuda_graph, options)
-        self.__marlspec__ = driver
+        from marlspec.compile import compiled_driver  # that layer builds on this one
+
+        self.__marlspec__ = compiled_driver(self, cuda_graph, check_every, policy, options)
         return self
 
     # TorchRL requires these two. Env sends every call of them to the driver.

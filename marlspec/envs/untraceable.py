@@ -9,12 +9,19 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from marlspec._frames import user_frames
-from marlspec.compile._compat.graphs import Untraceable
+from marlspec._frames import Location, user_frames
 from marlspec.problems import Problem, SpecError
 
 _READS_A_NUMBER = (Tensor.item, Tensor.tolist, Tensor.__int__, Tensor.__float__, Tensor.__index__)
 _LEAVES_TORCH = (Tensor.numpy, Tensor.__array__)
+
+
+class Untraceable(Exception):
+    """What a graph would not repeat. With no `location`, the traceback gives the line."""
+
+    def __init__(self, message: str, hint: str, location: Location | None = None) -> None:
+        super().__init__(message)
+        self.message, self.hint, self.location = message, hint, location
 
 
 class LastCall(TorchFunctionMode):
@@ -67,7 +74,7 @@ def untraceable(error: Exception, function: Any, context: str) -> SpecError:
     return SpecError([Problem("untraceable", message, None, hint, "error", location, context)])
 
 
-def _as_where(location: tuple[str, int] | None) -> str:
+def _as_where(location: Location | None) -> str:
     """The `if` at `location`, rewritten as far as its form allows."""
     file, line = location or ("", 0)
     try:

@@ -18,16 +18,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from marlspec._compat.versions import needs_torch_internals
 from marlspec._frames import Location, users_line
 from marlspec.compile._compat.operands import SafeOperands
+from marlspec.envs.untraceable import Untraceable
 
 aten = torch.ops.aten
-
-
-class Untraceable(Exception):
-    """What a graph would not repeat. With no `location`, the traceback gives the line."""
-
-    def __init__(self, message: str, hint: str, location: Location | None = None) -> None:
-        super().__init__(message)
-        self.message, self.hint, self.location = message, hint, location
 
 
 @dataclass
