@@ -18,13 +18,13 @@ import marlspec as ms
 from marlspec.examples import PredatorPrey
 from marlspec.examples._progress import run_script
 from marlspec.layout.axes import whole
+from marlspec.layout.rewards import RewardWeights
 from marlspec.layout.validation.rules import align
 from marlspec.sequences.memory import memories, with_memory
 from marlspec.training import Wiring
 from marlspec.training.checkpoints import from_plain, to_plain
 from marlspec.training.given import fixed_policies, start_from
 from marlspec.training.reading import read_env, steps_of
-from marlspec.training.rewards import RewardWeights
 from marlspec.training.run import Callback, Run
 
 Networks = Callable[[Wiring], tuple[nn.Module, nn.Module]]

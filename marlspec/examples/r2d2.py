@@ -12,9 +12,9 @@ from torchrl.modules import MLP, ConvNet, set_recurrent_mode
 
 import marlspec as ms
 from marlspec.layout.habits import refuse_habits
+from marlspec.layout.rewards import Rewards, RewardWeights
 from marlspec.sequences import Memory
 from marlspec.training.policies import Greedy
-from marlspec.training.rewards import Rewards, RewardWeights
 
 EPSILON = 1e-3
 

@@ -15,6 +15,7 @@ from torchrl.modules import ProbabilisticActor
 from marlspec.layout.axes import UNBOUNDED
 from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
+from marlspec.layout.rewards import Rewards, RewardWeights
 from marlspec.layout.specs import leaf_spec
 from marlspec.layout.validation.rules import align
 from marlspec.problems import dotted, refusal
@@ -25,7 +26,6 @@ from marlspec.training.losses import PER_TEAM, TEAM_DONE, TEAM_REWARD, TEAM_TERM
 from marlspec.training.networks import Inputs, chain_network, flat_inputs, state_of, with_masks
 from marlspec.training.policies import Actor, Greedy
 from marlspec.training.presence import agent_flags, living, real_frames
-from marlspec.training.rewards import Rewards, RewardWeights
 
 T = TypeVar("T")
 

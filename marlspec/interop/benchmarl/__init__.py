@@ -18,8 +18,8 @@ from marlspec.layout.axes import UNBOUNDED
 from marlspec.layout.habits import IRREGULAR, refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
+from marlspec.layout.rewards import Rewards, RewardWeights
 from marlspec.problems import Key, Problem, SpecError, dotted, refusal
-from marlspec.training.rewards import Rewards, RewardWeights
 
 _TaskClass: Any = require("benchmarl.environments.common", "benchmarl").TaskClass
 

@@ -12,9 +12,8 @@ from torchrl.data import Binary, Composite, Unbounded
 from torchrl.envs import Transform
 
 from marlspec.layout.leaves import Leaf
+from marlspec.layout.rewards import Rewards
 from marlspec.problems import Key, dotted
-from marlspec.training.distribution import width
-from marlspec.training.rewards import Rewards
 
 COMPONENTS = "reward_components"
 
@@ -45,7 +44,7 @@ class AllLegal(Transform):
 
     def __init__(self, action: Leaf, key: Key) -> None:
         super().__init__()
-        self.key, self.options = key, width(action)
+        self.key, self.options = key, action.n
 
     def _call(self, data: TensorDictBase) -> TensorDictBase:
         shape = (*data[self.key[0]].shape, self.options)
