@@ -5,10 +5,10 @@ from __future__ import annotations
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.envs.dynamics import Dynamics, Raw
+from marlspec.envs.core import Dynamics
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
-from marlspec.envs.gate import Gate
+from marlspec.envs.gate import Gate, Raw
 from marlspec.layout.validation.rules import InRange, IsLegal, align
 from marlspec.layout.validation.validator import Validator
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from tensordict import TensorDictBase
 
-from marlspec.envs.dynamics import Dynamics
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
-from marlspec.envs.gate import Gate
+from marlspec.envs.gate import Gate, Producer, Raw
+from marlspec.layout.habits import Habit
 from marlspec.layout.validation.validator import Validator
 from marlspec.problems import Key
 
@@ -28,6 +28,46 @@ class Carry(NamedTuple):
     reseeded: bool = False  # the next reset of every env forgets the earlier episodes
     shown: Values = {}  # the latest outputs, which an env repeats while it waits
     assigned: tuple[Key, ...] = ()  # entries of the state that the user gave, and no step has read
+
+
+class Dynamics(Producer):
+    """Calls one env's hooks. It holds nothing of its own, and is made anew for each call."""
+
+    holds_state = False  # whether the game's state is in the carry
+    cannot_take: tuple[Habit, ...] = ()
+
+    def reset(
+        self,
+        gate: Gate,
+        carry: Carry,
+        chosen: EnvMask | None,
+        source: TensorDictBase | None,
+        options: dict[str, Any],
+    ) -> tuple[Values, Validator | None, Raw]:
+        """The new state, the form that it must keep, and the first outputs."""
+        raise NotImplementedError
+
+    def step(
+        self,
+        gate: Gate,
+        carry: Carry,
+        actions: Values,
+        chosen: EnvMask | None,
+        source: TensorDictBase | None,
+    ) -> tuple[Values, Raw]:
+        """The new state and the outputs. The `actions` are valid, and the hooks' to keep."""
+        raise NotImplementedError
+
+    def reset_request(self, out: Values) -> TensorDictBase | None:
+        """The `source` of the automatic reset after a step with these outputs."""
+        return None
+
+    def try_out(self, carry: Carry, actions: Values) -> None:
+        """Warn, in the preflight, of what only this kind of env can get wrong."""
+
+    def check_loaded(self, carry: Carry) -> Carry:
+        """A saved carry, ready to go on from, or a `SpecError` if its state does not fit."""
+        return carry
 
 
 def reset(

@@ -19,12 +19,12 @@ from marlspec._compat.env_base import (
     through_wrappers,
 )
 from marlspec.envs.by_hand import refuse_specs_set_by_hand, specs_of
+from marlspec.envs.core import Dynamics
 from marlspec.envs.drivers import saving
 from marlspec.envs.drivers.collecting import batches, warn_of_lost_state
 from marlspec.envs.drivers.eager import Driver, driver_of
 from marlspec.envs.drivers.resetting import mark_ended, merge_outside_flags
 from marlspec.envs.drivers.rollouts import run_nonstop, run_until_done
-from marlspec.envs.dynamics import Dynamics
 from marlspec.envs.env_mask import grow
 from marlspec.envs.episodes import TRACKED
 from marlspec.envs.packing.trees import loose_tensordict

@@ -8,13 +8,35 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
-from marlspec.envs.dynamics import Dynamics, Raw
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.packing.dicts import own
+from marlspec.envs.plan import StepPlan
 from marlspec.layout.flat import flatten
 from marlspec.layout.validation.validator import Validator
 from marlspec.problems import Key, Problem, SpecError
+
+Raw = dict[Key, Any]
+"""What hooks returned, flattened and not yet validated."""
+
+
+class Producer:
+    """The env whose values a gate checks, and how a message should describe its hooks."""
+
+    state_hint = "the state is a dict of tensors that start with the env axes and keep their form"
+
+    def __init__(self, env: Any, plan: StepPlan) -> None:
+        self.env, self.plan = env, plan
+
+    def hook(self, phase: str, key: Key | None) -> str:
+        """The name of the method that returns `key` in a "reset" or a "step"."""
+        raise NotImplementedError
+
+    def as_written(
+        self, validator: Validator, values: Mapping[Key, Any]
+    ) -> tuple[Validator, Mapping[Key, Any]]:
+        """Expected and returned forms in the terms of the hooks' author, for a message."""
+        return validator, values
 
 
 def _has_any(values: Raw, keys: Iterable[Key]) -> bool:
@@ -29,8 +51,8 @@ class Gate:
 
     quick = True  # whether values that are plainly right may pass those by
 
-    def __init__(self, dynamics: Dynamics, steps: int) -> None:
-        self.dynamics, self.plan, self.steps = dynamics, dynamics.plan, steps
+    def __init__(self, producer: Producer, steps: int) -> None:
+        self.producer, self.plan, self.steps = producer, producer.plan, steps
 
     def actions(self, given: Raw, chosen: EnvMask | None, source: TensorDictBase | None) -> Values:
         validator = self.plan.actions
@@ -77,7 +99,7 @@ class Gate:
         if validator.well_formed(values):
             return
         if phase != "actions":
-            validator, values = self.dynamics.as_written(validator, values)
+            validator, values = self.producer.as_written(validator, values)
         self.refuse(validator, values, phase, chosen, strict=phase != "actions")
 
     def check_values(
@@ -89,8 +111,8 @@ class Gate:
         """`hook` is the method that returned the state; empty if it was given to `reset`."""
         if not form.well_formed(state):
             context = f"the state {self.context(phase, None, hook)}" if hook else "given to reset"
-            written, shown = self.dynamics.as_written(form, state) if hook else (form, state)
-            problems, hint = written.problems(shown), self.dynamics.state_hint
+            written, shown = self.producer.as_written(form, state) if hook else (form, state)
+            problems, hint = written.problems(shown), self.producer.state_hint
             raise SpecError(replace(p, context=context, hint=f"{p.hint}\n{hint}") for p in problems)
 
     def refuse(
@@ -110,11 +132,11 @@ class Gate:
 
     def context(self, phase: str, key: Key | None, hook: str = "") -> str:
         """Who produced a value, and when."""
-        name = type(self.dynamics.env).__name__
+        name = type(self.producer.env).__name__
         if phase == "reset":
             when = f"reset after step {self.steps}" if self.steps else "reset"
         else:
             when = f"step {self.steps + 1}"
         if phase == "actions":
             return f"given to {name}, {when}"
-        return f"returned by {name}.{hook or self.dynamics.hook(phase, key)}, {when}"
+        return f"returned by {name}.{hook or self.producer.hook(phase, key)}, {when}"

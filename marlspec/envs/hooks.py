@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.envs.core import Carry
-from marlspec.envs.dynamics import Dynamics, Raw
+from marlspec.envs.core import Carry, Dynamics
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
-from marlspec.envs.gate import Gate
+from marlspec.envs.gate import Gate, Raw
 from marlspec.envs.one_env import in_every_env, map_tensors
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.preflight import keeping_random_state

@@ -8,11 +8,10 @@ from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 
-from marlspec.envs.core import Carry
-from marlspec.envs.dynamics import Dynamics, Raw
+from marlspec.envs.core import Carry, Dynamics
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
-from marlspec.envs.gate import Gate
+from marlspec.envs.gate import Gate, Raw
 from marlspec.envs.plan import StepPlan
 from marlspec.problems import Key, Problem, SpecError
 

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from marlspec.envs.core import Carry
-from marlspec.envs.dynamics import Raw
 from marlspec.envs.episodes import Values
 from marlspec.envs.functional import FunctionalEnv
-from marlspec.envs.gate import Gate
+from marlspec.envs.gate import Gate, Raw
 from marlspec.envs.hooks import Hook, HookDynamics
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.preflight import keeping_torch_state

@@ -17,10 +17,9 @@ from marlspec._frames import Location
 from marlspec.envs import core
 from marlspec.envs.core import Carry
 from marlspec.envs.drivers.eager import driver_of
-from marlspec.envs.dynamics import Raw
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.functional import FunctionalEnv
-from marlspec.envs.gate import Gate
+from marlspec.envs.gate import Gate, Raw
 from marlspec.envs.hooks import start_anew
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.vmap import VmapEnv

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from marlspec.compile._compat.graphs import Trace
 from marlspec.compile.rollouts.values import Named, part
-from marlspec.envs.dynamics import Raw
 from marlspec.envs.episodes import Values
-from marlspec.envs.gate import Gate
+from marlspec.envs.gate import Gate, Raw
 from marlspec.envs.hooks import HookDynamics
 from marlspec.envs.packing.dicts import own
 

@@ -14,10 +14,9 @@ from torch import Tensor
 from marlspec._compat.env_base import rollout_policy
 from marlspec._compat.tensordicts import entries, is_plain
 from marlspec.envs import core
-from marlspec.envs.core import Carry
+from marlspec.envs.core import Carry, Dynamics
 from marlspec.envs.drivers.random_state import RandomState
 from marlspec.envs.drivers.rollouts import run_nonstop
-from marlspec.envs.dynamics import Dynamics
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
