@@ -47,7 +47,9 @@ def read_actions(env: Any, action: Any, method: str) -> Values:
     """The same for its actions: as `transition` takes them, or in a step's tensordict."""
     leaves = [leaf for leaf in env.layout.tensors.values() if leaf.kind == "action"]
     if isinstance(action, TensorDictBase) and driver_of(env).plan.unlike_actions:
-        found = IrregularShorthand(env.layout.resize(envs=None)).read(action.exclude("next"), {})
+        found = IrregularShorthand(env.layout.resize(envs=None).nesting).read(
+            action.exclude("next"), {}
+        )
         return _admit(env, leaves, {x.key: found[x.key] for x in leaves if x.key in found}, method)
     if isinstance(action, TensorDictBase):
         return _admit(env, leaves, driver_of(env).plan.action_tree.read(action, {}), method)
@@ -56,7 +58,7 @@ def read_actions(env: Any, action: Any, method: str) -> Values:
 
 def _action_shorthand(env: Any, leaves: list[Leaf]) -> Shorthand:
     is_regular = driver_of(env).plan.is_regular
-    return Shorthand(leaves) if is_regular else IrregularShorthand(env.layout, leaves)
+    return Shorthand(leaves) if is_regular else IrregularShorthand(env.layout.nesting, leaves)
 
 
 def _admit(env: Any, leaves: Iterable[Leaf], given: Mapping[Key, Any], method: str) -> Values:

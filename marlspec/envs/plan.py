@@ -81,7 +81,9 @@ class StepPlan:
         self.checks_forms = level != "off" or bool(self.ragged)
 
         def shorthand(leaves: Collection[Leaf] = ()) -> Shorthand:
-            return Shorthand(leaves) if self.is_regular else IrregularShorthand(layout, leaves)
+            return (
+                Shorthand(leaves) if self.is_regular else IrregularShorthand(layout.nesting, leaves)
+            )
 
         self.observed, self.earned = shorthand(of("observation")), shorthand(of("reward"))
         self.informed, self.outputs, self.plain = shorthand(self.infos), shorthand(), Shorthand()

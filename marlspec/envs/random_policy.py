@@ -42,7 +42,7 @@ class RandomPolicy:
         self.actions = [x.under(()) for x in layout.all_leaves if x.kind == "action"]
         self.nesting, self.specs = layout.nesting, dict[Any, TensorSpec]()
         is_unlike = any(leaf.agent is not None for leaf in self.actions)
-        self.unlike = IrregularShorthand(layout.resize(envs=None)) if is_unlike else None
+        self.unlike = IrregularShorthand(layout.resize(envs=None).nesting) if is_unlike else None
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self.fill(tensordict, {}, tensordict.device)

@@ -52,7 +52,8 @@ from marlspec.layout.resolve import (
 from marlspec.layout.schema import build_layout
 from marlspec.layout.specs import Device, Specs, build_specs
 from marlspec.layout.tree import draw_table, draw_tree
-from marlspec.problems import Key, about, did_you_mean, refusal
+from marlspec.layout.validation.batches import batch_problems
+from marlspec.problems import Key, SpecError, about, did_you_mean, refusal
 
 MAX_BATCH_RANK = 4
 MAX_GROUPS = 256
@@ -477,11 +478,11 @@ class Layout:
         Raises:
             SpecError: With every problem found.
         """
-        from marlspec.layout.validation.batches import (
-            validate_batch,  # that layer builds on this one
-        )
-
-        validate_batch(self, tensordict)
+        if not isinstance(tensordict, TensorDictBase):
+            message = f"expected a TensorDict, got {type(tensordict).__name__}"
+            raise refusal(message, "use TensorDict(data, batch_size)", code="bad_argument")
+        if problems := batch_problems(self.nesting, self.horizon, tensordict):
+            raise SpecError(problems)
 
     @classmethod
     def from_env(cls, env: EnvBase) -> Layout:

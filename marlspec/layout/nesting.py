@@ -36,6 +36,8 @@ class Nesting:
     """A Composite has the agent axis if it is a group's, or in one, and holds only agents' leaves.
 
     Attributes:
+        leaves: Every leaf of the layout.
+        groups: Every group, by key.
         tensorclasses: The classes of the entries that are not plain tensordicts, by key.
         unlike: The groups whose agents differ, by key.
         lazy: Those of them whose tensors cannot be stacked.
@@ -51,7 +53,7 @@ class Nesting:
     ) -> None:
         self.batch_size, self.declared, self.classes = batch_size, declared, classes
         self.tensorclasses = {key: x for (_, key), x in classes.items() if is_tensorclass(x)}
-        self._groups = {group.key: group for group in groups}
+        self.leaves, self.groups = leaves, {group.key: group for group in groups}
         self._beneath: dict[Key, list[Leaf]] = defaultdict(list)
         forms = defaultdict(list)
         by_name = {group.name: group for group in groups}
@@ -67,7 +69,7 @@ class Nesting:
 
     def group_of(self, key: Key) -> Group | None:
         """The group whose Composite this key names, or lies in."""
-        return next(filter(None, (self._groups.get(key[: i + 1]) for i in range(len(key)))), None)
+        return next(filter(None, (self.groups.get(key[: i + 1]) for i in range(len(key)))), None)
 
     def _usual_sizes(self, key: Key) -> Sizes:
         group = self.group_of(key)

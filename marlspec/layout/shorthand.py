@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from tensordict import NonTensorData, NonTensorStack, TensorDictBase
@@ -13,10 +13,8 @@ from torch import Tensor
 
 from marlspec.layout.flat import is_branch, items_of
 from marlspec.layout.leaves import Leaf, member, public
+from marlspec.layout.nesting import Nesting
 from marlspec.problems import Key, Problem, dotted
-
-if TYPE_CHECKING:
-    from marlspec.layout.layout import Layout
 
 
 class Shorthand:
@@ -56,20 +54,19 @@ class Shorthand:
 class IrregularShorthand(Shorthand):
     """It also reads entries that are not tensors, and a group of unlike agents as a list."""
 
-    def __init__(self, layout: Layout, leaves: Iterable[Leaf] = ()) -> None:
+    def __init__(self, nesting: Nesting, leaves: Iterable[Leaf] = ()) -> None:
         super().__init__(leaves)
-        self.nesting = layout.nesting
-        self.objects = {x.key: x for x in layout.all_leaves if not x.is_tensor}
-        self.rank = len(layout.batch_size)
+        self.nesting, self.rank = nesting, len(nesting.batch_size)
+        self.objects = {x.key: x for x in nesting.leaves if not x.is_tensor}
         # The number of axes that each agent's own tensor has after the batch's.
         self.unlike = {
             public(x.key): len(x.frame().axes) - x.lead
-            for x in layout.all_leaves
+            for x in nesting.leaves
             if x.agent is not None
         }
         self.alike = {
             x.key: x
-            for x in layout.all_leaves
+            for x in nesting.leaves
             if x.group and x.agent is None and self._unlike_group(x.key)
         }
 
