@@ -12,7 +12,7 @@ from marlspec._extras import require
 from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
-from marlspec.problems import Key, did_you_mean, dotted, refusal
+from marlspec.problems import Key, bad_argument, did_you_mean, dotted
 from marlspec.sequences.padding import pad_rollout
 
 __all__ = ["plot_rollout"]
@@ -51,14 +51,12 @@ def plot_rollout(
         known = {dotted(key): leaf for key, leaf in layout.tensors.items()}
         names = [key if isinstance(key, str) else dotted(key) for key in keys]
         for name in set(names) - known.keys():
-            raise refusal(
-                f"there is no key {name!r}", did_you_mean(name, known), code="bad_argument"
-            )
+            raise bad_argument(f"there is no key {name!r}", did_you_mean(name, known))
         leaves = [known[name] for name in names]
     count = data.shape[:-1].numel()
     if not (data.ndim and -count <= env < count and "next" in data.keys()):
         message = f"there is no env {env} in a rollout of shape {list(data.shape)}"
-        raise refusal(message, "pass what env.rollout() returned", code="bad_argument")
+        raise bad_argument(message, "pass what env.rollout() returned")
     steps = pad_rollout(data).reshape(-1, data.shape[-1])[env].detach().cpu()
     ends = layout.endings.ended(steps["next"]).flatten().nonzero().flatten().tolist()
     figure = require("matplotlib.pyplot", "plot").figure(

@@ -130,9 +130,16 @@ def _coloured(text: str, style: str) -> str:
     return f"\x1b[{style}m{shown}\x1b[0m"
 
 
-def refusal(message: str, hint: str, key: Key | None = None, code: str = "bad_layout") -> SpecError:
-    """The error for a single problem, ready to raise."""
-    return SpecError([Problem(code, message, key, hint)])
+def refusal(
+    message: str, hint: str, key: Key | None = None, code: str = "bad_layout", **details: Any
+) -> SpecError:
+    """The error for a single problem, ready to raise. `details` are other fields of `Problem`."""
+    return SpecError([Problem(code, message, key, hint, **details)])
+
+
+def bad_argument(message: str, hint: str, key: Key | None = None) -> SpecError:
+    """The error for a call that marlspec cannot carry out."""
+    return refusal(message, hint, key, code="bad_argument")
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from marlspec.cli.terminal import show, waiting
 from marlspec.compare.layouts import compare as compare_layouts
 from marlspec.layout.layout import Layout
 from marlspec.layout.source import as_python
-from marlspec.problems import SpecError, describe, refusal
+from marlspec.problems import SpecError, bad_argument, describe
 from marlspec.proof.prove import prove
 from marlspec.report.codes import known_codes
 from marlspec.report.report import Report
@@ -39,7 +39,7 @@ def _layout(source: str, kwargs: dict[str, Any]) -> Layout:
         raise
     except (Exception, SystemExit) as error:
         message = f"cannot build {source}: {describe(error)}"
-        raise refusal(message, "marlspec check gives the traceback", code="bad_argument") from None
+        raise bad_argument(message, "marlspec check gives the traceback") from None
 
 
 def _listed(flags: Sequence[str]) -> list[str]:

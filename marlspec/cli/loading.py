@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from marlspec.problems import SpecError, describe, did_you_mean, refusal
+from marlspec.problems import SpecError, bad_argument, describe, did_you_mean
 
 TARGET = "MODULE:NAME or path/to/file.py:NAME"
 
@@ -17,7 +17,7 @@ TARGET = "MODULE:NAME or path/to/file.py:NAME"
 def load(target: str) -> Any:
     source, _, name = target.rpartition(":")
     if not (source and name):
-        raise refusal(f"cannot read the target {target!r}", f"write {TARGET}", code="bad_argument")
+        raise bad_argument(f"cannot read the target {target!r}", f"write {TARGET}")
     try:
         module = (
             _import_file(Path(source))
@@ -26,14 +26,12 @@ def load(target: str) -> Any:
         )
     except (Exception, SystemExit) as error:
         cause = str(error) if isinstance(error, SpecError) else describe(error)
-        raise refusal(
-            f"cannot import {source}: {cause}", "mend that first", code="bad_argument"
-        ) from None
+        raise bad_argument(f"cannot import {source}: {cause}", "mend that first") from None
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         hint = did_you_mean(name, (n for n in vars(module) if not n.startswith("_")))
-        raise refusal(f"{source} has no {name!r}", hint, code="bad_argument") from None
+        raise bad_argument(f"{source} has no {name!r}", hint) from None
 
 
 @functools.cache

@@ -39,7 +39,7 @@ from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import GAME_STATE
 from marlspec.layout.specs import Device, build_specs
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument, refusal
 
 
 def _checked_step(env: Env, tensordict: TensorDictBase) -> TensorDictBase:
@@ -52,7 +52,7 @@ def _checked_reset(env: Env, tensordict: Any = None, **options: Any) -> TensorDi
         hint = (
             "pass layout= or sizes to the constructor; rename any attribute of yours called layout"
         )
-        raise refusal("the layout was replaced after the env was built", hint, code="bad_argument")
+        raise bad_argument("the layout was replaced after the env was built", hint)
     if driver_of(env).untried:
         preflight(env, options)
     return driver_of(env).reset(env, tensordict, options)
@@ -184,7 +184,7 @@ class Env(HookedEnv):
         if GAME_STATE in plan.track and not dynamics.holds_state:
             message = f"cannot track {GAME_STATE!r}: {type(self).__name__} keeps its own state"
             hint = "declare it as info, or subclass ms.FunctionalEnv"
-            raise refusal(message, hint, code="bad_argument")
+            raise bad_argument(message, hint)
         # Under unusual flags, a subclass's `_reset` expects the masks of TorchRL's own loop.
         fits = plan.is_regular and (dynamics.holds_state or layout.endings.is_usual)
         direct = fits and _keeps_the_loop(type(self))
@@ -378,7 +378,7 @@ class Env(HookedEnv):
         """
         if "policy" in options:
             message = "only a FunctionalEnv or a VmapEnv can be compiled with its policy"
-            raise refusal(message, "leave out policy=; collect works without", code="bad_argument")
+            raise bad_argument(message, "leave out policy=; collect works without")
         step = compile_after_warmup(written(type(self)._step), **options)
         driver_of(self).dynamics = functools.partial(PortedDynamics, step=step)
         return self

@@ -15,7 +15,7 @@ from marlspec.layout.keys import episode_key
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import GAME_STATE, Leaf
 from marlspec.layout.validation.rules import align
-from marlspec.problems import Key, did_you_mean, refusal
+from marlspec.problems import Key, bad_argument, did_you_mean, refusal
 
 Values = dict[Key, Tensor]
 TRACKED = ("step_count", "episode_reward", "is_init")
@@ -26,7 +26,7 @@ def tracked_leaves(layout: Layout, track: Collection[str], state: Iterable[Leaf]
     """The leaves that `StepCounter`, `RewardSum` and `InitTracker` would add, and the state's."""
     for name in track:
         if name not in (known := (*TRACKED, GAME_STATE)):
-            raise refusal(f"cannot track {name!r}", did_you_mean(name, known), None, "bad_argument")
+            raise bad_argument(f"cannot track {name!r}", did_you_mean(name, known))
     axes, leaves = (*env_axes(layout.batch_size), Axis(None, 1)), []
     if "step_count" in track:
         leaves.append(Leaf(STEP_COUNT, "observation", axes, torch.int64, low=torch.tensor(0)))

@@ -18,7 +18,7 @@ from marlspec.envs.rendering import by_index
 from marlspec.layout.flat import nest
 from marlspec.layout.leaves import GAME_STATE
 from marlspec.layout.specs import build_specs
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument, refusal
 
 State = dict[str, Any]
 
@@ -58,7 +58,7 @@ class FunctionalEnv(Env):
             if name in vars(cls):
                 hint = "write initial, transition and observe, or subclass ms.Env instead"
                 message = f"{cls.__name__}.{name} would never be called"
-                raise refusal(message, hint, code="bad_argument")
+                raise bad_argument(message, hint)
         if (render := getattr(cls, "render", None)) is not (indexed := by_index(render)):
             cls.render = indexed
         super().__init_subclass__(**kwargs)
@@ -71,7 +71,7 @@ class FunctionalEnv(Env):
             return
         for key in plan.episodes.unbounded:
             message = "the state cannot be tracked where an axis grows"
-            raise refusal(message, 'give it a limit, as in "time<=50"', key, "bad_argument")
+            raise bad_argument(message, 'give it a limit, as in "time<=50"', key)
         state = form_of(self).leaves.values()
         driver.plan = StepPlan(plan.layout, plan.device, plan.level, plan.track, state)
         specs = build_specs(driver.plan.leaves, plan.layout.nesting, {}, self.device)

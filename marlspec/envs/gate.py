@@ -14,7 +14,7 @@ from marlspec.envs.packing.dicts import own
 from marlspec.envs.plan import StepPlan
 from marlspec.layout.flat import flatten
 from marlspec.layout.validation.validator import Validator
-from marlspec.problems import Key, Problem, SpecError
+from marlspec.problems import Key, SpecError, refusal
 
 Raw = dict[Key, Any]
 """What hooks returned, flattened and not yet validated."""
@@ -85,9 +85,7 @@ class Gate:
             return out
         for key in (key for key in plan.rewards if key in raw):
             message, hint = "a reset pays no reward", "leave it out of what a reset returns"
-            raise SpecError(
-                [Problem("unknown_key", message, key, hint, context=self.context("reset", key))]
-            )
+            raise refusal(message, hint, key, "unknown_key", context=self.context("reset", key))
         self.check_forms(plan.reset, raw, "reset", chosen)
         self.check_values(plan.cleared, raw, "reset", chosen)
         self.check_values(plan.reset, raw, "reset", chosen)

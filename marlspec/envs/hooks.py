@@ -19,7 +19,7 @@ from marlspec.envs.state_form import state_form
 from marlspec.layout.flat import nest
 from marlspec.layout.habits import Habit
 from marlspec.layout.validation.validator import Validator
-from marlspec.problems import Key, Problem, SpecError, refusal
+from marlspec.problems import Key, SpecError, bad_argument, refusal
 
 Hook = Callable[..., tuple[Any, ...]]
 
@@ -69,7 +69,7 @@ class HookDynamics(Dynamics):
         for name in options:
             if name != "state":
                 hint = "its one option is state=; to seed the env, call env.set_seed(seed) first"
-                raise refusal(f"reset() has no option {name!r}", hint, code="bad_argument")
+                raise bad_argument(f"reset() has no option {name!r}", hint)
         plan, form = self.plan, carry.form
         anew = not carry.episode or (chosen is None and carry.reseeded)
         if anew or type(self.env).restart is start_anew:
@@ -138,7 +138,7 @@ class HookDynamics(Dynamics):
         if not isinstance(step, Step):
             message, hint = f"expected an ms.Step, got {type(step).__name__}", "return ms.Step(...)"
             context = Gate(self, steps).context("step", None, "transition")
-            raise SpecError([Problem("bad_state", message, None, hint, context=context)])
+            raise refusal(message, hint, code="bad_state", context=context)
         return step
 
     # Each hook, from flat values to flat values

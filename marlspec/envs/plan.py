@@ -20,7 +20,7 @@ from marlspec.layout.shorthand import IrregularShorthand, Shorthand
 from marlspec.layout.specs import closed_bounds
 from marlspec.layout.validation.rules import IsClear, IsLegal, mask_rules, value_rules
 from marlspec.layout.validation.validator import Validator
-from marlspec.problems import Key, Problem, did_you_mean, refusal
+from marlspec.problems import Key, Problem, bad_argument, did_you_mean
 
 LEVELS = ("full", "shapes", "off")
 
@@ -54,7 +54,7 @@ class StepPlan:
     ) -> None:
         if level not in LEVELS:
             message = f"there is no validation level {level!r}"
-            raise refusal(message, did_you_mean(level, LEVELS), code="bad_argument")
+            raise bad_argument(message, did_you_mean(level, LEVELS))
         self.layout, self.device, self.level, self.track = layout, device, level, track
         self.holds_state = holds_state
         self.episodes = Episodes(layout, track, device, holds_state)
@@ -68,7 +68,7 @@ class StepPlan:
             if (group := layout.nesting.group_of(leaf.key)) and group.key in layout.nesting.unlike:
                 message = "a group of unlike agents can hold only tensors of fixed length"
                 hint = "put unlike agents in separate groups, or move this entry out of the group"
-                raise refusal(message, hint, public(leaf.key), "bad_argument")
+                raise bad_argument(message, hint, public(leaf.key))
 
         def of(*kinds: str) -> list[Leaf]:
             return [leaf for leaf in frames if leaf.kind in kinds]

@@ -13,7 +13,7 @@ from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate, Raw
 from marlspec.envs.plan import StepPlan
-from marlspec.problems import Key, Problem, SpecError
+from marlspec.problems import Key, refusal
 
 Method = Callable[..., Any]
 
@@ -88,7 +88,7 @@ class PortedDynamics(Dynamics):
         if not isinstance(output, TensorDictBase | dict):
             message = f"expected a TensorDict, got {type(output).__name__}"
             hint, context = "return self.pack(...)", gate.context(phase, None)
-            raise SpecError([Problem("not_a_tensor", message, None, hint, context=context)])
+            raise refusal(message, hint, code="not_a_tensor", context=context)
         values = self.plan.outputs.read(output, {})
         # A hook that builds on a copy of its input hands TorchRL's masks back.
         return self.plan.pad({k: v for k, v in values.items() if k[-1] not in ("_reset", "_step")})

@@ -17,7 +17,7 @@ from marlspec.envs.one_env import read_state
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.layout.axes import signature
 from marlspec.layout.flat import nest
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument, refusal
 
 
 def takes(method: Any, *args: Any, **kwargs: Any) -> bool:
@@ -51,10 +51,10 @@ def by_index(method: Any) -> Any:
 def _draw_env(env: Any, hook: Callable[..., Any], index: Any = 0, **options: Any) -> Tensor:
     carry, count = driver_of(env).carry, env.batch_size.numel()
     if not carry.episode:
-        raise refusal("the env has not been reset", "call reset() first", code="bad_argument")
+        raise bad_argument("the env has not been reset", "call reset() first")
     if not -count <= index < count:
         message, hint = f"there is no env {index} to draw", f"use an index below {count}"
-        raise refusal(message, hint, code="bad_argument")
+        raise bad_argument(message, hint)
     rank = len(env.batch_size)
     state = {k: v.reshape(count, *v.shape[rank:])[index].clone() for k, v in carry.state.items()}
     return _draw(env, hook, state, **options)

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 _MARK = "__marlspec_rule__"
@@ -41,7 +41,7 @@ def rule(method: Method) -> Method:
     """
     if not inspect.isfunction(method):
         hint = "write @ms.rule, with no brackets, directly above the def"
-        raise refusal(f"a {type(method).__name__} cannot be a rule", hint, code="bad_argument")
+        raise bad_argument(f"a {type(method).__name__} cannot be a rule", hint)
     setattr(method, _MARK, True)
     return method
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from marlspec._frames import Location, user_frames
-from marlspec.problems import Problem, SpecError
+from marlspec.problems import SpecError, refusal
 
 _READS_A_NUMBER = (Tensor.item, Tensor.tolist, Tensor.__int__, Tensor.__float__, Tensor.__index__)
 _LEAVES_TORCH = (Tensor.numpy, Tensor.__array__)
@@ -71,7 +71,7 @@ def untraceable(error: Exception, function: Any, context: str) -> SpecError:
             "keep shapes fixed, write out of place with torch.where, index_put or scatter, "
             "and draw with torch.rand and its kin from the default generator"
         )
-    return SpecError([Problem("untraceable", message, None, hint, "error", location, context)])
+    return refusal(message, hint, code="untraceable", location=location, context=context)
 
 
 def _as_where(location: Location | None) -> str:

@@ -20,7 +20,7 @@ from marlspec.examples import Swarm
 from marlspec.examples._progress import run_script
 from marlspec.layout.axes import whole
 from marlspec.layout.rewards import RewardWeights
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument
 from marlspec.sequences.attached import MemoryEnv
 from marlspec.sequences.memory import memories, with_memory
 from marlspec.training import Wiring
@@ -166,7 +166,7 @@ def train(
     for leaf in layout.tensors.values():
         if leaf.kind == "action" and leaf.group is None:
             hint = "move it to a group of one agent"
-            raise refusal("no agent takes this shared action", hint, leaf.key, "bad_argument")
+            raise bad_argument("no agent takes this shared action", hint, leaf.key)
     options: dict[str, Any] = {"networks": networks, "reward_weights": reward_weights}
     options.update(lr=lr, gamma=gamma, device=env.device)
     options.update(epochs=whole(epochs, "epochs"), minibatches=whole(minibatches, "minibatches"))
@@ -189,7 +189,7 @@ def train(
     if compile:
         if not isinstance(env, ms.Env | MemoryEnv):
             message = f"a {type(env).__name__} cannot be compiled with its policy"
-            raise refusal(message, "use a FunctionalEnv with no transform", code="bad_argument")
+            raise bad_argument(message, "use a FunctionalEnv with no transform")
         env.compile(policy=collecting)
     parts: dict[str, Any] = {}
     for group, learner in learners.items():

@@ -18,7 +18,7 @@ from marlspec.interop.games.layout import mask_in
 from marlspec.interop.spaces import Path, assembled, parts_of, spaces
 from marlspec.layout.layout import Envs
 from marlspec.layout.validation.foreign import MASK
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument, refusal
 
 __all__ = ["from_gymnasium"]
 gymnasium: Any = require("gymnasium", "gymnasium")
@@ -55,18 +55,18 @@ class GymnasiumGame(Game):
         super().__init__(env)
         if not isinstance(env, gymnasium.Env):
             message = f"expected a Gymnasium env, got {type(env).__name__}"
-            raise refusal(message, "return a gymnasium.Env", code="bad_argument")
+            raise bad_argument(message, "return a gymnasium.Env")
         views, choices = (_by_agent(env, name) for name in ("observation_space", "action_space"))
         if len(views) != len(choices):
             message = f"the env has {len(views)} observation and {len(choices)} action spaces"
-            raise refusal(message, "give each agent one of each", code="bad_argument")
+            raise bad_argument(message, "give each agent one of each")
         paid = (
             env.get_wrapper_attr("reward_space") if env.has_wrapper_attr("reward_space") else None
         )
         objectives = _by_agent(env, "reward_space") if _is_sequence(paid) else [paid] * len(views)
         if len(objectives) != len(views):
             message = f"the env has {len(objectives)} reward spaces for {len(views)} agents"
-            raise refusal(message, "give one to each agent, or one for all", code="bad_argument")
+            raise bad_argument(message, "give one to each agent, or one for all")
         self._spaces = {
             f"agent_{i}": AgentSpaces(*own) for i, own in enumerate(zip(views, choices, objectives))
         }
@@ -162,7 +162,7 @@ def _by_agent(env: Any, name: str) -> list[Any]:
     if not _is_sequence(space) or not len(space):  # type: ignore[arg-type]
         message = f"the env's {name} is a {type(space).__name__}, with no entry for each agent"
         hint = "make it a Tuple of spaces; for a single agent, use TorchRL's GymWrapper"
-        raise refusal(message, hint, code="bad_argument")
+        raise bad_argument(message, hint)
     return list(space)  # type: ignore[arg-type]
 
 

@@ -13,7 +13,7 @@ from marlspec.layout.axes import UNBOUNDED
 from marlspec.layout.bounds import limits
 from marlspec.layout.features import Choice, Feature, Flag, Integer, Real
 from marlspec.layout.leaves import Leaf
-from marlspec.problems import Key, refusal
+from marlspec.problems import Key, bad_argument
 
 spaces: Any = require("gymnasium.spaces", "gymnasium")
 
@@ -41,7 +41,7 @@ def space_of(leaf: Leaf, agent: int) -> Any:
     own = tuple(leaf.shape[leaf.lead :])
     if UNBOUNDED in own:
         hint = 'write "name<=limit"'
-        raise refusal("a Gymnasium space has a fixed shape", hint, leaf.key, "bad_argument")
+        raise bad_argument("a Gymnasium space has a fixed shape", hint, leaf.key)
     if leaf.n and leaf.kind != "action_mask" and (leaf.kind == "action" or not leaf.one_hot):
         if isinstance(leaf.n, tuple):
             return LegalMultiDiscrete(np.tile(leaf.n, (*own[:-1], 1)))
@@ -117,7 +117,7 @@ def feature_of(space: Any, key: Key, masked: bool = False) -> Feature:
         )
     if 0 in (space.shape or ()):
         message = f"its space has the shape {space.shape}, which holds nothing"
-        raise refusal(message, "leave it out, or give it one element", key, "bad_argument")
+        raise bad_argument(message, "leave it out, or give it one element", key)
     if isinstance(space, spaces.MultiDiscrete):
         if not can_be_masked(space) or (np.any(space.start) and not masked):
             return Integer(space.shape, space.start, space.start + space.nvec - 1)
@@ -126,7 +126,7 @@ def feature_of(space: Any, key: Key, masked: bool = False) -> Feature:
         return Flag(space.shape)
     if not isinstance(space, spaces.Box):
         hint = "use Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple"
-        raise refusal(f"a layout cannot hold a {type(space).__name__}", hint, key, "bad_argument")
+        raise bad_argument(f"a layout cannot hold a {type(space).__name__}", hint, key)
     low, high = (b.flat[0] if (b == b.flat[0]).all() else b for b in (space.low, space.high))
     if space.dtype.kind == "u" and space.dtype.itemsize > 1:  # torch can do little with these
         most = np.uint64(np.iinfo(np.int64).max)

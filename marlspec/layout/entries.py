@@ -17,7 +17,7 @@ from marlspec.layout.flat import nest
 from marlspec.layout.groups import BELONGS_IN, FLAG_HINT, MAX_DEPTH, Entry, Group, check_key_part
 from marlspec.layout.leaves import FLAGS, Kind
 from marlspec.layout.reading import feature_of
-from marlspec.problems import Key, SpecError, about, did_you_mean, refusal
+from marlspec.problems import Key, SpecError, about, bad_argument, did_you_mean, refusal
 
 MAX_FEATURES = 4096
 
@@ -201,5 +201,5 @@ def resized(entry: Entry, sizes: Mapping[str, int]) -> Entry:
         return replace(entry, feature=entry.feature.resized(sizes))
     if sizes[entry.group or ""] != len(entry.feature):
         message = f"the {len(entry.feature)} agents differ, so their number cannot change"
-        raise refusal(message, "declare a layout with another list", entry.key, "bad_argument")
+        raise bad_argument(message, "declare a layout with another list", entry.key)
     return replace(entry, feature=tuple(x.resized(sizes) for x in entry.feature))

@@ -18,7 +18,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
-from marlspec.problems import Problem, SpecError
+from marlspec.problems import SpecError, refusal
 
 MAX_BYTES = 2**21
 MAX_NESTING = 32
@@ -32,7 +32,7 @@ Place = Callable[[Sequence[Any]], tuple[str, int] | None]
 
 
 def bad_file(message: str, hint: str, location: tuple[str, int] | None = None) -> SpecError:
-    return SpecError([Problem("bad_file", message, None, hint, location=location)])
+    return refusal(message, hint, code="bad_file", location=location)
 
 
 def _yaml() -> YAML:

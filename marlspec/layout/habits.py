@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
 from marlspec.layout.leaves import public
-from marlspec.problems import Key, refusal
+from marlspec.problems import Key, bad_argument
 
 if TYPE_CHECKING:
     from marlspec.layout.layout import Layout
@@ -67,4 +67,4 @@ def refuse_habits(layout: Layout, subject: str, *habits: Habit, under: Key = ())
     for habit, key in habits_of(layout):
         if habit in habits and key[: len(under)] == under:
             what, hint = _TOLD[habit]
-            raise refusal(f"{subject} cannot take {what}", hint, key, "bad_argument")
+            raise bad_argument(f"{subject} cannot take {what}", hint, key)

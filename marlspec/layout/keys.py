@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from marlspec.layout.leaves import FLAGS, Leaf, public
-from marlspec.problems import Key, dotted, refusal
+from marlspec.problems import Key, bad_argument, dotted
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Keys:
         keys: tuple[Key, ...] = getattr(self, field)
         if len(keys) != 1:
             message = f"it has {len(keys)} {field}, not one: {', '.join(map(dotted, keys))}"
-            raise refusal(message, f"choose from .{field}", self.prefix, "bad_argument")
+            raise bad_argument(message, f"choose from .{field}", self.prefix)
         return keys[0]
 
 

@@ -53,7 +53,7 @@ from marlspec.layout.schema import build_layout
 from marlspec.layout.specs import Device, Specs, build_specs
 from marlspec.layout.tree import draw_table, draw_tree
 from marlspec.layout.validation.batches import batch_problems
-from marlspec.problems import Key, SpecError, about, did_you_mean, refusal
+from marlspec.problems import Key, SpecError, about, bad_argument, did_you_mean, refusal
 
 MAX_BATCH_RANK = 4
 MAX_GROUPS = 256
@@ -315,13 +315,13 @@ class Layout:
                     hint += (
                         f"\na count of agents goes by its group, as in {next(iter(self.groups))}=5"
                     )
-                raise refusal(f"there is no size called {name!r}", hint, code="bad_argument")
+                raise bad_argument(f"there is no size called {name!r}", hint)
         groups = [_resized(g, sizes[g.name]) if g.name in sizes else g for g in self._groups]
         counts = {group.name: group.size for group in groups}
         for name in sizes.keys() - fixed.keys():
             if axes[name].size == UNBOUNDED:
                 message, hint = f"the axis {axes[name]} has no size", f'declare "{name}<=50"'
-                raise refusal(message, hint, code="bad_argument")
+                raise bad_argument(message, hint)
             counts[name] = whole(sizes[name], f"the size of axis {name!r}")
         for i, group in enumerate(groups):
             if group.name in sizes:
@@ -430,7 +430,7 @@ class Layout:
             if group.name == name:
                 return group
         hint = did_you_mean(name, self.groups)
-        raise refusal(f"there is no group called {name!r}", hint, code="bad_argument")
+        raise bad_argument(f"there is no group called {name!r}", hint)
 
     def keys(self, group: str) -> Keys:
         """The nested keys that losses, value estimators and transforms ask for.
@@ -480,7 +480,7 @@ class Layout:
         """
         if not isinstance(tensordict, TensorDictBase):
             message = f"expected a TensorDict, got {type(tensordict).__name__}"
-            raise refusal(message, "use TensorDict(data, batch_size)", code="bad_argument")
+            raise bad_argument(message, "use TensorDict(data, batch_size)")
         if problems := batch_problems(self.nesting, self.horizon, tensordict):
             raise SpecError(problems)
 
@@ -502,7 +502,7 @@ class Layout:
             return own
         if not isinstance(env, EnvBase):
             message = f"expected a TorchRL env, got {type(env).__name__}"
-            raise refusal(message, "pass an EnvBase instance", code="bad_argument")
+            raise bad_argument(message, "pass an EnvBase instance")
         beneath = vars(base_of(env)).get("layout")
         beneath = beneath if isinstance(beneath, Layout) else cls(None)
         alive = [entry.key for entry in beneath._entries if entry.kind == "alive"]

@@ -12,7 +12,7 @@ from torch import Tensor
 from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf, public
-from marlspec.problems import Key, did_you_mean, dotted, refusal
+from marlspec.problems import Key, bad_argument, did_you_mean, dotted
 
 RewardWeights = Mapping[Any, float | Sequence[float]]
 
@@ -39,18 +39,18 @@ class Rewards:
         self.weights: dict[Key, Tensor] = {}
         if not isinstance(weights, Mapping | None):
             hint = 'pass a dict such as {"energy": 0.1}'
-            raise refusal("reward_weights is not a dict", hint, code="bad_argument")
+            raise bad_argument("reward_weights is not a dict", hint)
         for name, weight in (weights or {}).items():
             if not any(name in self._names(leaf) for leaf in declared):
                 hint = did_you_mean(name, [self._names(leaf)[-1] for leaf in declared])
-                raise refusal(f"there is no reward called {name!r}", hint, code="bad_argument")
+                raise bad_argument(f"there is no reward called {name!r}", hint)
             named = [leaf for leaf in self.leaves if name in self._names(leaf)]
             if len(named) > 1:
                 hint = f"write its whole key: {' or '.join(repr(leaf.key) for leaf in named)}"
-                raise refusal(f"two rewards are called {name!r}", hint, code="bad_argument")
+                raise bad_argument(f"two rewards are called {name!r}", hint)
             for leaf in named:
                 if leaf.key in self.weights:
-                    raise refusal("it has two weights", "keep one", leaf.key, "bad_argument")
+                    raise bad_argument("it has two weights", "keep one", leaf.key)
                 self.weights[leaf.key] = _read_weight(weight, leaf)
 
     @property
@@ -109,14 +109,14 @@ class Rewards:
     def _required(self) -> list[Leaf]:
         if not self.leaves:
             hint = "give the group a reward=, or declare a shared one"
-            raise refusal("the group has no reward", hint, (self.group,), "bad_argument")
+            raise bad_argument("the group has no reward", hint, (self.group,))
         return self.leaves
 
 
 def _read_weight(weight: Any, leaf: Leaf) -> Tensor:
     own = leaf.shape[leaf.lead :]
     hint = f"give one finite number, or one for each element of {list(own)}"
-    error = refusal(f"{weight!r} cannot be its weight", hint, leaf.key, "bad_argument")
+    error = bad_argument(f"{weight!r} cannot be its weight", hint, leaf.key)
     try:
         values = torch.as_tensor(weight, dtype=torch.float64)
     except (TypeError, ValueError, RuntimeError):

@@ -19,7 +19,7 @@ from marlspec.layout.endings import joined_masks
 from marlspec.layout.flat import flatten
 from marlspec.layout.layout import Layout
 from marlspec.layout.wrappers import load_whole_state, whole_state
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument
 
 _UNDER_WAY = "marlspec_under_way"
 
@@ -53,7 +53,7 @@ class EnvInitTracker(InitTracker):
         if "_reset" not in self.reset_keys and (envs & ~each).any():
             message = "with no flags at the root, TorchRL restarts the agents one by one, and a "
             message += "Memory is cleared for a whole env"
-            raise refusal(message, "give the env flags at the root", code="bad_argument")
+            raise bad_argument(message, "give the env flags at the root")
         return tensordict_reset.set("is_init", envs)
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
@@ -117,7 +117,7 @@ class MemoryEnv(SavedWhole):
             return super().compile(**options)
         if not self._only_carries_memory():
             message = "transforms cannot be compiled with a policy"
-            raise refusal(message, "do their work in the env or the policy", code="bad_argument")
+            raise bad_argument(message, "do their work in the env or the policy")
         acting = rollout_policy(self, policy, False)
         if "is_init" not in self.base_env.observation_spec.keys():
             acting = _MarkingStarts(acting)

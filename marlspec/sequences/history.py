@@ -7,7 +7,7 @@ from torch import Tensor
 
 from marlspec.layout.axes import whole
 from marlspec.layout.validation.rules import align
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument
 
 
 def stack_history(
@@ -48,14 +48,12 @@ def stack_history(
     lead = frames.shape[:after]
     if not (0 <= time_dim < history_dim <= frames.ndim and frames.shape[time_dim]):
         message = f"frames {list(frames.shape)} have no time on axis {time_dim} before history"
-        raise refusal(message, "set time_dim and history_dim, from 0", code="bad_argument")
+        raise bad_argument(message, "set time_dim and history_dim, from 0")
     if starts.ndim > after and starts.shape[-1] == 1:
         starts = starts.squeeze(-1)
     if starts.shape not in (lead, frames.shape[: after + 1]):
         message = f"starts are {list(starts.shape)}, and the frames begin with {list(lead)}"
-        raise refusal(
-            message, "give one start flag per frame, and set time_dim", code="bad_argument"
-        )
+        raise bad_argument(message, "give one start flag per frame, and set time_dim")
     series = frames.movedim(time_dim, 0)
     began = starts.movedim(time_dim, 0).bool()
     past = series.new_zeros(size, *series.shape[1:])
@@ -63,7 +61,7 @@ def stack_history(
         expected = past.movedim(0, history_dim - 1).shape
         if (carry.shape, carry.dtype) != (expected, frames.dtype):
             message = f"the carry is {carry.dtype}{list(carry.shape)}, not {list(expected)}"
-            raise refusal(message, "pass what the last call returned", code="bad_argument")
+            raise bad_argument(message, "pass what the last call returned")
         past = carry.movedim(history_dim - 1, 0).flip(0)
     series, steps = torch.cat([past, series]), len(series)
     # A frame belongs in a stack if no episode has started since.

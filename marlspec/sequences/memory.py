@@ -16,7 +16,7 @@ from marlspec.layout.axes import signature
 from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.validation.rules import align
-from marlspec.problems import Key, did_you_mean, refusal
+from marlspec.problems import Key, bad_argument, did_you_mean, refusal
 from marlspec.sequences.attached import EnvInitTracker, MemoryPrimer, transformable
 
 _CELLS = {"lstm": (LSTMModule, ("hidden", "cell")), "gru": (GRUModule, ("hidden",))}
@@ -65,9 +65,7 @@ class Memory(TensorDictModuleBase):
     ) -> None:
         super().__init__()
         if cell not in _CELLS:
-            raise refusal(
-                f"there is no cell {cell!r}", did_you_mean(cell, _CELLS), code="bad_argument"
-            )
+            raise bad_argument(f"there is no cell {cell!r}", did_you_mean(cell, _CELLS))
         keys = layout.keys(group)
         refuse_habits(layout, "one memory for all agents", "unlike", under=keys.prefix)
         in_key = keys.observation if in_key is None else unravel_key(in_key)
@@ -75,7 +73,7 @@ class Memory(TensorDictModuleBase):
             leaf = layout.tensors.get(in_key)
             if leaf is None or len(leaf.axes) != leaf.lead + 1 or leaf.variable:
                 hint = "encode it as one vector per agent, and pass in_key= and input_size="
-                raise refusal("the input's width is not known", hint, in_key, "bad_argument")
+                raise bad_argument("the input's width is not known", hint, in_key)
             input_size = leaf.shape[-1]
         module, self.parts = _CELLS[cell]
         self.layout, self.group, self.input_size = layout, group, input_size

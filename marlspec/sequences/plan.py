@@ -13,7 +13,7 @@ from torchrl.data import SliceSampler, SliceSamplerWithoutReplacement
 
 from marlspec.layout.axes import whole
 from marlspec.layout.flat import flatten
-from marlspec.problems import Problem, SpecError, refusal
+from marlspec.problems import Problem, SpecError, bad_argument, refusal
 from marlspec.sequences.padding import pad_rollout
 
 _BATCHES = itertools.count()  # keeps the episodes of one flattened batch from those of the next
@@ -122,7 +122,7 @@ class SequencePlan:
         """
         if not isinstance(batch, TensorDictBase) or not batch.ndim or not batch.numel():
             hint = "pass a collector's batch or a rollout, with time as the last batch axis"
-            raise refusal("expected a tensordict with a time axis", hint, code="bad_argument")
+            raise bad_argument("expected a tensordict with a time axis", hint)
         steps = batch.shape[-1]
         rows = _rows(batch)
         rows.names = None
@@ -217,7 +217,7 @@ def _rows(batch: TensorDictBase) -> TensorDictBase:
         if isinstance(value, list):
             message = "sequences cannot be cut from agents whose tensors differ in shape"
             hint = "select the other groups first, or put unlike agents in separate groups"
-            raise refusal(message, hint, key, "bad_argument")
+            raise bad_argument(message, hint, key)
     return dense.reshape(-1, batch.shape[-1])
 
 

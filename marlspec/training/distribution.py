@@ -12,7 +12,7 @@ from torch import distributions as d
 
 from marlspec.layout.bounds import moved
 from marlspec.layout.leaves import Leaf
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument, refusal
 from marlspec.training.bounded import BetweenBounds, BeyondBound, Free, Squashed
 
 _FORBIDDEN = -1e20  # a logit; the lowest float would overflow in a sum or in a gradient
@@ -29,12 +29,10 @@ def width(leaf: Leaf) -> int:
     if leaf.dtype is torch.bool:
         return own.numel()
     if not leaf.dtype.is_floating_point:
-        raise refusal(
-            "an Integer action has no distribution", "use ms.Choice", leaf.key, "bad_argument"
-        )
+        raise bad_argument("an Integer action has no distribution", "use ms.Choice", leaf.key)
     if not all(bound is None or bound.isfinite().all() for bound in (leaf.low, leaf.high)):
         hint = "split it into one action with bounds and one without"
-        raise refusal("only some of its elements are bounded", hint, leaf.key, "bad_argument")
+        raise bad_argument("only some of its elements are bounded", hint, leaf.key)
     return 2 * own.numel()
 
 
@@ -173,7 +171,7 @@ class Joint(d.Distribution):
         """The log-probability of each option, which discrete SAC reads."""
         if len(self.parts) > 1 or not self.parts[0].leaf.n or self.parts[0].rank:
             hint = "use ms.Choice(n), or a loss that samples actions, such as PPO"
-            raise refusal("this loss needs one choice per agent", hint, code="bad_argument")
+            raise bad_argument("this loss needs one choice per agent", hint)
         logits: Tensor = self.parts[0].law.logits
         return logits.clamp(min=-1e4)  # a loss may square it
 

@@ -20,7 +20,7 @@ from marlspec.layout.axes import whole
 from marlspec.layout.layout import Layout
 from marlspec.layout.rewards import Rewards, RewardWeights
 from marlspec.layout.wrappers import innermost
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument
 from marlspec.sequences.memory import with_memory
 from marlspec.sequences.padding import pad_rollout
 from marlspec.training.reading import marking_absent, require_env
@@ -74,9 +74,7 @@ def _ended(after: TensorDictBase, layout: Layout) -> Tensor:
     if endings.levels[0].prefix and (ended & ~endings.side_by_side(after)).any():
         message = "with no flags at the root, TorchRL restarts the agents one by one, so the env "
         message += "has no episodes of its own to sum"
-        raise refusal(
-            message, "give it flags at the root", endings.levels[0].done.key, "bad_argument"
-        )
+        raise bad_argument(message, "give it flags at the root", endings.levels[0].done.key)
     return ended
 
 
@@ -156,9 +154,7 @@ def _first_episodes(
         is_late = (tally.totals[counts < share, 0] >= limit).any()
         if is_late or (played[-1][1].lengths > limit).any():
             hint = "give the env a horizon or a StepCounter(max_steps), or raise max_length"
-            raise refusal(
-                f"an episode has not ended after {limit} steps", hint, code="bad_argument"
-            )
+            raise bad_argument(f"an episode has not ended after {limit} steps", hint)
     # Sorted by env, each env's episodes lie together and in their order.
     by_env = torch.cat([rows for rows, _ in played]).argsort(stable=True)
     chosen = by_env[(counts.cumsum(0) - counts + torch.arange(share)[:, None]).flatten()]
@@ -180,5 +176,5 @@ def _rewards_of(env: EnvBase, weights: RewardWeights | None) -> dict[str, Reward
     rewards = {group: x for group in layout.groups if (x := Rewards(layout, group, weights)).leaves}
     if not rewards:
         hint = "give it a group of agents with a reward"
-        raise refusal("the env has no episodes of agents to evaluate", hint, code="bad_argument")
+        raise bad_argument("the env has no episodes of agents to evaluate", hint)
     return rewards

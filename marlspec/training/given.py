@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import nn
 
 from marlspec.layout.layout import Layout
-from marlspec.problems import did_you_mean, refusal
+from marlspec.problems import bad_argument, did_you_mean, refusal
 from marlspec.sequences.memory import memories
 from marlspec.training.policies import Actor, Greedy
 
@@ -50,17 +50,15 @@ def fixed_policies(
     """By group. At least one group that acts is left to learn, and `learner` is among those."""
     if not isinstance(fixed, Mapping | None) or not all(map(callable, (fixed or {}).values())):
         hint = 'pass a dict from groups to policies, such as {"prey": policy}'
-        raise refusal("fixed= is not a dict of policies", hint, code="bad_argument")
+        raise bad_argument("fixed= is not a dict of policies", hint)
     acting = [group for group in layout.groups if layout.keys(group).actions]
     for group in fixed or ():
         if group not in acting:
             message = f"fixed= names {group!r}, which is no group that acts"
-            raise refusal(message, did_you_mean(group, acting), code="bad_argument")
+            raise bad_argument(message, did_you_mean(group, acting))
     if fixed and (learner in fixed or len(fixed) == len(acting)):
         hint = "leave the group that learns out of fixed="
-        raise refusal(
-            f"{learner or 'every group'} is fixed, so nothing learns", hint, code="bad_argument"
-        )
+        raise bad_argument(f"{learner or 'every group'} is fixed, so nothing learns", hint)
     return {group: Fixed(layout, group, policy) for group, policy in (fixed or {}).items()}
 
 
@@ -68,18 +66,18 @@ def start_from(policy: Any, networks: Mapping[str, nn.Module], layout: Layout) -
     """Copy into each group's network the weights with which `policy` plays it, if it does."""
     if not isinstance(policy, nn.Module):
         message = f"policy= is a {type(policy).__name__}, which has no weights to start from"
-        raise refusal(message, "pass what train() returned", code="bad_argument")
+        raise bad_argument(message, "pass what train() returned")
     players = {g: _players(policy, layout.keys(g).actions) for g in networks}
     if not any(players.values()):
         message = f"policy= plays none of the groups that learn: {', '.join(networks)}"
-        raise refusal(message, "for a group that does not learn, use fixed=", code="bad_argument")
+        raise bad_argument(message, "for a group that does not learn, use fixed=")
     for group, network in networks.items():
         fitting = [x for x in players[group] if _shapes(x) == _shapes(network)]
         if fitting:
             network.load_state_dict(fitting[0].state_dict())
         elif any(_shapes(x) for x in players[group]):
             message = f"the weights of policy= do not fit the network of {group!r}"
-            raise refusal(message, "pass the networks= that made it", code="bad_argument")
+            raise bad_argument(message, "pass the networks= that made it")
 
 
 def _players(policy: nn.Module, actions: Collection[Any]) -> list[nn.Module]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from marlspec.layout.axes import UNBOUNDED
 from marlspec.layout.leaves import Leaf
-from marlspec.problems import Key, refusal
+from marlspec.problems import Key, bad_argument
 from marlspec.training.distribution import width
 
 
@@ -26,7 +26,7 @@ class Vector(nn.Module):
         for leaf in leaves:
             if UNBOUNDED in leaf.shape:
                 hint = 'write "name<=limit", or read it with inputs="structured"'
-                raise refusal("it has no fixed width", hint, leaf.key, "bad_argument")
+                raise bad_argument("it has no fixed width", hint, leaf.key)
         self.width = sum(width(x) if x.n else x.shape[x.lead :].numel() for x in leaves)
 
     def forward(self, *values: Tensor) -> Tensor:

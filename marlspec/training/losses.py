@@ -20,7 +20,7 @@ from torchrl.objectives import (
 from torchrl.objectives.value import ValueEstimatorBase
 
 from marlspec.layout.layout import Layout
-from marlspec.problems import Key, dotted, refusal
+from marlspec.problems import Key, bad_argument, dotted, refusal
 from marlspec.sequences.memory import Memory, memories
 
 TEAM_REWARD = ("team_reward",)
@@ -32,7 +32,7 @@ def configure(module: Any, layout: Layout, group: str, action: Key, reward: Key)
     """Set the keys of a loss or a value estimator, and refuse one that would learn wrongly."""
     if not hasattr(module, "set_keys"):
         message = f"expected a TorchRL loss or value estimator, got {type(module).__name__}"
-        raise refusal(message, "pass one of those", code="bad_argument")
+        raise bad_argument(message, "pass one of those")
     _refuse_misfits(module, layout, group)
     keys = layout.keys(group)
     names = {"action": action, "action_value": keys.action_value}
@@ -75,29 +75,27 @@ def _refuse_misfits(loss: Any, layout: Layout, group: str) -> None:
         is_discrete = leaf.n or not leaf.dtype.is_floating_point
         if is_discrete and isinstance(loss, SACLoss | DDPGLoss | TD3Loss):
             hint = "use DiscreteSACLoss, DQNLoss or a PPO loss"
-            raise refusal(f"{name} needs continuous actions", hint, leaf.key, "bad_argument")
+            raise bad_argument(f"{name} needs continuous actions", hint, leaf.key)
         if not isinstance(loss, DQNLoss | QMixerLoss | DiscreteSACLoss):
             continue
         if not leaf.one_hot and leaf.dtype not in (torch.int64, torch.int32):
             hint = "drop dtype= from the choice, or make it one-hot"
-            raise refusal(f"{name} cannot index by {leaf.dtype}", hint, leaf.key, "bad_argument")
+            raise bad_argument(f"{name} cannot index by {leaf.dtype}", hint, leaf.key)
         space = "one_hot" if leaf.one_hot else "categorical"
         if loss.action_space != space:
             message = f"{name} would read this action as {loss.action_space}"
-            raise refusal(
-                message, f'build it with action_space="{space}"', leaf.key, "bad_argument"
-            )
+            raise bad_argument(message, f'build it with action_space="{space}"', leaf.key)
     critic = getattr(loss, "qvalue_network", None)
     if memories(critic) and not getattr(loss, "deactivate_vmap", True):
         message = f"{name} runs its critics under vmap, where a Memory cannot run"
-        raise refusal(message, "build it with deactivate_vmap=True", code="bad_argument")
+        raise bad_argument(message, "build it with deactivate_vmap=True")
     if isinstance(loss, TD3Loss):
         given = {*loss.actor_network.in_keys, *loss.actor_network.out_keys}
         for key in loss.qvalue_network.in_keys:
             if key not in given:
                 message = f"{name} gives its critic only the actor's keys, which lack {key!r}"
                 hint = "add that key to actor.in_keys before building the loss, or use SACLoss"
-                raise refusal(message, hint, code="bad_argument")
+                raise bad_argument(message, hint)
 
 
 def _memories_of(loss: LossModule) -> list[Memory]:

@@ -11,7 +11,7 @@ from torch import nn
 from marlspec.layout.keys import Keys
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
-from marlspec.problems import Key, did_you_mean, refusal
+from marlspec.problems import Key, bad_argument, did_you_mean
 from marlspec.sequences.memory import Memory
 from marlspec.training.inputs import CriticInputs, Pooled, Structured, Vector
 
@@ -30,10 +30,10 @@ def chain_network(
     """Plain modules are chained; a TensorDict module, such as a `Memory`, keeps its keys."""
     if inputs not in ("flat", "structured"):
         hint = did_you_mean(inputs, ("flat", "structured"))
-        raise refusal(f"inputs cannot be {inputs!r}", hint, code="bad_argument")
+        raise bad_argument(f"inputs cannot be {inputs!r}", hint)
     if not parts or (inputs == "structured" and hasattr(parts[0], "out_keys")):
         hint = "start the network with an nn.Module that takes the inputs"
-        raise refusal("nothing reads the inputs", hint, code="bad_argument")
+        raise bad_argument("nothing reads the inputs", hint)
     chain: list[Any] = []
     if inputs == "structured":
         paths = _structure(layout, keys, central)
@@ -73,7 +73,7 @@ def state_of(layout: Layout, keys: Keys) -> Vector | Pooled:
 def observed(layout: Layout, keys: Keys) -> list[Leaf]:
     if not keys.observations:
         hint = "give it observe=; shared observations are a critic's state"
-        raise refusal("the group observes nothing", hint, (keys.group,), "bad_argument")
+        raise bad_argument("the group observes nothing", hint, (keys.group,))
     return with_masks(layout, keys.observations)
 
 
@@ -91,5 +91,5 @@ def _structure(layout: Layout, keys: Keys, central: bool) -> dict[Key, Key]:
     shared = with_masks(layout, keys.shared) if central else []
     if shared and any(path[0] == "shared" for path in paths.values()):
         message = "a central critic gets the shared observations under this name"
-        raise refusal(message, "rename the feature", keys.under("shared"), "bad_argument")
+        raise bad_argument(message, "rename the feature", keys.under("shared"))
     return paths | {leaf.key: ("shared", *leaf.key) for leaf in shared}

@@ -12,7 +12,7 @@ from torchrl.modules import ProbabilisticActor
 
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
-from marlspec.problems import Key, refusal
+from marlspec.problems import Key, bad_argument, refusal
 from marlspec.training.distribution import unpack, width
 
 
@@ -52,7 +52,7 @@ class Greedy(TensorDictModuleBase):
         self.values, self.chosen = keys.action_value, keys.chosen_action_value
         if not isinstance(self.action.n, int) or width(self.action) != self.action.n:
             message = "Q-learning needs one choice per agent"
-            raise refusal(message, "use ms.Choice(n), or an actor", keys.action, "bad_argument")
+            raise bad_argument(message, "use ms.Choice(n), or an actor", keys.action)
         self.in_keys = [key for key in (self.values, self.action.mask, self.alive) if key]
         self.out_keys = [keys.action, self.values, self.chosen]
 

@@ -23,7 +23,7 @@ from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.reading import group_sizes
 from marlspec.layout.wrappers import base_envs, innermost, transforms_of
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument
 from marlspec.training.presence import MASK
 
 BOOKKEEPING = (InitTracker, RewardSum, StepCounter, TensorDictPrimer)
@@ -32,7 +32,7 @@ BOOKKEEPING = (InitTracker, RewardSum, StepCounter, TensorDictPrimer)
 def require_env(env: object) -> None:
     if not isinstance(env, EnvBase):
         message = f"expected a TorchRL env, got {type(env).__name__}"
-        raise refusal(message, "pass an EnvBase instance", code="bad_argument")
+        raise bad_argument(message, "pass an EnvBase instance")
 
 
 def read_env(env: EnvBase, device: Any = None) -> tuple[EnvBase, Layout]:
@@ -44,12 +44,12 @@ def read_env(env: EnvBase, device: Any = None) -> tuple[EnvBase, Layout]:
     layout = Layout.from_env(TransformedEnv(base, Compose(*kept)) if kept else base)
     if not layout.groups:
         hint = "nest each group's specs in a Composite that has an agent axis"
-        raise refusal("the env has no group of agents", hint, code="bad_argument")
+        raise bad_argument("the env has no group of agents", hint)
     refuse_habits(layout, "a training script", "unlike")
     for key in flatten(env.full_action_spec):
         if key not in layout.tensors:
             hint = "put agents whose actions differ in separate groups, and encode text as numbers"
-            raise refusal("one network cannot write this action", hint, key, "bad_argument")
+            raise bad_argument("one network cannot write this action", hint, key)
     return env, layout
 
 
@@ -87,5 +87,5 @@ def steps_of(env: EnvBase, frames_per_batch: int | None, default: int) -> int:
     steps, rest = divmod(whole(frames_per_batch, "frames_per_batch"), envs)
     if rest:
         message = f"a batch of {frames_per_batch} frames does not divide between {envs} envs"
-        raise refusal(message, f"use frames_per_batch={(steps + 1) * envs}", code="bad_argument")
+        raise bad_argument(message, f"use frames_per_batch={(steps + 1) * envs}")
     return steps

@@ -21,7 +21,7 @@ from marlspec.envs.drivers.collecting import carry_of, caught_up, reseed, warn_o
 from marlspec.layout.axes import whole
 from marlspec.layout.reading import base_of
 from marlspec.layout.wrappers import base_envs, innermost, load_whole_state
-from marlspec.problems import SpecError, dotted, refusal
+from marlspec.problems import SpecError, bad_argument, dotted, refusal
 from marlspec.training.checkpoints import EnvSaver, from_plain, restored
 from marlspec.training.evaluation import Tally, collect
 from marlspec.training.wiring import Wiring
@@ -177,7 +177,7 @@ class Run:
             known = (saved.get("start"), _weights(start))
             if self.start is not None and not any(_same(self.start, x) for x in known):
                 message = f"{path} is of a run that did not start from this policy="
-                raise refusal(message, "leave it out, or name another file", code="bad_argument")
+                raise bad_argument(message, "leave it out, or name another file")
             self.start = saved.get("start")
             self._load_env(saved if "format" in saved else self._from_format_1(saved))
         except Exception as error:
@@ -190,14 +190,14 @@ class Run:
     def _refuse_changes(self, path: Path, saved: dict[str, Any]) -> None:
         if saved.get("format", 1) > FORMAT:
             message = f"{path} has format {saved['format']}, and this release reads up to {FORMAT}"
-            raise refusal(message, "upgrade marlspec", code="bad_argument")
+            raise bad_argument(message, "upgrade marlspec")
         for name, value in self.settled.items():
             if (old := saved.get("settled", {}).get(name, value)) != value:
                 message = (
                     f"{path} was trained with {name}={old!r}, which cannot change to {value!r}"
                 )
                 hint = "name another file, and pass the trained policy as policy="
-                raise refusal(message, hint, code="bad_argument")
+                raise bad_argument(message, hint)
 
     def _load_env(self, saved: dict[str, Any]) -> None:
         if (carry := carry_of(self.env)) is not None and carry.assigned:

@@ -18,7 +18,7 @@ from marlspec.layout.layout import Layout
 from marlspec.layout.rewards import Rewards, RewardWeights
 from marlspec.layout.specs import leaf_spec
 from marlspec.layout.validation.rules import align
-from marlspec.problems import dotted, refusal
+from marlspec.problems import bad_argument, dotted, refusal
 from marlspec.sequences.padding import pad_transitions
 from marlspec.training.distribution import Joint, width
 from marlspec.training.inputs import Vector
@@ -124,7 +124,7 @@ class Wiring:
             SpecError: If the group has no action, or one that has no distribution.
         """
         if not self._actions:
-            raise refusal("the group has no action", "give it act=", (self.group,), "bad_argument")
+            raise bad_argument("the group has no action", "give it act=", (self.group,))
         parameters = self.keys.under("parameters")
         masks = {f"mask{i}": leaf.mask for i, leaf in enumerate(self._actions) if leaf.mask}
         widths = list(map(width, self._actions))
@@ -254,7 +254,7 @@ class Wiring:
         """
         if not isinstance(batch, TensorDictBase) or "next" not in batch.keys():
             hint = "pass a rollout or a collector's batch"
-            raise refusal('expected a tensordict with "next"', hint, code="bad_argument")
+            raise bad_argument('expected a tensordict with "next"', hint)
         unbounded = [leaf.key for leaf in self.layout.tensors.values() if UNBOUNDED in leaf.shape]
         keys, batch = self.keys, pad_transitions(batch, unbounded) if unbounded else batch.copy()
         after, alive = batch["next"], living(batch, self.layout, self.group)
@@ -334,11 +334,11 @@ class Wiring:
             if PER_TEAM in losses.keys():
                 if frames is not None and not frames.all():
                     hint = "draw whole sequences with SequencePlan.sampler(), which pads none"
-                    raise refusal("QMixerLoss averages padding in", hint, code="bad_argument")
+                    raise bad_argument("QMixerLoss averages padding in", hint)
                 terms.append(loss)
             elif not loss.ndim and (alive is not None or frames is not None):
                 message = f"{name} is already averaged over dead agents or padding"
-                raise refusal(message, 'build the loss with reduction="none"', code="bad_argument")
+                raise bad_argument(message, 'build the loss with reduction="none"')
             else:
                 terms.append(self.mean(loss, batch))
         return torch.stack(terms).sum()

@@ -21,7 +21,7 @@ from marlspec.compile.rollouts.values import ENDED, Named, flat, named, nested, 
 from marlspec.compile.steps import CompiledDriver
 from marlspec.envs.core import Carry
 from marlspec.envs.hooks import start_anew
-from marlspec.problems import Problem, SpecError, refusal
+from marlspec.problems import Problem, SpecError, bad_argument, refusal
 
 KEPT_TRACES = 6  # enough for two exploration types, in train and eval mode
 WARN_AT_TRACE = 8
@@ -41,15 +41,13 @@ class FusedDriver(CompiledDriver):
             raise refusal(message, 'give it a limit, as in "time<=50"', key, "untraceable")
         for name in options.keys() - OPTIONS:
             message = f"a compiled rollout has no option {name!r}"
-            raise refusal(message, "use backend=, mode= or options=", code="bad_argument")
+            raise bad_argument(message, "use backend=, mode= or options=")
         if options.get("backend", "inductor") == "inductor" and not has_cpp_compiler():
             hint = (
                 "install g++ (apt install g++, or conda install cxx-compiler), Xcode's command line"
                 " tools or Visual Studio's build tools; or set CXX to the compiler's path"
             )
-            raise refusal(
-                "compiling needs a C++ compiler, and none was found", hint, None, "bad_argument"
-            )
+            raise bad_argument("compiling needs a C++ compiler, and none was found", hint)
         cuda_graph = cuda_graph or options.get("mode") == "reduce-overhead"
         self.policy, self.act = policy, rollout_policy(env, policy, False)
         self.cuda_graph, self.options = cuda_graph, options

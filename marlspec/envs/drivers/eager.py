@@ -27,7 +27,7 @@ from marlspec.envs.random_policy import RandomPolicy
 from marlspec.envs.state_form import state_form
 from marlspec.layout.endings import joined_masks, one_flag
 from marlspec.layout.validation.forms import form_problem
-from marlspec.problems import Key, SpecError, refusal
+from marlspec.problems import Key, SpecError, bad_argument
 
 D = TypeVar("D", bound="Driver")
 
@@ -115,7 +115,7 @@ class Driver:
             message = "TorchRL's wrapper restarted only the Composites that have flags, so this "
             message += "entry is still that of the last episode"
             hint = "keep the flags at the root too, or move the entry into a group that has flags"
-            raise refusal(message, hint, self.plan.outside_flags[0], "bad_argument")
+            raise bad_argument(message, hint, self.plan.outside_flags[0])
         with self.random:
             out = self.advance(env, source, self.chosen(source, "_step"))
         self.carry = self.carry._replace(shown=own(self.plan.carried(out)))
@@ -161,7 +161,7 @@ class Driver:
         """One step's outputs."""
         carry, dynamics = self.carry, self.dynamics(env, self.plan)
         if not carry.episode:
-            raise refusal("the env has not been reset", "call reset() first", code="bad_argument")
+            raise bad_argument("the env has not been reset", "call reset() first")
         gate, given = Gate(dynamics, carry.steps), self.plan.action_tree.read(source, {})
         self.carry, out = core.step(dynamics, gate, carry, given, chosen, source)
         return out
@@ -209,14 +209,14 @@ class Driver:
         if flags.endings.levels[0].prefix and "_reset" in source.keys():
             message = "TorchRL reads a reset's mask only beside flags, and the root has none"
             hint = f"put it under {flags.endings.outermost[0].reset_key}, in the shape of the flags"
-            raise refusal(message, hint, ("_reset",), "bad_argument")
+            raise bad_argument(message, hint, ("_reset",))
         each = joined_masks(masks, batch_size)
         envs = each.any(-1, keepdim=True)
         if flags.restarts_whole_envs and (envs & ~each).any():
             message = "TorchRL asks to restart only some of an env's agents, as its wrappers do "
             message += "when one is done and the root has no flag for the whole env"
             hint = "keep the usual flags at the root too: leave out Layout(flags=)"
-            raise refusal(message, hint, flags.endings.outermost[0].reset_key, "bad_argument")
+            raise bad_argument(message, hint, flags.endings.outermost[0].reset_key)
         return EnvMask(envs.to(self.plan.device))
 
     @contextmanager

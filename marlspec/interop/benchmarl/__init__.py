@@ -19,7 +19,7 @@ from marlspec.layout.habits import IRREGULAR, refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.rewards import Rewards, RewardWeights
-from marlspec.problems import Key, Problem, SpecError, dotted, refusal
+from marlspec.problems import Key, Problem, SpecError, bad_argument, dotted, refusal
 
 _TaskClass: Any = require("benchmarl.environments.common", "benchmarl").TaskClass
 
@@ -54,7 +54,7 @@ def to_task(
     env = make(envs=1, **kwargs) if callable(make) and not isinstance(make, EnvBase) else None
     if not isinstance(env, Env):
         hint = "pass the class, or a function of envs= and device=, rather than an instance"
-        raise refusal("expected a way to build a marlspec env", hint, code="bad_argument")
+        raise bad_argument("expected a way to build a marlspec env", hint)
     layout, steps = env.layout, max_steps or env.layout.horizon
     refuse_habits(layout, "BenchMARL", *IRREGULAR, "own_endings", "nested", "no_agent_axis")
     reasons = list(_refusals(layout))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from marlspec.interop.games.layout import TURN, GroupSpaces, MappedLayout, Part
 from marlspec.layout.endings import DONE, TERMINATED, TRUNCATED
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.specs import closed_bounds
-from marlspec.problems import Key, Problem, SpecError, refusal
+from marlspec.problems import Key, SpecError, refusal
 
 _SHAPE_HINTS = {
     "reward": "return one number, or declare a reward_space for a vector",
@@ -124,8 +123,8 @@ class Batch:
             raise refusal(message, "return a value of its space", key, "not_a_tensor")
         if given.shape != shape:
             hint = _SHAPE_HINTS.get(self.leaves[key].kind, "return the shape that its space has")
-            problem = Problem("wrong_shape", f"the value of {owner} has the wrong shape", key, hint)
-            raise SpecError([replace(problem, expected=str(shape), got=str(given.shape))])
+            message, got = f"the value of {owner} has the wrong shape", str(given.shape)
+            raise refusal(message, hint, key, "wrong_shape", expected=str(shape), got=got)
         array[place] = given
         may_change = given.dtype != array.dtype and array.dtype.kind != "f"
         if may_change and (array[place] != given).any():

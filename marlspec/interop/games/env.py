@@ -17,7 +17,7 @@ from marlspec.interop.games.game import Game
 from marlspec.interop.games.layout import Part, mask_in, read_spaces, role_of
 from marlspec.interop.spaces import assembled, spaces
 from marlspec.layout.layout import Envs, Layout
-from marlspec.problems import Key, refusal
+from marlspec.problems import Key, bad_argument, refusal
 
 
 class ImportedEnv(Env):
@@ -78,7 +78,7 @@ class ImportedEnv(Env):
         count, rank = len(self.games), len(self.batch_size)
         if len(self._started) < count:  # as after load_state_dict, which starts marlspec's clocks
             message = "the games have not been reset, and a state_dict does not hold their state"
-            raise refusal(message, "call reset() first", code="bad_argument")
+            raise bad_argument(message, "call reset() first")
         actions = {}
         for group in self.batch.groups:
             for part in group.actions:
@@ -122,10 +122,10 @@ class ImportedEnv(Env):
         """One env's picture, as `uint8[height, width, 3]`."""
         if not self.renders:
             message, hint = "the env gives no picture", 'build it with render_mode="rgb_array"'
-            raise refusal(message, hint, code="bad_argument")
+            raise bad_argument(message, hint)
         if not -(count := len(self.games)) <= index < count:
             message, hint = f"there is no env {index} to draw", f"use an index below {count}"
-            raise refusal(message, hint, code="bad_argument")
+            raise bad_argument(message, hint)
         return torch.from_numpy(np.array(self.games[index].env.render(), order="C"))
 
     def close(self, **options: Any) -> None:
@@ -137,10 +137,10 @@ class ImportedEnv(Env):
 def _new_games(make: Callable[[], Any], as_game: Callable[[Any], Game], count: int) -> list[Game]:
     hint = "pass a function that builds a new env at each call"
     if not callable(make):
-        raise refusal(f"cannot call a {type(make).__name__}", hint, code="bad_argument")
+        raise bad_argument(f"cannot call a {type(make).__name__}", hint)
     games = [as_game(make()) for _ in range(count)]
     if len({id(game.env.unwrapped) for game in games}) < count:
-        raise refusal("the same env was returned twice", hint, code="bad_argument")
+        raise bad_argument("the same env was returned twice", hint)
     return games
 
 

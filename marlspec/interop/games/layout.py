@@ -15,7 +15,7 @@ from marlspec.layout.flat import nest
 from marlspec.layout.groups import check_group_name, check_key_part
 from marlspec.layout.layout import Layout
 from marlspec.layout.validation.foreign import MASK
-from marlspec.problems import Key, SpecError, refusal
+from marlspec.problems import Key, SpecError, bad_argument
 
 TURN = "turn"
 
@@ -114,7 +114,7 @@ def _reward(space: Any, group: str) -> Feature:
     """One number for each objective. The bounds take in 0, which is what an absent agent gets."""
     if not isinstance(space, spaces.Box):
         message, hint = f"its space is a {type(space).__name__}", "make reward_space a Box"
-        raise refusal(message, hint, (group, "reward"), "bad_argument")
+        raise bad_argument(message, hint, (group, "reward"))
     low, high = (bound.ravel().astype(np.float32) for bound in (space.low, space.high))
     return Real(len(low), np.minimum(low, 0), np.maximum(high, 0))
 
@@ -184,5 +184,5 @@ def _features(parts: list[Part], start: int, masked: Collection[Path] = ()) -> d
     }
     for part in (x for x in parts if sum(x.key == y.key for y in parts) > 1):
         message = f"the entry {part.path} and another would get the same key"
-        raise refusal(message, "rename one of them", part.key, "bad_argument")
+        raise bad_argument(message, "rename one of them", part.key)
     return nest(features)

@@ -12,7 +12,7 @@ from marlspec.interop.pettingzoo.export import ExportedEnv
 from marlspec.interop.pettingzoo.games import game_of, spaces_of
 from marlspec.layout.habits import IRREGULAR, refuse_habits
 from marlspec.layout.layout import Envs, Layout
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument, refusal
 
 __all__ = ["from_parallel_env", "layout_of", "to_parallel_env"]
 
@@ -56,12 +56,12 @@ def to_parallel_env(env: Env, *, keep_dead: bool = False) -> Any:
     """
     if not isinstance(env, Env) or env.batch_size.numel() != 1:
         message = "PettingZoo runs one marlspec env at a time"
-        raise refusal(message, "build it with envs=1 or envs=None", code="bad_argument")
+        raise bad_argument(message, "build it with envs=1 or envs=None")
     refuse_habits(env.layout, "to_parallel_env", *IRREGULAR, "own_endings", "nested")
     for leaf in env.layout.tensors.values():
         if leaf.kind == "action" and leaf.group is None:
             hint = "move it to a group of one agent"
-            raise refusal("every PettingZoo action is an agent's", hint, leaf.key, "bad_argument")
+            raise bad_argument("every PettingZoo action is an agent's", hint, leaf.key)
     return ExportedEnv(env, keep_dead)
 
 

@@ -21,7 +21,7 @@ from marlspec.layout.flat import nest
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.foreign import MASK
 from marlspec.layout.validation.forms import form_problem
-from marlspec.problems import Problem, SpecError, did_you_mean, refusal
+from marlspec.problems import Problem, SpecError, bad_argument, did_you_mean, refusal
 
 _ParallelEnv: Any = require("pettingzoo", "pettingzoo").ParallelEnv
 
@@ -119,7 +119,7 @@ class ExportedEnv(_ParallelEnv):
 
     def step(self, actions: Mapping[str, Any]) -> tuple[Any, ...]:
         if not self.agents:
-            raise refusal("no episode is running", "call reset() first", code="bad_argument")
+            raise bad_argument("no episode is running", "call reset() first")
         self._check_agents(actions)
         given = self.data.copy()
         with torch.random.fork_rng([]):  # the dead take some legal action, the same on every run
@@ -146,7 +146,7 @@ class ExportedEnv(_ParallelEnv):
         for agent in filter(self._lives, self.departed):
             message = "it came back to life, which PettingZoo forbids once it has terminated"
             hint = "pass keep_dead=True to to_parallel_env, which keeps it listed while it is away"
-            raise refusal(message, hint, (agent,), "bad_argument")
+            raise bad_argument(message, hint, (agent,))
         present = set(self.agents)
         self.agents = [a for a in self.possible_agents if a in present or self._lives(a)]
 

@@ -10,7 +10,7 @@ import numpy as np
 from marlspec._extras import require
 from marlspec.interop.games.game import AgentSpaces, Game, Outcome, unpacked
 from marlspec.interop.spaces import spaces
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument, refusal
 
 pettingzoo: Any = require("pettingzoo", "pettingzoo")
 conversions: Any = require("pettingzoo.utils.conversions", "pettingzoo")
@@ -89,7 +89,7 @@ def game_of(env: Any) -> Game:
         return ParallelGame(env)
     if not isinstance(env, pettingzoo.AECEnv):
         message = f"expected a PettingZoo env, got {type(env).__name__}"
-        raise refusal(message, "return a ParallelEnv or an AECEnv", code="bad_argument")
+        raise bad_argument(message, "return a ParallelEnv or an AECEnv")
     if getattr(env, "metadata", {}).get("is_parallelizable"):
         return ParallelGame(conversions.aec_to_parallel(env))
     return TurnBasedGame(env)
@@ -98,7 +98,7 @@ def game_of(env: Any) -> Game:
 def spaces_of(env: Any) -> dict[Any, AgentSpaces]:
     if not getattr(env, "possible_agents", None):
         hint = "list there every agent that can appear, since a layout has a fixed number"
-        raise refusal("the env has no possible_agents", hint, code="bad_argument")
+        raise bad_argument("the env has no possible_agents", hint)
     # MOMAland's envs have this method. PettingZoo's wrappers do not all pass it on.
     holders = (x for x in (env, env.unwrapped) if callable(getattr(x, "reward_space", None)))
     paying = next(holders, None)

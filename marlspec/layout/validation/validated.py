@@ -19,7 +19,7 @@ from marlspec.layout.validation.outputs import OutputValidator
 from marlspec.layout.validation.rules import IsLegal, value_rules
 from marlspec.layout.validation.validator import Validator
 from marlspec.layout.wrappers import load_whole_state, whole_state
-from marlspec.problems import Problem, SpecError, refusal
+from marlspec.problems import Problem, SpecError, bad_argument
 
 
 def validated(env: EnvBase) -> EnvBase:
@@ -46,7 +46,7 @@ def validated(env: EnvBase) -> EnvBase:
     if not isinstance(env, EnvBase):
         got = f"the class {env.__name__}" if isinstance(env, type) else type(env).__name__
         hint = "pass an EnvBase instance; from_parallel_env takes a PettingZoo env"
-        raise refusal(f"expected a TorchRL env, got {got}", hint, None, "bad_argument")
+        raise bad_argument(f"expected a TorchRL env, got {got}", hint)
     return ValidatedEnv(env)
 
 
@@ -68,7 +68,7 @@ class ValidatedEnv(WrappingEnv):
     def compile(self, **options: Any) -> Any:
         if "policy" in options:
             hint = "compile the FunctionalEnv itself, which validates every step"
-            raise refusal("a wrapper cannot be compiled with a policy", hint, code="bad_argument")
+            raise bad_argument("a wrapper cannot be compiled with a policy", hint)
         self.base_env.compile(**options)
         return self
 
