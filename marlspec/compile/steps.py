@@ -16,7 +16,6 @@ from marlspec.envs.drivers.eager import Driver
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.packing.dicts import own
-from marlspec.envs.packing.steps import next_inputs, write_outputs
 from marlspec.problems import Key
 
 
@@ -98,7 +97,7 @@ class DeferringDriver(CompiledDriver):
         with self.random:
             state, episode, out, faulty = self.call(self.step_graph, env, given)
             self.carry = Carry(state, episode, before.form, before.steps + 1, shown=out)
-            memory = write_outputs(plan, source, out)
+            memory = plan.write_outputs(source, out)
             done, following = plan.ended(out), out
             if not done.is_cpu or done.any():  # on the CPU, looking costs nothing
                 state, episode, following, marked = self.call(self.restart_graph, env, out)
@@ -111,7 +110,7 @@ class DeferringDriver(CompiledDriver):
         if self.unchecked >= self.check_every:
             self.settle(env)
         cleared = EnvMask(done & ~done.all(), eager=False)
-        return next_inputs(plan, source, memory, following, done, cleared)
+        return plan.next_inputs(source, memory, following, done, cleared)
 
     def record(self, faulty: Tensor, steps: int, **parts: Values) -> None:
         new = {(part, key): v for part, values in parts.items() for key, v in values.items()}

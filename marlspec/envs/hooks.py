@@ -12,10 +12,9 @@ from marlspec.envs.core import Carry, Dynamics
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate, Raw
-from marlspec.envs.one_env import in_every_env, map_tensors
+from marlspec.envs.one_env import map_tensors
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.preflight import keeping_random_state
-from marlspec.envs.state_form import state_form
 from marlspec.layout.flat import nest
 from marlspec.layout.habits import Habit
 from marlspec.layout.validation.validator import Validator
@@ -80,7 +79,7 @@ class HookDynamics(Dynamics):
         if plan.tracked_form is not None:
             form = plan.tracked_form
         elif plan.checks_forms and chosen is None and not (form and form.well_formed(state)):
-            form = state_form(state, plan.layout, plan.device)
+            form = plan.state_form(state)
         self._check(gate, form, state, "reset", hook)
         if options.get("state") is not None:  # it may name only some entries
             state = state | plan.plain.read(options["state"], {})
@@ -127,11 +126,13 @@ class HookDynamics(Dynamics):
         """The same on one env's values. The function wants a batch, so each env gets a copy."""
         batch = self.plan.layout.batch_size
 
+        def spread(values: Values) -> Values:
+            return {key: x.expand(*batch, *x.shape).clone() for key, x in values.items()}
+
         def first(value: Tensor) -> Tensor:
             return value[(0,) * len(batch)] if value.shape[: len(batch)] == batch else value
 
-        results = hook(*(in_every_env(values, batch) for values in inputs))
-        return tuple(map_tensors(first, part) for part in results)
+        return tuple(map_tensors(first, part) for part in hook(*map(spread, inputs)))
 
     def call_transition(self, state: Values, actions: Values, steps: int = 0) -> Step:
         step = self.env.transition(nest(state), self.plan.nest_actions(actions))
@@ -170,7 +171,7 @@ class HookDynamics(Dynamics):
     def check_loaded(self, carry: Carry) -> Carry:
         """Only the hooks know the state's sizes, so see what `observe` makes of it."""
         plan, gate = self.plan, Gate(self, carry.steps)
-        form = state_form(carry.state, plan.layout, plan.device) if plan.checks_forms else None
+        form = plan.state_form(carry.state) if plan.checks_forms else None
         try:
             self._check(gate, form, carry.state, "reset", "")
             with keeping_random_state():

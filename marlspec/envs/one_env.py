@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
@@ -15,7 +14,6 @@ from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.preflight import keeping_random_state
-from marlspec.envs.state_form import state_form
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.shorthand import IrregularShorthand, Shorthand
 from marlspec.layout.validation.validator import Validator
@@ -33,7 +31,7 @@ def form_of(env: Any) -> Validator:
     gate = Gate(dynamics, 0)
     with keeping_random_state():
         state = dynamics.initial(gate)  # type: ignore[attr-defined]
-    form = state_form(state, plan.layout, plan.device)
+    form = plan.state_form(state)
     gate.check_state(form, state, "reset", "initial")
     return form
 
@@ -45,20 +43,17 @@ def read_state(env: Any, state: Any, method: str) -> Values:
 
 def read_actions(env: Any, action: Any, method: str) -> Values:
     """The same for its actions: as `transition` takes them, or in a step's tensordict."""
+    plan = driver_of(env).plan
     leaves = [leaf for leaf in env.layout.tensors.values() if leaf.kind == "action"]
-    if isinstance(action, TensorDictBase) and driver_of(env).plan.unlike_actions:
-        found = IrregularShorthand(env.layout.resize(envs=None).nesting).read(
-            action.exclude("next"), {}
-        )
-        return _admit(env, leaves, {x.key: found[x.key] for x in leaves if x.key in found}, method)
-    if isinstance(action, TensorDictBase):
-        return _admit(env, leaves, driver_of(env).plan.action_tree.read(action, {}), method)
-    return _admit(env, leaves, _action_shorthand(env, leaves).read(action, {}), method)
-
-
-def _action_shorthand(env: Any, leaves: list[Leaf]) -> Shorthand:
-    is_regular = driver_of(env).plan.is_regular
-    return Shorthand(leaves) if is_regular else IrregularShorthand(env.layout.nesting, leaves)
+    if not isinstance(action, TensorDictBase):
+        given = plan.acted.read(action, {})
+    elif plan.unlike_actions:
+        shorthand = IrregularShorthand(env.layout.resize(envs=None).nesting)
+        found = shorthand.read(action.exclude("next"), {})
+        given = {x.key: found[x.key] for x in leaves if x.key in found}
+    else:
+        given = plan.action_tree.read(action, {})
+    return _admit(env, leaves, given, method)
 
 
 def _admit(env: Any, leaves: Iterable[Leaf], given: Mapping[Key, Any], method: str) -> Values:
@@ -67,10 +62,6 @@ def _admit(env: Any, leaves: Iterable[Leaf], given: Mapping[Key, Any], method: s
     if problems := validator.problems(values, f"given to {method}"):
         raise SpecError(replace(p, hint=f"{p.hint}\n{_HINT}") for p in problems)
     return own(values)
-
-
-def in_every_env(values: Values, batch: torch.Size) -> Values:
-    return {key: value.expand(*batch, *value.shape).clone() for key, value in values.items()}
 
 
 def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:

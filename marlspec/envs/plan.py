@@ -6,11 +6,15 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 
-from marlspec.envs.episodes import Episodes, tracked_leaves
+from marlspec._compat.tensordicts import entries
+from marlspec.envs.env_mask import EnvMask
+from marlspec.envs.episodes import Episodes, Values, tracked_leaves
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.packing.ragged import default_mask_into, pad_into
 from marlspec.envs.packing.trees import IrregularTree, Tree
+from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
 from marlspec.layout.endings import TERMINATED, TRUNCATED
 from marlspec.layout.flat import nest
 from marlspec.layout.habits import IRREGULAR, habits_of
@@ -41,8 +45,6 @@ class Trusting(Validator):
 class StepPlan:
     """Immutable, and free of anything that grows with the env count but its flags."""
 
-    tracked_form: Validator | None = None  # the state's, if the outputs hold it
-
     def __init__(
         self,
         layout: Layout,
@@ -60,6 +62,7 @@ class StepPlan:
         self.episodes = Episodes(layout, track, device, holds_state)
         self.flags, self.ended = self.episodes.flags, layout.endings.ended
         self.leaves = [*layout.all_leaves, *tracked_leaves(layout, track, state)]
+        # The form of the state, if the outputs hold it.
         self.tracked_form = Validator(state, (), device) if state else None
         frames = [leaf.frame() for leaf in layout.all_leaves]
         # Whether every step is the same plain tensors, which the fast paths rely on.
@@ -89,11 +92,11 @@ class StepPlan:
         self.informed, self.outputs, self.plain = shorthand(self.infos), shorthand(), Shorthand()
         self.unlike_actions = [leaf for leaf in of("action") if leaf.agent is not None]
         # Hooks' dicts: a group with one action is passed its tensor.
-        sole = Shorthand(of("action")).sole
+        self.acted = shorthand(of("action"))
         self.action_paths = {public(leaf.key): public(leaf.key) for leaf in of("action")}
         acting = {layout.key_of(leaf.group) for leaf in of("action") if leaf.group}
-        for prefix in acting & sole.keys():
-            self.action_paths[sole[prefix]] = prefix
+        for prefix in acting & self.acted.sole.keys():
+            self.action_paths[self.acted.sole[prefix]] = prefix
 
         def validator(leaves: list[Leaf], *rules: Any, optional: Collection[Key]) -> Validator:
             checked = [*value_rules(leaves, device), *rules] if level == "full" else []
@@ -139,6 +142,20 @@ class StepPlan:
         device, level = device or self.device, level or self.level
         return StepPlan(self.layout, device, level, self.track, state, self.holds_state)
 
+    def state_form(self, state: Mapping[Key, Any]) -> Validator:
+        """The form that a `FunctionalEnv`'s state must keep, read from its first value."""
+        envs, leaves = self.layout.batch_size, []
+        for key, value in state.items():
+            is_tensor = isinstance(value, torch.Tensor)
+            shape, dtype = (tuple(value.shape), value.dtype) if is_tensor else ((), torch.float32)
+            if shape[: len(envs)] == envs:
+                shape = shape[len(envs) :]
+            elif shape[1 : len(envs) + 1] == envs:  # then the validator names the swap
+                shape = (shape[0], *shape[len(envs) + 1 :])
+            axes = (Axis(None, UNBOUNDED if self.episodes.unbounded else size) for size in shape)
+            leaves.append(Leaf(key, "observation", (*env_axes(envs), *axes), dtype))
+        return Validator(leaves, (), self.device)
+
     def nest_actions(self, actions: Mapping[Key, Any]) -> dict[str, Any]:
         """As `transition` takes them. Where a group's agents differ, it has a list."""
         if self.unlike_actions:
@@ -156,6 +173,29 @@ class StepPlan:
     def carried(self, out: Mapping[Key, Any]) -> dict[Key, Any]:
         """The outputs that are the next step's inputs, which is all but the rewards."""
         return {key: out[key] for key in (*self.merged, *self.flags.keys)}
+
+    def write_outputs(self, source: TensorDictBase, out: Values) -> TensorDictBase | None:
+        """Put a step's outputs under "next", and return the memory that the policy put there."""
+        held, outputs = entries(source), self.step_tree.build(out, source.device)
+        if (memory := held.get("next")) is not None:
+            memory = memory.exclude(*out)
+            outputs.update(memory)
+        held["next"] = outputs
+        return memory
+
+    def next_inputs(
+        self,
+        stepped: TensorDictBase,
+        memory: TensorDictBase | None,
+        following: Values,
+        done: torch.Tensor,
+        cleared: EnvMask | None,
+    ) -> TensorDictBase:
+        """What the policy gets next. Its memory is zero in the envs that were `done`."""
+        inputs = self.reset_tree.carry(stepped, following, cleared, stepped.device)
+        if memory is not None:
+            inputs.update(memory.apply(EnvMask(done, eager=False).clear))
+        return inputs
 
     def results(
         self, reward: Any, terminated: Any, truncated: Any, info: Any, flag: Callable[[bool], Any]

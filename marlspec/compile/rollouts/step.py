@@ -21,10 +21,10 @@ from marlspec.compile.rollouts.values import ENDED, Named, flat, forms, named, n
 from marlspec.compile.rollouts.watch import FrozenValues
 from marlspec.envs import core
 from marlspec.envs.core import Carry
+from marlspec.envs.drivers.rollouts import start_memory
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.gate import Gate
 from marlspec.envs.hooks import HookDynamics, start_anew
-from marlspec.envs.packing.steps import next_inputs, start_memory, write_outputs
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.envs.untraceable import GraphCalls, untraceable
 from marlspec.layout.validation.tolerance import REORDERING, unequal
@@ -146,7 +146,7 @@ class RolloutStep:
                 resetting, gate, carry, out, EnvMask(done, eager=False)
             )
         cleared = EnvMask(done & ~done.all(), eager=False)
-        data = next_inputs(plan, stepped, stepped["next"].exclude(*out), following, done, cleared)
+        data = plan.next_inputs(stepped, stepped["next"].exclude(*out), following, done, cleared)
         new = self._act(gate, carry, data)[1]
         before, after = self.forms, forms(new)
         for key in (k for k in before.keys() | after.keys() if before.get(k) != after.get(k)):
@@ -161,7 +161,7 @@ class RolloutStep:
         start_memory(data)
         given = plan.action_tree.read(data, {})
         carry, out = core.step(self.dynamics, gate, carry, given, None, data)
-        write_outputs(plan, data, out)
+        plan.write_outputs(data, out)
         return data, named(carry, flat(data)) | {ENDED: plan.ended(out).clone()}
 
     def _trace_spares(self, example: Tensor) -> Trace | None:

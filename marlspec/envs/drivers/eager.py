@@ -21,10 +21,8 @@ from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
 from marlspec.envs.packing.dicts import own
-from marlspec.envs.packing.steps import next_inputs, write_outputs
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.random_policy import RandomPolicy
-from marlspec.envs.state_form import state_form
 from marlspec.layout.endings import joined_masks, one_flag
 from marlspec.layout.validation.forms import form_problem
 from marlspec.problems import Key, SpecError, bad_argument
@@ -82,7 +80,7 @@ class Driver:
             {key: value.to(device) for key, value in part.items()}
             for part in (carry.state, carry.episode, carry.shown)
         )
-        form = carry.form and state_form(state, plan.layout, device)
+        form = carry.form and self.plan.state_form(state)
         self.carry = carry._replace(state=state, episode=episode, form=form, shown=shown)
         self.random = RandomState(device, self.random.is_own)
         self.random.resume(states)
@@ -136,9 +134,9 @@ class Driver:
         """Write a step into `source`, and return the next input. A failed reset loses no step."""
         with self.random:
             out = self.advance(env, source, None)
-            memory = write_outputs(self.plan, source, out)
+            memory = self.plan.write_outputs(source, out)
             following, cleared = self.auto_reset(env, out, done := self.plan.ended(out))
-        return next_inputs(self.plan, source, memory, following, done, cleared)
+        return self.plan.next_inputs(source, memory, following, done, cleared)
 
     def resume(self, env: Any, stepped: TensorDictBase) -> TensorDictBase:
         """The input that follows a step whose finished envs have not been reset yet."""
@@ -146,7 +144,7 @@ class Driver:
         with self.random:
             following, cleared = self.auto_reset(env, out, done := self.plan.ended(out))
         memory = stepped["next"].exclude(*out)
-        return next_inputs(self.plan, stepped, memory, following, done, cleared)
+        return self.plan.next_inputs(stepped, memory, following, done, cleared)
 
     def run(
         self, env: Any, steps: int, policy: Any, start: TensorDictBase, trust_policy: bool = False

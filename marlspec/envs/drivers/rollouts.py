@@ -12,7 +12,6 @@ from torchrl.envs import EnvBase
 
 from marlspec._compat.tensordicts import entries, is_plain, unchecked
 from marlspec.envs.env_mask import EnvMask
-from marlspec.envs.packing.steps import start_memory
 
 CHUNK_ELEMENTS = 2**16  # envs times steps: few enough to be freed and reused, not paged in anew
 CHUNK_STEPS = 16
@@ -49,6 +48,12 @@ def run_nonstop(
         earlier = out.unbind(dim)[:written] if out is not None else ()
         out = LazyStackedTensorDict.maybe_dense_stack([*earlier, *steps], dim)
     return out.refine_names(..., "time")  # type: ignore[union-attr]
+
+
+def start_memory(data: TensorDictBase) -> None:
+    """Give a first step the zero memory that its policy began with, so that all steps stack."""
+    if (memory := data.get("next", None)) is not None:
+        data.update(memory.exclude(*data.keys(True, True)).apply(torch.zeros_like))
 
 
 def run_until_done(
