@@ -14,7 +14,6 @@ from torchrl.envs import EnvBase
 from marlspec._compat.compiling import compile_after_warmup
 from marlspec._compat.env_base import (
     HookedEnv,
-    rollout_policy,
     sample_actions_with,
     through_wrappers,
 )
@@ -24,7 +23,7 @@ from marlspec.envs.drivers import saving
 from marlspec.envs.drivers.collecting import batches, warn_of_lost_state
 from marlspec.envs.drivers.eager import Driver, driver_of
 from marlspec.envs.drivers.resetting import mark_ended, merge_outside_flags
-from marlspec.envs.drivers.rollouts import run_nonstop, run_until_done
+from marlspec.envs.drivers.rollouts import run_until_done
 from marlspec.envs.env_mask import grow
 from marlspec.envs.episodes import TRACKED
 from marlspec.envs.packing.trees import loose_tensordict
@@ -328,12 +327,8 @@ class Env(HookedEnv):
             warn_of_lost_state(self, "rollout", "pass auto_reset=False and tensordict=, or collect")
         plain = options.keys() <= {"break_when_any_done", "trust_policy"} and callback is None
         if plain and options.get("break_when_any_done") is False and max_steps > 0:
-            driver, trusted = driver_of(self), options.get("trust_policy", False)
-            if driver.direct:
-                data = driver.run(self, max_steps, policy, self.reset(), trusted)
-            else:
-                act = rollout_policy(self, policy, trusted)
-                data = run_nonstop(self, max_steps, act, self.reset())
+            trusted = options.get("trust_policy", False)
+            data = driver_of(self).run(self, max_steps, policy, self.reset(), trusted)
         else:
             data = super().rollout(max_steps, policy, callback, **options)
         driver_of(self).settle(self)
@@ -396,9 +391,8 @@ class Env(HookedEnv):
     def __repr__(self) -> str:
         layout = self.layout
         sizes = layout.sizes | ({"horizon": layout.horizon} if layout.horizon else {})
-        return (
-            f"{type(self).__name__}({', '.join(f'{name}={size}' for name, size in sizes.items())})"
-        )
+        listed = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        return f"{type(self).__name__}({listed})"
 
     # Copying, moving and saving
 

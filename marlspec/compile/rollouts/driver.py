@@ -57,7 +57,8 @@ class FusedDriver(CompiledDriver):
     def run(
         self, env: Any, steps: int, policy: Any, start: TensorDictBase, trust_policy: bool = False
     ) -> TensorDictBase:
-        is_fused = policy == self.policy  # a bound method is equal to itself, and not the same
+        # A bound method is equal to itself, and not the same.
+        is_fused = self.direct and policy == self.policy
         # Only a reset of every env heeds a new seed, and a graph cannot branch on that.
         if not is_fused or (self.carry.reseeded and type(env).restart is not start_anew):
             return super().run(env, steps, policy, start, trust_policy)

@@ -104,16 +104,11 @@ def _refuse_stray_state(outer: EnvBase) -> None:
 
 def warn_of_lost_state(outer: EnvBase, cause: str, hint: str) -> None:
     """Before something that would discard what the user has just assigned."""
-    carry = carry_of(outer)
-    if (
-        carry
-        and carry.assigned
-        and (carry.reseeded or type(innermost(outer)).restart is start_anew)
-    ):
-        names = ", ".join(map(dotted, carry.assigned))
-        warnings.warn(
-            f"{cause} replaces the state that was given for {names}; {hint}", stacklevel=3
-        )
+    if (carry := carry_of(outer)) is None or not carry.assigned:
+        return
+    if carry.reseeded or type(innermost(outer)).restart is start_anew:
+        message = f"{cause} replaces the state that was given for "
+        warnings.warn(f"{message}{', '.join(map(dotted, carry.assigned))}; {hint}", stacklevel=3)
 
 
 def _reset(outer: EnvBase) -> TensorDictBase:

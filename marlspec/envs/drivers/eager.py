@@ -90,10 +90,8 @@ class Driver:
         carry, chosen, plan = self.carry, self.to_reset(source), self.plan
         if chosen is not None and (not carry.episode or chosen.mask.all()):
             # A mask of another form may choose only some agents of each env.
-            chosen, source = (
-                None,
-                source.exclude("_reset") if plan.flags.endings.is_usual else source,
-            )
+            source = source.exclude("_reset") if plan.flags.endings.is_usual else source
+            chosen = None
         dynamics = self.dynamics(env, self.plan)
         with self.random:
             gate = Gate(dynamics, carry.steps)

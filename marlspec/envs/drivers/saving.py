@@ -16,13 +16,12 @@ FORMAT = 2
 
 def save(driver: Driver) -> dict[str, Any]:
     carry = driver.carry
+    tensors = {k: x for k, x in carry.shown.items() if isinstance(x, Tensor)}  # they load no code
     return {
         "format": FORMAT,
         "state": own(carry.state),
         "memory": own(carry.episode),
-        "shown": own(
-            {k: x for k, x in carry.shown.items() if isinstance(x, Tensor)}
-        ),  # loads no code
+        "shown": own(tensors),
         "assigned": list(carry.assigned),
         "steps": carry.steps,
         "reseeded": carry.reseeded,
