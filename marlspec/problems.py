@@ -24,7 +24,7 @@ class Problem:
         code: The kind of fault, such as "missing_env_axis".
         message: What is wrong.
         key: The entry at fault, as a tuple of names.
-        hint: How to mend it.
+        hint: How to fix it.
         severity: "error" or "warning".
         location: The file and line at fault, where they are known.
         context: Who produced the value, and when.
@@ -90,7 +90,7 @@ def place_of(file: str, line: int) -> str:
 
 
 def _show_line(file: str, line: int) -> str:
-    linecache.checkcache(file)  # the file may have been mended since it was last shown
+    linecache.checkcache(file)  # the file may have been fixed since it was last shown
     return f"{place_of(file, line)}\n{linecache.getline(file, line).strip()}".strip()
 
 

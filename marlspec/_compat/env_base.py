@@ -125,10 +125,10 @@ def rollout_policy(env: EnvBase, policy: Any, trusted: bool) -> Any:
 
 def with_batch_size(env: Any, batch_size: torch.Size) -> Any:
     """A shallow copy whose methods see another `batch_size`. Its specs are still the env's."""
-    twin = object.__new__(type(env))
-    vars(twin).update(vars(env), _batch_size=batch_size)
-    twin.is_closed = True  # or its __del__ closes what it shares with the env
-    return twin
+    shallow = object.__new__(type(env))
+    # Marked as closed, or its __del__ closes what it shares with the env.
+    vars(shallow).update(vars(env), _batch_size=batch_size, is_closed=True)
+    return shallow
 
 
 def workers_of(env: SerialEnv) -> list[EnvBase]:
@@ -215,9 +215,8 @@ def through_wrappers(method: Callable[..., Any]) -> Any:
 
 
 def stand_in(env: EnvBase, batch_size: Any, replaced: dict[str, Any]) -> Any:
-    """A shallow copy of an env with another batch size, its specs left as they are."""
-    double = object.__new__(type(env))
-    vars(double).update(vars(env), _batch_size=batch_size, is_closed=True)
+    """As `with_batch_size`, with some attributes or buffers `replaced` in the copy alone."""
+    double = with_batch_size(env, batch_size)
     for table in MODULE_TABLES:
         vars(double)[table] = {k: v for k, v in vars(env)[table].items() if k not in replaced}
     vars(double).update(replaced)

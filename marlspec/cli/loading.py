@@ -26,7 +26,7 @@ def load(target: str) -> Any:
         )
     except (Exception, SystemExit) as error:
         cause = str(error) if isinstance(error, SpecError) else describe(error)
-        raise bad_argument(f"cannot import {source}: {cause}", "mend that first") from None
+        raise bad_argument(f"cannot import {source}: {cause}", "fix that first") from None
     try:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:

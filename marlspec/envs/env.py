@@ -153,7 +153,7 @@ class Env(HookedEnv):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         env = super().__new__(cls)
-        vars(env)["__marlspec_arguments__"] = (args, kwargs)  # to build a twin
+        vars(env)["__marlspec_arguments__"] = (args, kwargs)  # to build it at other sizes
         return env
 
     def __init__(

@@ -1,4 +1,4 @@
-"""One trial reset and step before the first real reset, on a copy and on a twin."""
+"""A trial reset and step before the first real reset: on a copy, and at another env count."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from marlspec.envs.drivers.eager import driver_of
-from marlspec.problems import Problem, SpecError
+from marlspec.problems import SpecError, refusal
 
 
 def keeping_torch_state() -> AbstractContextManager[None]:
@@ -41,25 +41,25 @@ def preflight(env: Any, reset_options: dict[str, Any]) -> None:
     """Raise what a first step would. The preflight runs again until it has passed."""
     driver = driver_of(env)
     try:
-        _try_copy_and_twin(env, reset_options)
+        with keeping_random_state():
+            _try_copy(env, reset_options)
+            _try_other_count(env)
     except BaseException:
         driver.untried = True
         raise
     driver.untried = False
 
 
-def _try_copy_and_twin(env: Any, reset_options: dict[str, Any]) -> None:
-    with keeping_random_state():
-        try:
-            # The specs are large, and a trial only reads them.
-            trial = copy.deepcopy(env, {id(s): s for s in (env.input_spec, env.output_spec)})
-        except Exception:  # a simulator's handle: try the env itself, then rewind it
-            with driver_of(env).rewinding(env):
-                _try(env, reset_options)
-        else:
-            trial.is_closed = True  # or its __del__ closes what it shares with the env
-            _try(trial, reset_options)
-        _try_twin(env)
+def _try_copy(env: Any, reset_options: dict[str, Any]) -> None:
+    try:
+        # The specs are large, and a trial only reads them.
+        trial = copy.deepcopy(env, {id(s): s for s in (env.input_spec, env.output_spec)})
+    except Exception:  # a simulator's handle: try the env itself, then rewind it
+        with driver_of(env).rewinding(env):
+            _try(env, reset_options)
+    else:
+        trial.is_closed = True  # or its __del__ closes what it shares with the env
+        _try(trial, reset_options)
 
 
 def _try(env: Any, reset_options: dict[str, Any]) -> None:
@@ -71,7 +71,7 @@ def _try(env: Any, reset_options: dict[str, Any]) -> None:
         driver.dynamics(env, driver.plan).try_out(driver.carry, actions)
 
 
-def _try_twin(env: Any) -> None:
+def _try_other_count(env: Any) -> None:
     """Equal sizes hide swaps and broadcasts, so try an env count that equals no other axis."""
     counts = tuple(env.batch_size)
     others = {a.size for leaf in env.layout.tensors.values() for a in leaf.axes if a.role != "env"}
@@ -80,10 +80,10 @@ def _try_twin(env: Any) -> None:
     unused = (n for n in itertools.count(3) if n not in others and n not in counts)
     distinct = tuple(itertools.islice(unused, len(counts)))
     envs = distinct[0] if len(counts) == 1 else distinct
-    reason = why_no_twin(env)
-    if not reason and (error := _twin_error(env, envs)):
-        if _twin_error(env, env.layout.envs) is None:
-            raise _twin_fault(env, envs, error) from error
+    reason = why_count_is_fixed(env)
+    if not reason and (error := _error_at(env, envs)):
+        if _error_at(env, env.layout.envs) is None:
+            raise _hidden_fault(env, envs, error) from error
         reason = f"a second env built from the same arguments fails with {error!r}"
     if reason:
         warnings.warn(
@@ -104,7 +104,7 @@ def arguments_with(env: Any, **sizes: Any) -> tuple[tuple[Any, ...], dict[str, A
     return args, kwargs | sizes
 
 
-def why_no_twin(env: Any) -> str:
+def why_count_is_fixed(env: Any) -> str:
     """Why the env cannot be built again with another env count; empty if it can."""
     try:
         args, kwargs = arguments_with(env, envs=None)
@@ -117,26 +117,26 @@ def why_no_twin(env: Any) -> str:
     return ""
 
 
-def _twin_error(env: Any, envs: Any) -> Exception | None:
+def _error_at(env: Any, envs: Any) -> Exception | None:
+    """What a trial raises in the env when that is built again with this env count."""
     args, kwargs = arguments_with(env, envs=envs)
-    twin = None
+    rebuilt = None
     try:
-        twin = type(env)(*args, **kwargs)
-        _try(twin, {})
+        _try(rebuilt := type(env)(*args, **kwargs), {})
     except Exception as error:
         return error
     finally:
-        if twin is not None:
-            twin.close()
+        if rebuilt is not None:
+            rebuilt.close()
     return None
 
 
-def _twin_fault(env: Any, envs: Any, error: Exception) -> SpecError:
-    twin = f"with envs={envs}; envs={env.layout.envs} hides it by matching another axis"
+def _hidden_fault(env: Any, envs: Any, error: Exception) -> SpecError:
+    context = f"with envs={envs}; envs={env.layout.envs} hides it by matching another axis"
     if isinstance(error, SpecError):
         return SpecError(
-            replace(p, context=f"{p.context}, {twin}".lstrip(", ")) for p in error.problems
+            replace(p, context=f"{p.context}, {context}".lstrip(", ")) for p in error.problems
         )
     hint = "look for a missing keepdim or unsqueeze, or a hard-coded size"
     message = f"{type(env).__name__} raised {type(error).__name__}: {error}"
-    return SpecError([Problem("size_dependent", message, None, hint, context=twin)])
+    return refusal(message, hint, code="size_dependent", context=context)

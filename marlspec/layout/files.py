@@ -74,7 +74,7 @@ def read_file(path: Path) -> tuple[Any, Place]:
         mark = getattr(error, "problem_mark", None)
         line = mark.line + 1 if mark else getattr(error, "lineno", None)
         cause = getattr(error, "problem", None) or str(error)
-        hint = "mend the syntax; indent with spaces, use straight quotes, and give each key once"
+        hint = "fix the syntax; indent with spaces, use straight quotes, and give each key once"
         if "\N{NO-BREAK SPACE}".encode() in content:  # it looks like a space, and is none to YAML
             hint = f"the file holds no-break spaces, so replace them with plain ones; or {hint}"
         raise bad_file(

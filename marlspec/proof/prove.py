@@ -15,7 +15,7 @@ from marlspec._frames import Location
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.plan import StepPlan
-from marlspec.envs.preflight import arguments_with, keeping_random_state, why_no_twin
+from marlspec.envs.preflight import arguments_with, keeping_random_state, why_count_is_fixed
 from marlspec.harness.findings import Finding, Proved
 from marlspec.harness.plays.factory import EnvFactory, Target
 from marlspec.harness.plays.play import STAGGERED, Sizes
@@ -148,7 +148,7 @@ class Proof:
         return Report(self.name, skipped={"proof": f"{scope} ({reasons})"})
 
     def _explore(self) -> None:
-        if reason := self.env.batch_size and why_no_twin(self.env):
+        if reason := self.env.batch_size and why_count_is_fixed(self.env):
             raise Skip(f"it cannot be built at other sizes, since {reason}")
         if not driver_of(self.env).plan.is_regular:
             raise Skip("unlike agents and entries that are not tensors have no one shape")

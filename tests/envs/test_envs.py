@@ -257,7 +257,7 @@ class Swapping(Swarm):
         return {"agents": super().observe(state)["agents"].transpose(0, 1)}
 
 
-def test_a_twin_exposes_what_equal_sizes_hide():
+def test_another_env_count_exposes_what_equal_sizes_hide():
     class Centring(Swarm):
         def observe(self, state):
             return super().observe({**state, "pos": (state["pos"] - state["pos"].mean(1)) / 2})
@@ -269,7 +269,7 @@ def test_a_twin_exposes_what_equal_sizes_hide():
     assert Swapping(envs=5, preflight=False).reset().batch_size == (5,)
 
 
-def test_a_twin_is_built_when_envs_was_positional():
+def test_another_count_is_tried_when_envs_was_positional():
     class Positional(Swapping):
         def __init__(self, envs):
             super().__init__(envs=envs)
@@ -277,7 +277,7 @@ def test_a_twin_is_built_when_envs_was_positional():
     assert problems_of(Positional(5).reset)[0].code == "swapped_axes"
 
 
-def test_preflight_says_when_it_can_build_no_twin():
+def test_preflight_says_when_it_cannot_try_another_count():
     class Fixed(Swapping):
         def __init__(self, count):
             super().__init__(envs=count)

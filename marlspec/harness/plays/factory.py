@@ -19,7 +19,7 @@ from marlspec._compat.env_base import workers_of
 from marlspec._objects import ATOMS, Path, contents, spelt, walk
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
-from marlspec.envs.preflight import arguments_with, why_no_twin
+from marlspec.envs.preflight import arguments_with, why_count_is_fixed
 from marlspec.envs.rules import rules_of
 from marlspec.harness.plays.imported import as_torchrl, is_game, written_by_user
 from marlspec.harness.plays.play import Sizes
@@ -173,7 +173,7 @@ class EnvFactory:
                 self.sizes.clear()
             elif again is not env:
                 discard(again)
-        varies = isinstance(env, Env) and env.batch_size and not why_no_twin(env)
+        varies = isinstance(env, Env) and env.batch_size and not why_count_is_fixed(env)
         groups = env.layout.groups if varies else ()
         given = [size for name, size in self.sizes.items() if name not in groups]
         if varies and env.layout.envs not in given:
