@@ -10,13 +10,13 @@ from torch import Tensor
 
 from marlspec._compat.compiling import compile_apart
 from marlspec.compile.marking import MarkingGate, explain_reset, explain_step
+from marlspec.compile.rollouts.values import Named, joined, part
 from marlspec.envs import core
 from marlspec.envs.core import Carry
 from marlspec.envs.drivers.eager import Driver
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.packing.dicts import own
-from marlspec.problems import Key
 
 
 def _step(fixed: Any, env: Any, state: Values, episode: Values, given: Values) -> tuple[Any, ...]:
@@ -87,7 +87,7 @@ class DeferringDriver(CompiledDriver):
     """Reads nothing back between checks: the device keeps the values of the first faulty step."""
 
     unchecked = 0
-    evidence: dict[tuple[str, Key], Tensor] | None = None
+    evidence: Named | None = None
 
     def step_and_reset(self, env: Any, source: TensorDictBase) -> TensorDictBase:
         given, before, plan = self.well_formed_actions(source), self.carry, self.plan
@@ -106,28 +106,22 @@ class DeferringDriver(CompiledDriver):
                 faulty = faulty | marked
         masks = {key: before.episode[key] for key in plan.episodes.masks}
         starts = {key: following[key] for key in plan.merged}
-        self.record(faulty, before.steps, given=given | masks, out=out, following=starts)
+        self.record(faulty, before.steps, joined(given=given | masks, out=out, following=starts))
         if self.unchecked >= self.check_every:
             self.settle(env)
         cleared = EnvMask(done & ~done.all(), eager=False)
         return plan.next_inputs(source, memory, following, done, cleared)
 
-    def record(self, faulty: Tensor, steps: int, **parts: Values) -> None:
-        new = {(part, key): v for part, values in parts.items() for key, v in values.items()}
-        new["faulty", ()], new["steps", ()] = faulty, faulty.new_full((), steps, dtype=torch.int64)
+    def record(self, faulty: Tensor, steps: int, new: Named) -> None:
+        new["faulty",], new["steps",] = faulty, faulty.new_full((), steps, dtype=torch.int64)
         kept = self.evidence or new
-        found = kept["faulty", ()]
-        self.evidence = {name: torch.where(found, kept[name], v) for name, v in new.items()}
+        self.evidence = {key: torch.where(kept["faulty",], kept[key], x) for key, x in new.items()}
         self.unchecked += 1
 
     def settle(self, env: Any) -> None:
         kept, self.evidence, self.unchecked = self.evidence, None, 0
-        if kept is None or not kept["faulty", ()]:
+        if kept is None or not kept["faulty",]:
             return
-        given, out, following = (
-            {key: value for (part, key), value in kept.items() if part == name}
-            for name in ("given", "out", "following")
-        )
-        dynamics, steps = self.dynamics(env, self.plan), int(kept["steps", ()])
-        explain_step(dynamics, steps, given, out)
-        explain_reset(dynamics, steps + 1, following, self.plan.ended(out))
+        dynamics, steps, out = self.dynamics(env, self.plan), int(kept["steps",]), part(kept, "out")
+        explain_step(dynamics, steps, part(kept, "given"), out)
+        explain_reset(dynamics, steps + 1, part(kept, "following"), self.plan.ended(out))

@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from marlspec._compat.tracing import storage_id
 from marlspec._compat.versions import needs_torch_internals
 from marlspec._frames import Location, users_line
 from marlspec.compile._compat.operands import SafeOperands
@@ -82,24 +84,19 @@ class Tracer(TorchDispatchMode):
             self._why_pure, self._counts = "", None
 
     def find(self, real: Tensor) -> Found:
-        from torch._subclasses.fake_tensor import FakeTensor
-        from torch.utils._python_dispatch import _disable_current_modes
-
         if id(real) not in self.found:
             with _disable_current_modes():
                 empty = torch.empty_strided(
                     real.shape, real.stride(), dtype=real.dtype, device="meta"
                 )
                 fake = FakeTensor(self.mode, empty, real.device)
-            self.found[id(real)] = self.by_memory[_memory(fake)] = Found(real, fake)
+            self.found[id(real)] = self.by_memory[storage_id(fake)] = Found(real, fake)
         return self.found[id(real)]
 
     def freeze(self, found: Found) -> None:
         found.is_frozen, found.location = True, users_line()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        from torch.utils._python_dispatch import _disable_current_modes
-
         if func is aten.lift_fresh.default:  # a literal, which nothing else holds
             return func(*args)
         if func is aten._local_scalar_dense.default and _is_real(args[0]):
@@ -120,7 +117,7 @@ class Tracer(TorchDispatchMode):
         return self.find(tensor).fake
 
     def _note_write(self, func: Any, tensor: Tensor) -> None:
-        if (found := self.by_memory.get(_memory(tensor))) is None:
+        if (found := self.by_memory.get(storage_id(tensor))) is None:
             return
         if torch.Tag.inplace_view in func.tags:
             if tensor is found.fake and func is not aten.detach_.default:
@@ -166,12 +163,13 @@ def trace(
 ) -> Trace:
     """Trace `function(tracer, *inputs)`. A graph that eager kernels will run needs no checks."""
     with needs_torch_internals():
-        from torch._subclasses.fake_tensor import FakeTensorMode
         from torch.fx.experimental.proxy_tensor import make_fx
 
         # With no ShapeEnv, an operation whose shape depends on values raises, at the user's line.
         mode = FakeTensorMode(allow_non_fake_inputs=True)
-        tracer, session = Tracer(mode, is_checked), _compile_session()
+        tracer = Tracer(mode, is_checked)
+        # As under `torch.compile`, libraries then leave out checks that read a tensor's values.
+        session = torch.compiler._compile_session_context()
 
     def watched(*tensors: Tensor) -> list[Tensor]:
         with tracer, _Calls(tracer):
@@ -196,11 +194,6 @@ def trace(
     return Trace(GraphModule(module, graph), used, constants, found, tracer.checks)
 
 
-def _compile_session() -> Any:
-    """As under `torch.compile`, libraries then leave out checks that read a tensor's values."""
-    return torch.compiler._compile_session_context()
-
-
 def _lift_constants(module: GraphModule, mode: Any, reals: dict[int, Tensor]) -> list[Tensor]:
     """Make the tensors that the graph holds its last inputs, and return them."""
     graph, lifted = module.graph, dict[int, tuple[Tensor, Node]]()
@@ -222,7 +215,7 @@ def _lift_constants(module: GraphModule, mode: Any, reals: dict[int, Tensor]) ->
 def _refuse_hidden_changes(found: list[Found]) -> None:
     """The graph takes each tensor for one of its own, and each frozen number for a constant."""
     for written in (x for x in found if x.is_written):
-        for other in (x for x in found if _memory(x.real) == _memory(written.real)):
+        for other in (x for x in found if storage_id(x.real) == storage_id(written.real)):
             if other.is_frozen:
                 message = "a tensor that a step changes is read as a Python number"
                 hint = "to look up a table, use table.index_select(0, index.view(1))[0]"
@@ -233,11 +226,7 @@ def _refuse_hidden_changes(found: list[Found]) -> None:
 
 
 def shares_memory(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
-    return not set(map(_memory, first)).isdisjoint(map(_memory, second))
-
-
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)
+    return not set(map(storage_id, first)).isdisjoint(map(storage_id, second))
 
 
 def _is_real(tensor: Tensor) -> bool:

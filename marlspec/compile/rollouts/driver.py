@@ -80,14 +80,8 @@ class FusedDriver(CompiledDriver):
     def _prepared(self, env: Any, start: TensorDictBase, values: Named) -> tuple[RolloutStep, Loop]:
         device = self.plan.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        threads = torch.get_num_threads()
-        settings = (
-            exploration_type(),
-            recurrent_mode(),
-            torch.get_default_dtype(),
-            autocast,
-            threads,
-        )
+        dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
+        settings = (exploration_type(), recurrent_mode(), dtype, autocast, threads)
         for traced_with, step, loop in self.traced:
             if traced_with == settings and step.fits(values):
                 return step, loop
@@ -134,13 +128,10 @@ class FusedDriver(CompiledDriver):
         """Raise the first fault, as the eager path would."""
         if check is not None:
             message, location = check
-            hint, context = (
-                "run it without compiling to see the values",
-                f"in {type(env).__name__} with its policy",
-            )
-            raise StepFailed(
-                [Problem("out_of_range", message, None, hint, "error", location, context)]
-            )
+            hint = "run it without compiling to see the values"
+            context = f"in {type(env).__name__} with its policy"
+            problem = Problem("out_of_range", message, None, hint, "error", location, context)
+            raise StepFailed([problem])
         dynamics, dim = self.dynamics(env, self.plan), len(self.plan.layout.batch_size)
         count, done = self.carry.steps, self.plan.episodes.false
         for t in range(steps):

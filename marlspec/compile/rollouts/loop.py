@@ -173,15 +173,10 @@ class NativeLoop(Loop):
         numbers = op(aten.arange.default, self.envs, device="cpu")
         rows = op(aten.add.Tensor, op(aten.mul.Tensor, numbers, given[STEPS]), given[TIME])
         for key, width in self.widths.items():
-            column, frame = (
-                given[("column", *key)],
-                op(aten.reshape.default, new[key], [self.envs, width]),
-            )
-            op(
-                aten.copy_.default,
-                column,
-                op(aten._unsafe_index_put.default, column, [rows], frame),
-            )
+            column = given[("column", *key)]
+            frame = op(aten.reshape.default, new[key], [self.envs, width])
+            written = op(aten._unsafe_index_put.default, column, [rows], frame)
+            op(aten.copy_.default, column, written)
         stops = op(aten.ge.Tensor, new[TIME], given[STEPS])
         lacking = [op(aten.bitwise_and.Tensor, new[USED], new[ENDED])] if USED in new else []
         for reasons in (new[FAILED], *lacking):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from marlspec.compile._compat.graphs import Trace
-from marlspec.compile.rollouts.values import Named, part
+from marlspec.compile.rollouts.values import Named, joined, part
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate, Raw
 from marlspec.envs.hooks import HookDynamics
@@ -23,12 +23,8 @@ def make_spares(dynamics: HookDynamics, gate: Gate) -> Named:
     """With their observations, if one env's cannot depend on the others."""
     state = dynamics.initial(gate)
     is_apart = dynamics.keeps_envs_apart and not dynamics.plan.ragged
-    parts = {"state": state, "seen": dynamics.observe(gate, own(state)) if is_apart else {}}
-    return {
-        ("spare", name, *key): value.contiguous()
-        for name, values in parts.items()
-        for key, value in values.items()
-    }
+    seen = dynamics.observe(gate, own(state)) if is_apart else {}
+    return {("spare", *key): x.contiguous() for key, x in joined(state=state, seen=seen).items()}
 
 
 def is_costly(making: Trace) -> bool:

@@ -96,18 +96,12 @@ class RolloutStep:
         assert self.making is not None
         with self.without_autocast():
             results = self.making.graph(*self.making.constants)
-        return dict(zip(self.spare_names, results)) | {
-            USED: self.dynamics.plan.episodes.false.clone()
-        }
+        unused = self.dynamics.plan.episodes.false.clone()
+        return dict(zip(self.spare_names, results)) | {USED: unused}
 
     def without_autocast(self) -> Any:
         """A graph holds the casts that autocast made, and must get no others."""
-        device = self.dynamics.plan.device.type
-        return (
-            torch.autocast(device, enabled=False)
-            if torch.is_autocast_enabled(device)
-            else nullcontext()
-        )
+        return torch.autocast(self.dynamics.plan.device.type, enabled=False)
 
     def fits(self, values: Named) -> bool:
         """Whether the graph still holds, for a rollout that starts from these values."""

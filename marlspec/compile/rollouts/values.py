@@ -19,13 +19,18 @@ Named = dict[Key, Tensor]
 ENDED = ("data", "next", "_ended")  # [env, 1]; beside the step's own entries, and not handed out
 
 
+def joined(**parts: Named) -> Named:
+    """One dict, in which each key starts with the name of its part."""
+    return {(name, *key): v for name, values in parts.items() for key, v in values.items()}
+
+
 def part(named: Named, *prefix: str) -> Named:
+    """The inverse of `joined`."""
     return {key[len(prefix) :]: v for key, v in named.items() if key[: len(prefix)] == prefix}
 
 
 def named(carry: Carry, data: Named) -> Named:
-    parts = {"state": carry.state, "episode": carry.episode, "data": data}
-    return {(name, *key): v for name, values in parts.items() for key, v in values.items()}
+    return joined(state=carry.state, episode=carry.episode, data=data)
 
 
 def flat(data: TensorDictBase) -> Named:
@@ -42,18 +47,18 @@ def _lies_in_tensordicts(data: TensorDictBase, key: Key) -> bool:
     return all(isinstance(data.get(key[:depth]), TensorDictBase) for depth in range(1, len(key)))
 
 
-def nested(like: TensorDictBase, values: Named, steps: int = 0, prefix: Key = ()) -> Any:
+def nested(like: TensorDictBase, values: Named, steps: int = 0) -> Any:
     """`values` in the nesting of `like`, with a time axis after the envs' if there are `steps`."""
-    return _nested(like, values, (steps,) if steps else (), like.ndim, prefix)
+    dim, time = like.ndim, (steps,) if steps else ()
 
+    def build(node: Any, key: Key) -> Any:
+        if key in values:
+            return values[key]
+        data = {name: build(child, (*key, name)) for name, child in node.items()}
+        size = torch.Size((*node.batch_size[:dim], *time, *node.batch_size[dim:]))
+        return unchecked(data, size, node.device)
 
-def _nested(like: Any, values: Named, time: tuple[int, ...], dim: int, prefix: Key) -> Any:
-    data = {}
-    for name, child in like.items():
-        key = (*prefix, name)
-        data[name] = values[key] if key in values else _nested(child, values, time, dim, key)
-    size = like.batch_size
-    return unchecked(data, torch.Size((*size[:dim], *time, *size[dim:])), like.device)
+    return build(like, ())
 
 
 def forms(values: Named) -> dict[Key, tuple[torch.Size, torch.dtype]]:

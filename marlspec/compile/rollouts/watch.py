@@ -63,11 +63,8 @@ class FrozenValues:
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self.places: list[Place] = []
-        self.tensors: list[Tensor] = []
-        for held in walk(roots, self._entries):
-            if isinstance(held.value, Tensor):
-                self.tensors.append(held.value)
-        self.tensors = list(dict.fromkeys(self.tensors))
+        values = (held.value for held in walk(roots, self._entries))
+        self.tensors = list(dict.fromkeys(x for x in values if isinstance(x, Tensor)))
 
     def _entries(self, held: Held) -> Entries:
         """Notes each place on the way. A name is a full label, and whether the user owns it."""
