@@ -19,11 +19,11 @@ from torchrl.envs import EnvBase
 from marlspec.layout.axes import UNBOUNDED, parse_shape
 from marlspec.layout.entries import ONE_FLAG, make_entry
 from marlspec.layout.features import Feature, Flag
-from marlspec.layout.groups import Entry, Group, check_group_name, read_agents, read_key
+from marlspec.layout.groups import Entry, Group, can_name_group, read_agents, read_key
 from marlspec.layout.leaves import SPECS, Kind, Leaf, public
 from marlspec.layout.nesting import Branch, Nesting
 from marlspec.layout.reading import group_map_of, read_feature, read_leaf
-from marlspec.problems import Key, SpecError, about, dotted
+from marlspec.problems import Key, about
 
 Place = tuple[str, Key]  # one of the five specs, and a key in it
 
@@ -100,7 +100,7 @@ class SpecReader:
         for key, size in sizes.items():
             is_repeated = sum(other[-1] == key[-1] for other in sizes) > 1
             choices = [key[-1]] * (not is_repeated) + ["_".join(key), f"group{len(names)}"]
-            names.add(name := next(x for x in choices if x not in names and _can_name_group(x)))
+            names.add(name := next(x for x in choices if x not in names and can_name_group(x)))
             listed = self._listed(key)
             agents = list(map(str, listed)) if len(listed) == size else size
             yield Group(name, *read_agents(name, agents), key)
@@ -262,18 +262,6 @@ class SpecReader:
                 kind = "padding mask" if leaf.kind == "padding" else leaf.kind
                 self.losses[public(leaf.key)] = f"a layout adds this {kind}, which the env lacks"
 
-    @property
-    def warnings(self) -> list[str]:
-        return [f"{dotted(key)}: {loss}" for key, loss in self.losses.items()]
-
 
 def _overlap(first: Group, second: Group) -> bool:
     return first.name == second.name or first.holds(second.key) or second.holds(first.key)
-
-
-def _can_name_group(name: str) -> bool:
-    try:
-        check_group_name(name)
-    except SpecError:
-        return False
-    return True

@@ -12,7 +12,7 @@ from typing import Any
 from marlspec.layout.axes import whole
 from marlspec.layout.features import Feature
 from marlspec.layout.leaves import FLAGS, Kind, public
-from marlspec.problems import Key, refusal
+from marlspec.problems import Key, SpecError, refusal
 
 MAX_AGENTS = 1_000_000
 MAX_DEPTH = 8
@@ -106,6 +106,14 @@ def check_group_name(name: Any) -> None:
     if name in _ARGUMENTS or name in BELONGS_IN:
         hint = f"an env's constructor or TorchRL uses it; choose another name, with key={name!r}"
         raise refusal(f"the name {name!r} is reserved", hint, (name,))
+
+
+def can_name_group(name: str) -> bool:
+    try:
+        check_group_name(name)
+    except SpecError:
+        return False
+    return True
 
 
 def read_key(key: Any, may_be_root: bool = False) -> Key:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import public
 from marlspec.problems import Key, bad_argument
-
-if TYPE_CHECKING:
-    from marlspec.layout.layout import Layout
 
 Habit = Literal[
     "unlike", "non_tensor", "tensorclass", "inputs", "own_endings", "nested", "no_agent_axis"

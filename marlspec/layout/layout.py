@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -41,7 +41,7 @@ from marlspec.layout.groups import (
 from marlspec.layout.keys import Keys
 from marlspec.layout.leaves import SPECS, Kind, Leaf
 from marlspec.layout.nesting import Branch, Nesting
-from marlspec.layout.reading import base_of
+from marlspec.layout.reading import base_of, require_env
 from marlspec.layout.resolve import (
     Resolution,
     check_actions_apart,
@@ -51,9 +51,9 @@ from marlspec.layout.resolve import (
 )
 from marlspec.layout.schema import build_layout
 from marlspec.layout.specs import Device, Specs, build_specs
-from marlspec.layout.tree import draw_table, draw_tree
+from marlspec.layout.tree import draw_table, draw_tree, rows_of
 from marlspec.layout.validation.batches import batch_problems
-from marlspec.problems import Key, SpecError, about, bad_argument, did_you_mean, refusal
+from marlspec.problems import Key, SpecError, about, bad_argument, did_you_mean, dotted, refusal
 
 MAX_BATCH_RANK = 4
 MAX_GROUPS = 256
@@ -500,9 +500,7 @@ class Layout:
         """
         if isinstance(own := getattr(env, "__dict__", {}).get("layout"), Layout):
             return own
-        if not isinstance(env, EnvBase):
-            message = f"expected a TorchRL env, got {type(env).__name__}"
-            raise bad_argument(message, "pass an EnvBase instance")
+        require_env(env)
         beneath = vars(base_of(env)).get("layout")
         beneath = beneath if isinstance(beneath, Layout) else cls(None)
         alive = [entry.key for entry in beneath._entries if entry.kind == "alive"]
@@ -512,8 +510,8 @@ class Layout:
         layout = cls(tuple(env.batch_size))._but(_groups=(*found.groups,), _entries=found.entries)
         leaves = layout._resolution.leaves
         found.note_additions(leaves)
-        for message in found.warnings:
-            warnings.warn(message, stacklevel=2)
+        for key, loss in found.losses.items():
+            warnings.warn(f"{dotted(key)}: {loss}", stacklevel=2)
         branches = found.branches(leaves)
         return layout._with(branches=branches) if branches else layout
 
@@ -577,15 +575,15 @@ class Layout:
         """
         return build_layout(cls, *read_file(Path(path)))
 
-    @property
-    def _title(self) -> str:
-        return f"Layout(envs={self.envs}, horizon={self.horizon})"
+    def _drawn(self, draw: Callable[..., str]) -> str:
+        title = f"Layout(envs={self.envs}, horizon={self.horizon})"
+        return draw(title, rows_of(self._groups, self._resolution.leaves, self._branches))
 
     def __repr__(self) -> str:
-        return draw_tree(self._title, self._groups, self._resolution.leaves, self._branches)
+        return self._drawn(draw_tree)
 
     def _repr_html_(self) -> str:
-        return draw_table(self._title, self._groups, self._resolution.leaves, self._branches)
+        return self._drawn(draw_table)
 
 
 def _read_sizes(sizes: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,17 +5,15 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from marlspec.layout.axes import PENDING, Axis, signature
+from marlspec.layout.features import Feature
 from marlspec.layout.formulas import names_in
 from marlspec.problems import Key
-
-if TYPE_CHECKING:
-    from marlspec.layout.features import Feature
 
 FLAGS = ("done", "terminated", "truncated")
 GAME_STATE = "game_state"  # the key under which an env can track its state

@@ -35,9 +35,15 @@ from marlspec.layout.features import (
 )
 from marlspec.layout.leaves import Kind, Leaf
 from marlspec.layout.specs import finite_bounds, usual_class
-from marlspec.problems import Key, refusal
+from marlspec.problems import Key, bad_argument, refusal
 
 _DISCRETE = (Binary, Categorical, MultiCategorical, OneHot, MultiOneHot)
+
+
+def require_env(env: object) -> None:
+    if not isinstance(env, EnvBase):
+        message = f"expected a TorchRL env, got {type(env).__name__}"
+        raise bad_argument(message, "pass an EnvBase instance")
 
 
 def base_of(env: EnvBase) -> EnvBase:

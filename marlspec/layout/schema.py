@@ -172,15 +172,9 @@ def build_layout(make: Callable[..., L], data: Any, place: Place = lambda keys: 
             entries.append(layout._entry(leaf.key, leaf.kind, feature, leaf.group))
     for i, node in enumerate(top.composites):
         composite = reader.parse(_Composite, node, path := ("composites", str(i)))
+        data_cls = composite.data_cls and TensorDict
         with reader.at(path):
-            branches.append(
-                layout._branch(
-                    composite.key,
-                    composite.shape,
-                    composite.spec,
-                    composite.data_cls and TensorDict,
-                )
-            )
+            branches.append(layout._branch(**dict(composite, data_cls=data_cls)))
     with reader.at(("leaves",)):
         layout = layout._with(entries) if entries else layout
     with reader.at(()):
@@ -245,21 +239,16 @@ class _Reader:
             elif kind == "missing":
                 message, hint = "this key is missing", "add it"
             elif kind == "model_type":
-                message, hint = (
-                    "expected keys and values here",
-                    f"use {', '.join(model.model_fields)}",
-                )
+                message = "expected keys and values here"
+                hint = f"use {', '.join(model.model_fields)}"
             elif "[key]" in found["loc"] or kind == "invalid_key":
                 message, hint = "a name must be text", "put it in quotes"
             problems.append(self.problem(where, message, hint))
         raise SpecError(problems)
 
     def features_of(self, owner: _Shared, path: Key) -> dict[str, Any]:
-        given = {word: getattr(owner, word) for word in _Shared.model_fields}
-        return {
-            word: None if node is None else self.features(node, (*path, word))
-            for word, node in given.items()
-        }
+        given = ((word, getattr(owner, word)) for word in _Shared.model_fields)
+        return {word: x if x is None else self.features(x, (*path, word)) for word, x in given}
 
     def flags(self, node: Any, path: Key) -> Any:
         if isinstance(node, dict):
@@ -279,10 +268,8 @@ class _Reader:
                 x if x is None else self.features(x, (*path, str(i))) for i, x in enumerate(node)
             ]
         if not isinstance(node, dict):
-            kind, got = (
-                _type_meant(node) or ("flag" if "flags" in path else "real"),
-                "nothing" if node is None else reprlib.repr(node),
-            )
+            kind = _type_meant(node) or ("flag" if "flags" in path else "real")
+            got = "nothing" if node is None else reprlib.repr(node)
             example = f"{{type: {kind}, {'n: 3' if kind == 'choice' else 'shape: 1'}}}"
             raise self.refusal(path, f"expected a feature, got {got}", f"write it as {example}")
         if not _is_feature(node):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,10 +24,8 @@ from torchrl.data import (
 
 from marlspec.layout.bounds import limits
 from marlspec.layout.leaves import SPECS, Leaf, public
+from marlspec.layout.nesting import Nesting
 from marlspec.problems import Key
-
-if TYPE_CHECKING:
-    from marlspec.layout.nesting import Nesting
 
 Device = torch.device | str | int | None
 
@@ -136,24 +134,20 @@ def leaf_spec(leaf: Leaf, device: Device = None) -> TensorSpec:
     return Bounded(low.expand(shape).clone(), high.expand(shape).clone(), **common)
 
 
-def _exact_bounds(feature: Any) -> tuple[Tensor, Tensor]:
-    """Those of a feature that is declared as `Bounded`, in which an open side is infinite."""
-    dtype = feature.dtype
+def _exact_bounds(bounded: Any) -> tuple[Tensor, Tensor]:
+    """A leaf's or a feature's. An open side is infinite, or the limit of a dtype that cannot be."""
+    dtype = bounded.dtype
     ends = (-math.inf, math.inf) if dtype.is_floating_point else limits(dtype)
     low, high = (
-        torch.tensor(end, dtype=dtype) if bound is None else bound
-        for bound, end in zip((feature.low, feature.high), ends)
+        torch.tensor(end, dtype=dtype) if bound is None else bound.to(dtype)
+        for bound, end in zip((bounded.low, bounded.high), ends)
     )
     return low, high
 
 
 def closed_bounds(leaf: Leaf) -> tuple[Tensor, Tensor]:
     """A numeric leaf's bounds, with the dtype's own limits where a side is open."""
-    least, most = limits(leaf.dtype)
-    low, high = (
-        torch.tensor(end, dtype=leaf.dtype) if bound is None else bound.to(leaf.dtype)
-        for bound, end in ((leaf.low, least), (leaf.high, most))
-    )
+    (low, high), (least, most) = _exact_bounds(leaf), limits(leaf.dtype)
     return low.clamp(min=least), high.clamp(max=most)
 
 
@@ -164,7 +158,5 @@ def finite_bounds(leaf: Leaf) -> tuple[Tensor, Tensor]:
     if most < 2**16 and not leaf.dtype.is_floating_point:
         return low, high  # narrow integers really reach their limits
     half = most / 2 if leaf.dtype.is_floating_point else most // 2
-    open_low, open_high = low == least, high == most
-    return low.masked_fill(open_low, -half).minimum(high), high.masked_fill(
-        open_high, half
-    ).maximum(low)
+    finite_low = low.masked_fill(low == least, -half).minimum(high)
+    return finite_low, high.masked_fill(high == most, half).maximum(low)

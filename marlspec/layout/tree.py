@@ -24,11 +24,14 @@ class _Row(NamedTuple):
     remarks: str
 
 
-def _rows(
+Sections = dict[Group | None, list[_Row]]
+
+
+def rows_of(
     groups: Sequence[Group], leaves: Iterable[Leaf], branches: Sequence[Branch]
-) -> dict[Group | None, list[_Row]]:
+) -> Sections:
     """Under each group, and then under None for what each env has once."""
-    rows: dict[Group | None, list[_Row]] = {group: [] for group in (*groups, None)}
+    rows: Sections = {group: [] for group in (*groups, None)}
     by_name, batch = {group.name: group for group in groups}, []
     for leaf in leaves:
         group, batch = by_name.get(leaf.group or ""), [x for x in leaf.axes if x.role == "env"]
@@ -45,15 +48,15 @@ def _rows(
 
 
 def _heading(group: Group) -> str:
+    names = group.names or ()
+    listed = f" ({', '.join(names[:6])}{', ...' if len(names) > 6 else ''})" if names else ""
     place = "" if group.key == (group.name,) else f", under {dotted(group.key)}"
-    return f"{group.name}: {members(group)}{place}"
+    return f"{group.name}: {group.size} agent{'s' if group.size > 1 else ''}{listed}{place}"
 
 
-def draw_tree(
-    title: str, groups: Sequence[Group], leaves: Iterable[Leaf], branches: Sequence[Branch]
-) -> str:
+def draw_tree(title: str, sections: Sections) -> str:
     table: list[tuple[str, ...]] = []
-    for group, rows in _rows(groups, leaves, branches).items():
+    for group, rows in sections.items():
         cells = [(x.name, signature(x.dtype, x.axes), x.remarks) for x in rows]
         table += [(f"├── {_heading(group)}",)] if group else []
         table += _branches("│   " if group else "", cells)
@@ -62,30 +65,18 @@ def draw_tree(
     return "\n".join([title, *lines])
 
 
-def draw_table(
-    title: str, groups: Sequence[Group], leaves: Iterable[Leaf], branches: Sequence[Branch]
-) -> str:
+def draw_table(title: str, sections: Sections) -> str:
     def cells(row: _Row) -> list[str]:
         axes = "".join(axis_html(str(axis), axis.role) for axis in row.axes)
         return [escape(row.name), row.dtype, axes, escape(row.remarks)]
 
-    sections = {
-        _heading(group) if group else "per env": list(map(cells, rows))
-        for group, rows in _rows(groups, leaves, branches).items()
-        if rows
-    }
-    return table_html(title, sections)
+    headed = {_heading(x) if x else "per env": rows for x, rows in sections.items() if rows}
+    return table_html(title, {heading: list(map(cells, rows)) for heading, rows in headed.items()})
 
 
 def _branches(indent: str, rows: Sequence[tuple[str, ...]]) -> list[tuple[str, ...]]:
     forks = ["├── "] * (len(rows) - 1) + ["└── "]
     return [(indent + fork + name, *rest) for fork, (name, *rest) in zip(forks, rows)]
-
-
-def members(group: Group) -> str:
-    names = group.names or ()
-    listed = f" ({', '.join(names[:6])}{', ...' if len(names) > 6 else ''})" if names else ""
-    return f"{group.size} agent{'s' if group.size > 1 else ''}{listed}"
 
 
 def remarks(leaf: Leaf) -> str:

@@ -46,6 +46,18 @@ def _unnested(transform: Transform) -> list[Transform]:
     return [inner for part in transform for inner in _unnested(part)]
 
 
+class SavesWholeState:
+    """For a wrapper whose `state_dict` holds its base env's too, which TorchRL's leaves out."""
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        # Within another module, torch passes a destination, and loads each child by itself.
+        return super().state_dict(*args, **kwargs) if args or kwargs else whole_state(self)  # type: ignore[misc]
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **options: Any) -> Any:
+        options.update(zip(("strict", "assign"), args))
+        return load_whole_state(self, state_dict, **options)
+
+
 def whole_state(env: EnvBase) -> dict[str, Any]:
     """A `state_dict` that leaves nothing out. A `TransformedEnv`'s has only the transforms."""
     if isinstance(env, WrappingEnv):

@@ -18,7 +18,7 @@ from marlspec.layout.axes import whole
 from marlspec.layout.endings import joined_masks
 from marlspec.layout.flat import flatten
 from marlspec.layout.layout import Layout
-from marlspec.layout.wrappers import load_whole_state, whole_state
+from marlspec.layout.wrappers import SavesWholeState
 from marlspec.problems import bad_argument
 
 _UNDER_WAY = "marlspec_under_way"
@@ -79,11 +79,8 @@ class _MarkingStarts:
         return self.policy(td)  # type: ignore[no-any-return]
 
 
-class SavedWhole(MergingHook, TransformedEnv):
-    """Its `state_dict` holds the base env's too, which TorchRL's leaves out.
-
-    It restarts whole envs as the layout `ends_as` says, where the root lacks the usual flags.
-    """
+class SavedWhole(SavesWholeState, MergingHook, TransformedEnv):
+    """It restarts whole envs as the layout `ends_as` says, where the root lacks the usual flags."""
 
     ends_as: Layout
 
@@ -98,13 +95,6 @@ class SavedWhole(MergingHook, TransformedEnv):
             setattr(holder_of(self.base_env, name), name, value)
         else:
             super().__setattr__(name, value)
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        # Within another module, torch passes a destination, and loads each child by itself.
-        return super().state_dict(*args, **kwargs) if args or kwargs else whole_state(self)
-
-    def load_state_dict(self, state_dict: Any, **options: Any) -> Any:  # type: ignore[override]
-        return load_whole_state(self, state_dict, **options)
 
 
 class MemoryEnv(SavedWhole):

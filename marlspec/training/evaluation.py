@@ -18,12 +18,13 @@ from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.layout.axes import whole
 from marlspec.layout.layout import Layout
+from marlspec.layout.reading import require_env
 from marlspec.layout.rewards import Rewards, RewardWeights
 from marlspec.layout.wrappers import innermost
 from marlspec.problems import bad_argument
 from marlspec.sequences.memory import with_memory
 from marlspec.sequences.padding import pad_rollout
-from marlspec.training.reading import marking_absent, require_env
+from marlspec.training.reading import marking_absent
 
 MOST_STEPS = 32  # of one batch, so that pictures fit in memory and few steps are played in vain
 MAX_LENGTH = 10_000

@@ -21,18 +21,12 @@ from marlspec.layout.axes import whole
 from marlspec.layout.flat import flatten
 from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
-from marlspec.layout.reading import group_sizes
+from marlspec.layout.reading import group_sizes, require_env
 from marlspec.layout.wrappers import base_envs, innermost, transforms_of
 from marlspec.problems import bad_argument
 from marlspec.training.presence import MASK
 
 BOOKKEEPING = (InitTracker, RewardSum, StepCounter, TensorDictPrimer)
-
-
-def require_env(env: object) -> None:
-    if not isinstance(env, EnvBase):
-        message = f"expected a TorchRL env, got {type(env).__name__}"
-        raise bad_argument(message, "pass an EnvBase instance")
 
 
 def read_env(env: EnvBase, device: Any = None) -> tuple[EnvBase, Layout]:

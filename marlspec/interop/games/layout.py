@@ -12,7 +12,7 @@ from marlspec.interop.games.game import AgentSpaces
 from marlspec.interop.spaces import Path, can_be_masked, feature_of, parts_of, spaces
 from marlspec.layout.features import Feature, Flag, Real
 from marlspec.layout.flat import nest
-from marlspec.layout.groups import check_group_name, check_key_part
+from marlspec.layout.groups import can_name_group, check_key_part
 from marlspec.layout.layout import Layout
 from marlspec.layout.validation.foreign import MASK
 from marlspec.problems import Key, SpecError, bad_argument
@@ -140,9 +140,7 @@ def _grouped(by_agent: Mapping[Any, AgentSpaces]) -> dict[str, list[Any]]:
 
 def _allowed(name: str) -> str:
     """The env's author did not know which names TorchRL and marlspec keep for themselves."""
-    try:
-        check_group_name(name)
-    except SpecError:
+    if not can_name_group(name):
         return f"{name.replace('.', '_').lstrip('_')}_group"
     return "state_group" if name == "state" else name
 

@@ -159,8 +159,7 @@ class EnvSpecs:
     def _shaped_as_mask(self, action: Leaf) -> Iterator[Leaf]:
         if not action.n:
             return
-        options = sum(action.n) if isinstance(action.n, tuple) else action.n
-        slots = action.slot_shape
+        slots, options = action.slot_shape, action.mask_shape[-1]
         shapes = {(*slots, options), (*slots[:-1], options) if slots[-1:] == (1,) else None}
         for leaf in (*self.of("observation"), *self.of("info"), *self.of("action_mask")):
             same_owner = len(action.key) == 1 or leaf.key[0] == action.key[0] or len(leaf.key) == 1

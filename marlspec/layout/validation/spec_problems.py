@@ -41,10 +41,8 @@ def _roots(specs: EnvSpecs) -> Iterator[Problem]:
 
 def _unused_masks(specs: EnvSpecs) -> Iterator[Problem]:
     """TorchRL's own name for a mask, on an entry whose shape suits no action."""
-    fitting = {leaf.shape.numel() for leaf in specs.actions if not leaf.n}
-    for leaf in specs.actions:
-        options = sum(leaf.n) if isinstance(leaf.n, tuple) else leaf.n or 0
-        fitting.add(leaf.slot_shape.numel() * options)
+    fitting = {leaf.mask_shape.numel() for leaf in specs.actions}
+    fitting |= {leaf.shape.numel() for leaf in specs.actions if not leaf.n}
     for leaf in specs.of("observation"):
         is_mask = leaf.key[-1] == MASK and leaf.key not in specs.declared
         if is_mask and leaf.shape.numel() not in fitting:

@@ -18,7 +18,7 @@ from marlspec.layout.validation.foreign import EnvSpecs, reset_rows
 from marlspec.layout.validation.outputs import OutputValidator
 from marlspec.layout.validation.rules import IsLegal, value_rules
 from marlspec.layout.validation.validator import Validator
-from marlspec.layout.wrappers import load_whole_state, whole_state
+from marlspec.layout.wrappers import SavesWholeState
 from marlspec.problems import Problem, SpecError, bad_argument
 
 
@@ -54,7 +54,7 @@ def _base_action(env: ValidatedEnv, tensordict: TensorDictBase | None = None) ->
     return env.base_env.rand_action(tensordict)
 
 
-class ValidatedEnv(WrappingEnv):
+class ValidatedEnv(SavesWholeState, WrappingEnv):
     def __init__(self, env: EnvBase) -> None:
         super().__init__(env)
         self._steps = 0
@@ -75,15 +75,6 @@ class ValidatedEnv(WrappingEnv):
     def eager(self) -> Any:
         self.base_env.eager()
         return self
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs:  # as a part of another module, which will load it as a child
-            return super().state_dict(*args, **kwargs)
-        return whole_state(self)
-
-    def load_state_dict(self, state_dict: Any, *args: Any, **options: Any) -> Any:
-        options.update(zip(("strict", "assign"), args))
-        return load_whole_state(self, state_dict, **options)
 
     def around_reset(
         self, reset: Callable[..., Any], tensordict: Any = None, **options: Any
