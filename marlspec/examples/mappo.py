@@ -36,10 +36,8 @@ class CentralMLP(nn.Module):
 
     def __init__(self, input_width: int, state_width: int) -> None:
         super().__init__()
-        self.widths, self.first = (
-            [input_width, state_width],
-            nn.Linear(input_width + state_width, 64),
-        )
+        self.widths = [input_width, state_width]
+        self.first = nn.Linear(input_width + state_width, 64)
         self.rest = nn.Sequential(nn.Tanh(), MLP(64, 1, num_cells=[64]))
 
     def forward(self, inputs: Tensor, state: Tensor) -> Tensor:

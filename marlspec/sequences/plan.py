@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -48,16 +48,13 @@ class SequencePlan:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            unset = (value is None and name in ("frames_per_batch", "envs")) or (name, value) == (
-                "burn_in",
-                0,
-            )
+            is_left_out = value is None and name in ("frames_per_batch", "envs")
+            if is_left_out or (name, value) == ("burn_in", 0):
+                continue
             try:
-                vars(self)[name] = value if unset else whole(value, name)
+                vars(self)[name] = whole(value, name)
             except SpecError as error:
-                raise refusal(
-                    error.problems[0].message, error.problems[0].hint, code="bad_plan"
-                ) from None
+                raise SpecError(replace(x, code="bad_plan") for x in error.problems) from None
         if misfits := [Problem("bad_plan", text, None, hint) for text, hint in self._misfits()]:
             raise SpecError(misfits)
 

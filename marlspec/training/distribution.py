@@ -22,10 +22,8 @@ _UNIT_SCALE = 0.5413  # softplus gives 1 here, so an untrained network explores
 def width(leaf: Leaf) -> int:
     """How many numbers a network must give for this action."""
     own = leaf.shape[leaf.lead :]
-    if isinstance(leaf.n, tuple):
-        return own[:-1].numel() * sum(leaf.n)
     if leaf.n:
-        return own.numel() * (1 if leaf.one_hot else leaf.n)
+        return leaf.mask_shape[leaf.lead :].numel()
     if leaf.dtype is torch.bool:
         return own.numel()
     if not leaf.dtype.is_floating_point:
@@ -88,11 +86,12 @@ class _Part:
             loc, scale = (x.reshape(*self.batch, *own) for x in parameters.chunk(2, -1))
             self._continuous(loc, torch.nn.functional.softplus(scale + _UNIT_SCALE) + 1e-4)
 
+    def _bounds(self, like: Tensor) -> list[Tensor | None]:
+        bounds = (self.leaf.low, self.leaf.high)
+        return [x if x is None else moved(x, like.device, like.dtype) for x in bounds]
+
     def _continuous(self, loc: Tensor, scale: Tensor) -> None:
-        leaf = self.leaf
-        low, high = (
-            b if b is None else moved(b, loc.device, loc.dtype) for b in (leaf.low, leaf.high)
-        )
+        leaf, (low, high) = self.leaf, self._bounds(loc)
         if low is not None and high is not None:
             self.law = BetweenBounds(loc, scale, leaf.dtype, low, high)
         elif (edge := high if low is None else low) is not None:
@@ -106,9 +105,7 @@ class _Part:
         if leaf.n:
             return leaf.encode(value)
         value = value.to(leaf.dtype)
-        low, high = (
-            b if b is None else moved(b, value.device, value.dtype) for b in (leaf.low, leaf.high)
-        )
+        low, high = self._bounds(value)
         return value if low is None and high is None else value.clamp(low, high)  # rounding
 
     def log_prob(self, action: Tensor, is_last_sample: bool) -> Tensor:

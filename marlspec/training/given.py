@@ -23,9 +23,8 @@ class Fixed(TensorDictModuleBase):
         super().__init__()
         self.group, self.policy = group, _part_for(policy, layout, group)
         self.actions = list(layout.keys(group).actions)
-        trained: list[Any] = [
-            x for x in _modules(self.policy) if isinstance(x, Actor | Greedy | Fixed)
-        ]
+        modules = self.policy.modules() if isinstance(self.policy, nn.Module) else ()
+        trained: list[Any] = [x for x in modules if isinstance(x, Actor | Greedy | Fixed)]
         if trained and not any(self.actions[0] in x.out_keys for x in trained):
             warnings.warn(
                 f"no network in the fixed policy of {group!r} plays that group", stacklevel=4
@@ -95,10 +94,6 @@ def _is_joint(policy: Any) -> bool:
 def _part_for(policy: Any, layout: Layout, group: str) -> Any:
     parts = _players(policy, layout.keys(group).actions) if _is_joint(policy) else []
     return parts[0] if parts else policy
-
-
-def _modules(policy: Any) -> list[nn.Module]:
-    return list(policy.modules()) if isinstance(policy, nn.Module) else []
 
 
 def _shapes(module: nn.Module) -> dict[str, Any]:

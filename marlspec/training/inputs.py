@@ -12,6 +12,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from marlspec.layout.axes import UNBOUNDED
+from marlspec.layout.flat import nest
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, bad_argument
 from marlspec.training.distribution import width
@@ -83,10 +84,5 @@ class Structured(nn.Module):
         self.network, self.paths = network, list(paths.values())
 
     def forward(self, *values: Tensor) -> Any:
-        seen: dict[str, Any] = {}
-        for path, value in zip(self.paths, values):
-            branch = seen
-            for name in path[:-1]:
-                branch = branch.setdefault(name, {})
-            branch[path[-1]] = value
+        seen = nest(dict(zip(self.paths, values)))
         return self.network(seen, *values[len(self.paths) :])

@@ -22,7 +22,8 @@ def real_frames(batch: TensorDictBase, layout: Layout) -> Tensor | None:
         ("shifted_valid",),  # value estimators with shifted=True
     ]
     marks = [batch.get(key, None) for key in keys if key not in layout.tensors]
-    return _all_of([x for x in marks if _is_mark(x, batch.shape)], batch.shape)
+    marks = [x.reshape(batch.shape) for x in marks if _is_mark(x, batch.shape)]
+    return torch.stack(marks).all(0) if marks else None
 
 
 def living(data: TensorDictBase, layout: Layout, group: str) -> Tensor | None:
@@ -65,7 +66,3 @@ def agent_flags(after: TensorDictBase, layout: Layout, group: str) -> tuple[Tens
 def _is_mark(value: object, shape: tuple[int, ...]) -> bool:
     is_boolean = isinstance(value, Tensor) and value.dtype is torch.bool
     return is_boolean and value.shape in (shape, (*shape, 1))  # type: ignore[attr-defined]
-
-
-def _all_of(marks: list[Tensor], shape: torch.Size) -> Tensor | None:
-    return torch.stack([mark.reshape(shape) for mark in marks]).all(0) if marks else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -66,6 +67,7 @@ class Wiring:
                 warnings.warn(f"{message}; declare it as info, or encode it", stacklevel=2)
         self.agents, self.rewards = layout.groups[group], Rewards(layout, group, reward_weights)
         self._actions = [layout.tensors[key] for key in self.keys.actions]
+        self._chain = partial(chain_network, layout, self.keys)
         self._sample = (
             self.keys.action if len(self._actions) == 1 else self.keys.under("packed_action")
         )
@@ -129,7 +131,7 @@ class Wiring:
         masks = {f"mask{i}": leaf.mask for i, leaf in enumerate(self._actions) if leaf.mask}
         widths = list(map(width, self._actions))
         actor = Actor(
-            chain_network(self.layout, self.keys, network, parameters, inputs),
+            self._chain(network, parameters, inputs),
             in_keys={"parameters": parameters, **masks},
             out_keys=[self._sample],
             distribution_class=Joint,
@@ -159,7 +161,7 @@ class Wiring:
         Returns:
             A module that writes `keys.value`.
         """
-        return chain_network(self.layout, self.keys, network, self.keys.value, inputs, central)
+        return self._chain(network, self.keys.value, inputs, central)
 
     def q_critic(
         self, *network: nn.Module, inputs: Inputs = "flat", central: bool = False
@@ -175,15 +177,7 @@ class Wiring:
         Returns:
             A module that writes `keys.state_action_value`.
         """
-        return chain_network(
-            self.layout,
-            self.keys,
-            network,
-            self.keys.state_action_value,
-            inputs,
-            central,
-            self._sample,
-        )
+        return self._chain(network, self.keys.state_action_value, inputs, central, self._sample)
 
     def q_network(self, *network: nn.Module, inputs: Inputs = "flat") -> TensorDictSequential:
         """A greedy policy that keeps to the mask.
@@ -199,9 +193,7 @@ class Wiring:
             SpecError: Unless each agent makes exactly one choice.
         """
         greedy = Greedy(self.layout, self.group)
-        return TensorDictSequential(
-            *chain_network(self.layout, self.keys, network, self.keys.action_value, inputs), greedy
-        )
+        return TensorDictSequential(*self._chain(network, self.keys.action_value, inputs), greedy)
 
     def mixer(self, network: nn.Module) -> TensorDictSequential:
         """The team's value, as `QMixerLoss` needs.
