@@ -78,9 +78,7 @@ class Batch:
         outcome = game.last
         is_seen = is_present and agent in outcome.observations
         seen = outcome.observations[agent] if is_seen else None
-        if (
-            seen is None and game.turns and not may_choose
-        ):  # PettingZoo lets a waiting agent see None
+        if seen is None and game.turns and not may_choose:  # a waiting agent may see None
             is_seen = False
         for part in group.observations:
             if is_seen:

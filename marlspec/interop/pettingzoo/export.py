@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from marlspec.layout.validation.forms import form_problem
 from marlspec.problems import Problem, SpecError, bad_argument, did_you_mean, refusal
 
 _ParallelEnv: Any = require("pettingzoo", "pettingzoo").ParallelEnv
+_SEEN = ("observation", "padding", "action_mask")
+_NUMPY_DTYPES = {torch.bool: torch.int8, torch.bfloat16: torch.float32}
 
 
 def _arranged(leaves: Sequence[Leaf], value: Callable[[Leaf], Any], wrap: Any = dict) -> Any:
@@ -73,19 +76,19 @@ class ExportedEnv(_ParallelEnv):
         self.seats = {a: (g, i) for g, names in env.group_map.items() for i, a in enumerate(names)}
         self.possible_agents, self.agents = list(self.seats), list[str]()
         self.observation_spaces, self.action_spaces, self.leaf_spaces = {}, {}, {}
-        for agent, (group, i) in self.seats.items():
-            own = {x.key: _space(x, i) for x in (*self._seen(group), *self._of(group, "action"))}
+        for agent, (_, i) in self.seats.items():
+            seen, actions = self._of(agent, *_SEEN), self._of(agent, "action")
+            own = {x.key: _space(x, i) for x in (*seen, *actions)}
             self.leaf_spaces[agent], pick = own, lambda leaf, own=own: own[leaf.key]
-            self.observation_spaces[agent] = _arranged(self._seen(group), pick, spaces.Dict)
-            self.action_spaces[agent] = _arranged(self._of(group, "action"), pick, spaces.Dict)
+            self.observation_spaces[agent] = _arranged(seen, pick, spaces.Dict)
+            self.action_spaces[agent] = _arranged(actions, pick, spaces.Dict)
         if shared := self._of(None, "observation"):
             self.state_space = _arranged(shared, lambda leaf: space_of(leaf, 0), spaces.Dict)
 
-    def _of(self, group: str | None, *kinds: str) -> list[Leaf]:
+    def _of(self, agent: str | None, *kinds: str) -> list[Leaf]:
+        """The leaves of an agent's group, or with None the shared ones."""
+        group = None if agent is None else self.seats[agent][0]
         return [x for x in self.layout.tensors.values() if x.group == group and x.kind in kinds]
-
-    def _seen(self, group: str) -> list[Leaf]:
-        return self._of(group, "observation", "padding", "action_mask")
 
     def observation_space(self, agent: str) -> Any:
         return self.observation_spaces[agent]
@@ -98,12 +101,11 @@ class ExportedEnv(_ParallelEnv):
             self.env.set_seed(seed)
         self.data, self.departed = self.env.reset(**self._known(options or {})), set()
         self.agents = [agent for agent in self.possible_agents if self._is_listed(agent)]
-        return self._observations(), self._infos()
+        return self._each(self._observation), self._each(self._info)
 
     def _own_flag(self, agent: str, name: str) -> bool:
-        group, i = self.seats[agent]
-        leaf = self.layout.tensors.get((group, name))
-        return bool(leaf and leaf.kind == "flag" and leaf.group and self._read(leaf, i).any())
+        flags = (x for x in self._of(agent, "flag") if x.key[1:] == (name,))
+        return any(self._read(agent, leaf).any() for leaf in flags)
 
     def _known(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """PettingZoo's own test passes a made-up option, so an unknown one cannot be an error."""
@@ -130,17 +132,16 @@ class ExportedEnv(_ParallelEnv):
         self.data = self.env.step(given)["next"]
         if not self.data["done"]:
             self._admit_newcomers()
-        rewards = {agent: self._reward(agent) for agent in self.agents}
+        seen, rewards, infos = map(self._each, (self._observation, self._reward, self._info))
         ended, cut = bool(self.data["terminated"]), bool(self.data["done"])
         terminated = {a: ended or not self._is_listed(a) for a in self.agents}
         terminated = {a: x or self._own_flag(a, "terminated") for a, x in terminated.items()}
         truncated = {
             a: (cut or self._own_flag(a, "done")) and not terminated[a] for a in self.agents
         }
-        result = self._observations(), rewards, terminated, truncated, self._infos()
         self.departed.update(a for a in self.agents if terminated[a] or truncated[a])
         self.agents = [agent for agent in self.agents if agent not in self.departed]
-        return result
+        return seen, rewards, terminated, truncated, infos
 
     def _admit_newcomers(self) -> None:
         for agent in filter(self._lives, self.departed):
@@ -159,7 +160,7 @@ class ExportedEnv(_ParallelEnv):
     def state(self) -> Any:
         if not (shared := self._of(None, "observation")):
             raise NotImplementedError("the layout has no shared observation")
-        return _arranged(shared, lambda leaf: self._read(leaf, 0))
+        return _arranged(shared, partial(self._read, None))
 
     def close(self) -> None:
         self.env.close()
@@ -170,7 +171,7 @@ class ExportedEnv(_ParallelEnv):
             for a in actions
             if a not in self.seats
         ]
-        acting = (a for a in self.agents if self._lives(a) and self._of(self.seats[a][0], "action"))
+        acting = (a for a in self.agents if self._lives(a) and self._of(a, "action"))
         absent = [agent for agent in acting if agent not in actions]
         problems += [
             Problem("missing_key", "it was given no action", (a,), "add one") for a in absent
@@ -179,14 +180,13 @@ class ExportedEnv(_ParallelEnv):
             raise SpecError(problems)
 
     def _write(self, given: TensorDictBase, agent: str, action: Any) -> None:
-        group, i = self.seats[agent]
-        leaves = self._of(group, "action")
+        leaves = self._of(agent, "action")
         for leaf in leaves:
             value = action
             for name in leaf.key[1:] if len(leaves) > 1 else ():
                 value = value[name]
             value = _in_form(torch.as_tensor(np.array(value)), leaf, agent)
-            slot = given[leaf.key].view(-1, *leaf.shape[leaf.lead :])[i]
+            slot = given[leaf.key].view(-1, *leaf.shape[leaf.lead :])[self.seats[agent][1]]
             own = Leaf(
                 (agent, *leaf.key[1:]), "action", leaf.axes[leaf.lead :], leaf.dtype, n=leaf.n
             )
@@ -194,45 +194,38 @@ class ExportedEnv(_ParallelEnv):
                 raise SpecError([problem])
             slot.copy_(value)
 
-    def _read(self, leaf: Leaf, index: int) -> Any:
+    def _read(self, agent: str | None, leaf: Leaf) -> Any:
+        """An agent's value of a leaf, or with None the value of a shared one."""
+        index = 0 if agent is None else self.seats[agent][1]
         value = self.data[leaf.key].reshape(-1, *leaf.shape[leaf.lead :])[index]
-        dtype = {torch.bool: torch.int8, torch.bfloat16: torch.float32}.get(
-            value.dtype, value.dtype
-        )
-        array = value.to("cpu", dtype, copy=True).numpy()
+        array = value.to("cpu", _NUMPY_DTYPES.get(value.dtype, value.dtype), copy=True).numpy()
         if _is_pettingzoos_mask(leaf):
             return by_slot(array, leaf.n)
         return array[()] if leaf.n and not array.ndim else array
 
     def _lives(self, agent: str) -> bool:
-        group, i = self.seats[agent]
-        return all(self._read(leaf, i) for leaf in self._of(group, "alive"))
+        return all(self._read(agent, leaf) for leaf in self._of(agent, "alive"))
 
     def _is_listed(self, agent: str) -> bool:
         return self.keep_dead or self._lives(agent)
 
     def _reward(self, agent: str) -> float:
-        group, i = self.seats[agent]
-        own = sum(self._read(leaf, i).sum() for leaf in self._of(group, "reward"))
-        return float(own + sum(self._read(leaf, 0).sum() for leaf in self._of(None, "reward")))
+        own = sum(self._read(agent, leaf).sum() for leaf in self._of(agent, "reward"))
+        return float(own + sum(self._read(None, leaf).sum() for leaf in self._of(None, "reward")))
 
-    def _observations(self) -> dict[str, Any]:
-        seen = {}
-        for agent in self.agents:
-            group, i = self.seats[agent]
-            seen[agent] = _arranged(self._seen(group), lambda leaf, i=i: self._read(leaf, i))  # type: ignore[misc]
-            for leaf in self._of(group, "action"):
-                if leaf.mask:
-                    legal = self._read(self.layout.tensors[leaf.mask], i)
-                    self.leaf_spaces[agent][leaf.key].legal = by_slot(legal, leaf.n)
-        return seen
+    def _observation(self, agent: str) -> Any:
+        """It also gives the agent's masks to its action spaces, which sample within them."""
+        for leaf in self._of(agent, "action"):
+            if leaf.mask:
+                legal = self._read(agent, self.layout.tensors[leaf.mask])
+                self.leaf_spaces[agent][leaf.key].legal = by_slot(legal, leaf.n)
+        return _arranged(self._of(agent, *_SEEN), partial(self._read, agent))
 
-    def _infos(self) -> dict[str, Any]:
-        infos = {}
-        for agent in self.agents:
-            group, i = self.seats[agent]
-            shared = {x.key[1:] or x.key: self._read(x, 0) for x in self._of(None, "info")}
-            own = {x.key[2:] or x.key[1:]: self._read(x, i) for x in self._of(group, "info")}
-            alive = {("alive",): self._lives(agent)} if self.keep_dead else {}
-            infos[agent] = nest(alive | shared | own)
-        return infos
+    def _info(self, agent: str) -> dict[str, Any]:
+        shared = {x.key[1:] or x.key: self._read(None, x) for x in self._of(None, "info")}
+        own = {x.key[2:] or x.key[1:]: self._read(agent, x) for x in self._of(agent, "info")}
+        alive = {("alive",): self._lives(agent)} if self.keep_dead else {}
+        return nest(alive | shared | own)
+
+    def _each(self, value: Callable[[str], Any]) -> dict[str, Any]:
+        return {agent: value(agent) for agent in self.agents}
