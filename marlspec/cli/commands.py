@@ -116,11 +116,8 @@ def _results(options: argparse.Namespace) -> Iterator[Layout | Report]:
                 yield Report(name, error.problems, ["proof"])
             continue
         with contextlib.suppress(Exception, SystemExit):  # the report says why there is no layout
-            yield from (
-                ()
-                if options.format not in (None, "text")
-                else [layout_of(target, kwargs | dict(options.size))]
-            )
+            if options.format in (None, "text"):
+                yield layout_of(target, kwargs | dict(options.size))
         yield _check(target, options, ignore)
 
 

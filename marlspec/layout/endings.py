@@ -58,8 +58,9 @@ class Endings:
             x for x in self.levels if not any(x.prefix[:i] in found for i in range(len(x.prefix)))
         ]
         self.needs_all = any(level.alive for level in self.outermost)
-        done = found[()].done if () in found else None
-        self.is_usual = done is not None and done.key == DONE and is_one_flag(done)
+        done = found[()].flags.get("done") if () in found else None
+        form = done and (done.group, done.dtype, done.shape[done.lead :])
+        self.is_usual = form == (None, torch.bool, (1,))
 
     def ended(self, values: Any) -> Tensor:
         """`[..., 1]` booleans, from a step's tensordict or its flat values."""
@@ -79,11 +80,6 @@ class Endings:
 def one_flag(key: Key, batch_size: Sequence[int]) -> Leaf:
     """The leaf of `[env, 1]` booleans."""
     return Leaf(key, "flag", (*env_axes(batch_size), Axis(None, 1)), torch.bool)
-
-
-def is_one_flag(leaf: Leaf) -> bool:
-    """Whether it is `[env, 1]` booleans."""
-    return not leaf.group and leaf.dtype is torch.bool and leaf.shape[leaf.lead :] == (1,)
 
 
 def joined_masks(masks: Iterable[Tensor], batch_size: Sequence[int]) -> Tensor:

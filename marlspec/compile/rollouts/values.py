@@ -49,16 +49,15 @@ def _lies_in_tensordicts(data: TensorDictBase, key: Key) -> bool:
 
 def nested(like: TensorDictBase, values: Named, steps: int = 0) -> Any:
     """`values` in the nesting of `like`, with a time axis after the envs' if there are `steps`."""
-    dim, time = like.ndim, (steps,) if steps else ()
+    return _nested(like, values, (steps,) if steps else (), like.ndim, ())
 
-    def build(node: Any, key: Key) -> Any:
-        if key in values:
-            return values[key]
-        data = {name: build(child, (*key, name)) for name, child in node.items()}
-        size = torch.Size((*node.batch_size[:dim], *time, *node.batch_size[dim:]))
-        return unchecked(data, size, node.device)
 
-    return build(like, ())
+def _nested(like: Any, values: Named, time: tuple[int, ...], dim: int, key: Key) -> Any:
+    if key in values:
+        return values[key]
+    data = {name: _nested(x, values, time, dim, (*key, name)) for name, x in like.items()}
+    size = like.batch_size
+    return unchecked(data, torch.Size((*size[:dim], *time, *size[dim:])), like.device)
 
 
 def forms(values: Named) -> dict[Key, tuple[torch.Size, torch.dtype]]:

@@ -19,7 +19,7 @@ from marlspec.layout.habits import IRREGULAR, refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.rewards import Rewards, RewardWeights
-from marlspec.problems import Key, Problem, SpecError, bad_argument, dotted, refusal
+from marlspec.problems import Key, Problem, SpecError, bad_argument, dotted
 
 _TaskClass: Any = require("benchmarl.environments.common", "benchmarl").TaskClass
 

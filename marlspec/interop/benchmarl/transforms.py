@@ -44,7 +44,7 @@ class AllLegal(Transform):
 
     def __init__(self, action: Leaf, key: Key) -> None:
         super().__init__()
-        self.key, self.options = key, action.n
+        self.key, self.options = key, action.mask_shape[-1]
 
     def _call(self, data: TensorDictBase) -> TensorDictBase:
         shape = (*data[self.key[0]].shape, self.options)

@@ -12,7 +12,7 @@ from marlspec.interop.pettingzoo.export import ExportedEnv
 from marlspec.interop.pettingzoo.games import game_of, spaces_of
 from marlspec.layout.habits import IRREGULAR, refuse_habits
 from marlspec.layout.layout import Envs, Layout
-from marlspec.problems import bad_argument, refusal
+from marlspec.problems import bad_argument
 
 __all__ = ["from_parallel_env", "layout_of", "to_parallel_env"]
 
