@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +39,14 @@ class Producer:
         return validator, values
 
 
+def _has_any(values: Raw, keys: Iterable[Key]) -> bool:
+    """Not by `isdisjoint`, which `torch.compile` cannot trace."""
+    for key in keys:  # noqa: SIM110 - a generator would cost each step a microsecond
+        if key in values:
+            return True
+    return False
+
+
 class Gate:
     """Raises at the first fault. Subclasses change the methods that start with `check`."""
 
@@ -60,7 +68,7 @@ class Gate:
 
     def step_output(self, raw: Raw, episode: Values, chosen: EnvMask | None) -> Values:
         plan = self.plan
-        is_derived = raw.keys().isdisjoint(plan.flags.checked)
+        is_derived = not _has_any(raw, plan.flags.checked)
         if self.quick and is_derived and (out := plan.step.admit(raw)) is not None:
             return out
         self.check_forms(plan.step, raw, "step", chosen)
@@ -73,7 +81,7 @@ class Gate:
         return out
 
     def reset_output(self, raw: Raw, chosen: EnvMask | None, copy: bool) -> Values:
-        plan, flagged = self.plan, not raw.keys().isdisjoint(self.plan.flags.false)
+        plan, flagged = self.plan, _has_any(raw, self.plan.flags.false)
         if self.quick and not flagged and (out := plan.reset.admit(raw, copy)) is not None:
             return out
         for key in (key for key in plan.rewards if key in raw):
