@@ -24,7 +24,7 @@ class Problem:
         code: The kind of fault, such as "missing_env_axis".
         message: What is wrong.
         key: The entry at fault, as a tuple of names.
-        hint: How to mend it.
+        hint: How to fix it.
         severity: "error" or "warning".
         location: The file and line at fault, where they are known.
         context: Who produced the value, and when.
@@ -90,7 +90,7 @@ def place_of(file: str, line: int) -> str:
 
 
 def _show_line(file: str, line: int) -> str:
-    linecache.checkcache(file)  # the file may have been mended since it was last shown
+    linecache.checkcache(file)  # the file may have been fixed since it was last shown
     return f"{place_of(file, line)}\n{linecache.getline(file, line).strip()}".strip()
 
 
@@ -130,9 +130,16 @@ def _coloured(text: str, style: str) -> str:
     return f"\x1b[{style}m{shown}\x1b[0m"
 
 
-def refusal(message: str, hint: str, key: Key | None = None, code: str = "bad_layout") -> SpecError:
-    """The error for a single problem, ready to raise."""
-    return SpecError([Problem(code, message, key, hint)])
+def refusal(
+    message: str, hint: str, key: Key | None = None, code: str = "bad_layout", **details: Any
+) -> SpecError:
+    """The error for a single problem, ready to raise. `details` are other fields of `Problem`."""
+    return SpecError([Problem(code, message, key, hint, **details)])
+
+
+def bad_argument(message: str, hint: str, key: Key | None = None) -> SpecError:
+    """The error for a call that marlspec cannot carry out."""
+    return refusal(message, hint, key, code="bad_argument")
 
 
 @contextmanager

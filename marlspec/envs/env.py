@@ -14,17 +14,16 @@ from torchrl.envs import EnvBase
 from marlspec._compat.compiling import compile_after_warmup
 from marlspec._compat.env_base import (
     HookedEnv,
-    rollout_policy,
     sample_actions_with,
     through_wrappers,
 )
 from marlspec.envs.by_hand import refuse_specs_set_by_hand, specs_of
+from marlspec.envs.core import Dynamics
 from marlspec.envs.drivers import saving
 from marlspec.envs.drivers.collecting import batches, warn_of_lost_state
 from marlspec.envs.drivers.eager import Driver, driver_of
 from marlspec.envs.drivers.resetting import mark_ended, merge_outside_flags
-from marlspec.envs.drivers.rollouts import run_nonstop, run_until_done
-from marlspec.envs.dynamics import Dynamics
+from marlspec.envs.drivers.rollouts import run_until_done
 from marlspec.envs.env_mask import grow
 from marlspec.envs.episodes import TRACKED
 from marlspec.envs.packing.trees import loose_tensordict
@@ -39,7 +38,7 @@ from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import GAME_STATE
 from marlspec.layout.specs import Device, build_specs
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument, refusal
 
 
 def _checked_step(env: Env, tensordict: TensorDictBase) -> TensorDictBase:
@@ -52,7 +51,7 @@ def _checked_reset(env: Env, tensordict: Any = None, **options: Any) -> TensorDi
         hint = (
             "pass layout= or sizes to the constructor; rename any attribute of yours called layout"
         )
-        raise refusal("the layout was replaced after the env was built", hint, code="bad_argument")
+        raise bad_argument("the layout was replaced after the env was built", hint)
     if driver_of(env).untried:
         preflight(env, options)
     return driver_of(env).reset(env, tensordict, options)
@@ -154,7 +153,7 @@ class Env(HookedEnv):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         env = super().__new__(cls)
-        vars(env)["__marlspec_arguments__"] = (args, kwargs)  # to build a twin
+        vars(env)["__marlspec_arguments__"] = (args, kwargs)  # to build it at other sizes
         return env
 
     def __init__(
@@ -184,7 +183,7 @@ class Env(HookedEnv):
         if GAME_STATE in plan.track and not dynamics.holds_state:
             message = f"cannot track {GAME_STATE!r}: {type(self).__name__} keeps its own state"
             hint = "declare it as info, or subclass ms.FunctionalEnv"
-            raise refusal(message, hint, code="bad_argument")
+            raise bad_argument(message, hint)
         # Under unusual flags, a subclass's `_reset` expects the masks of TorchRL's own loop.
         fits = plan.is_regular and (dynamics.holds_state or layout.endings.is_usual)
         direct = fits and _keeps_the_loop(type(self))
@@ -328,12 +327,8 @@ class Env(HookedEnv):
             warn_of_lost_state(self, "rollout", "pass auto_reset=False and tensordict=, or collect")
         plain = options.keys() <= {"break_when_any_done", "trust_policy"} and callback is None
         if plain and options.get("break_when_any_done") is False and max_steps > 0:
-            driver, trusted = driver_of(self), options.get("trust_policy", False)
-            if driver.direct:
-                data = driver.run(self, max_steps, policy, self.reset(), trusted)
-            else:
-                act = rollout_policy(self, policy, trusted)
-                data = run_nonstop(self, max_steps, act, self.reset())
+            trusted = options.get("trust_policy", False)
+            data = driver_of(self).run(self, max_steps, policy, self.reset(), trusted)
         else:
             data = super().rollout(max_steps, policy, callback, **options)
         driver_of(self).settle(self)
@@ -378,7 +373,7 @@ class Env(HookedEnv):
         """
         if "policy" in options:
             message = "only a FunctionalEnv or a VmapEnv can be compiled with its policy"
-            raise refusal(message, "leave out policy=; collect works without", code="bad_argument")
+            raise bad_argument(message, "leave out policy=; collect works without")
         step = compile_after_warmup(written(type(self)._step), **options)
         driver_of(self).dynamics = functools.partial(PortedDynamics, step=step)
         return self
@@ -396,9 +391,8 @@ class Env(HookedEnv):
     def __repr__(self) -> str:
         layout = self.layout
         sizes = layout.sizes | ({"horizon": layout.horizon} if layout.horizon else {})
-        return (
-            f"{type(self).__name__}({', '.join(f'{name}={size}' for name, size in sizes.items())})"
-        )
+        listed = ", ".join(f"{name}={size}" for name, size in sizes.items())
+        return f"{type(self).__name__}({listed})"
 
     # Copying, moving and saving
 

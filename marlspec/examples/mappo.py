@@ -19,13 +19,13 @@ import marlspec as ms
 from marlspec.examples import Swarm
 from marlspec.examples._progress import run_script
 from marlspec.layout.axes import whole
-from marlspec.problems import refusal
+from marlspec.layout.rewards import RewardWeights
+from marlspec.problems import bad_argument
 from marlspec.sequences.attached import MemoryEnv
 from marlspec.sequences.memory import memories, with_memory
 from marlspec.training import Wiring
 from marlspec.training.given import fixed_policies, start_from
 from marlspec.training.reading import read_env, steps_of
-from marlspec.training.rewards import RewardWeights
 from marlspec.training.run import Callback, Run
 
 Networks = Callable[[Wiring], tuple[nn.Module, nn.Module]]
@@ -36,10 +36,8 @@ class CentralMLP(nn.Module):
 
     def __init__(self, input_width: int, state_width: int) -> None:
         super().__init__()
-        self.widths, self.first = (
-            [input_width, state_width],
-            nn.Linear(input_width + state_width, 64),
-        )
+        self.widths = [input_width, state_width]
+        self.first = nn.Linear(input_width + state_width, 64)
         self.rest = nn.Sequential(nn.Tanh(), MLP(64, 1, num_cells=[64]))
 
     def forward(self, inputs: Tensor, state: Tensor) -> Tensor:
@@ -166,7 +164,7 @@ def train(
     for leaf in layout.tensors.values():
         if leaf.kind == "action" and leaf.group is None:
             hint = "move it to a group of one agent"
-            raise refusal("no agent takes this shared action", hint, leaf.key, "bad_argument")
+            raise bad_argument("no agent takes this shared action", hint, leaf.key)
     options: dict[str, Any] = {"networks": networks, "reward_weights": reward_weights}
     options.update(lr=lr, gamma=gamma, device=env.device)
     options.update(epochs=whole(epochs, "epochs"), minibatches=whole(minibatches, "minibatches"))
@@ -189,7 +187,7 @@ def train(
     if compile:
         if not isinstance(env, ms.Env | MemoryEnv):
             message = f"a {type(env).__name__} cannot be compiled with its policy"
-            raise refusal(message, "use a FunctionalEnv with no transform", code="bad_argument")
+            raise bad_argument(message, "use a FunctionalEnv with no transform")
         env.compile(policy=collecting)
     parts: dict[str, Any] = {}
     for group, learner in learners.items():

@@ -18,7 +18,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
-from marlspec.problems import Problem, SpecError
+from marlspec.problems import SpecError, refusal
 
 MAX_BYTES = 2**21
 MAX_NESTING = 32
@@ -32,7 +32,7 @@ Place = Callable[[Sequence[Any]], tuple[str, int] | None]
 
 
 def bad_file(message: str, hint: str, location: tuple[str, int] | None = None) -> SpecError:
-    return SpecError([Problem("bad_file", message, None, hint, location=location)])
+    return refusal(message, hint, code="bad_file", location=location)
 
 
 def _yaml() -> YAML:
@@ -74,7 +74,7 @@ def read_file(path: Path) -> tuple[Any, Place]:
         mark = getattr(error, "problem_mark", None)
         line = mark.line + 1 if mark else getattr(error, "lineno", None)
         cause = getattr(error, "problem", None) or str(error)
-        hint = "mend the syntax; indent with spaces, use straight quotes, and give each key once"
+        hint = "fix the syntax; indent with spaces, use straight quotes, and give each key once"
         if "\N{NO-BREAK SPACE}".encode() in content:  # it looks like a space, and is none to YAML
             hint = f"the file holds no-break spaces, so replace them with plain ones; or {hint}"
         raise bad_file(

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
+from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import public
-from marlspec.problems import Key, refusal
-
-if TYPE_CHECKING:
-    from marlspec.layout.layout import Layout
+from marlspec.problems import Key, bad_argument
 
 Habit = Literal[
     "unlike", "non_tensor", "tensorclass", "inputs", "own_endings", "nested", "no_agent_axis"
@@ -67,4 +65,4 @@ def refuse_habits(layout: Layout, subject: str, *habits: Habit, under: Key = ())
     for habit, key in habits_of(layout):
         if habit in habits and key[: len(under)] == under:
             what, hint = _TOLD[habit]
-            raise refusal(f"{subject} cannot take {what}", hint, key, "bad_argument")
+            raise bad_argument(f"{subject} cannot take {what}", hint, key)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -41,7 +41,7 @@ from marlspec.layout.groups import (
 from marlspec.layout.keys import Keys
 from marlspec.layout.leaves import SPECS, Kind, Leaf
 from marlspec.layout.nesting import Branch, Nesting
-from marlspec.layout.reading import base_of
+from marlspec.layout.reading import base_of, require_env
 from marlspec.layout.resolve import (
     Resolution,
     check_actions_apart,
@@ -51,8 +51,9 @@ from marlspec.layout.resolve import (
 )
 from marlspec.layout.schema import build_layout
 from marlspec.layout.specs import Device, Specs, build_specs
-from marlspec.layout.tree import draw_table, draw_tree
-from marlspec.problems import Key, about, did_you_mean, refusal
+from marlspec.layout.tree import draw_table, draw_tree, rows_of
+from marlspec.layout.validation.batches import batch_problems
+from marlspec.problems import Key, SpecError, about, bad_argument, did_you_mean, dotted, refusal
 
 MAX_BATCH_RANK = 4
 MAX_GROUPS = 256
@@ -314,13 +315,13 @@ class Layout:
                     hint += (
                         f"\na count of agents goes by its group, as in {next(iter(self.groups))}=5"
                     )
-                raise refusal(f"there is no size called {name!r}", hint, code="bad_argument")
+                raise bad_argument(f"there is no size called {name!r}", hint)
         groups = [_resized(g, sizes[g.name]) if g.name in sizes else g for g in self._groups]
         counts = {group.name: group.size for group in groups}
         for name in sizes.keys() - fixed.keys():
             if axes[name].size == UNBOUNDED:
                 message, hint = f"the axis {axes[name]} has no size", f'declare "{name}<=50"'
-                raise refusal(message, hint, code="bad_argument")
+                raise bad_argument(message, hint)
             counts[name] = whole(sizes[name], f"the size of axis {name!r}")
         for i, group in enumerate(groups):
             if group.name in sizes:
@@ -429,7 +430,7 @@ class Layout:
             if group.name == name:
                 return group
         hint = did_you_mean(name, self.groups)
-        raise refusal(f"there is no group called {name!r}", hint, code="bad_argument")
+        raise bad_argument(f"there is no group called {name!r}", hint)
 
     def keys(self, group: str) -> Keys:
         """The nested keys that losses, value estimators and transforms ask for.
@@ -477,11 +478,11 @@ class Layout:
         Raises:
             SpecError: With every problem found.
         """
-        from marlspec.layout.validation.batches import (
-            validate_batch,  # that layer builds on this one
-        )
-
-        validate_batch(self, tensordict)
+        if not isinstance(tensordict, TensorDictBase):
+            message = f"expected a TensorDict, got {type(tensordict).__name__}"
+            raise bad_argument(message, "use TensorDict(data, batch_size)")
+        if problems := batch_problems(self.nesting, self.horizon, tensordict):
+            raise SpecError(problems)
 
     @classmethod
     def from_env(cls, env: EnvBase) -> Layout:
@@ -499,9 +500,7 @@ class Layout:
         """
         if isinstance(own := getattr(env, "__dict__", {}).get("layout"), Layout):
             return own
-        if not isinstance(env, EnvBase):
-            message = f"expected a TorchRL env, got {type(env).__name__}"
-            raise refusal(message, "pass an EnvBase instance", code="bad_argument")
+        require_env(env)
         beneath = vars(base_of(env)).get("layout")
         beneath = beneath if isinstance(beneath, Layout) else cls(None)
         alive = [entry.key for entry in beneath._entries if entry.kind == "alive"]
@@ -511,8 +510,8 @@ class Layout:
         layout = cls(tuple(env.batch_size))._but(_groups=(*found.groups,), _entries=found.entries)
         leaves = layout._resolution.leaves
         found.note_additions(leaves)
-        for message in found.warnings:
-            warnings.warn(message, stacklevel=2)
+        for key, loss in found.losses.items():
+            warnings.warn(f"{dotted(key)}: {loss}", stacklevel=2)
         branches = found.branches(leaves)
         return layout._with(branches=branches) if branches else layout
 
@@ -576,15 +575,15 @@ class Layout:
         """
         return build_layout(cls, *read_file(Path(path)))
 
-    @property
-    def _title(self) -> str:
-        return f"Layout(envs={self.envs}, horizon={self.horizon})"
+    def _drawn(self, draw: Callable[..., str]) -> str:
+        title = f"Layout(envs={self.envs}, horizon={self.horizon})"
+        return draw(title, rows_of(self._groups, self._resolution.leaves, self._branches))
 
     def __repr__(self) -> str:
-        return draw_tree(self._title, self._groups, self._resolution.leaves, self._branches)
+        return self._drawn(draw_tree)
 
     def _repr_html_(self) -> str:
-        return draw_table(self._title, self._groups, self._resolution.leaves, self._branches)
+        return self._drawn(draw_table)
 
 
 def _read_sizes(sizes: Mapping[str, Any]) -> dict[str, Any]:

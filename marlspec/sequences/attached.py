@@ -18,8 +18,8 @@ from marlspec.layout.axes import whole
 from marlspec.layout.endings import joined_masks
 from marlspec.layout.flat import flatten
 from marlspec.layout.layout import Layout
-from marlspec.layout.wrappers import load_whole_state, whole_state
-from marlspec.problems import refusal
+from marlspec.layout.wrappers import SavesWholeState
+from marlspec.problems import bad_argument
 
 _UNDER_WAY = "marlspec_under_way"
 
@@ -53,7 +53,7 @@ class EnvInitTracker(InitTracker):
         if "_reset" not in self.reset_keys and (envs & ~each).any():
             message = "with no flags at the root, TorchRL restarts the agents one by one, and a "
             message += "Memory is cleared for a whole env"
-            raise refusal(message, "give the env flags at the root", code="bad_argument")
+            raise bad_argument(message, "give the env flags at the root")
         return tensordict_reset.set("is_init", envs)
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
@@ -79,11 +79,8 @@ class _MarkingStarts:
         return self.policy(td)  # type: ignore[no-any-return]
 
 
-class SavedWhole(MergingHook, TransformedEnv):
-    """Its `state_dict` holds the base env's too, which TorchRL's leaves out.
-
-    It restarts whole envs as the layout `ends_as` says, where the root lacks the usual flags.
-    """
+class SavedWhole(SavesWholeState, MergingHook, TransformedEnv):
+    """It restarts whole envs as the layout `ends_as` says, where the root lacks the usual flags."""
 
     ends_as: Layout
 
@@ -99,13 +96,6 @@ class SavedWhole(MergingHook, TransformedEnv):
         else:
             super().__setattr__(name, value)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        # Within another module, torch passes a destination, and loads each child by itself.
-        return super().state_dict(*args, **kwargs) if args or kwargs else whole_state(self)
-
-    def load_state_dict(self, state_dict: Any, **options: Any) -> Any:  # type: ignore[override]
-        return load_whole_state(self, state_dict, **options)
-
 
 class MemoryEnv(SavedWhole):
     """A marlspec env carries memory itself, so a compiled rollout leaves the transforms out."""
@@ -117,7 +107,7 @@ class MemoryEnv(SavedWhole):
             return super().compile(**options)
         if not self._only_carries_memory():
             message = "transforms cannot be compiled with a policy"
-            raise refusal(message, "do their work in the env or the policy", code="bad_argument")
+            raise bad_argument(message, "do their work in the env or the policy")
         acting = rollout_policy(self, policy, False)
         if "is_init" not in self.base_env.observation_spec.keys():
             acting = _MarkingStarts(acting)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torchrl.data import SliceSampler, SliceSamplerWithoutReplacement
 
 from marlspec.layout.axes import whole
 from marlspec.layout.flat import flatten
-from marlspec.problems import Problem, SpecError, refusal
+from marlspec.problems import Problem, SpecError, bad_argument, refusal
 from marlspec.sequences.padding import pad_rollout
 
 _BATCHES = itertools.count()  # keeps the episodes of one flattened batch from those of the next
@@ -48,16 +48,13 @@ class SequencePlan:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            unset = (value is None and name in ("frames_per_batch", "envs")) or (name, value) == (
-                "burn_in",
-                0,
-            )
+            is_left_out = value is None and name in ("frames_per_batch", "envs")
+            if is_left_out or (name, value) == ("burn_in", 0):
+                continue
             try:
-                vars(self)[name] = value if unset else whole(value, name)
+                vars(self)[name] = whole(value, name)
             except SpecError as error:
-                raise refusal(
-                    error.problems[0].message, error.problems[0].hint, code="bad_plan"
-                ) from None
+                raise SpecError(replace(x, code="bad_plan") for x in error.problems) from None
         if misfits := [Problem("bad_plan", text, None, hint) for text, hint in self._misfits()]:
             raise SpecError(misfits)
 
@@ -122,7 +119,7 @@ class SequencePlan:
         """
         if not isinstance(batch, TensorDictBase) or not batch.ndim or not batch.numel():
             hint = "pass a collector's batch or a rollout, with time as the last batch axis"
-            raise refusal("expected a tensordict with a time axis", hint, code="bad_argument")
+            raise bad_argument("expected a tensordict with a time axis", hint)
         steps = batch.shape[-1]
         rows = _rows(batch)
         rows.names = None
@@ -217,7 +214,7 @@ def _rows(batch: TensorDictBase) -> TensorDictBase:
         if isinstance(value, list):
             message = "sequences cannot be cut from agents whose tensors differ in shape"
             hint = "select the other groups first, or put unlike agents in separate groups"
-            raise refusal(message, hint, key, "bad_argument")
+            raise bad_argument(message, hint, key)
     return dense.reshape(-1, batch.shape[-1])
 
 

@@ -12,8 +12,9 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from marlspec.layout.axes import UNBOUNDED
+from marlspec.layout.flat import nest
 from marlspec.layout.leaves import Leaf
-from marlspec.problems import Key, refusal
+from marlspec.problems import Key, bad_argument
 from marlspec.training.distribution import width
 
 
@@ -26,7 +27,7 @@ class Vector(nn.Module):
         for leaf in leaves:
             if UNBOUNDED in leaf.shape:
                 hint = 'write "name<=limit", or read it with inputs="structured"'
-                raise refusal("it has no fixed width", hint, leaf.key, "bad_argument")
+                raise bad_argument("it has no fixed width", hint, leaf.key)
         self.width = sum(width(x) if x.n else x.shape[x.lead :].numel() for x in leaves)
 
     def forward(self, *values: Tensor) -> Tensor:
@@ -83,10 +84,5 @@ class Structured(nn.Module):
         self.network, self.paths = network, list(paths.values())
 
     def forward(self, *values: Tensor) -> Any:
-        seen: dict[str, Any] = {}
-        for path, value in zip(self.paths, values):
-            branch = seen
-            for name in path[:-1]:
-                branch = branch.setdefault(name, {})
-            branch[path[-1]] = value
+        seen = nest(dict(zip(self.paths, values)))
         return self.network(seen, *values[len(self.paths) :])

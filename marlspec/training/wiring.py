@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -15,9 +16,10 @@ from torchrl.modules import ProbabilisticActor
 from marlspec.layout.axes import UNBOUNDED
 from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
+from marlspec.layout.rewards import Rewards, RewardWeights
 from marlspec.layout.specs import leaf_spec
 from marlspec.layout.validation.rules import align
-from marlspec.problems import dotted, refusal
+from marlspec.problems import bad_argument, dotted, refusal
 from marlspec.sequences.padding import pad_transitions
 from marlspec.training.distribution import Joint, width
 from marlspec.training.inputs import Vector
@@ -25,7 +27,6 @@ from marlspec.training.losses import PER_TEAM, TEAM_DONE, TEAM_REWARD, TEAM_TERM
 from marlspec.training.networks import Inputs, chain_network, flat_inputs, state_of, with_masks
 from marlspec.training.policies import Actor, Greedy
 from marlspec.training.presence import agent_flags, living, real_frames
-from marlspec.training.rewards import Rewards, RewardWeights
 
 T = TypeVar("T")
 
@@ -66,6 +67,7 @@ class Wiring:
                 warnings.warn(f"{message}; declare it as info, or encode it", stacklevel=2)
         self.agents, self.rewards = layout.groups[group], Rewards(layout, group, reward_weights)
         self._actions = [layout.tensors[key] for key in self.keys.actions]
+        self._chain = partial(chain_network, layout, self.keys)
         self._sample = (
             self.keys.action if len(self._actions) == 1 else self.keys.under("packed_action")
         )
@@ -124,12 +126,12 @@ class Wiring:
             SpecError: If the group has no action, or one that has no distribution.
         """
         if not self._actions:
-            raise refusal("the group has no action", "give it act=", (self.group,), "bad_argument")
+            raise bad_argument("the group has no action", "give it act=", (self.group,))
         parameters = self.keys.under("parameters")
         masks = {f"mask{i}": leaf.mask for i, leaf in enumerate(self._actions) if leaf.mask}
         widths = list(map(width, self._actions))
         actor = Actor(
-            chain_network(self.layout, self.keys, network, parameters, inputs),
+            self._chain(network, parameters, inputs),
             in_keys={"parameters": parameters, **masks},
             out_keys=[self._sample],
             distribution_class=Joint,
@@ -159,7 +161,7 @@ class Wiring:
         Returns:
             A module that writes `keys.value`.
         """
-        return chain_network(self.layout, self.keys, network, self.keys.value, inputs, central)
+        return self._chain(network, self.keys.value, inputs, central)
 
     def q_critic(
         self, *network: nn.Module, inputs: Inputs = "flat", central: bool = False
@@ -175,15 +177,7 @@ class Wiring:
         Returns:
             A module that writes `keys.state_action_value`.
         """
-        return chain_network(
-            self.layout,
-            self.keys,
-            network,
-            self.keys.state_action_value,
-            inputs,
-            central,
-            self._sample,
-        )
+        return self._chain(network, self.keys.state_action_value, inputs, central, self._sample)
 
     def q_network(self, *network: nn.Module, inputs: Inputs = "flat") -> TensorDictSequential:
         """A greedy policy that keeps to the mask.
@@ -199,9 +193,7 @@ class Wiring:
             SpecError: Unless each agent makes exactly one choice.
         """
         greedy = Greedy(self.layout, self.group)
-        return TensorDictSequential(
-            *chain_network(self.layout, self.keys, network, self.keys.action_value, inputs), greedy
-        )
+        return TensorDictSequential(*self._chain(network, self.keys.action_value, inputs), greedy)
 
     def mixer(self, network: nn.Module) -> TensorDictSequential:
         """The team's value, as `QMixerLoss` needs.
@@ -254,7 +246,7 @@ class Wiring:
         """
         if not isinstance(batch, TensorDictBase) or "next" not in batch.keys():
             hint = "pass a rollout or a collector's batch"
-            raise refusal('expected a tensordict with "next"', hint, code="bad_argument")
+            raise bad_argument('expected a tensordict with "next"', hint)
         unbounded = [leaf.key for leaf in self.layout.tensors.values() if UNBOUNDED in leaf.shape]
         keys, batch = self.keys, pad_transitions(batch, unbounded) if unbounded else batch.copy()
         after, alive = batch["next"], living(batch, self.layout, self.group)
@@ -334,11 +326,11 @@ class Wiring:
             if PER_TEAM in losses.keys():
                 if frames is not None and not frames.all():
                     hint = "draw whole sequences with SequencePlan.sampler(), which pads none"
-                    raise refusal("QMixerLoss averages padding in", hint, code="bad_argument")
+                    raise bad_argument("QMixerLoss averages padding in", hint)
                 terms.append(loss)
             elif not loss.ndim and (alive is not None or frames is not None):
                 message = f"{name} is already averaged over dead agents or padding"
-                raise refusal(message, 'build the loss with reduction="none"', code="bad_argument")
+                raise bad_argument(message, 'build the loss with reduction="none"')
             else:
                 terms.append(self.mean(loss, batch))
         return torch.stack(terms).sum()

@@ -21,7 +21,7 @@ from marlspec.compile.rollouts.values import ENDED, Named, flat, named, nested, 
 from marlspec.compile.steps import CompiledDriver
 from marlspec.envs.core import Carry
 from marlspec.envs.hooks import start_anew
-from marlspec.problems import Problem, SpecError, refusal
+from marlspec.problems import Problem, SpecError, bad_argument, refusal
 
 KEPT_TRACES = 6  # enough for two exploration types, in train and eval mode
 WARN_AT_TRACE = 8
@@ -41,15 +41,13 @@ class FusedDriver(CompiledDriver):
             raise refusal(message, 'give it a limit, as in "time<=50"', key, "untraceable")
         for name in options.keys() - OPTIONS:
             message = f"a compiled rollout has no option {name!r}"
-            raise refusal(message, "use backend=, mode= or options=", code="bad_argument")
+            raise bad_argument(message, "use backend=, mode= or options=")
         if options.get("backend", "inductor") == "inductor" and not has_cpp_compiler():
             hint = (
                 "install g++ (apt install g++, or conda install cxx-compiler), Xcode's command line"
                 " tools or Visual Studio's build tools; or set CXX to the compiler's path"
             )
-            raise refusal(
-                "compiling needs a C++ compiler, and none was found", hint, None, "bad_argument"
-            )
+            raise bad_argument("compiling needs a C++ compiler, and none was found", hint)
         cuda_graph = cuda_graph or options.get("mode") == "reduce-overhead"
         self.policy, self.act = policy, rollout_policy(env, policy, False)
         self.cuda_graph, self.options = cuda_graph, options
@@ -59,7 +57,8 @@ class FusedDriver(CompiledDriver):
     def run(
         self, env: Any, steps: int, policy: Any, start: TensorDictBase, trust_policy: bool = False
     ) -> TensorDictBase:
-        is_fused = policy == self.policy  # a bound method is equal to itself, and not the same
+        # A bound method is equal to itself, and not the same.
+        is_fused = self.direct and policy == self.policy
         # Only a reset of every env heeds a new seed, and a graph cannot branch on that.
         if not is_fused or (self.carry.reseeded and type(env).restart is not start_anew):
             return super().run(env, steps, policy, start, trust_policy)
@@ -81,14 +80,8 @@ class FusedDriver(CompiledDriver):
     def _prepared(self, env: Any, start: TensorDictBase, values: Named) -> tuple[RolloutStep, Loop]:
         device = self.plan.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        threads = torch.get_num_threads()
-        settings = (
-            exploration_type(),
-            recurrent_mode(),
-            torch.get_default_dtype(),
-            autocast,
-            threads,
-        )
+        dtype, threads = torch.get_default_dtype(), torch.get_num_threads()
+        settings = (exploration_type(), recurrent_mode(), dtype, autocast, threads)
         for traced_with, step, loop in self.traced:
             if traced_with == settings and step.fits(values):
                 return step, loop
@@ -135,13 +128,10 @@ class FusedDriver(CompiledDriver):
         """Raise the first fault, as the eager path would."""
         if check is not None:
             message, location = check
-            hint, context = (
-                "run it without compiling to see the values",
-                f"in {type(env).__name__} with its policy",
-            )
-            raise StepFailed(
-                [Problem("out_of_range", message, None, hint, "error", location, context)]
-            )
+            hint = "run it without compiling to see the values"
+            context = f"in {type(env).__name__} with its policy"
+            problem = Problem("out_of_range", message, None, hint, "error", location, context)
+            raise StepFailed([problem])
         dynamics, dim = self.dynamics(env, self.plan), len(self.plan.layout.batch_size)
         count, done = self.carry.steps, self.plan.episodes.false
         for t in range(steps):

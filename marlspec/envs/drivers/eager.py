@@ -14,21 +14,18 @@ from torch import Tensor
 from marlspec._compat.env_base import rollout_policy
 from marlspec._compat.tensordicts import entries, is_plain
 from marlspec.envs import core
-from marlspec.envs.core import Carry
+from marlspec.envs.core import Carry, Dynamics
 from marlspec.envs.drivers.random_state import RandomState
 from marlspec.envs.drivers.rollouts import run_nonstop
-from marlspec.envs.dynamics import Dynamics
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
 from marlspec.envs.packing.dicts import own
-from marlspec.envs.packing.steps import next_inputs, write_outputs
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.random_policy import RandomPolicy
-from marlspec.envs.state_form import state_form
 from marlspec.layout.endings import joined_masks, one_flag
 from marlspec.layout.validation.forms import form_problem
-from marlspec.problems import Key, SpecError, refusal
+from marlspec.problems import Key, SpecError, bad_argument
 
 D = TypeVar("D", bound="Driver")
 
@@ -83,7 +80,7 @@ class Driver:
             {key: value.to(device) for key, value in part.items()}
             for part in (carry.state, carry.episode, carry.shown)
         )
-        form = carry.form and state_form(state, plan.layout, device)
+        form = carry.form and self.plan.state_form(state)
         self.carry = carry._replace(state=state, episode=episode, form=form, shown=shown)
         self.random = RandomState(device, self.random.is_own)
         self.random.resume(states)
@@ -93,10 +90,8 @@ class Driver:
         carry, chosen, plan = self.carry, self.to_reset(source), self.plan
         if chosen is not None and (not carry.episode or chosen.mask.all()):
             # A mask of another form may choose only some agents of each env.
-            chosen, source = (
-                None,
-                source.exclude("_reset") if plan.flags.endings.is_usual else source,
-            )
+            source = source.exclude("_reset") if plan.flags.endings.is_usual else source
+            chosen = None
         dynamics = self.dynamics(env, self.plan)
         with self.random:
             gate = Gate(dynamics, carry.steps)
@@ -116,7 +111,7 @@ class Driver:
             message = "TorchRL's wrapper restarted only the Composites that have flags, so this "
             message += "entry is still that of the last episode"
             hint = "keep the flags at the root too, or move the entry into a group that has flags"
-            raise refusal(message, hint, self.plan.outside_flags[0], "bad_argument")
+            raise bad_argument(message, hint, self.plan.outside_flags[0])
         with self.random:
             out = self.advance(env, source, self.chosen(source, "_step"))
         self.carry = self.carry._replace(shown=own(self.plan.carried(out)))
@@ -137,9 +132,9 @@ class Driver:
         """Write a step into `source`, and return the next input. A failed reset loses no step."""
         with self.random:
             out = self.advance(env, source, None)
-            memory = write_outputs(self.plan, source, out)
+            memory = self.plan.write_outputs(source, out)
             following, cleared = self.auto_reset(env, out, done := self.plan.ended(out))
-        return next_inputs(self.plan, source, memory, following, done, cleared)
+        return self.plan.next_inputs(source, memory, following, done, cleared)
 
     def resume(self, env: Any, stepped: TensorDictBase) -> TensorDictBase:
         """The input that follows a step whose finished envs have not been reset yet."""
@@ -147,7 +142,7 @@ class Driver:
         with self.random:
             following, cleared = self.auto_reset(env, out, done := self.plan.ended(out))
         memory = stepped["next"].exclude(*out)
-        return next_inputs(self.plan, stepped, memory, following, done, cleared)
+        return self.plan.next_inputs(stepped, memory, following, done, cleared)
 
     def run(
         self, env: Any, steps: int, policy: Any, start: TensorDictBase, trust_policy: bool = False
@@ -162,7 +157,7 @@ class Driver:
         """One step's outputs."""
         carry, dynamics = self.carry, self.dynamics(env, self.plan)
         if not carry.episode:
-            raise refusal("the env has not been reset", "call reset() first", code="bad_argument")
+            raise bad_argument("the env has not been reset", "call reset() first")
         gate, given = Gate(dynamics, carry.steps), self.plan.action_tree.read(source, {})
         self.carry, out = core.step(dynamics, gate, carry, given, chosen, source)
         return out
@@ -210,14 +205,14 @@ class Driver:
         if flags.endings.levels[0].prefix and "_reset" in source.keys():
             message = "TorchRL reads a reset's mask only beside flags, and the root has none"
             hint = f"put it under {flags.endings.outermost[0].reset_key}, in the shape of the flags"
-            raise refusal(message, hint, ("_reset",), "bad_argument")
+            raise bad_argument(message, hint, ("_reset",))
         each = joined_masks(masks, batch_size)
         envs = each.any(-1, keepdim=True)
         if flags.restarts_whole_envs and (envs & ~each).any():
             message = "TorchRL asks to restart only some of an env's agents, as its wrappers do "
             message += "when one is done and the root has no flag for the whole env"
             hint = "keep the usual flags at the root too: leave out Layout(flags=)"
-            raise refusal(message, hint, flags.endings.outermost[0].reset_key, "bad_argument")
+            raise bad_argument(message, hint, flags.endings.outermost[0].reset_key)
         return EnvMask(envs.to(self.plan.device))
 
     @contextmanager
