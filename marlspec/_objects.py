@@ -6,11 +6,12 @@ import functools
 import inspect
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from numbers import Number
 from typing import Any, NamedTuple
 
 from tensordict import LazyStackedTensorDict, TensorDictBase
+from torch import Tensor
 
 Path = tuple[Any, ...]
 Entries = Iterable[tuple[Any, Any]]  # each a name, and what is held under it
@@ -79,6 +80,15 @@ def captured(value: Any) -> Entries:
         variables = inspect.getclosurevars(value)
         return [*variables.globals.items(), *variables.nonlocals.items()]
     return []
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """Nested dicts with each of their tensors changed."""
+    if isinstance(value, Mapping | TensorDictBase):
+        return {name: map_tensors(change, child) for name, child in value.items()}
+    if isinstance(value, list):  # one for each of a group's unlike agents
+        return [map_tensors(change, part) for part in value]
+    return change(value) if isinstance(value, Tensor) else value
 
 
 def spelt(path: Path) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from marlspec.checks import in_order
 from marlspec.policy import checks as policy
-from marlspec.problems import did_you_mean, refusal
+from marlspec.problems import bad_argument, did_you_mean
 from marlspec.proof import prove
 from marlspec.report import codes
 
@@ -20,7 +20,7 @@ def known_codes(ignore: Collection[str] | str) -> set[str]:
     """The codes as a set; a misspelt one would silently ignore nothing."""
     chosen = {ignore} if isinstance(ignore, str) else set(ignore)
     for code in chosen.difference(CODES):
-        raise refusal(f"there is no code {code!r}", did_you_mean(code, CODES), code="bad_argument")
+        raise bad_argument(f"there is no code {code!r}", did_you_mean(code, CODES))
     return chosen
 
 
@@ -28,8 +28,8 @@ def refuse_bad_limits(seed: Any, steps: Any, seconds: Any) -> None:
     are_steps = steps is None or (type(steps) is int and steps > 0)
     if not (type(seed) is int and 0 <= seed < 2**31 and are_steps):
         hint = "pass a seed from 0 to 2**31 - 1, and at least one step"
-        raise refusal(f"cannot use seed={seed!r}, steps={steps!r}", hint, code="bad_argument")
+        raise bad_argument(f"cannot use seed={seed!r}, steps={steps!r}", hint)
     is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
     if seconds is not None and not (is_number and seconds > 0):
         hint = "pass a positive number, or None for no limit"
-        raise refusal(f"cannot use seconds={seconds!r}", hint, code="bad_argument")
+        raise bad_argument(f"cannot use seconds={seconds!r}", hint)

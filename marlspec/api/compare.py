@@ -19,7 +19,7 @@ from marlspec.envs.preflight import keeping_random_state
 from marlspec.harness.plays.factory import EnvFactory, Target
 from marlspec.harness.scheduler import Budget, run_checks
 from marlspec.layout.validation.tolerance import Tolerance
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument
 from marlspec.report.report import Report
 
 
@@ -84,7 +84,7 @@ def compare(
     if isinstance(original, str | os.PathLike):
         for name in (name for name, x in (functions | {"policy": policy}).items() if x is not None):
             message = f"{name}= has no use with a recording, whose plays are fixed"
-            raise refusal(message, "leave it out; record takes a policy", code="bad_argument")
+            raise bad_argument(message, "leave it out; record takes a policy")
         facts = partial(facts_of, port, factory.kwargs, seed, seconds) if seconds else None
         against, seconds = WithRecording(Path(original), facts), None
     else:
@@ -98,7 +98,7 @@ def _refuse_bad_options(functions: Mapping[str, Any], rtol: Any, atol: Any) -> N
     for name, function in functions.items():
         if function is not None and not callable(function):
             message = f"{name} is a {type(function).__name__}"
-            raise refusal(message, "pass a function", code="bad_argument")
+            raise bad_argument(message, "pass a function")
     if not all(isinstance(x, Real) and 0 <= float(x) < math.inf for x in (rtol, atol)):
         message = f"cannot use rtol={rtol!r}, atol={atol!r}"
-        raise refusal(message, "pass numbers that are not negative", code="bad_argument")
+        raise bad_argument(message, "pass numbers that are not negative")

@@ -11,7 +11,7 @@ from marlspec.envs.preflight import keeping_random_state
 from marlspec.harness.plays.factory import EnvFactory, Target
 from marlspec.harness.scheduler import Budget, run_checks
 from marlspec.harness.tester import EnvTester, Options, has_groups
-from marlspec.problems import did_you_mean, refusal
+from marlspec.problems import bad_argument, did_you_mean
 from marlspec.report.facts import MEANINGS, Fact, fact_in, known_promises
 from marlspec.report.report import Report
 
@@ -107,9 +107,7 @@ def _known_rules(rules: Any) -> list[Callable[..., Any]]:
     chosen = list(rules) if isinstance(rules, list | tuple | set | frozenset) else [rules]
     for rule in (rule for rule in chosen if not callable(rule)):
         message = f"a {type(rule).__name__} cannot be a rule"
-        raise refusal(
-            message, "pass a list of functions of a step's tensordict", code="bad_argument"
-        )
+        raise bad_argument(message, "pass a list of functions of a step's tensordict")
     return chosen
 
 
@@ -118,11 +116,11 @@ def _known_checks(only: Collection[str] | str, options: Options) -> list[str]:
     chosen = list(only) if isinstance(only, Collection) and not isinstance(only, str) else [only]
     names = [check.name for check in CHECKS]
     if not chosen:
-        raise refusal("only= names no check", "pass None to run them all", code="bad_argument")
+        raise bad_argument("only= names no check", "pass None to run them all")
     for name in chosen:
         if name not in names:
             hint = did_you_mean(name, names)
-            raise refusal(f"there is no check {name!r}", hint, code="bad_argument")
+            raise bad_argument(f"there is no check {name!r}", hint)
     given = {
         "policy": options.policy is not None,
         "promises": options.promises,

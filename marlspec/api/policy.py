@@ -13,7 +13,7 @@ from marlspec.api.arguments import known_codes
 from marlspec.harness.plays.factory import name_of
 from marlspec.layout.layout import Layout
 from marlspec.policy.checks import policy_report
-from marlspec.problems import refusal
+from marlspec.problems import bad_argument
 from marlspec.report.report import Report
 
 
@@ -55,9 +55,7 @@ def check_policy(
     """
     ignored, name = known_codes(ignore), name_of(policy)
     if (in_keys is None) != (out_keys is None):
-        raise refusal(
-            "only one set of keys is given", "give in_keys and out_keys", code="bad_argument"
-        )
+        raise bad_argument("only one set of keys is given", "give in_keys and out_keys")
     if in_keys is not None and callable(policy):
         policy = TensorDictModule(policy, in_keys, out_keys)
     report = replace(policy_report(policy, layout, seed), target=name)

@@ -14,16 +14,16 @@ import torch
 from marlspec.api.arguments import refuse_bad_limits
 from marlspec.api.diagnose import facts_of
 from marlspec.compare.comparison import start, tester_of
+from marlspec.compare.coverage import Coverage
 from marlspec.compare.recorded_plays import recorded_plays, require_steps
 from marlspec.compare.recorded_steps import with_steps
 from marlspec.compare.recording import Recording, write
 from marlspec.envs.preflight import keeping_random_state
-from marlspec.harness.coverage import Coverage
 from marlspec.harness.findings import Skip
 from marlspec.harness.plays.factory import EnvFactory, Target
 from marlspec.harness.states.hooks import port_of
 from marlspec.harness.tester import EnvTester
-from marlspec.problems import Problem, SpecError, refusal
+from marlspec.problems import Problem, SpecError, bad_argument
 from marlspec.report.report import Report
 
 
@@ -69,7 +69,7 @@ def record(
     file = Path(path) if isinstance(path, str | os.PathLike) else None
     if file is None or file.is_dir() or not file.parent.is_dir():
         hint = "name a file in a folder that exists"
-        raise refusal(f"cannot write to {path!r}", hint, code="bad_argument")
+        raise bad_argument(f"cannot write to {path!r}", hint)
     factory = EnvFactory(target, None, kwargs)
     try:
         with keeping_random_state(), closing(tester_of(factory, seed)) as tester:
@@ -94,7 +94,7 @@ def _recorded(tester: EnvTester, seconds: float | None, policy: Any) -> Recordin
             return recording
     if policy is not None:
         message = "a policy can be recorded only where an env's hooks depend on its state alone"
-        raise refusal(message, "leave out policy=", code="bad_argument")
+        raise bad_argument(message, "leave out policy=")
     recording = recorded_plays(tester, seconds)
     require_steps(recording)
     return recording

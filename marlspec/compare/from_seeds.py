@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from marlspec._frames import Location
+from marlspec.compare.coverage import Coverage
 from marlspec.compare.differences import ENDING_HINT, difference
 from marlspec.compare.judging import apart
 from marlspec.envs.episodes import Values
-from marlspec.harness.coverage import Coverage
 from marlspec.harness.findings import Finding, Sets, Skip, if_time
 from marlspec.harness.plays.actions import Given
 from marlspec.harness.plays.play import Sizes

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from marlspec.compare.coverage import Coverage
 from marlspec.compare.differences import ENDING_HINT, Differences
 from marlspec.compare.hidden_state import PlayingOn
 from marlspec.compare.judging import Judge
 from marlspec.compare.starts import start_problem
-from marlspec.harness.coverage import Coverage
 from marlspec.harness.findings import Finding, NotRun, Sets
 from marlspec.harness.states.hooks import Port
 from marlspec.harness.states.rules import Rules

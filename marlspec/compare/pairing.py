@@ -22,7 +22,7 @@ from marlspec.layout.leaves import Kind, Leaf
 from marlspec.layout.specs import closed_bounds
 from marlspec.layout.validation.foreign import public
 from marlspec.layout.validation.rules import align
-from marlspec.problems import Key, Problem, dotted, refusal
+from marlspec.problems import Key, Problem, bad_argument, dotted
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Pairing:
         self._has_same_seats = len(self.ours.seats) == len(theirs.seats)
         if theirs.seats and not (self._has_same_seats or (outputs_of and actions_of)):
             counts = f"{len(self.ours.seats)} agents, and the original has {len(theirs.seats)}"
-            raise refusal(f"the port has {counts}", "build both alike", code="bad_argument")
+            raise bad_argument(f"the port has {counts}", "build both alike")
         self._outputs: list[Wires] = []
         self._actions = None if actions_of else self._wire_actions()
 
@@ -176,7 +176,7 @@ class Pairing:
                 raise self._unpaired("action", seat, sources, targets, "actions_of")
         for key in wires.unused:
             message, hint = "the original has no such action", "pass actions_of= to convert it"
-            raise refusal(message, hint, key, "bad_argument")
+            raise bad_argument(message, hint, key)
         return wires
 
     def _wire_outputs(self, given: Values) -> Iterator[Wires]:
@@ -238,7 +238,7 @@ class Pairing:
         whose = f"agent {seat[1]}'s {kind}" if seat else f"the shared {kind}"
         message = f"{whose} is {sizes[0]} in the port, and {sizes[1]} in the original"
         hint = f"declare as many values as the original has, or pass {word}= to convert them"
-        return refusal(message, hint, seat and seat[:1], "bad_argument")
+        return bad_argument(message, hint, seat and seat[:1])
 
 
 def _mask_of(action: Leaf) -> Leaf:

@@ -12,7 +12,7 @@ from marlspec.compare.judging import Judge
 from marlspec.compare.recording import Recording, fitted, forms_of
 from marlspec.envs.episodes import Values
 from marlspec.envs.preflight import keeping_random_state
-from marlspec.harness.plays.draws import seed_globals
+from marlspec.harness.draws import seed_globals
 from marlspec.harness.scheduler import Budget
 from marlspec.harness.search import Rarity
 from marlspec.harness.states.guided_play import SelfPlay, Walk

@@ -28,14 +28,14 @@ from marlspec.compare.pairing import Pairing
 from marlspec.compare.recorded_plays import recorded_plays, require_steps
 from marlspec.compare.recording import first_unlike, forms_of
 from marlspec.envs.episodes import Values
+from marlspec.harness.draws import seed_globals
 from marlspec.harness.experiments import Check, Experiment, Plan, Priority, one_experiment
 from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Skip
-from marlspec.harness.plays.draws import seed_globals
 from marlspec.harness.plays.factory import EnvFactory
 from marlspec.harness.states.guided_play import LEAST_STEPS, ROUND_STEPS, Walk
 from marlspec.harness.states.hooks import Port, port_of
 from marlspec.harness.states.transitions import Cases, joined
-from marlspec.problems import dotted, refusal
+from marlspec.problems import bad_argument, dotted
 
 ROWS = 32  # copies of an original; fewer where episodes are long, so that some reach their end
 EPISODE_STEPS = 50  # a guess, for a port with no horizon
@@ -123,7 +123,7 @@ class WithOriginal:
             why = f"its {unlike}" if unlike else "it keeps its own"
             hint = "pass state_of=, a function from the original to the port's state"
             message = f"the original's state is not the port's: {why}"
-            raise refusal(message, hint, code="bad_argument")
+            raise bad_argument(message, hint)
         return Functional(game, min(4 * rows, port.width))
 
     def _starts(self, run: Comparison) -> Plan:
@@ -174,7 +174,7 @@ class WithOriginal:
         tester, given = run.tester, {"policy": self.policy} | self.functions
         for name in (name for name, value in given.items() if value is not None):
             message = f"{name}= needs a port whose state can be set, and this one keeps its own"
-            raise refusal(message, hint, code="bad_argument")
+            raise bad_argument(message, hint)
         with closing(tester_of(self.other, run.seed)) as theirs:
             start(theirs)
             # The original's plays are then played twice more, to see that they repeat.
@@ -184,7 +184,7 @@ class WithOriginal:
             message = (
                 f"a port that keeps its own state must have the original's specs, whose {unlike}"
             )
-            raise refusal(message, hint, code="bad_argument")
+            raise bad_argument(message, hint)
         mend = f"both must draw the same numbers from a seed; if they do not, {hint}"
         yield from unlike_limits(limits_of(tester), recording.limits, "the original", _MEND)
         replay = Replay(

@@ -9,9 +9,9 @@ from marlspec.compare.comparison import Comparison, limits_of, start, unlike_lay
 from marlspec.compare.from_seeds import Replay
 from marlspec.compare.from_states import Holding
 from marlspec.compare.recording import first_unlike, forms_of, read
+from marlspec.harness.draws import seed_globals
 from marlspec.harness.experiments import Check, Plan
 from marlspec.harness.findings import Facts, Finding, NotRun, Skip
-from marlspec.harness.plays.draws import seed_globals
 from marlspec.harness.states.hooks import port_of
 from marlspec.problems import Problem, refusal
 from marlspec.report.facts import Fact

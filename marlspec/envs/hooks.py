@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marlspec._objects import map_tensors
 from marlspec.envs.core import Carry, Dynamics
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate, Raw
-from marlspec.envs.one_env import map_tensors
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.layout.flat import nest

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -62,12 +62,3 @@ def _admit(env: Any, leaves: Iterable[Leaf], given: Mapping[Key, Any], method: s
     if problems := validator.problems(values, f"given to {method}"):
         raise SpecError(replace(p, hint=f"{p.hint}\n{_HINT}") for p in problems)
     return own(values)
-
-
-def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
-    """Nested dicts with each of their tensors changed."""
-    if isinstance(value, Mapping | TensorDictBase):
-        return {name: map_tensors(change, child) for name, child in value.items()}
-    if isinstance(value, list):  # one for each of a group's unlike agents
-        return [map_tensors(change, part) for part in value]
-    return change(value) if isinstance(value, Tensor) else value

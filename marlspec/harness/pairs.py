@@ -10,9 +10,9 @@ from itertools import islice
 import torch
 
 from marlspec.envs.env_mask import grow
+from marlspec.harness.draws import Draw
 from marlspec.harness.findings import Skip
 from marlspec.harness.plays.actions import ALL, Rows
-from marlspec.harness.plays.draws import Draw
 from marlspec.harness.plays.play import Play, Seed
 from marlspec.harness.plays.result import Attention, Frame
 from marlspec.harness.tester import EnvTester

@@ -13,10 +13,10 @@ from tensordict import TensorDictBase
 
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.rules import rules_of
+from marlspec.harness.draws import seed_globals
 from marlspec.harness.experiments import Experiment, Plan, Priority
 from marlspec.harness.findings import NotRun
 from marlspec.harness.plays.actions import STYLES
-from marlspec.harness.plays.draws import seed_globals
 from marlspec.harness.plays.factory import authored
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Attention, Frame

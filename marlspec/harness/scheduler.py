@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from marlspec.envs.preflight import keeping_random_state
+from marlspec.harness.draws import seed_globals
 from marlspec.harness.experiments import Check, Experiment, Priority
 from marlspec.harness.findings import (
     Blocks,
@@ -24,7 +25,6 @@ from marlspec.harness.findings import (
     Skip,
     enter,
 )
-from marlspec.harness.plays.draws import seed_globals
 from marlspec.problems import Problem, SpecError, describe
 from marlspec.report.causes import causes_first
 from marlspec.report.codes import OF_RESETS

@@ -65,12 +65,14 @@ class Rarity:
         return self._counts.gather(1, traits.T)
 
     def note(self, traits: Tensor) -> int | None:
-        """Count these steps, and give a row whose step is of a new kind."""
-        new = (self.counts(traits) == 0).any(0).nonzero()
+        """Count these steps, and if any is of a new kind, give the row of the rarest."""
+        is_new = not self.counts(traits).all()
         self._counts.scatter_add_(1, traits.T, torch.ones(traits.T.shape))
         self.steps += len(traits)
-        self.latest = self.steps if len(new) else self.latest
-        return int(new[0]) if len(new) else None
+        if not is_new:
+            return None
+        self.latest = self.steps
+        return int(self.counts(traits).reciprocal().sum(0).argmax())
 
     @property
     def has_dried_up(self) -> bool:

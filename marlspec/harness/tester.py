@@ -15,9 +15,9 @@ from marlspec._frames import owner
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
 from marlspec.envs.functional import FunctionalEnv
+from marlspec.harness.draws import seed_globals
 from marlspec.harness.findings import Blocks, Skip, if_time
 from marlspec.harness.plays.actions import ALL, RANDOM, STYLES, Actions, Style
-from marlspec.harness.plays.draws import seed_globals
 from marlspec.harness.plays.factory import (
     EnvFactory,
     NotAnEnv,

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 from torchrl.envs import EnvBase
 
+from marlspec.harness.draws import noting_draws
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Blocks, Finding, NotRun, Skip
-from marlspec.harness.plays.draws import noting_draws
 from marlspec.harness.plays.factory import name_of
 from marlspec.harness.scheduler import run_checks
 from marlspec.harness.tape import finders
@@ -29,14 +29,14 @@ from marlspec.policy.inputs import Batch, Inputs
 from marlspec.policy.outputs import missing_actions, output_problems
 from marlspec.policy.recurrence import changed, check_memory, check_replay, learn_memory
 from marlspec.policy.tester import PolicyTester
-from marlspec.problems import Problem, SpecError, refusal
+from marlspec.problems import Problem, SpecError, bad_argument
 from marlspec.report.report import Report
 
 
 def policy_report(policy: Any, source: Layout | EnvBase, seed: int) -> Report:
     if not callable(policy) or not isinstance(source, Layout | EnvBase):
         message = f"cannot check a {type(policy).__name__} against a {type(source).__name__}"
-        raise refusal(message, "pass a policy, then a Layout or an env", code="bad_argument")
+        raise bad_argument(message, "pass a policy, then a Layout or an env")
     modules = modules_of(policy)
     weights = [p for module in modules for p in module.parameters(False)]
     if isinstance(policy, nn.Module) and any(map(nn.parameter.is_lazy, weights)):
@@ -157,7 +157,7 @@ def check_given_policy(tester: EnvTester) -> Iterator[Finding]:
     """The policy that was given with an env."""
     with tester.player(tester.factory.sizes) as player:
         inner = policy_report(tester.options.policy, player.env, tester.seed)
-        yield from inner.problems
+        yield from (replace(problem, check="") for problem in inner.problems)
         yield from (NotRun(name, reason) for name, reason in inner.skipped.items())
         if not inner.ran:
             raise Skip(inner.skipped["acting"])

@@ -15,7 +15,7 @@ from torchrl.modules import set_recurrent_mode
 
 from marlspec._compat.tracing import failed_calls, refused_entry
 from marlspec._frames import Location
-from marlspec.harness.plays.draws import seed_globals
+from marlspec.harness.draws import seed_globals
 from marlspec.harness.plays.factory import name_of
 from marlspec.harness.scheduler import Tester
 from marlspec.harness.tape import finders

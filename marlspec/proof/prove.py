@@ -27,7 +27,7 @@ from marlspec.harness.tape.lines import raising_line
 from marlspec.harness.tester import EnvTester, Options, Traits
 from marlspec.layout.leaves import GAME_STATE
 from marlspec.layout.specs import build_specs
-from marlspec.problems import Problem, SpecError, describe, refusal
+from marlspec.problems import Problem, SpecError, bad_argument, describe
 from marlspec.proof.regions import (
     Undecided,
     loosened,
@@ -82,7 +82,7 @@ def _prove_all(tester: EnvTester) -> Iterator[Finding]:
     tester.start()
     if not tester.env.is_functional:
         hint = "use ms.check, which tries any env at several sizes"
-        raise refusal(f"{tester.factory.name} is not a FunctionalEnv", hint, code="bad_argument")
+        raise bad_argument(f"{tester.factory.name} is not a FunctionalEnv", hint)
     yield from Proof(tester.factory.first(), (), tester.budget).findings()
 
 

@@ -23,7 +23,7 @@ from marlspec.envs.gate import Gate, Raw
 from marlspec.envs.hooks import start_anew
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.vmap import VmapEnv
-from marlspec.harness.plays.draws import other_states
+from marlspec.harness.draws import other_states
 from marlspec.harness.tape.lines import current_line
 from marlspec.layout.endings import Endings
 from marlspec.layout.formulas import names_in, work_out

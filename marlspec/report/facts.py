@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from marlspec.problems import Key, did_you_mean, dotted, place_of, refusal
+from marlspec.problems import Key, bad_argument, did_you_mean, dotted, place_of
 
 MEANINGS = {
     "alike": "renumbering a group's agents renumbers the outputs, and changes nothing else",
@@ -46,10 +46,10 @@ def known_promises(promises: Collection[str] | str) -> list[str]:
         name, colon, _ = promise.partition(":") if isinstance(promise, str) else ("", "", "")
         if name not in MEANINGS:
             hint = did_you_mean(name, MEANINGS)
-            raise refusal(f"there is no fact {promise!r} to promise", hint, code="bad_argument")
+            raise bad_argument(f"there is no fact {promise!r} to promise", hint)
         if colon and name == "deterministic":
             message = f"cannot promise {promise!r}: that fact is of the whole env"
-            raise refusal(message, "leave out the group", code="bad_argument")
+            raise bad_argument(message, "leave out the group")
     return [str(promise) for promise in chosen]
 
 

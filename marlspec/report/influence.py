@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 
 from marlspec._html import heat_maps_html
-from marlspec.problems import Key, did_you_mean, dotted, refusal
+from marlspec.problems import Key, bad_argument, did_you_mean, dotted
 
 _SHADES = "·░▒▓█"
 _WIDTH = 100
@@ -60,7 +60,7 @@ class Influence:
         known = {f"{dotted(r.action)} to {dotted(r.output)}": r for r in self.reaches}
         if wanted not in known:
             hint = did_you_mean(wanted, known) if known else "see report.skipped"
-            raise refusal(f"no influence was seen from {wanted}", hint, code="bad_argument")
+            raise bad_argument(f"no influence was seen from {wanted}", hint)
         return known[wanted]
 
     def _by_action(self) -> dict[str, list[Reach]]:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from marlspec._html import report_html
-from marlspec.envs.one_env import map_tensors
+from marlspec._objects import map_tensors
 from marlspec.problems import Problem, SpecError
 from marlspec.report.causes import by_cause
 from marlspec.report.facts import Fact

@@ -247,7 +247,7 @@ def test_faults_in_a_marlspec_env_get_their_line(env, code, line):
 
 
 def test_unbounded_and_tracked_features_draw_no_false_alarm():
-    from test_ragged import Growing
+    from envs.test_ragged import Growing
 
     class Shaped(Growing):
         def transition(self, state, action):

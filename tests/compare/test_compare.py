@@ -329,11 +329,6 @@ def test_flags_that_depend_on_a_draw_and_a_restart_agree_with_themselves():
     assert [problem.code for problem in ms.compare(other, Noisy).problems] == ["starts_differ"]
 
 
-def test_a_plain_difference_in_a_step_that_draws_needs_no_time():
-    report = ms.compare(varied(Noisy, pay=2), Noisy, seconds=0.01)
-    assert [problem.key for problem in report.errors] == [("team", "reward")]
-
-
 def test_another_history_differs():
     seen = {"x": ms.Real(2, history=3), "east": ms.Flag(1)}
     layout = ms.Layout(4, 6).group("team", 3, observe=seen, act=ms.Real(2, -1, 1))

@@ -45,7 +45,7 @@ def codes(report):
 class TestForaging(EnvTests):
     """The file has format 1, and must open in every later release."""
 
-    env, recording, only = Foraging, "fixtures/foraging.npz", ("rules",)
+    env, recording, only = Foraging, "../fixtures/foraging.npz", ("rules",)
 
 
 def test_a_changed_rule_departs_and_the_hint_says_how_to_record_again():

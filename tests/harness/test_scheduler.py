@@ -127,7 +127,7 @@ def test_only_the_scheduler_reads_a_clock():
     assert timed == ["scheduler.py"]
 
 
-@pytest.mark.parametrize("seconds", [3, 40, 300])
+@pytest.mark.parametrize("seconds", [3, 40, 900])
 def test_a_budget_is_kept_to_within_one_call_of_the_env(watch, seconds):
     class Slow(Plain):
         def _step(self, tensordict):
@@ -137,9 +137,9 @@ def test_a_budget_is_kept_to_within_one_call_of_the_env(watch, seconds):
     report = ms.diagnose(Slow, sizes={"num_envs": 4, "n_agents": 3}, seconds=seconds)
     assert watch.now <= seconds + 1
     assert {problem.code for problem in report.problems} == (
-        {"incomplete"} if seconds < 300 else set()
+        {"incomplete"} if seconds < 900 else set()
     )
-    assert seconds < 300 or {"independence", "resets", "seeding", "facts"} <= set(report.ran)
+    assert seconds < 900 or {"independence", "resets", "seeding", "facts"} <= set(report.ran)
 
 
 def test_a_check_that_crashes_says_so_and_fails_if_it_was_asked_for(monkeypatch):

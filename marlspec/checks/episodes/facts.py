@@ -8,9 +8,9 @@ import torch
 
 from marlspec.harness.agents.facts import JUDGES, Judge
 from marlspec.harness.agents.sample import SAMPLE_COST, Sample, opening_sample, usual_sample
+from marlspec.harness.draws import shift_generators
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Facts, Finding
-from marlspec.harness.plays.draws import shift_generators
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Attention
 from marlspec.harness.tester import EnvTester

@@ -6,7 +6,7 @@ from marlspec.harness.experiments import Check, Plan
 from marlspec.harness.findings import Blocks, NotRun
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.spec_problems import spec_problems
-from marlspec.problems import did_you_mean, refusal
+from marlspec.problems import bad_argument, did_you_mean
 
 
 def check_specs(tester: EnvTester) -> Plan:
@@ -15,7 +15,7 @@ def check_specs(tester: EnvTester) -> Plan:
         _, colon, group = promise.partition(":")
         if colon and group not in tester.specs.groups:
             message = f"cannot promise {promise!r}: the env has no group {group!r}"
-            raise refusal(message, did_you_mean(group, tester.specs.groups), code="bad_argument")
+            raise bad_argument(message, did_you_mean(group, tester.specs.groups))
     if reason := tester.factory.why_copies_differ:
         yield NotRun("of the instance that was given", reason, is_needed=True)
     for problem in spec_problems(tester.specs):

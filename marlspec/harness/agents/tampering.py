@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from marlspec._compat.tracing import Operation, Watching
+from marlspec.harness.draws import Draw, noting_draws
 from marlspec.harness.plays.actions import RANDOM
-from marlspec.harness.plays.draws import Draw, noting_draws
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Frame
 

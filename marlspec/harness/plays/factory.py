@@ -21,12 +21,12 @@ from marlspec.envs.rules import rules_of
 from marlspec.harness.findings import Skip
 from marlspec.harness.plays.imported import as_torchrl, is_game, written_by_user
 from marlspec.harness.plays.play import Sizes
-from marlspec.harness.snapshot import OWN, Snapshot
+from marlspec.harness.snapshot import OWN, Link, Snapshot
 from marlspec.layout.reading import base_of
 from marlspec.layout.validation.foreign import EnvSpecs
 from marlspec.layout.validation.tolerance import equal
 from marlspec.layout.wrappers import innermost
-from marlspec.problems import Key, SpecError, describe, did_you_mean, refusal
+from marlspec.problems import Key, SpecError, bad_argument, describe, did_you_mean
 from marlspec.report.facts import known_promises
 
 Keywords = Mapping[str, Any]
@@ -129,19 +129,19 @@ class EnvFactory:
     def _refuse_sizes(self) -> None:
         if self.sizes or self.kwargs:
             hint = "pass the class, or a function that builds the env"
-            raise refusal("an instance cannot be rebuilt with sizes", hint, code="bad_argument")
+            raise bad_argument("an instance cannot be rebuilt with sizes", hint)
 
     def _check_call(self, target: Any) -> None:
         if self.instance is not None:
             self._refuse_sizes()
         if not callable(target):
             message = f"expected an env, its class or a factory, got {type(target).__name__}"
-            raise refusal(message, "pass one of those", code="bad_argument")
+            raise bad_argument(message, "pass one of those")
         for name, size in self.sizes.items():
             counts = size if isinstance(size, tuple) else [size]
             if not all(type(count) is int and count > 0 for count in counts):
                 hint = "pass other arguments of the constructor as kwargs="
-                raise refusal(f"the size {name}={size!r} is not a count", hint, code="bad_argument")
+                raise bad_argument(f"the size {name}={size!r} is not a count", hint)
         if self.instance is None:
             # EnvBase's metaclass hides the signature of __init__, and takes keywords of its own.
             is_class = inspect.isclass(target)
@@ -153,9 +153,7 @@ class EnvFactory:
                 unknown = [name for name in given if name not in signature.parameters]
                 hint = "pass its arguments as sizes= or kwargs="
                 hint = did_you_mean(unknown[0], signature.parameters) if unknown else hint
-                raise refusal(
-                    f"cannot call {self.name}: {error}", hint, code="bad_argument"
-                ) from None
+                raise bad_argument(f"cannot call {self.name}: {error}", hint) from None
 
     def first(self) -> EnvBase:
         """An env whose specs may be read. From it, the factory learns how to build more."""
@@ -278,7 +276,7 @@ def _written(value: Any) -> str:
 
 
 def _wrong_call(message: str, hint: str) -> NotAnEnv:
-    return NotAnEnv(refusal(message, hint, code="bad_argument").problems)
+    return NotAnEnv(bad_argument(message, hint).problems)
 
 
 def _imported(game: Any, first_seed: int, validate: str) -> EnvBase:
@@ -291,7 +289,9 @@ def _imported(game: Any, first_seed: int, validate: str) -> EnvBase:
 
 
 def _settings(game: Any) -> dict[Path, Any]:
-    return Snapshot({OWN: game}).copied()
+    """All that a game's wrappers and objects hold. Copying may part what two of them shared."""
+    copied = Snapshot({OWN: game}).copied()
+    return {path: value for path, value in copied.items() if not isinstance(value, Link)}
 
 
 def _copy_of(env: Any) -> Any:

@@ -16,9 +16,9 @@ from marlspec._compat.env_base import complete_flags, key_cache
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env, legal_action
 from marlspec.envs.preflight import keeping_random_state
+from marlspec.harness.draws import noting_draws, seed_globals, shift_globals
 from marlspec.harness.findings import Skip
 from marlspec.harness.plays.actions import Actions
-from marlspec.harness.plays.draws import noting_draws, seed_globals, shift_globals
 from marlspec.harness.plays.factory import EnvFactory, close, layers, pools_rows
 from marlspec.harness.plays.imported import games_of, written_by_user
 from marlspec.harness.plays.monitor import Halt, Monitor

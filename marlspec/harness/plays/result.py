@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from marlspec._objects import Path
+from marlspec.harness.draws import Draw
 from marlspec.harness.plays.actions import Actions
-from marlspec.harness.plays.draws import Draw
 from marlspec.harness.plays.play import Play
 from marlspec.harness.tape.tape import Tape, Value
 from marlspec.layout.leaves import Leaf

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from marlspec._frames import Location
 from marlspec.harness.agents.sample import is_per_agent
+from marlspec.harness.draws import shift_generators
 from marlspec.harness.findings import if_time
-from marlspec.harness.plays.draws import shift_generators
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Frame
 from marlspec.harness.renumbering.guesses import OF_DRAWS, OF_RULES, Guess

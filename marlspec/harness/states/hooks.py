@@ -22,8 +22,8 @@ from marlspec.envs.one_env import form_of
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.vmap import VmapEnv
+from marlspec.harness.draws import other_states
 from marlspec.harness.findings import Skip
-from marlspec.harness.plays.draws import other_states
 from marlspec.harness.plays.factory import EnvFactory, discard
 from marlspec.harness.plays.monitor import problems_of
 from marlspec.harness.states.transitions import Cases, joined, take

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from marlspec._frames import Location
+from marlspec._objects import map_tensors
 from marlspec.envs.episodes import Values
-from marlspec.envs.one_env import map_tensors
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.preflight import keeping_torch_state
 from marlspec.envs.rules import rules_of
