@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import sys
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -83,14 +81,9 @@ _MODULES = {
 }
 
 
-class _Package(ModuleType):
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Importing the folder `compare` must not put it in the place of the function."""
-        if not (name in __all__ and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package
+# Importing the folder `compare` later would put it in the place of the function of that name.
+importlib.import_module("marlspec.compare")
+del globals()["compare"]
 
 
 def __getattr__(name: str) -> Any:

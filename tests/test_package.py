@@ -21,6 +21,12 @@ def test_every_export_resolves_and_is_documented():
         _ = ms.Enf
 
 
+def test_the_folder_compare_does_not_hide_the_function():
+    code = "import marlspec.testing, marlspec as ms; print(type(ms.compare).__name__)"
+    shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert shown.stdout.split() == ["function"]
+
+
 def test_a_notebook_shows_the_users_frames_and_keeps_their_text_as_text():
     class Wrong(Drift):
         def observe(self, state):

@@ -20,8 +20,8 @@ from marlspec.harness.findings import Finding, NotRun, if_time
 from marlspec.harness.pairs import Difference, Twins, departure, first_difference
 from marlspec.harness.plays.actions import ALL
 from marlspec.harness.plays.play import Steps
-from marlspec.harness.plays.reset_lines import disturbing_line, skipped_assignment
 from marlspec.harness.plays.result import Attention, Frame, last_calls
+from marlspec.harness.reset_lines import disturbing_line, skipped_assignment
 from marlspec.harness.snapshot import OWN, OWN_ENV, Link, name_in
 from marlspec.harness.tape import finders
 from marlspec.harness.tape.tape import Op

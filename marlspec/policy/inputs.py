@@ -12,7 +12,7 @@ from torchrl.envs import EnvBase
 
 from marlspec.harness.findings import Skip
 from marlspec.harness.plays.actions import Actions
-from marlspec.harness.plays.resizing import unused_primes
+from marlspec.harness.resizing import unused_primes
 from marlspec.layout.axes import UNBOUNDED, Axis
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import OBSERVED, Leaf

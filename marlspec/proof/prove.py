@@ -20,8 +20,8 @@ from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Finding, Sets, Skip
 from marlspec.harness.plays.factory import EnvFactory, Target
 from marlspec.harness.plays.play import STAGGERED, Sizes
-from marlspec.harness.plays.resizing import explained, is_refused, unused_primes
 from marlspec.harness.plays.result import Attention
+from marlspec.harness.resizing import explained, is_refused, unused_primes
 from marlspec.harness.scheduler import Budget, run_checks
 from marlspec.harness.tape.lines import raising_line
 from marlspec.harness.tester import EnvTester, Options, Traits

@@ -127,7 +127,7 @@ def test_env_tests_fail_and_skip_check_by_check(mine, tmp_path):
     (tmp_path / "test_it.py").write_text(SOURCE + suite)
     command = [sys.executable, "-m", "pytest", "-q", "-rsf", "test_it.py"]
     out = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert "2 failed, 1 passed" in out and "must be mended first" in out
+    assert "2 failed, 1 passed" in out and "must be fixed first" in out
     assert "TestFlat::test_outputs" in out and "from 2 to 5" in out
 
 

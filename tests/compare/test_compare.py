@@ -299,7 +299,7 @@ def test_a_port_that_keeps_its_own_state_is_led_by_the_seed():
 @pytest.mark.parametrize("options", [{}, {"size": 5, "sight": 1, "penalty": 0.1, "coop": True}])
 def test_foraging_is_the_published_game_but_for_its_time_limit(options, monkeypatch):
     pytest.importorskip("lbforaging")
-    monkeypatch.setattr(walk.Walk, "is_done", property(lambda self: self.rarity.steps >= 2000))
+    monkeypatch.setattr(walk.Walk, "is_done", property(lambda self: self.rarity.steps >= 3000))
     original = partial(foraging.original, **options)
     report = ms.compare(foraging.Foraging, original, state_of=foraging.state_of, kwargs=options)
     assert found(report) == [("differs", ("terminated",), "warning")]

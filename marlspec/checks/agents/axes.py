@@ -15,7 +15,7 @@ from marlspec.harness.agents.sizing import (
 from marlspec.harness.agents.taped_step import TAPE_COST, Flow, flow_at, taped_flow
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Finding, Skip
-from marlspec.harness.plays.resizing import unused_primes
+from marlspec.harness.resizing import unused_primes
 from marlspec.harness.tape.scrambles import scrambles
 from marlspec.harness.tape.tape import Op, Value, ancestors
 from marlspec.harness.tester import EnvTester, has_groups

@@ -10,8 +10,8 @@ from marlspec.harness.experiments import Check, Experiment, Plan
 from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Skip
 from marlspec.harness.plays.actions import Style
 from marlspec.harness.plays.play import STAGGERED, Sizes, in_styles
-from marlspec.harness.plays.resizing import explained, is_refused, unused_primes
 from marlspec.harness.plays.result import VALIDATING, Record
+from marlspec.harness.resizing import explained, is_refused, unused_primes
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.spec_problems import spec_problems
 from marlspec.problems import describe

@@ -96,6 +96,20 @@ def has_choice(mask: Tensor) -> Tensor:
     return (mask != 0).sum(-1) > 1
 
 
+def choosers(specs: EnvSpecs, frame: Frame) -> Tensor | None:
+    """`[row, agent]` over all groups: who has a choice. None if some group has no mask."""
+    rows, by_group = frame.ended.numel(), dict[str | None, Tensor]()
+    for mask in (x for x in specs.of("action_mask") if is_per_agent(x) and x.key in frame.tensors):
+        choosing = has_choice(frame.tensors[mask.key].reshape(rows, mask.shape[mask.lead - 1], -1))
+        by_group[mask.group] = choosing | by_group.get(mask.group, False)
+    return torch.cat([*by_group.values()], 1) if 0 < len(by_group) == len(specs.groups) else None
+
+
+def move_one_at_a_time(specs: EnvSpecs, frames: list[Frame]) -> bool:
+    choosing = (choosers(specs, frame) for frame in frames)
+    return all(x is not None and x.shape[1] > 1 and x.sum(1).max() <= 1 for x in choosing)
+
+
 def require_control(tester: EnvTester) -> None:
     """Skip a check of the agents, unless the checker's actions and seed settle what happens."""
     require_repeats(tester)

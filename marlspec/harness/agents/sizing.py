@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from marlspec.harness.findings import Skip
 from marlspec.harness.plays.play import Sizes
-from marlspec.harness.plays.resizing import unused_primes
+from marlspec.harness.resizing import unused_primes
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.foreign import EnvSpecs

@@ -14,10 +14,9 @@ from torch import Tensor
 
 from marlspec._compat.tracing import Operation, Watching
 from marlspec._frames import Location
-from marlspec.checks.agents.views.turns import move_one_at_a_time
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
-from marlspec.harness.agents.sample import is_per_agent
+from marlspec.harness.agents.sample import is_per_agent, move_one_at_a_time
 from marlspec.harness.plays.actions import Actions, Given
 from marlspec.harness.plays.factory import layers
 from marlspec.harness.plays.play import Sizes

@@ -97,8 +97,8 @@ class Walk:
         self.rarity, self.rows, self.has_ended = Rarity(port.outputs.values()), game.rows, False
         self.age = torch.zeros(self.rows, dtype=torch.long)
         self._policy = None if policy is None else _Policy(self, policy)
-        self._least = max(LEAST_STEPS, self.rows * min(self.port.layout.horizon or 0, OLDEST))
-        self.most_steps = max(MOST_STEPS, self._least // self.rows)
+        self._least = max(LEAST_STEPS // self.rows, min(port.layout.horizon or 0, OLDEST))
+        self._since_reset, self.most_steps = 0, max(MOST_STEPS, self._least)
         self._steps = itertools.count()
         self._candidates = max(min(self.port.width // self.rows, CANDIDATES), 1)
         has_inertia = any(leaf.dtype.is_floating_point for leaf in self.port.state.values())
@@ -124,14 +124,14 @@ class Walk:
     @property
     def is_done(self) -> bool:
         """Whether episodes could have ended, and nothing new has come for long."""
-        is_spent = self.rarity.has_dried_up or self.rarity.steps >= self.most_steps * self.rows
-        return self.rarity.steps >= self._least and is_spent
+        enough = self._least if self.rarity.has_dried_up else self.most_steps
+        return self._since_reset >= enough
 
     def starts(self) -> Cases:
         """Reset every row."""
         self.budget.spend()
         self.game.reset()
-        self.age = torch.zeros_like(self.age)
+        self.age, self._since_reset = torch.zeros_like(self.age), 0
         return Cases.of_starts(self.game.state(), _widened(self.game.shown), self.rows)
 
     def round(self, meddle: Meddle | None = None) -> Cases:
@@ -139,6 +139,7 @@ class Walk:
         so_far = self.rarity.steps // self.rows
         most = min(max(so_far, FIRST_STEPS), ROUND_STEPS, self.most // self.rows)
         steps = [self._step(meddle) for _ in range(most)]
+        self._since_reset += most
         state, actions, theirs = (joined(parts) for parts in list(zip(*steps))[:3])
         age = torch.cat([step[3] for step in steps])
         successor = self.rows + torch.arange(len(age))

@@ -13,7 +13,7 @@ from torch import Tensor
 from marlspec._frames import Location
 from marlspec._objects import Path
 from marlspec.checks.agents.views.observers import Call, Observations, noting_calls
-from marlspec.harness.agents.sample import has_choice, is_per_agent
+from marlspec.harness.agents.sample import choosers, is_per_agent, move_one_at_a_time
 from marlspec.harness.agents.trials import usual_study
 from marlspec.harness.chance import is_regular
 from marlspec.harness.plays.actions import RANDOM
@@ -27,20 +27,6 @@ from marlspec.layout.reading import base_of
 from marlspec.layout.validation.foreign import EnvSpecs
 from marlspec.layout.validation.tolerance import equal, unequal
 from marlspec.problems import Key, Problem
-
-
-def choosers(specs: EnvSpecs, frame: Frame) -> Tensor | None:
-    """`[row, agent]` over all groups: who has a choice. None if some group has no mask."""
-    rows, by_group = frame.ended.numel(), dict[str | None, Tensor]()
-    for mask in (x for x in specs.of("action_mask") if is_per_agent(x) and x.key in frame.tensors):
-        choosing = has_choice(frame.tensors[mask.key].reshape(rows, mask.shape[mask.lead - 1], -1))
-        by_group[mask.group] = choosing | by_group.get(mask.group, False)
-    return torch.cat([*by_group.values()], 1) if 0 < len(by_group) == len(specs.groups) else None
-
-
-def move_one_at_a_time(specs: EnvSpecs, frames: list[Frame]) -> bool:
-    choosing = (choosers(specs, frame) for frame in frames)
-    return all(x is not None and x.shape[1] > 1 and x.sum(1).max() <= 1 for x in choosing)
 
 
 def has_turns(tester: EnvTester) -> bool:
