@@ -89,7 +89,7 @@ def diagnose(
         report.skipped["promises"] = "only= leaves out those that the env declares"
     if tester.traits and tester.traits.has_rules and "rules" not in (*report.ran, *report.skipped):
         report.skipped["rules"] = "only= leaves out those that the env declares"
-    report.unseen = list(tester.sightings.unseen(tester.specs)) if tester.traits else []
+    report.unseen = list(tester.unseen.lines(tester.specs)) if tester.traits else []
     report.facts = {
         x: fact_in(report.facts, report.skipped, x, has_groups(tester)) for x in MEANINGS
     } | report.facts

@@ -105,7 +105,7 @@ def _coverage(tester: EnvTester, recording: Recording) -> Coverage:
     if recording.steps is not None and recording.starts is not None:
         coverage.note(recording.steps.theirs, len(recording.steps))
         coverage.starts = len(recording.starts)
-    for moment in () if recording.state else recording.moments:
-        if moment.actions is not None:
-            coverage.note_batch(moment.outputs, torch.Size(recording.batch))
+    for stored in () if recording.state else recording.moments:
+        if stored.actions is not None:
+            coverage.note_batch(stored.outputs, torch.Size(recording.batch))
     return coverage

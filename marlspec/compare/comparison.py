@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing
 
-from marlspec.compare.from_states import Holding
+from marlspec.compare.from_states import FromStates
 from marlspec.compare.pairing import ends_of
 from marlspec.compare.recording import Form, Limits, Recording, first_unlike, forms_of
 from marlspec.harness.experiments import Check, Plan
@@ -40,12 +40,12 @@ class Comparison(Tester):
         self.factory, self.tolerance = factory, tolerance
         self.closing = ExitStack()
         self.tester = self.closing.enter_context(closing(tester_of(factory, seed, budget)))
-        self.holding: Holding | None = None
+        self.from_states: FromStates | None = None
 
     @property
     def agrees(self) -> bool:
         """Whether the states are being compared, and no step has differed."""
-        return self.holding is not None and not self.holding.has_differed
+        return self.from_states is not None and not self.from_states.has_differed
 
 
 def tester_of(factory: EnvFactory, seed: int, budget: Budget | None = None) -> EnvTester:
@@ -61,7 +61,7 @@ def start(tester: EnvTester) -> None:
 
 def _rules(run: Comparison) -> Plan:
     """Those of an env whose state can be set are asked of the steps as they are compared."""
-    return () if run.holding else rule_experiments(run.tester)
+    return () if run.from_states else rule_experiments(run.tester)
 
 
 def _has_rules(run: Comparison) -> bool:

@@ -9,12 +9,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from marlspec.compare.distributions import Departure
+from marlspec.compare.distributions import Bias
 from marlspec.compare.judging import Mismatch
 from marlspec.compare.masks import Forbidden
 from marlspec.harness.states.examples import code_of, example_of, line_of
 from marlspec.harness.states.hooks import Port
-from marlspec.harness.states.transitions import Cases
+from marlspec.harness.states.transitions import Transitions
 from marlspec.layout.endings import DONE
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.foreign import public
@@ -95,7 +95,7 @@ class Differences:
         problem = replace(problem, message=message, location=line, severity=severity)
         return self._with_example(problem, steps, hint)
 
-    def of_chance(self, found: Departure) -> Problem:
+    def of_chance(self, found: Bias) -> Problem:
         leaf, what, line = self.port.outputs[found.key], found.element, None
         if isinstance(what, int):
             index = tuple(map(int, torch.unravel_index(torch.tensor(what), leaf.shape)))
@@ -118,7 +118,7 @@ class Differences:
         line = line_of(self.port, at_start, key, found.element, in_state=False)
         return self._with_example(Problem("differs", message, key, location=line), found.step)
 
-    def _with_example(self, problem: Problem, steps: Cases, hint: str = "") -> Problem:
+    def _with_example(self, problem: Problem, steps: Transitions, hint: str = "") -> Problem:
         when = "at a start" if steps.actions is None else f"at step {int(steps.age[-1]) + 1}"
         example, code = example_of(self.port, steps), code_of(self.port, steps)
         return replace(

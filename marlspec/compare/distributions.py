@@ -13,7 +13,7 @@ from torch import Tensor
 
 from marlspec.envs.episodes import Values
 from marlspec.harness.chance import is_beyond_chance
-from marlspec.harness.states.transitions import Cases, by_row
+from marlspec.harness.states.transitions import Transitions, by_row
 from marlspec.problems import Key
 
 WAYS = ("high", "low", "far from the middle", "much changed", "little changed")
@@ -22,7 +22,7 @@ MAX_ELEMENTS = 256  # of one output, that are judged singly
 LOOKS = 100  # more than the keys times the rounds of a comparison
 
 
-class Departure(NamedTuple):
+class Bias(NamedTuple):
     """In `hits` of the `tries`, the original's `element` was as `way` says."""
 
     key: Key
@@ -31,19 +31,21 @@ class Departure(NamedTuple):
     hits: int
     tries: int
     expected: float
-    step: Cases
+    step: Transitions
 
 
-class Odds:
+class RankTest:
     def __init__(self) -> None:
         self._counts: Values = {}  # [hits | expected | tries, way, column]
-        self._steps: dict[Key, tuple[Cases, Tensor]] = {}  # and [way, column] a row that shows it
+        self._steps: dict[
+            Key, tuple[Transitions, Tensor]
+        ] = {}  # and [way, column] a row that shows it
 
-    def add(self, cases: Cases, ours: Values, before: Values, slack: Values) -> None:
+    def add(self, transitions: Transitions, ours: Values, before: Values, slack: Values) -> None:
         """`ours` are `[draw, row, ...]`, and `before` what was observed before the step."""
         for key, draws in ours.items():
-            pool = torch.cat([cases.theirs[key][None], draws.double()])
-            pool = pool.reshape(len(pool), len(cases), -1)  # [draw, row, element]
+            pool = torch.cat([transitions.theirs[key][None], draws.double()])
+            pool = pool.reshape(len(pool), len(transitions), -1)  # [draw, row, element]
             if (pool[1:] == pool[1]).all():
                 continue
             pool = pool.where(pool.isfinite().all(0), 0)
@@ -57,9 +59,9 @@ class Odds:
             shares = marks.sum(0) / len(pool)  # [way, row, column]
             counts = torch.stack([marks[0], shares, shares > 0]).sum(2, dtype=torch.float64)
             self._counts[key] = self._counts.get(key, 0) + counts
-            self._steps.setdefault(key, (cases, (shares > 0).byte().argmax(1)))
+            self._steps.setdefault(key, (transitions, (shares > 0).byte().argmax(1)))
 
-    def departure(self) -> Departure | None:
+    def bias(self) -> Bias | None:
         for key, (hits, expected, tries) in self._counts.items():
             chance = expected / tries.clamp(min=1)
             is_odd = is_beyond_chance(hits, tries, chance, 2 * LOOKS)
@@ -68,13 +70,13 @@ class Odds:
                 surprise = (hits - expected).abs() / (expected * (1 - chance)).sqrt()
                 way, column = divmod(int(surprise.where(is_odd, 0).argmax()), hits.shape[1])
                 element = SUMMARIES[column] if column < len(SUMMARIES) else column - len(SUMMARIES)
-                cases, rows = self._steps[key]
+                transitions, rows = self._steps[key]
                 counts = (
                     int(hits[way, column]),
                     int(tries[way, column]),
                     float(expected[way, column]),
                 )
-                return Departure(key, element, WAYS[way], *counts, cases[rows[way, column][None]])
+                return Bias(key, element, WAYS[way], *counts, transitions[rows[way, column][None]])
         return None
 
 

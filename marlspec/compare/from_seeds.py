@@ -17,7 +17,7 @@ from marlspec.harness.findings import Finding, Sets, Skip, if_time
 from marlspec.harness.plays.actions import Given
 from marlspec.harness.plays.play import Sizes
 from marlspec.harness.plays.player import Player
-from marlspec.harness.plays.result import SUMS, Attention, Frame, is_wide, last_calls
+from marlspec.harness.plays.result import SUMS, Capture, Frame, is_wide, last_calls
 from marlspec.harness.tape.finders import computer
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.axes import Axis
@@ -30,31 +30,31 @@ from marlspec.problems import Key, Problem
 LARGEST_WEIGHT = 1024  # in the sums that stand for a wide output
 
 
-class Moment(NamedTuple):
+class StoredFrame(NamedTuple):
     """A reset or a step of the play with this `salt`. The play's first moment seeds the env."""
 
-    salt: int
+    subseed: int
     actions: Values | None
     outputs: Values
 
 
-def moment_of(specs: EnvSpecs, salt: int, frame: Frame) -> Moment:
+def stored_frame(specs: EnvSpecs, subseed: int, frame: Frame) -> StoredFrame:
     outputs = {key: value for key, value in frame.tensors.items() if not specs.is_info(key)}
-    return Moment(salt, None if frame.is_reset else frame.acted, outputs)
+    return StoredFrame(subseed, None if frame.is_reset else frame.acted, outputs)
 
 
-def played_again(player: Player, moments: Sequence[Moment]) -> Iterator[Frame]:
+def played_again(player: Player, moments: Sequence[StoredFrame]) -> Iterator[Frame]:
     """A frame for each moment, until the env fails."""
-    salt, frame = None, None
+    subseed, frame = None, None
     with player.going_on():
-        for moment in moments:
-            if moment.salt != salt or frame is None:
-                player.seed(salt := moment.salt)
+        for stored in moments:
+            if stored.subseed != subseed or frame is None:
+                player.seed(subseed := stored.subseed)
                 frame = player.reset()
-            elif moment.actions is None:
+            elif stored.actions is None:
                 frame = player.reset(frame.ended)
             else:
-                frame = player.step(Given(salt=salt, values=moment.actions, vetted=True))
+                frame = player.step(Given(subseed=subseed, values=stored.actions, vetted=True))
             yield frame
 
 
@@ -65,10 +65,10 @@ def _as_held(leaf: Leaf) -> Leaf:
     return replace(leaf, axes=(*leaf.axes[: leaf.lead], Axis(None, SUMS)))
 
 
-def wrong_in(specs: EnvSpecs, moment: Moment, frame: Frame, tolerance: Tolerance) -> Values:
+def wrong_in(specs: EnvSpecs, stored: StoredFrame, frame: Frame, tolerance: Tolerance) -> Values:
     """The elements in which a frame departs from its moment, for the keys that have any."""
     wrong = {}
-    for key, theirs in moment.outputs.items():
+    for key, theirs in stored.outputs.items():
         ours, leaf, own = frame.tensors.get(key), specs.leaves[key], tolerance
         if ours is None or ours.numel() != theirs.numel():
             wrong[key] = torch.ones_like(theirs, dtype=torch.bool)
@@ -83,7 +83,7 @@ def wrong_in(specs: EnvSpecs, moment: Moment, frame: Frame, tolerance: Tolerance
     return wrong
 
 
-class Replay:
+class FromSeeds:
     """Holds an env to the moments of the `other`, which were played at these `sizes`."""
 
     def __init__(
@@ -100,7 +100,7 @@ class Replay:
         self.tolerance, self.other, self.hint = tolerance, other, hint
         self.coverage = Coverage.of(tester.specs.leaves.values())
 
-    def findings(self, moments: Sequence[Moment]) -> Iterator[Finding]:
+    def findings(self, moments: Sequence[StoredFrame]) -> Iterator[Finding]:
         if not moments:
             raise Skip("the env did not repeat under one seed when it was recorded")
         yield from (problems := list(self._problems(moments)))
@@ -108,19 +108,19 @@ class Replay:
         if not any(problem.severity == "error" for problem in problems):
             yield from self.coverage.problems()
 
-    def _problems(self, moments: Sequence[Moment]) -> Iterator[Problem]:
+    def _problems(self, moments: Sequence[StoredFrame]) -> Iterator[Problem]:
         before = None
         with self.tester.player(self.sizes, seed=self.seed) as player:
             for count, frame in enumerate(played_again(player, moments), 1):
-                moment, specs = moments[count - 1], player.shown
-                wrong = wrong_in(specs, moment, frame, self.tolerance)
+                stored, specs = moments[count - 1], player.shown
+                wrong = wrong_in(specs, stored, frame, self.tolerance)
                 serious = {k: v for k, v in wrong.items() if not _is_ending(specs.leaves[k])}
                 if wrong:
                     yield self._problem(specs, moments[:count], frame, before, serious or wrong)
                 if serious:
                     return
                 if not frame.is_reset:
-                    self.coverage.note_batch(moment.outputs, frame.ended.shape)
+                    self.coverage.note_batch(stored.outputs, frame.ended.shape)
                 before = frame
         if player.monitor.faults:
             raise Skip("the env failed", [fault.problem for fault in player.monitor.faults])
@@ -128,13 +128,13 @@ class Replay:
     def _problem(
         self,
         specs: EnvSpecs,
-        moments: Sequence[Moment],
+        moments: Sequence[StoredFrame],
         frame: Frame,
         before: Frame | None,
         wrong: Values,
     ) -> Problem:
-        key, moment, rank = specs.ranked(wrong)[0], moments[-1], frame.ended.ndim
-        leaf, theirs, ours = specs.leaves[key], moment.outputs[key], frame.tensors.get(key)
+        key, stored, rank = specs.ranked(wrong)[0], moments[-1], frame.ended.ndim
+        leaf, theirs, ours = specs.leaves[key], stored.outputs[key], frame.tensors.get(key)
         place = tuple(wrong[key].nonzero()[0].tolist()) if wrong[key].any() else (0,) * theirs.ndim
         row, index = place[:rank], place[rank:]
         if ours is None or ours.numel() != theirs.numel():
@@ -151,14 +151,16 @@ class Replay:
             elif not _is_ending(leaf):
                 problem = replace(problem, location=if_time(self._line, moments, key, ours[place]))
         age = int(frame.age[row])
-        when = f"at step {age}" if moment.actions is not None else "at a start"
-        play = [x for x in moments if x.salt == moment.salt]
+        when = f"at step {age}" if stored.actions is not None else "at a start"
+        play = [x for x in moments if x.subseed == stored.subseed]
         seen = before.tensors if before is not None and len(play) > 1 else frame.tensors
         example: Any = tuple(
             x and nest({k: v[row] for k, v in x.items() if v.shape[:rank] == frame.ended.shape})
-            for x in (seen, moment.actions)
+            for x in (seen, stored.actions)
         )
-        given = ", ".join(filter(None, [str(self.sizes), f"seed={self.seed + 1000 * moment.salt}"]))
+        given = ", ".join(
+            filter(None, [str(self.sizes), f"seed={self.seed + 1000 * stored.subseed}"])
+        )
         steps = sum(x.actions is not None for x in play)
         return replace(
             problem,
@@ -169,9 +171,11 @@ class Replay:
             reproduce=f"{given}, {steps} steps with the recorded actions",
         )
 
-    def _line(self, moments: Sequence[Moment], key: Key, value: torch.Tensor) -> Location | None:
-        attention = Attention(outputs=True, keep="flags", tape=last_calls(len(moments), 1))
-        with self.tester.player(self.sizes, attention, self.seed) as player:
+    def _line(
+        self, moments: Sequence[StoredFrame], key: Key, value: torch.Tensor
+    ) -> Location | None:
+        capture = Capture(outputs=True, keep="flags", tape=last_calls(len(moments), 1))
+        with self.tester.player(self.sizes, capture, self.seed) as player:
             frames = list(played_again(player, moments))
             taped = frames[-1].values.get(key) if len(frames) == len(moments) else None
             op = taped and computer(taped, value)

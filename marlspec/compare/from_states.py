@@ -13,7 +13,7 @@ from marlspec.compare.starts import start_problem
 from marlspec.harness.findings import Finding, NotRun, Sets
 from marlspec.harness.states.hooks import Port
 from marlspec.harness.states.rules import Rules
-from marlspec.harness.states.transitions import Cases
+from marlspec.harness.states.transitions import Transitions
 from marlspec.layout.endings import TERMINATED
 from marlspec.layout.validation.tolerance import Tolerance
 
@@ -24,7 +24,7 @@ _ROUNDING_HINT = (
 )
 
 
-class Holding:
+class FromStates:
     """`other` is what the cases come from, and `hint` what to do about a difference.
 
     Attributes:
@@ -40,20 +40,20 @@ class Holding:
         self.differences = Differences(port, other, hint)
         self.coverage = Coverage.of(port.outputs.values())
 
-    def through(self, cases: Cases) -> Iterator[Finding]:
+    def through(self, transitions: Transitions) -> Iterator[Finding]:
         """Steps, or starts whose observations are known."""
-        yield from (replace(x, check="rules") for x in self.rules.problems(cases))
-        found = self.judge.mismatch(cases, PlayingOn(self.judge).mismatch)
-        if cases.actions is not None:
-            self.coverage.note(cases.theirs, len(cases))
-        departure = self.judge.odds.departure()
+        yield from (replace(x, check="rules") for x in self.rules.problems(transitions))
+        found = self.judge.mismatch(transitions, PlayingOn(self.judge).mismatch)
+        if transitions.actions is not None:
+            self.coverage.note(transitions.theirs, len(transitions))
+        bias = self.judge.rank_test.bias()
         if found is not None:
             yield self.differences.of_values(found)
-        elif departure is not None:
-            yield self.differences.of_chance(departure)
-        self.has_differed |= bool(found or departure)
+        elif bias is not None:
+            yield self.differences.of_chance(bias)
+        self.has_differed |= bool(found or bias)
 
-    def start_problems(self, theirs: Cases) -> Iterator[Finding]:
+    def start_problems(self, theirs: Transitions) -> Iterator[Finding]:
         self.coverage.starts = len(theirs)
         if len(theirs) < LEAST_STARTS:
             yield NotRun("for their distribution", f"only {len(theirs)} could be drawn")

@@ -11,7 +11,7 @@ from torch import Tensor
 from marlspec.compare.judging import STATE, Judge, Mismatch, apart, span_of
 from marlspec.envs.episodes import Values
 from marlspec.envs.preflight import keeping_random_state
-from marlspec.harness.states.transitions import NONE, Cases, in_any, take
+from marlspec.harness.states.transitions import NONE, Transitions, in_any, take
 from marlspec.problems import Key
 
 FLOAT_STEPS = 8  # that the port plays on from floats of its own, whose rounding piles up
@@ -22,47 +22,53 @@ class PlayingOn:
         self.judge = judge
 
     def mismatch(
-        self, cases: Cases, following: Values, sound: Tensor, keys: Collection[Key]
+        self, transitions: Transitions, following: Values, sound: Tensor, keys: Collection[Key]
     ) -> Mismatch | None:
         """Where the port's next state is not the original's, it plays on from its own.
 
         The two may be one state written in two ways, so only a later output can tell.
         """
         fixed = {k: x[0] for k, x in following.items() if len(x) == 1 or (x == x[0]).all()}
-        rows = (sound & (cases.successor != NONE)).nonzero().flatten()
-        rows = rows[in_any(self._apart(cases, rows, take(fixed, rows)), len(rows))]
+        rows = (sound & (transitions.successor != NONE)).nonzero().flatten()
+        rows = rows[in_any(self._apart(transitions, rows, take(fixed, rows)), len(rows))]
         # One play passes through the later departures of its episode too.
-        firsts = ~torch.isin(rows, cases.successor[rows]) | (cases.age[rows] % FLOAT_STEPS == 0)
-        path = self._departing(cases, rows[firsts], fixed, keys)
+        firsts = ~torch.isin(rows, transitions.successor[rows]) | (
+            transitions.age[rows] % FLOAT_STEPS == 0
+        )
+        path = self._differing(transitions, rows[firsts], fixed, keys)
         if path is None:
             return None
         rows = rows[torch.isin(rows, path[0])]
-        return (self._departing(cases, rows, fixed, keys) or path)[1]
+        return (self._differing(transitions, rows, fixed, keys) or path)[1]
 
-    def _apart(self, cases: Cases, rows: Tensor, own: Values) -> Values:
-        rows = cases.successor[rows]
+    def _apart(self, transitions: Transitions, rows: Tensor, own: Values) -> Values:
+        rows = transitions.successor[rows]
         return {
-            key: apart(x, cases.state[key][rows], self.judge.tolerance) for key, x in own.items()
+            key: apart(x, transitions.state[key][rows], self.judge.tolerance)
+            for key, x in own.items()
         }
 
-    def _departing(
-        self, cases: Cases, rows: Tensor, fixed: Values, keys: Collection[Key]
+    def _differing(
+        self, transitions: Transitions, rows: Tensor, fixed: Values, keys: Collection[Key]
     ) -> tuple[Tensor, Mismatch] | None:
         """The rows of the first play from these `rows` that departs, and how it does."""
         paths, own = rows.unsqueeze(1), take(fixed, rows)  # [play, step]
         while len(paths):
-            wrong, rows = self._apart(cases, paths[:, -1], own), cases.successor[paths[:, -1]]
+            wrong, rows = (
+                self._apart(transitions, paths[:, -1], own),
+                transitions.successor[paths[:, -1]],
+            )
             goes_on = in_any(wrong, len(rows)) & (rows != NONE)
             if paths.shape[1] > FLOAT_STEPS:
                 floats = {key: x for key, x in wrong.items() if own[key].is_floating_point()}
                 goes_on &= ~in_any(floats, len(rows))
             if not goes_on.any():
                 break
-            steps = cases[rows]
+            steps = transitions[rows]
             mixed = {key: value.where(wrong[key], steps.state[key]) for key, value in own.items()}
             steps = replace(steps, state=steps.state | mixed)
-            if len(fixed) < len(cases.state):
-                goes_on &= self._look_alike(steps.state, take(cases.state, rows), len(rows))
+            if len(fixed) < len(transitions.state):
+                goes_on &= self._look_alike(steps.state, take(transitions.state, rows), len(rows))
             if not goes_on.any():
                 break
             paths = torch.cat([paths, rows.unsqueeze(1)], 1)[goes_on]
@@ -70,7 +76,9 @@ class PlayingOn:
             following, ours = self.judge.pool(steps)
             suspects = in_any(self.judge.outside(span_of(ours), steps.theirs, keys), len(steps))
             for place in steps.earliest(suspects).tolist():
-                if found := self._hidden(cases, paths[place], steps[torch.tensor([place])], keys):
+                if found := self._hidden(
+                    transitions, paths[place], steps[torch.tensor([place])], keys
+                ):
                     return paths[place], found
             paths, own = paths[~suspects], {key: following[key][0][~suspects] for key in fixed}
         return None
@@ -84,15 +92,15 @@ class PlayingOn:
         return ~in_any({key: value != views[1][key] for key, value in views[0].items()}, rows)
 
     def _hidden(
-        self, cases: Cases, path: Tensor, last: Cases, keys: Collection[Key]
+        self, transitions: Transitions, path: Tensor, last: Transitions, keys: Collection[Key]
     ) -> Mismatch | None:
         """The difference at a play's `last` step, unless rounding or chance began or ended it."""
-        first = cases[path[:1]]
-        state = take(cases.state, path[1:2])
+        first = transitions[path[:1]]
+        state = take(transitions.state, path[1:2])
         first = replace(first, theirs={(STATE, *k): v.double() for k, v in state.items()})
         every = torch.ones(1, dtype=torch.bool)
         began = next(self.judge.confirmed(first, every, first.theirs), None)
         if not (began and (ended := next(self.judge.confirmed(last, every, keys), None))):
             return None
         hidden = {key[1:]: wrong for key, wrong in began.wrong.items() if wrong.any()}
-        return replace(ended, steps=cases[path], hidden=hidden)
+        return replace(ended, steps=transitions[path], hidden=hidden)

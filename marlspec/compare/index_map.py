@@ -13,10 +13,10 @@ from marlspec.layout.validation.foreign import public
 from marlspec.problems import Key
 
 ABSENT = -1
-Seat = tuple[str, int]  # a group, and an agent's number in it
+AgentId = tuple[str, int]  # a group, and an agent's number in it
 
 
-class Wires:
+class IndexMap:
     """For each element of the `targets`, its place among the elements of the `sources`."""
 
     def __init__(self, targets: Sequence[Leaf], sources: Sequence[Leaf]) -> None:
@@ -68,7 +68,7 @@ class Wires:
         return [key for key, numbers in self.numbers.items() if not torch.isin(numbers, used).any()]
 
 
-def parts_of(tensors: Values, leaves: Iterable[Leaf], seat: Seat | None) -> Values:
+def parts_of(tensors: Values, leaves: Iterable[Leaf], seat: AgentId | None) -> Values:
     """Views of what one agent owns, by name; with no seat, of what is shared."""
     parts = {}
     for leaf in leaves:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from marlspec.compare.distributions import LOOKS, Odds
+from marlspec.compare.distributions import LOOKS, RankTest
 from marlspec.envs.episodes import Values
 from marlspec.harness.chance import is_beyond_chance, is_regular
 from marlspec.harness.states.hooks import Port
-from marlspec.harness.states.transitions import NONE, Cases, by_row, in_any, take
+from marlspec.harness.states.transitions import NONE, Transitions, by_row, in_any, take
 from marlspec.layout.endings import DONE, TERMINATED
 from marlspec.layout.validation.tolerance import LAST_BITS, Tolerance, unequal
 from marlspec.problems import Key
@@ -43,7 +43,7 @@ class Mismatch:
         draws: How often the port took the step, if chance has a part in it.
     """
 
-    steps: Cases
+    steps: Transitions
     wrong: Values
     ours: Values
     hidden: Values = field(default_factory=dict)
@@ -63,7 +63,7 @@ class Judge:
     """
 
     def __init__(self, port: Port, tolerance: Tolerance) -> None:
-        self.port, self.tolerance, self.odds = port, tolerance, Odds()
+        self.port, self.tolerance, self.rank_test = port, tolerance, RankTest()
         self.ending: Mismatch | None = None
         self.doubted: list[Mismatch] = []
         self.rounded: list[Mismatch] = []
@@ -76,41 +76,41 @@ class Judge:
         return bool(self.rounded) and bool(is_regular(len(self.rounded), self.rows))
 
     def mismatch(
-        self, cases: Cases, play_on: Callable[..., Mismatch | None] | None = None
+        self, transitions: Transitions, play_on: Callable[..., Mismatch | None] | None = None
     ) -> Mismatch | None:
         """The one with the shortest play, if any is certain. `play_on` looks for a later one."""
-        self.rows += len(cases)
-        self.draws = self.port.draws(cases)
-        keys = [key for key in cases.theirs if key in self.port.outputs and key != TERMINATED]
-        following, ours = self.pool(cases)
+        self.rows += len(transitions)
+        self.draws = self.port.draws(transitions)
+        keys = [key for key in transitions.theirs if key in self.port.outputs and key != TERMINATED]
+        following, ours = self.pool(transitions)
         keys = [key for key in keys if key in ours]
         if self.draws:
             slack = {
                 key: self.tolerance.around(ours[key][0].double(), self._dtypes[key]) for key in keys
             }
-            before = self.port.observe(cases.state, len(cases))
-            self.odds.add(cases, {key: ours[key] for key in keys}, before, slack)
-        suspects = in_any(self.outside(span_of(ours), cases.theirs, keys), len(cases))
-        if self.odds.departure() is None and (found := self._certain(cases, suspects, keys)):
-            return self._traced(cases, found)
-        if cases.actions is None:
+            before = self.port.observe(transitions.state, len(transitions))
+            self.rank_test.add(transitions, {key: ours[key] for key in keys}, before, slack)
+        suspects = in_any(self.outside(span_of(ours), transitions.theirs, keys), len(transitions))
+        if self.rank_test.bias() is None and (found := self._certain(transitions, suspects, keys)):
+            return self._traced(transitions, found)
+        if transitions.actions is None:
             return None
-        self._judge_endings(cases, ours)
-        return play_on(cases, following, ~suspects, keys) if play_on else None
+        self._judge_endings(transitions, ours)
+        return play_on(transitions, following, ~suspects, keys) if play_on else None
 
-    def _judge_endings(self, cases: Cases, ours: Values) -> None:
-        is_done = (cases.theirs[DONE] != 0).flatten()
-        lasted = (cases.age + 1).masked_fill(is_done, 0)
+    def _judge_endings(self, transitions: Transitions, ours: Values) -> None:
+        is_done = (transitions.theirs[DONE] != 0).flatten()
+        lasted = (transitions.age + 1).masked_fill(is_done, 0)
         self.longest_lasting = max([self.longest_lasting, *lasted.tolist()])
-        is_apart = self.outside(span_of(ours), cases.theirs, [TERMINATED])[TERMINATED]
+        is_apart = self.outside(span_of(ours), transitions.theirs, [TERMINATED])[TERMINATED]
         suspects = is_done & (ours[DONE].all(0) & is_apart).flatten()
         if self.ending is not None:  # one at a time limit must not hide one before it
-            suspects &= cases.age < self.ending.steps.age[-1]
-        self.ending = next(self.confirmed(cases, suspects, [TERMINATED]), self.ending)
+            suspects &= transitions.age < self.ending.steps.age[-1]
+        self.ending = next(self.confirmed(transitions, suspects, [TERMINATED]), self.ending)
 
-    def pool(self, cases: Cases) -> tuple[Values, Values]:
+    def pool(self, transitions: Transitions) -> tuple[Values, Values]:
         """The next states and the outputs, as `[draw, row, ...]`."""
-        answers = [self.port.answer(cases) for _ in range(POOL if self.draws else 1)]
+        answers = [self.port.answer(transitions) for _ in range(POOL if self.draws else 1)]
         following, out = (
             {k: torch.stack([x[k] for x in xs]) for k in xs[0]} for xs in zip(*answers)
         )
@@ -127,8 +127,10 @@ class Judge:
             wrong[key] = ~((value >= low - slack) & (value <= high + slack)) & ~value.isnan()
         return wrong
 
-    def _certain(self, cases: Cases, suspects: Tensor, keys: Collection[Key]) -> Mismatch | None:
-        for found in self.confirmed(cases, suspects, keys):
+    def _certain(
+        self, transitions: Transitions, suspects: Tensor, keys: Collection[Key]
+    ) -> Mismatch | None:
+        for found in self.confirmed(transitions, suspects, keys):
             if found.is_sure:
                 return found
             self.doubted.append(found)
@@ -137,11 +139,11 @@ class Judge:
                 return self.doubted[0]
         return None
 
-    def _traced(self, cases: Cases, found: Mismatch) -> Mismatch:
+    def _traced(self, transitions: Transitions, found: Mismatch) -> Mismatch:
         """With the entry of the next state that is to blame for a wrong view, if one is."""
-        if self.draws or (successor := cases.successor[found.row][None]) == NONE:
+        if self.draws or (successor := transitions.successor[found.row][None]) == NONE:
             return found
-        ours, theirs = self.port.answer(found.steps)[0], take(cases.state, successor)
+        ours, theirs = self.port.answer(found.steps)[0], take(transitions.state, successor)
 
         def errors(state: Values) -> int:
             seen, shown = self.port.observe(state, 1), found.steps.theirs
@@ -163,26 +165,28 @@ class Judge:
         return replace(found, hidden={key: wrong[key]})
 
     def confirmed(
-        self, cases: Cases, suspects: Tensor, keys: Collection[Key]
+        self, transitions: Transitions, suspects: Tensor, keys: Collection[Key]
     ) -> Iterator[Mismatch]:
         """Those that stay apart when their steps are taken again and again."""
         retries = RETRIES_BY_CHANCE if self.draws else RETRIES
-        for rows in cases.earliest(suspects).split(retries[0][1]) if suspects.any() else ():
+        for rows in transitions.earliest(suspects).split(retries[0][1]) if suspects.any() else ():
             for draws, most in retries:
                 rows = rows[:most]
                 wrong = self.outside(
-                    self._retried(cases[rows], draws), take(cases.theirs, rows), keys
+                    self._retried(transitions[rows], draws), take(transitions.theirs, rows), keys
                 )
                 stays = in_any(wrong, len(rows))
                 if not self.draws:
-                    self.rounded += [self._rounded(cases[row[None]], keys) for row in rows[~stays]]
+                    self.rounded += [
+                        self._rounded(transitions[row[None]], keys) for row in rows[~stays]
+                    ]
                 # Each element lies apart from so many draws with this chance at most.
                 counts = torch.cat([by_row(mask).sum(0) for mask in wrong.values()])
-                is_sure = bool(is_beyond_chance(counts, len(cases), 2 / draws, LOOKS).any())
+                is_sure = bool(is_beyond_chance(counts, len(transitions), 2 / draws, LOOKS).any())
                 if not len(rows := rows[stays]) or is_sure:
                     break
             for row, place in zip(rows, stays.nonzero().flatten().tolist()):
-                step = cases[row[None]]
+                step = transitions[row[None]]
                 ours = take(self.port.answer(step)[1], 0)
                 yield Mismatch(
                     step,
@@ -196,20 +200,20 @@ class Judge:
             if self.rounds_regularly:
                 return
 
-    def _rounded(self, step: Cases, keys: Collection[Key]) -> Mismatch:
+    def _rounded(self, step: Transitions, keys: Collection[Key]) -> Mismatch:
         ours = self._answer(step)
         wrong = {key: apart(ours[key], step.theirs[key], self.tolerance) for key in keys}
         return Mismatch(step, take(wrong, 0), take(ours, 0))
 
-    def _answer(self, cases: Cases) -> Values:
-        following, out = self.port.answer(cases)
+    def _answer(self, transitions: Transitions) -> Values:
+        following, out = self.port.answer(transitions)
         return out | {(STATE, *key): value for key, value in following.items()}
 
-    def _retried(self, cases: Cases, draws: int) -> Span:
+    def _retried(self, transitions: Transitions, draws: int) -> Span:
         """Over so many tries, each with the state's last bits changed as rounding may have."""
-        span = span_of({key: value[None] for key, value in self._answer(cases).items()})
-        at_once = min(max(self.port.width // len(cases), 1), draws)
-        copies = replace(cases, theirs={})[torch.arange(len(cases)).repeat(at_once)]
+        span = span_of({key: value[None] for key, value in self._answer(transitions).items()})
+        at_once = min(max(self.port.width // len(transitions), 1), draws)
+        copies = replace(transitions, theirs={})[torch.arange(len(transitions)).repeat(at_once)]
         for _ in range(0, draws, at_once):
             state = {key: _nudged(value) for key, value in copies.state.items()}
             tries = self._answer(replace(copies, state=state))

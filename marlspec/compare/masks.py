@@ -10,9 +10,9 @@ from torch import Tensor
 
 from marlspec.compare.judging import apart
 from marlspec.envs.episodes import Values
-from marlspec.harness.states.guided_play import Walk
+from marlspec.harness.states.guided_play import GuidedPlay
 from marlspec.harness.states.hooks import Port
-from marlspec.harness.states.transitions import Cases, by_row, in_any
+from marlspec.harness.states.transitions import Transitions, by_row, in_any
 from marlspec.layout.endings import TERMINATED
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.tolerance import Tolerance
@@ -25,53 +25,57 @@ class Forbidden(NamedTuple):
 
     action: Leaf
     element: tuple[int, ...]
-    step: Cases
+    step: Transitions
 
 
 def can_be_tried(action: Leaf) -> bool:
     return bool(action.mask) and isinstance(action.n, int) and action.n <= MAX_OPTIONS
 
 
-def real_move(walk: Walk, action: Leaf, tolerance: Tolerance) -> Forbidden | None:
+def real_move(guided: GuidedPlay, action: Leaf, tolerance: Tolerance) -> Forbidden | None:
     """Both sides play forbidden options. A real one ends as no legal one does.
 
     It also ends alike on both sides, or pays better in the original than any legal one. So an
     original may ignore, punish or refuse an illegal action, and no difference is found.
     """
     assert action.mask is not None and isinstance(action.n, int)
-    port, mask_key, options = walk.port, action.mask, action.n
+    port, mask_key, options = guided.port, action.mask, action.n
     turns, meddled = itertools.count(), []
 
     def meddle(actions: Values, masks: Values) -> Values:
-        legal = masks[mask_key].reshape(walk.rows, -1, options)  # [row, slot, option]
+        legal = masks[mask_key].reshape(guided.rows, -1, options)  # [row, slot, option]
         # An option that is seldom forbidden gets as many trials as one that mostly is.
         weights = ~legal / (~legal).sum((0, 1)).clamp(min=1)
         place = (by_row(weights) / torch.empty(by_row(weights).shape).exponential_()).argmax(1)
-        is_due = (torch.arange(walk.rows) + next(turns)) % 2 == 0  # the game goes on in between
+        is_due = (torch.arange(guided.rows) + next(turns)) % 2 == 0  # the game goes on in between
         meddled.append(place.where(is_due & ~by_row(legal).all(1), -1))
         return actions | {action.key: _with_option(action, actions[action.key], meddled[-1])}
 
-    cases = walk.round(meddle)
+    transitions = guided.round(meddle)
     places = torch.cat(meddled)
-    if not len(rows := cases.earliest(places >= 0)):
+    if not len(rows := transitions.earliest(places >= 0)):
         return None
-    cases, places = cases[rows], places[rows]
-    slots, masks = places // options, port.observe(cases.state, len(rows))[mask_key]
+    transitions, places = transitions[rows], places[rows]
+    slots, masks = places // options, port.observe(transitions.state, len(rows))[mask_key]
     legal = masks.reshape(len(rows), -1, options)[torch.arange(len(rows)), slots]  # [row, option]
-    actions = cases.actions or {}
-    is_alike = _agrees(cases, port.step(cases.state, actions, cases.age)[1], tolerance)
+    actions = transitions.actions or {}
+    is_alike = _agrees(
+        transitions, port.step(transitions.state, actions, transitions.age)[1], tolerance
+    )
     is_new, best = legal.any(1), torch.full([len(rows)], -torch.inf, dtype=torch.float64)
     for option in range(options):
         place = (slots * options + option).where(legal[:, option], -1)
         other = actions | {action.key: _with_option(action, actions[action.key], place)}
-        _, ours = port.step(cases.state, other, cases.age)
-        is_new &= ~(legal[:, option] & _agrees(cases, ours, tolerance))
+        _, ours = port.step(transitions.state, other, transitions.age)
+        is_new &= ~(legal[:, option] & _agrees(transitions, ours, tolerance))
         best = best.maximum(_pay(port, action, ours, slots).where(legal[:, option], -torch.inf))
-    pays = _pay(port, action, cases.theirs, slots) > best + tolerance.around(best, torch.float32)
+    pays = _pay(port, action, transitions.theirs, slots) > best + tolerance.around(
+        best, torch.float32
+    )
     is_real = is_new & (is_alike | pays)
     for row in is_real.nonzero()[:1]:
         element = torch.unravel_index(places[row[0]], port.outputs[mask_key].shape)
-        return Forbidden(action, tuple(map(int, element)), cases[row])
+        return Forbidden(action, tuple(map(int, element)), transitions[row])
     return None
 
 
@@ -95,7 +99,7 @@ def _pay(port: Port, action: Leaf, outputs: Values, slots: Tensor) -> Tensor:
     return total
 
 
-def _agrees(cases: Cases, ours: Values, tolerance: Tolerance) -> Tensor:
-    keys = (ours.keys() & cases.theirs.keys()) - {TERMINATED}
-    wrong = {key: apart(ours[key], cases.theirs[key], tolerance) for key in keys}
-    return ~in_any(wrong, len(cases))
+def _agrees(transitions: Transitions, ours: Values, tolerance: Tolerance) -> Tensor:
+    keys = (ours.keys() & transitions.theirs.keys()) - {TERMINATED}
+    wrong = {key: apart(ours[key], transitions.theirs[key], tolerance) for key in keys}
+    return ~in_any(wrong, len(transitions))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from marlspec.compare.converting import Converter
-from marlspec.compare.index_map import Seat, Wires, parts_of
+from marlspec.compare.index_map import AgentId, IndexMap, parts_of
 from marlspec.envs.episodes import Values
 from marlspec.harness.findings import Finding, NotRun
 from marlspec.harness.states.hooks import Port
@@ -31,7 +31,7 @@ class Side:
 
     outputs: list[Leaf]
     actions: list[Leaf]
-    seats: list[Seat]
+    seats: list[AgentId]
     histories: dict[Key, int]
     turns: Sequence[Leaf] = ()
 
@@ -78,8 +78,8 @@ class Pairing:
         if theirs.seats and not (self._has_same_seats or (outputs_of and actions_of)):
             counts = f"{len(self.ours.seats)} agents, and the original has {len(theirs.seats)}"
             raise bad_argument(f"the port has {counts}", "build both alike")
-        self._outputs: list[Wires] = []
-        self._actions = None if actions_of else self._wire_actions()
+        self._outputs: list[IndexMap] = []
+        self._actions = None if actions_of else self._map_actions()
 
     def outputs(self, values: Values, presence: Presence | None) -> Values:
         """With NaN for what the original does not show, such as a dead agent's view."""
@@ -87,10 +87,10 @@ class Pairing:
         if self._given:
             own = {x.key: values[x.key] for x in (*self.theirs.outputs, *self.theirs.turns)}
             given = self._given.each(nest(take(own, row)) for row in range(rows))
-        self._outputs = self._outputs or list(self._wire_outputs(given))
+        self._outputs = self._outputs or list(self._map_outputs(given))
         paired: Values = {DONE: values[DONE].double(), TERMINATED: values[TERMINATED].double()}
-        for wires in self._outputs:
-            paired |= wires.carry_exactly(values, rows)
+        for index_map in self._outputs:
+            paired |= index_map.carry_exactly(values, rows)
         paired |= {key: widened(value) for key, value in given.items()}
         for leaf in (*self.ours.outputs, *self._masks):
             is_real = None
@@ -138,7 +138,10 @@ class Pairing:
                 yield NotRun(f"for the history of {dotted(key)}", "only its latest frame is paired")
         kinds = {leaf.key: leaf.kind for leaf in self.theirs.outputs}
         unused = [
-            key for wires in self._outputs for key in wires.unused if kinds.get(key) != "alive"
+            key
+            for index_map in self._outputs
+            for key in index_map.unused
+            if kinds.get(key) != "alive"
         ]
         if self.has_their_masks and not self.ours.of_kind("action_mask"):
             yield NotRun("for the original's masks", "the port has none")
@@ -168,51 +171,51 @@ class Pairing:
             hint = "declare the same range, or pass actions_of= to convert it"
             yield Problem("differs", message, key, hint, "warning" if is_part else "error")
 
-    def _wire_actions(self) -> Wires:
+    def _map_actions(self) -> IndexMap:
         ours, theirs = ([_as_index(x) for x in side.actions] for side in (self.ours, self.theirs))
-        wires = Wires(theirs, ours)
-        for seat, targets, sources in self._owners(wires, theirs, ours, is_outward=True):
-            if not wires.join(targets, sources):
+        index_map = IndexMap(theirs, ours)
+        for seat, targets, sources in self._owners(index_map, theirs, ours, is_outward=True):
+            if not index_map.join(targets, sources):
                 raise self._unpaired("action", seat, sources, targets, "actions_of")
-        for key in wires.unused:
+        for key in index_map.unused:
             message, hint = "the original has no such action", "pass actions_of= to convert it"
             raise bad_argument(message, hint, key)
-        return wires
+        return index_map
 
-    def _wire_outputs(self, given: Values) -> Iterator[Wires]:
+    def _map_outputs(self, given: Values) -> Iterator[IndexMap]:
         kinds: tuple[Kind, ...] = ("observation", "reward", "action_mask", "alive", "padding")
         for kind in kinds:
             ours = self._masks if kind == "action_mask" else self.ours.of_kind(kind)
             ours, theirs = [x for x in ours if x.key not in given], self.theirs.of_kind(kind)
             turns = self.theirs.turns if kind == "observation" else ()
-            wires = Wires(ours, [*theirs, *turns])
-            owners = list(self._owners(wires, ours, theirs))
+            index_map = IndexMap(ours, [*theirs, *turns])
+            owners = list(self._owners(index_map, ours, theirs))
             for (seat, targets, sources), other in zip(owners, [*self.theirs.seats, None]):
-                tried = [sources, sources | parts_of(wires.numbers, turns, other)]
+                tried = [sources, sources | parts_of(index_map.numbers, turns, other)]
                 if kind == "reward" and not sources and len({x.group is None for x in ours}) == 1:
                     # One side pays the team, and the other pays each agent the same.
                     tried.append(owners[0 if seat is None else -1][2])
                 may_lack = kind == "action_mask" and bool(self.theirs.turns)
-                if any(wires.join(targets, parts, may_lack) for parts in tried):
+                if any(index_map.join(targets, parts, may_lack) for parts in tried):
                     continue
                 for name in targets.keys() & sources.keys():
-                    wires.join({name: targets[name]}, {name: sources[name]})
+                    index_map.join({name: targets[name]}, {name: sources[name]})
                 is_needed = kind == "reward" or (
                     kind == "observation" and (seat or len(owners) == 1)
                 )
                 if is_needed and not self._given:
                     raise self._unpaired(kind, seat, targets, sources, "outputs_of")
-            yield wires
+            yield index_map
 
     def _owners(
         self,
-        wires: Wires,
+        index_map: IndexMap,
         targets: Sequence[Leaf],
         sources: Sequence[Leaf],
         is_outward: bool = False,
-    ) -> Iterator[tuple[Seat | None, Values, Values]]:
+    ) -> Iterator[tuple[AgentId | None, Values, Values]]:
         """Each of the port's agents and then the env itself, with the targets and their sources."""
-        sides = [(wires.places, targets), (wires.numbers, sources)]
+        sides = [(index_map.places, targets), (index_map.numbers, sources)]
         ours, theirs = reversed(sides) if is_outward else sides
         if self._has_same_seats:
             seats = zip([*self.ours.seats, None], [*self.theirs.seats, None])
@@ -229,7 +232,7 @@ class Pairing:
             yield (seat, other, own) if is_outward else (seat, own, other)
 
     def _unpaired(
-        self, kind: str, seat: Seat | None, ours: Values, theirs: Values, word: str
+        self, kind: str, seat: AgentId | None, ours: Values, theirs: Values, word: str
     ) -> Exception:
         sizes = [
             " + ".join(f"{dotted(name)} {list(x.shape)}" for name, x in side.items()) or "nothing"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from marlspec.compare.comparison import limits_of, output_forms
-from marlspec.compare.from_seeds import Moment, moment_of, played_again, wrong_in
+from marlspec.compare.from_seeds import StoredFrame, played_again, stored_frame, wrong_in
 from marlspec.compare.recording import Recording, fitted, forms_of
 from marlspec.harness.findings import Skip
 from marlspec.harness.plays.actions import STYLES
@@ -23,7 +23,9 @@ AFTERMATH = 3  # moments that are kept after a new thing
 REPEATS = 3  # tries to find plays that repeat, each without the parts that did not
 SAME = Tolerance(1e-6, 1e-7)
 
-Plays = list[tuple[list[Moment], int]]  # each with the count of its moments up to its last event
+Plays = list[
+    tuple[list[StoredFrame], int]
+]  # each with the count of its moments up to its last event
 
 
 def recorded_plays(tester: EnvTester, seconds: float | None, is_spare: bool = False) -> Recording:
@@ -44,7 +46,7 @@ def recorded_plays(tester: EnvTester, seconds: float | None, is_spare: bool = Fa
 
 
 def require_steps(recording: Recording) -> None:
-    if all(moment.actions is None for moment in recording.moments):
+    if all(stored.actions is None for stored in recording.moments):
         message = "the env does not repeat under one seed, so its plays cannot be compared"
         hint = "draw only from generators that set_seed, or reset(seed=), seeds; ms.check says more"
         raise refusal(message, hint, code="seed_ignored")
@@ -54,45 +56,47 @@ def _eventful(
     tester: EnvTester, sizes: Sizes, steps: int, seconds: float | None
 ) -> tuple[Plays, tuple[int, ...]]:
     """The plays, and the batch size."""
-    moments: dict[int, list[Moment]] = {}  # by the salt of their play, as is `telling`
+    moments: dict[int, list[StoredFrame]] = {}  # by the salt of their play, as is `telling`
     telling: dict[int, int] = {}
     with tester.player(sizes) as player:
         search = Search(tester, player, tester.steps, STYLES[1:])
 
         def play(until: int) -> None:
             for frame in search.frames(until):
-                own = moments.setdefault(search.salt, [])
-                own.append(moment_of(player.shown, search.salt, frame))
+                own = moments.setdefault(search.subseed, [])
+                own.append(stored_frame(player.shown, search.subseed, frame))
                 if search.events and search.events[-1].total == search.steps:
-                    telling[search.salt] = len(own)
+                    telling[search.subseed] = len(own)
 
         play(LEAST_STEPS)
         with tester.budget.limited_to(seconds):
             play(steps)
     if player.monitor.faults:
         raise Skip("the env failed", [fault.problem for fault in player.monitor.faults])
-    return [(x, telling.get(salt, 0)) for salt, x in moments.items()], tuple(player.env.batch_size)
+    return [(x, telling.get(subseed, 0)) for subseed, x in moments.items()], tuple(
+        player.env.batch_size
+    )
 
 
-def _within(plays: Plays, count: int) -> list[Moment]:
+def _within(plays: Plays, count: int) -> list[StoredFrame]:
     """So many moments: first those that lead to something new, and then the rest of the plays."""
     lengths = [0] * len(plays)
     to_events = [min(telling + AFTERMATH, len(play)) if telling else 0 for play, telling in plays]
     for wishes in (to_events, [len(play) for play, _ in plays]):
         for i, wish in enumerate(wishes):
             lengths[i] += min(wish - lengths[i], count - sum(lengths))
-    return [moment for (play, _), length in zip(plays, lengths) for moment in play[:length]]
+    return [stored for (play, _), length in zip(plays, lengths) for stored in play[:length]]
 
 
-def _repeating(tester: EnvTester, sizes: Sizes, moments: list[Moment]) -> list[Moment]:
+def _repeating(tester: EnvTester, sizes: Sizes, moments: list[StoredFrame]) -> list[StoredFrame]:
     """Each play as far as a fresh env repeats it, as `compare` will ask."""
     for _ in range(REPEATS):
         kept, broken = [], set()
         with tester.player(sizes) as player:
-            for moment, frame in zip(moments, played_again(player, moments)):
-                if wrong_in(player.shown, moment, frame, SAME):
-                    broken.add(moment.salt)
-                kept += [] if moment.salt in broken else [moment]
+            for stored, frame in zip(moments, played_again(player, moments)):
+                if wrong_in(player.shown, stored, frame, SAME):
+                    broken.add(stored.subseed)
+                kept += [] if stored.subseed in broken else [stored]
         if len(kept) == len(moments):
             return moments
         moments = kept

@@ -15,10 +15,10 @@ from marlspec.envs.preflight import keeping_random_state
 from marlspec.harness.draws import seed_globals
 from marlspec.harness.scheduler import Budget
 from marlspec.harness.search import Rarity
-from marlspec.harness.states.guided_play import SelfPlay, Walk
+from marlspec.harness.states.guided_play import GuidedPlay, SelfPlay
 from marlspec.harness.states.hooks import Port
 from marlspec.harness.states.traits import precedence, state_traits
-from marlspec.harness.states.transitions import NONE, Cases, joined
+from marlspec.harness.states.transitions import NONE, Transitions, joined
 from marlspec.layout.validation.tolerance import Tolerance
 
 # Compressed. With the seeded plays, they stay under the 500 kB at which git hooks object.
@@ -35,14 +35,14 @@ def with_steps(
 ) -> Recording | None:
     """None if the hooks depend on more than their arguments, such as a setting for each env."""
     seed_globals(recording.seed)
-    walk = Walk(port, SelfPlay(port), recording.seed, Budget(), policy)
-    walk.starts()
-    kept = walk.round()
-    with walk.budget.limited_to(seconds):
-        while seconds or not walk.is_done:
-            kept = _telling(port, _both(kept, walk.round()), min(MOST_STEPS, walk.most))
-    count = min(MOST_STARTS, walk.most)
-    drawn = Cases.of_starts(port.sample_of_starts(count), {}, count)
+    guided = GuidedPlay(port, SelfPlay(port), recording.seed, Budget(), policy)
+    guided.starts()
+    kept = guided.round()
+    with guided.budget.limited_to(seconds):
+        while seconds or not guided.is_done:
+            kept = _telling(port, _both(kept, guided.round()), min(MOST_STEPS, guided.most))
+    count = min(MOST_STARTS, guided.most)
+    drawn = Transitions.of_starts(port.sample_of_starts(count), {}, count)
     bare = replace(recording, moments=[], state=forms_of(port.state.values()))
     steps = fitted(
         lambda n: replace(bare, steps=_telling(port, kept, n)), len(kept), STEP_BYTES
@@ -57,9 +57,9 @@ def with_steps(
     return replace(recording, state=bare.state, steps=steps, starts=starts)
 
 
-def _both(first: Cases, second: Cases) -> Cases:
+def _both(first: Transitions, second: Transitions) -> Transitions:
     shifted = (second.successor + len(first)).masked_fill(second.successor == NONE, NONE)
-    return Cases(
+    return Transitions(
         joined([first.state, second.state]),
         joined([first.actions or {}, second.actions or {}]),
         torch.cat([first.age, second.age]),
@@ -68,18 +68,20 @@ def _both(first: Cases, second: Cases) -> Cases:
     )
 
 
-def _telling(port: Port, cases: Cases, count: int) -> Cases:
+def _telling(port: Port, transitions: Transitions, count: int) -> Transitions:
     """So many steps, of the rarest kinds first, each with a few that follow it."""
     with keeping_random_state():
-        following, _ = port.answer(cases)
+        following, _ = port.answer(transitions)
 
     def ranks(state: Values) -> Tensor:
-        more = state_traits(port, state, following, cases.theirs)
-        return precedence(Rarity(port.outputs.values()).traits(cases.theirs, len(cases), more))
+        more = state_traits(port, state, following, transitions.theirs)
+        return precedence(
+            Rarity(port.outputs.values()).traits(transitions.theirs, len(transitions), more)
+        )
 
     # Rewards and endings count for more than the state's many traits.
-    rank = (OUTPUTS_FIRST * ranks(cases.state)).minimum(ranks({}))
-    has_next = cases.successor != NONE
+    rank = (OUTPUTS_FIRST * ranks(transitions.state)).minimum(ranks({}))
+    has_next = transitions.successor != NONE
     for _ in range(FOLLOWERS):
-        rank = rank.scatter_reduce(0, cases.successor[has_next], rank[has_next], "amin")
-    return cases.linked(rank.argsort(stable=True)[:count].sort().values)
+        rank = rank.scatter_reduce(0, transitions.successor[has_next], rank[has_next], "amin")
+    return transitions.linked(rank.argsort(stable=True)[:count].sort().values)

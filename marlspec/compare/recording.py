@@ -16,9 +16,9 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from marlspec.compare.from_seeds import Moment
+from marlspec.compare.from_seeds import StoredFrame
 from marlspec.envs.episodes import Values
-from marlspec.harness.states.transitions import NONE, Cases, widened
+from marlspec.harness.states.transitions import NONE, Transitions, widened
 from marlspec.layout.axes import signature
 from marlspec.layout.files import replace_file
 from marlspec.layout.leaves import Leaf
@@ -66,10 +66,10 @@ class Recording:
     sizes: dict[str, Any]
     batch: tuple[int, ...]
     facts: list[str] = field(default_factory=list)
-    moments: list[Moment] = field(default_factory=list)
+    moments: list[StoredFrame] = field(default_factory=list)
     state: list[Form] = field(default_factory=list)
-    steps: Cases | None = None
-    starts: Cases | None = None
+    steps: Transitions | None = None
+    starts: Transitions | None = None
     limits: Limits | None = None
 
 
@@ -111,19 +111,22 @@ def packed(recording: Recording) -> bytes:
     moments = recording.moments
     tables: Tables = {
         "moments": {
-            ("salt",): torch.tensor([moment.salt for moment in moments], dtype=torch.long),
+            ("salt",): torch.tensor([stored.subseed for stored in moments], dtype=torch.long),
             ("is_step",): torch.tensor([x.actions is not None for x in moments], dtype=torch.bool),
         },
-        **_ragged("outputs", [moment.outputs for moment in moments]),
-        **_ragged("actions", [moment.actions or {} for moment in moments]),
+        **_ragged("outputs", [stored.outputs for stored in moments]),
+        **_ragged("actions", [stored.actions or {} for stored in moments]),
     }
     dtypes = {key: dtype for key, dtype, _ in recording.outputs}
-    for name, cases in (("steps", recording.steps), ("starts", recording.starts)):
-        if cases is not None:
-            tables[name] = {("age",): cases.age, ("next",): _to_next(cases.successor)}
-            tables[f"{name}.state"], tables[f"{name}.actions"] = cases.state, cases.actions or {}
+    for name, transitions in (("steps", recording.steps), ("starts", recording.starts)):
+        if transitions is not None:
+            tables[name] = {("age",): transitions.age, ("next",): _to_next(transitions.successor)}
+            tables[f"{name}.state"], tables[f"{name}.actions"] = (
+                transitions.state,
+                transitions.actions or {},
+            )
             tables[f"{name}.outputs"] = {
-                k: v.to(_dtype(dtypes[k])) for k, v in cases.theirs.items()
+                k: v.to(_dtype(dtypes[k])) for k, v in transitions.theirs.items()
             }
     names = [(table, key) for table, values in tables.items() for key in values]
     fields = {x: getattr(recording, x) for x in _Header.model_fields.keys() - {"format", "arrays"}}
@@ -135,9 +138,9 @@ def packed(recording: Recording) -> bytes:
     return file.getvalue()
 
 
-def fitted(holding: Callable[[int], Recording], count: int, limit: int) -> Recording:
+def fitted(of_count: Callable[[int], Recording], count: int, limit: int) -> Recording:
     """The recording of up to `count` things that packs into so many bytes, or of the fewest."""
-    while (size := len(packed(recording := holding(count)))) > limit and count > FEWEST:
+    while (size := len(packed(recording := of_count(count)))) > limit and count > FEWEST:
         count = max(int(0.97 * count * limit / size), FEWEST)  # a little under, so as to end soon
     return recording
 
@@ -215,20 +218,20 @@ def _unpacked(path: Path, arrays: Any) -> Recording:
         array = arrays[str(i)]
         value = torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
         tables.setdefault(table, {})[key] = value.movedim(-1, 0).contiguous()
-    salts, steps = (tables["moments"][name,].tolist() for name in ("salt", "is_step"))
-    outputs = _rows(tables, "outputs", len(salts), header.outputs)
-    actions = _rows(tables, "actions", len(salts), header.actions)
+    subseeds, steps = (tables["moments"][name,].tolist() for name in ("salt", "is_step"))
+    outputs = _rows(tables, "outputs", len(subseeds), header.outputs)
+    actions = _rows(tables, "actions", len(subseeds), header.actions)
     moments = [
-        Moment(salt, acted if is_step else None, shown)
-        for salt, is_step, acted, shown in zip(salts, steps, actions, outputs, strict=True)
+        StoredFrame(subseed, acted if is_step else None, shown)
+        for subseed, is_step, acted, shown in zip(subseeds, steps, actions, outputs, strict=True)
     ]
     fields = {x: getattr(header, x) for x in _Header.model_fields.keys() - {"format", "arrays"}}
-    cases: Any = {
+    transitions: Any = {
         name: _cases(tables, name, header) for name in ("steps", "starts") if header.state
     }
-    if not (moments or cases):
+    if not (moments or transitions):
         raise ValueError("it holds no play")
-    return Recording(moments=moments, **fields, **cases)
+    return Recording(moments=moments, **fields, **transitions)
 
 
 def _rows(tables: Tables, name: str, count: int, forms: list[Form]) -> list[Values]:
@@ -248,7 +251,7 @@ def _rows(tables: Tables, name: str, count: int, forms: list[Form]) -> list[Valu
     return rows
 
 
-def _cases(tables: Tables, name: str, header: _Header) -> Cases:
+def _cases(tables: Tables, name: str, header: _Header) -> Transitions:
     age, to_next = tables[name]["age",].long(), tables[name]["next",].long()
     successor = (torch.arange(len(age)) + to_next).masked_fill(to_next == 0, NONE)
     if not len(age) or (to_next < 0).any() or (successor >= len(age)).any():
@@ -264,4 +267,4 @@ def _cases(tables: Tables, name: str, header: _Header) -> Cases:
     actions = table("actions", header.actions) if name == "steps" else None
     if any(len(value) != len(age) for value in outputs.values()):
         raise ValueError("its tables differ in length")
-    return Cases(table("state", header.state), actions, age, outputs, successor)
+    return Transitions(table("state", header.state), actions, age, outputs, successor)

@@ -20,8 +20,8 @@ from marlspec.compare.comparison import (
     unlike_limits,
 )
 from marlspec.compare.converting import Converter
-from marlspec.compare.from_seeds import Replay
-from marlspec.compare.from_states import Holding
+from marlspec.compare.from_seeds import FromSeeds
+from marlspec.compare.from_states import FromStates
 from marlspec.compare.masks import can_be_tried, real_move
 from marlspec.compare.originals import Foreign, Functional, Paired
 from marlspec.compare.pairing import Pairing
@@ -32,26 +32,26 @@ from marlspec.harness.draws import seed_globals
 from marlspec.harness.experiments import Check, Experiment, Plan, Priority, one_experiment
 from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Skip
 from marlspec.harness.plays.factory import EnvFactory
-from marlspec.harness.states.guided_play import LEAST_STEPS, ROUND_STEPS, Walk
+from marlspec.harness.states.guided_play import LEAST_STEPS, ROUND_STEPS, GuidedPlay
 from marlspec.harness.states.hooks import Port, port_of
-from marlspec.harness.states.transitions import Cases, joined
+from marlspec.harness.states.transitions import Transitions, joined
 from marlspec.problems import bad_argument, dotted
 
 ROWS = 32  # copies of an original; fewer where episodes are long, so that some reach their end
 EPISODE_STEPS = 50  # a guess, for a port with no horizon
 FIRST_STARTS, STARTS = 128, 2048
-_MEND = "mend the port, or state_of if it reads the original wrongly"
+_FIX = "mend the port, or state_of if it reads the original wrongly"
 
 
 class WithOriginal:
     """The checks of a port against the `other`. `functions` are the arguments of `compare`."""
 
     pairing: Pairing
-    walk: Walk
+    guided: GuidedPlay
 
     def __init__(self, other: EnvFactory, policy: Any, functions: dict[str, Any]) -> None:
         self.other, self.policy, self.functions = other, policy, functions
-        self._drawn: list[Cases] = []
+        self._drawn: list[Transitions] = []
 
     def checks(self) -> list[Check]:
         return [
@@ -86,26 +86,26 @@ class WithOriginal:
         if any(problem.severity == "error" for problem in ranges):
             raise Skip("the two sides take other actions")
         game = Paired(original, self.pairing)
-        self.walk = walk = Walk(port, game, run.seed, run.budget, self.policy)
+        self.guided = guided = GuidedPlay(port, game, run.seed, run.budget, self.policy)
         is_exact = isinstance(original, Functional)
-        holding = Holding(port, run.tolerance, "the original", _MEND, is_exact)
+        from_states = FromStates(port, run.tolerance, "the original", _FIX, is_exact)
 
         def play(is_over: Callable[[], bool]) -> Iterator[Finding]:
-            if not (holding.has_differed or is_over()):
-                yield from holding.through(walk.starts())
-            run.holding = holding
-            while not (holding.has_differed or is_over()):
-                yield from holding.through(walk.round())
+            if not (from_states.has_differed or is_over()):
+                yield from from_states.through(guided.starts())
+            run.from_states = from_states
+            while not (from_states.has_differed or is_over()):
+                yield from from_states.through(guided.round())
 
-        yield Experiment("of a first episode", 0, partial(play, lambda: walk.has_begun))
-        further = partial(play, lambda: walk.is_done)
-        yield Experiment("of further episodes", walk.most_steps, further, Priority.OPTIONAL)
+        yield Experiment("of a first episode", 0, partial(play, lambda: guided.has_begun))
+        further = partial(play, lambda: guided.is_done)
+        yield Experiment("of further episodes", guided.most_steps, further, Priority.OPTIONAL)
         yield Experiment("until time is up", 0, partial(play, lambda: False), Priority.SPARE)
         if run.agrees:
-            yield from self.pairing.gaps(holding.coverage.keys)
+            yield from self.pairing.gaps(from_states.coverage.keys)
             horizon = original.layout.horizon if original.layout else None
-            yield from unlike_horizon(port.layout.horizon, horizon, "the original", _MEND)
-        yield from holding.leftovers()
+            yield from unlike_horizon(port.layout.horizon, horizon, "the original", _FIX)
+        yield from from_states.leftovers()
 
     def _original(self, port: Port, state_of: Any, seed: int) -> Functional | Foreign:
         other, steps = self.other, port.layout.horizon or EPISODE_STEPS
@@ -127,46 +127,46 @@ class WithOriginal:
         return Functional(game, min(4 * rows, port.width))
 
     def _starts(self, run: Comparison) -> Plan:
-        walk = self.walk
-        if walk.port.has_restart and run.holding and not run.holding.is_exact:
+        guided = self.guided
+        if guided.port.has_restart and run.from_states and not run.from_states.is_exact:
             raise DoesNotApply("with restart, each start depends on those before")
         for count, priority in ((FIRST_STARTS, Priority.NEEDED), (STARTS, Priority.OPTIONAL)):
             if run.agrees and not run.has("starts_differ"):
-                resets = math.ceil(min(count, walk.most) / walk.rows)
-                compared = partial(self._distributions, run.holding, resets)
+                resets = math.ceil(min(count, guided.most) / guided.rows)
+                compared = partial(self._distributions, run.from_states, resets)
                 yield Experiment(f"of {count} episodes", resets, compared, priority)
 
-    def _distributions(self, holding: Any, resets: int) -> Iterator[Finding]:
-        rows, drawn = self.walk.rows, self._drawn
-        drawn += [self.walk.starts() for _ in range(resets - len(drawn))]
+    def _distributions(self, from_states: Any, resets: int) -> Iterator[Finding]:
+        rows, drawn = self.guided.rows, self._drawn
+        drawn += [self.guided.starts() for _ in range(resets - len(drawn))]
         state, theirs = joined([x.state for x in drawn]), joined([x.theirs for x in drawn])
-        starts = Cases.of_starts(state, theirs, len(drawn) * rows)
-        yield from holding.through(starts)
+        starts = Transitions.of_starts(state, theirs, len(drawn) * rows)
+        yield from from_states.through(starts)
         if _are_alike(drawn[0].state) and not _are_alike(state):  # the copies ignore their seeds
             starts = starts[torch.arange(0, len(starts), rows)]
-        if not holding.has_differed:
-            yield from holding.start_problems(starts)
+        if not from_states.has_differed:
+            yield from from_states.start_problems(starts)
 
     def _has_own_masks(self, run: Comparison) -> bool:
-        is_masked = run.agrees and any(leaf.mask for leaf in self.walk.port.actions)
+        is_masked = run.agrees and any(leaf.mask for leaf in self.guided.port.actions)
         return is_masked and not self.pairing.has_their_masks
 
     def _masks(self, run: Comparison) -> Iterator[Finding]:
         """The original has none, so see whether the port's forbid any real move."""
-        walk, holding = self.walk, run.holding
-        assert holding is not None
-        if holding.judge.draws:
+        guided, from_states = self.guided, run.from_states
+        assert from_states is not None
+        if from_states.judge.draws:
             raise Skip("the original has none, and chance hides what a forbidden option does")
-        for action in (leaf for leaf in walk.port.actions if leaf.mask):
+        for action in (leaf for leaf in guided.port.actions if leaf.mask):
             if not can_be_tried(action):
                 yield NotRun(f"of {dotted(action.key)}", "it has too many options to try each")
                 continue
             try:
-                found = real_move(walk, action, run.tolerance)
+                found = real_move(guided, action, run.tolerance)
             except Skip:
                 raise Skip("the original has none, and a forbidden option fails") from None
             if found:
-                yield holding.differences.of_mask(found)
+                yield from_states.differences.of_mask(found)
 
     def _by_seed(self, run: Comparison) -> Iterator[Finding]:
         """An env that keeps its own state can only be led to the original's by the same seed."""
@@ -186,8 +186,8 @@ class WithOriginal:
             )
             raise bad_argument(message, hint)
         mend = f"both must draw the same numbers from a seed; if they do not, {hint}"
-        yield from unlike_limits(limits_of(tester), recording.limits, "the original", _MEND)
-        replay = Replay(
+        yield from unlike_limits(limits_of(tester), recording.limits, "the original", _FIX)
+        replay = FromSeeds(
             tester, recording.sizes, recording.seed, run.tolerance, "the original", mend
         )
         yield from replay.findings(recording.moments)

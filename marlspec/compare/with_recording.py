@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from marlspec.compare.comparison import Comparison, limits_of, start, unlike_layout, unlike_limits
-from marlspec.compare.from_seeds import Replay
-from marlspec.compare.from_states import Holding
+from marlspec.compare.from_seeds import FromSeeds
+from marlspec.compare.from_states import FromStates
 from marlspec.compare.recording import first_unlike, forms_of, read
 from marlspec.harness.draws import seed_globals
 from marlspec.harness.experiments import Check, Plan
@@ -50,22 +50,22 @@ class WithRecording:
             raise Skip("the env's limits are not those that were recorded")
         if port is not None and recording.steps is not None:
             seed_globals(run.seed)
-            run.holding = Holding(port, run.tolerance, "the recording", hint, is_exact=True)
-            run.holding.coverage.starts = len(recording.starts or ())
-            yield from run.holding.through(recording.steps)
-            yield from run.holding.leftovers()
+            run.from_states = FromStates(port, run.tolerance, "the recording", hint, is_exact=True)
+            run.from_states.coverage.starts = len(recording.starts or ())
+            yield from run.from_states.through(recording.steps)
+            yield from run.from_states.leftovers()
             return
         if recording.state:
             reason = "the state has another form, so only a few seeded plays were compared"
             yield NotRun("from their states", f"{reason}; {_record_again(path)}")
-        replay = Replay(
+        replay = FromSeeds(
             tester, recording.sizes, recording.seed, run.tolerance, "the recording", hint
         )
         yield from replay.findings(recording.moments)
 
     def _starts(self, run: Comparison) -> Plan:
-        assert run.holding is not None and self.recording.starts is not None
-        return run.holding.start_problems(self.recording.starts)
+        assert run.from_states is not None and self.recording.starts is not None
+        return run.from_states.start_problems(self.recording.starts)
 
     def _facts(self, run: Comparison) -> Plan:
         names = self.recording.facts

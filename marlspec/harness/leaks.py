@@ -17,10 +17,10 @@ from marlspec._frames import Location
 from marlspec._objects import Path, spelt
 from marlspec.harness.experiments import Experiment
 from marlspec.harness.findings import Finding, NotRun, if_time
-from marlspec.harness.pairs import Difference, Twins, departure, first_difference
+from marlspec.harness.pairs import Difference, Pair, difference_in, first_difference
 from marlspec.harness.plays.actions import ALL
 from marlspec.harness.plays.play import Steps
-from marlspec.harness.plays.result import Attention, Frame, last_calls
+from marlspec.harness.plays.result import Capture, Frame, last_calls
 from marlspec.harness.reset_lines import disturbing_line, skipped_assignment
 from marlspec.harness.snapshot import OWN, OWN_ENV, Link, name_in
 from marlspec.harness.tape import finders
@@ -61,7 +61,7 @@ _SHIFTED = NotRun(
 class _Watched:
     """Twins that differ on fresh envs, and their frames up to there, with draws and state."""
 
-    twins: Twins
+    pair: Pair
     found: Difference
     runs: list[list[Frame]]
 
@@ -75,24 +75,24 @@ class _Watched:
 
 
 def leak_experiments(
-    tester: EnvTester, problem: Problem, pairs: Iterable[tuple[str, Twins]]
+    tester: EnvTester, problem: Problem, pairs: Iterable[tuple[str, Pair]]
 ) -> Iterator[Experiment]:
     """One for each pair, under its name, until the problem has been found as an error."""
-    for name, twins in pairs:
+    for name, pair in pairs:
         if not tester.has_error(problem.code):
-            steps = twins.first.steps + twins.second.steps
-            yield Experiment(name, steps, partial(leaks, tester, problem, twins))
+            steps = pair.first.steps + pair.second.steps
+            yield Experiment(name, steps, partial(leaks, tester, problem, pair))
 
 
-def leaks(tester: EnvTester, problem: Problem, twins: Twins) -> Iterator[Finding]:
+def leaks(tester: EnvTester, problem: Problem, pair: Pair) -> Iterator[Finding]:
     """The problem, if the twins differ though they drew the same numbers.
 
     The problem's message has a field `{row}`, for the env in which they differ.
     """
     info = not any(tester.specs.is_info(known.key) for known in tester.report.problems)
     # Used envs save builds, but what they keep of their own pasts would hide such a leak.
-    if suspected := departure(tester, twins, problem.code == "episode_leak", info):
-        confirmed = tester.shared(_beyond_chance, twins, suspected.index, info)
+    if suspected := difference_in(tester, pair, problem.code == "episode_leak", info):
+        confirmed = tester.shared(_beyond_chance, pair, suspected.index, info)
         if isinstance(confirmed, NotRun):
             yield confirmed
         elif confirmed is not None:
@@ -100,7 +100,7 @@ def leaks(tester: EnvTester, problem: Problem, twins: Twins) -> Iterator[Finding
 
 
 def _beyond_chance(
-    tester: EnvTester, twins: Twins, index: int, info: bool
+    tester: EnvTester, pair: Pair, index: int, info: bool
 ) -> _Watched | NotRun | None:
     """A difference on fresh envs that no shifted stream explains, under this or a later seed.
 
@@ -111,12 +111,12 @@ def _beyond_chance(
     shifted_before = any(name.endswith(_SHIFTED.part) for name in tester.report.skipped)
     for offset in range(SEEDS):
         # Under another seed, the event behind the difference may come a little later.
-        watched = _watch(tester, twins.reseeded(offset), index + (8 if offset else 1), info)
+        watched = _watch(tester, pair.reseeded(offset), index + (8 if offset else 1), info)
         if watched is None:
             if offset == 0:
                 return None
         elif not watched.drew_alike:
-            if twins.rows == ALL and _cause(tester, watched):  # such as a start that must be free
+            if pair.rows == ALL and _cause(tester, watched):  # such as a start that must be free
                 return watched
             if shifted_before or not watched.drew_by_torch:
                 return _SHIFTED
@@ -127,19 +127,19 @@ def _beyond_chance(
     return coarse or _SHIFTED
 
 
-def _watch(tester: EnvTester, twins: Twins, count: int, info: bool) -> _Watched | None:
+def _watch(tester: EnvTester, pair: Pair, count: int, info: bool) -> _Watched | None:
     """Up to so many frames of each."""
     runs = []
-    attention = Attention(draws=True, state=not twins.steps_only)
-    for play in (twins.first, twins.second):  # one after the other, as they share global generators
-        with closing(tester.stream(play, attention)) as frames:
-            runs.append(list(islice(twins.compared(frames), count)))
-    found = first_difference(tester.specs, runs[0], runs[1], twins.rows, info)
-    return _Watched(twins, found, [run[: found.index + 1] for run in runs]) if found else None
+    capture = Capture(draws=True, state=not pair.steps_only)
+    for play in (pair.first, pair.second):  # one after the other, as they share global generators
+        with closing(tester.stream(play, capture)) as frames:
+            runs.append(list(islice(pair.compared(frames), count)))
+    found = first_difference(tester.specs, runs[0], runs[1], pair.rows, info)
+    return _Watched(pair, found, [run[: found.index + 1] for run in runs]) if found else None
 
 
 def _explained(tester: EnvTester, problem: Problem, watched: _Watched) -> Problem:
-    twins, found = watched.twins, watched.found
+    pair, found = watched.pair, watched.found
     message = problem.message.format(row=found.row)
     problem = replace(problem, key=found.keys[0], message=message, context=found.when)
     if problem.code in ("episode_leak", "reset_incomplete"):
@@ -150,34 +150,34 @@ def _explained(tester: EnvTester, problem: Problem, watched: _Watched) -> Proble
         elif names:
             message += f": {names[0]} outlasts the reset"
         problem = replace(problem, message=message)
-        if len(names) == 1 and twins.rows == ALL and not tester.specs.is_info(problem.key):
-            line = if_time(skipped_assignment, tester, twins.second, name_in(survivors[0]))
+        if len(names) == 1 and pair.rows == ALL and not tester.specs.is_info(problem.key):
+            line = if_time(skipped_assignment, tester, pair.second, name_in(survivors[0]))
             problem = replace(problem, location=line)
     elif problem.code == "envs_mixed":
-        op = if_time(_mixer, tester, twins, found)
+        op = if_time(_mixer, tester, pair, found)
         problem = replace(problem, location=op.location if op else None)
     elif problem.code == "reset_disturbs_others":
         if not tester.specs.is_info(problem.key):
-            problem = replace(problem, location=if_time(_disturber, tester, twins, found))
-        op = if_time(_mixer, tester, twins, found)
+            problem = replace(problem, location=if_time(_disturber, tester, pair, found))
+        op = if_time(_mixer, tester, pair, found)
         if op and op.call in (frame.call for frame in found.frames):  # a step mixes, not the reset
             message = f"it changed in {found.row} when only other envs were in another state"
             problem = replace(problem, code="envs_mixed", message=message, hint=MIXED.hint)
             problem = replace(problem, location=op.location)
     if tester.specs.is_info(problem.key):
         problem = replace(problem, severity="warning")
-    return tester.found_at(twins.first.sizes, problem, twins.first.seed)
+    return tester.found_at(pair.first.sizes, problem, pair.first.seed)
 
 
-def _mixer(tester: EnvTester, twins: Twins, found: Difference) -> Op | None:
+def _mixer(tester: EnvTester, pair: Pair, found: Difference) -> Op | None:
     """The operation that let the changed rows reach the others."""
     runs = [
-        tester.run(play, Attention(keep="flags", tape=last_calls(frame.call)))
-        for play, frame in zip((twins.first, twins.second), found.frames)
+        tester.run(play, Capture(keep="flags", tape=last_calls(frame.call)))
+        for play, frame in zip((pair.first, pair.second), found.frames)
     ]
     if any(x.faults or x.frames[-1].call != y.call for x, y in zip(runs, found.frames)):
         return None
-    changed = (~twins.rows).mask(found.frames[0].ended.shape)
+    changed = (~pair.rows).mask(found.frames[0].ended.shape)
     for run, other in (runs[::-1], runs):
         value = run.frames[-1].values.get(found.keys[0])
         if op := value and finders.mixer(run.tape, other.tape, value, changed):
@@ -185,21 +185,21 @@ def _mixer(tester: EnvTester, twins: Twins, found: Difference) -> Op | None:
     return None
 
 
-def _disturber(tester: EnvTester, twins: Twins, found: Difference) -> Location | None:
+def _disturber(tester: EnvTester, pair: Pair, found: Difference) -> Location | None:
     def is_mended(frames: list[Frame]) -> bool:
-        steps = list(twins.compared(frames))[found.index : found.index + 1]
-        return bool(steps) and not _differ_in(tester, found.frames[1], steps[0], found, twins)
+        steps = list(pair.compared(frames))[found.index : found.index + 1]
+        return bool(steps) and not _differ_in(tester, found.frames[1], steps[0], found, pair)
 
     count = found.index + 1
-    moves = (replace(x, count=count) if isinstance(x, Steps) else x for x in twins.first.moves)
-    play = twins.first.but(moves=tuple(moves))
-    return disturbing_line(tester, play, twins.rows.mask(found.frames[0].ended.shape), is_mended)
+    moves = (replace(x, count=count) if isinstance(x, Steps) else x for x in pair.first.moves)
+    play = pair.first.but(moves=tuple(moves))
+    return disturbing_line(tester, play, pair.rows.mask(found.frames[0].ended.shape), is_mended)
 
 
-def _differ_in(tester: EnvTester, old: Frame, new: Frame, found: Difference, twins: Twins) -> bool:
+def _differ_in(tester: EnvTester, old: Frame, new: Frame, found: Difference, pair: Pair) -> bool:
     """In the key and the rows of the difference that was found."""
     only_that = replace(old, tensors={found.keys[0]: old.tensors[found.keys[0]]})
-    return first_difference(tester.specs, [only_that], [new], twins.rows, True) is not None
+    return first_difference(tester.specs, [only_that], [new], pair.rows, True) is not None
 
 
 def _survivors(tester: EnvTester, watched: _Watched) -> list[Path]:
@@ -221,7 +221,7 @@ class _Suspect(NamedTuple):
 def _suspects(watched: _Watched) -> list[_Suspect]:
     """What differs between the twins on both sides of their reset, the likeliest cause first."""
     (first_before, first), (second_before, second) = (run[0].states for run in watched.runs)
-    rows = watched.twins.rows.mask(watched.found.frames[0].ended.shape)
+    rows = watched.pair.rows.mask(watched.found.frames[0].ended.shape)
 
     def differs(a: dict[Path, Any], b: dict[Path, Any], path: Path) -> bool:
         return _differs(a[path], b[path], rows)
@@ -246,8 +246,8 @@ def _suspects(watched: _Watched) -> list[_Suspect]:
 
 
 def _cause(tester: EnvTester, watched: _Watched) -> _Suspect | None:
-    twins, found, suspects = watched.twins, watched.found, _suspects(watched)[:MAX_SUSPECTS]
-    return next((x for x in suspects if _is_cause(tester, twins, found, x.paths)), None)
+    pair, found, suspects = watched.pair, watched.found, _suspects(watched)[:MAX_SUSPECTS]
+    return next((x for x in suspects if _is_cause(tester, pair, found, x.paths)), None)
 
 
 def _differs(a: Any, b: Any, rows: Tensor) -> bool:
@@ -256,9 +256,9 @@ def _differs(a: Any, b: Any, rows: Tensor) -> bool:
     return not same(a, b)
 
 
-def _is_cause(tester: EnvTester, twins: Twins, found: Difference, paths: list[Path]) -> bool:
+def _is_cause(tester: EnvTester, pair: Pair, found: Difference, paths: list[Path]) -> bool:
     """Whether the difference goes, once the second env has the first's values before the reset."""
-    first, second = twins.first, twins.second
+    first, second = pair.first, pair.second
     with (
         tester.player(first.sizes, seed=first.seed) as model,
         tester.player(second.sizes, seed=second.seed) as player,
@@ -270,7 +270,7 @@ def _is_cause(tester: EnvTester, twins: Twins, found: Difference, paths: list[Pa
             state.copy_from(wanted, path)
         frames = list(islice(player.perform(replace(second, past=())), found.index + 1))
         is_whole = len(frames) == found.index + 1
-        return is_whole and not _differ_in(tester, found.frames[0], frames[-1], found, twins)
+        return is_whole and not _differ_in(tester, found.frames[0], frames[-1], found, pair)
     return False
 
 

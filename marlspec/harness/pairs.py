@@ -14,7 +14,7 @@ from marlspec.harness.draws import Draw
 from marlspec.harness.findings import Skip
 from marlspec.harness.plays.actions import ALL, Rows
 from marlspec.harness.plays.play import Play, Seed
-from marlspec.harness.plays.result import Attention, Frame
+from marlspec.harness.plays.result import Capture, Frame
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.foreign import EnvSpecs, public
 from marlspec.layout.validation.rules import align
@@ -40,7 +40,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Twins:
+class Pair:
     """Two plays that should agree in these `rows`. The record of the first is shared.
 
     With `steps_only`, resets are left out, since one play may have a reset that the other lacks.
@@ -54,7 +54,7 @@ class Twins:
     def compared(self, frames: Iterable[Frame]) -> Iterator[Frame]:
         return (frame for frame in frames if not (self.steps_only and frame.is_reset))
 
-    def reseeded(self, offset: int) -> Twins:
+    def reseeded(self, offset: int) -> Pair:
         first, second = (replace(x, seed=x.seed + offset) for x in (self.first, self.second))
         return replace(self, first=first, second=second)
 
@@ -100,31 +100,31 @@ def _places(a: Frame, b: Frame, rows: Rows, tolerance: Tolerance) -> Iterator[tu
             yield key, f"env {', '.join(map(str, row))}" if row else "the env"
 
 
-def departure(
-    tester: EnvTester, twins: Twins, fresh: bool = True, info: bool = False
+def difference_in(
+    tester: EnvTester, pair: Pair, fresh: bool = True, info: bool = False
 ) -> Difference | None:
     """Where the second play first departs from the first. It is played no further."""
-    return tester.shared(_departure, twins, fresh, info)
+    return tester.shared(_difference_in, pair, fresh, info)
 
 
-def _departure(tester: EnvTester, twins: Twins, fresh: bool, info: bool) -> Difference | None:
-    base = twins.compared(tester.frames(twins.first, fresh))
-    with closing(tester.stream(twins.second, fresh=fresh)) as frames:
-        return first_difference(tester.specs, base, twins.compared(frames), twins.rows, info)
+def _difference_in(tester: EnvTester, pair: Pair, fresh: bool, info: bool) -> Difference | None:
+    base = pair.compared(tester.frames(pair.first, fresh))
+    with closing(tester.stream(pair.second, fresh=fresh)) as frames:
+        return first_difference(tester.specs, base, pair.compared(frames), pair.rows, info)
 
 
 def require_repeats(tester: EnvTester) -> None:
     """Skip a check that compares plays, unless the same play on two fresh envs is the same."""
-    if departure(tester, repetition(tester)):
+    if difference_in(tester, repetition(tester)):
         raise Skip(NO_REPEAT)
 
 
-def repetition(tester: EnvTester) -> Twins:
+def repetition(tester: EnvTester) -> Pair:
     # Seeded twice, or the first play's own record would be taken for the second's.
-    return Twins(tester.beginning(), tester.play(Seed(), *tester.beginning().moves))
+    return Pair(tester.beginning(), tester.play(Seed(), *tester.beginning().moves))
 
 
 def draws(tester: EnvTester, play: Play, until: int) -> list[list[Draw]]:
     """The random numbers that each frame used, up to the one with this index."""
-    with closing(tester.stream(play, Attention(keep="flags", draws=True))) as frames:
+    with closing(tester.stream(play, Capture(keep="flags", draws=True))) as frames:
         return [frame.draws for frame in islice(frames, until + 1)]

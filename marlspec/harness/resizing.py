@@ -8,7 +8,7 @@ from itertools import count
 
 from marlspec.harness.findings import if_time
 from marlspec.harness.plays.locating import located, replay
-from marlspec.harness.plays.result import Attention, Fault, Record, last_calls
+from marlspec.harness.plays.result import Capture, Fault, PlayResult, last_calls
 from marlspec.harness.tape import finders
 from marlspec.harness.tape.lines import is_meant
 from marlspec.harness.tape.tape import ancestors
@@ -27,19 +27,19 @@ def unused_primes(taken: Collection[int], above: int = 2) -> Iterator[int]:
             yield n
 
 
-def is_refused(record: Record) -> bool:
+def is_refused(result: PlayResult) -> bool:
     """Whether the constructor turned these sizes down on purpose."""
-    error = record.build_error
+    error = result.build_error
     return error is not None and (isinstance(error, SpecError | SystemExit) or is_meant(error))
 
 
-def explained(tester: EnvTester, record: Record, fault: Fault) -> Problem:
+def explained(tester: EnvTester, result: PlayResult, fault: Fault) -> Problem:
     """The fault with its line and, for a crash, the key that depends on that line."""
-    problem, has_slip = if_time(_traced, tester, record, fault) or (fault.problem, False)
+    problem, has_slip = if_time(_traced, tester, result, fault) or (fault.problem, False)
     if problem.code == "crash":
         problem = replace(problem, code="size_dependent", hint=_HINT)
-    usual, batch = tester.factory.sizes, record.specs.batch_size if record.specs else ()
-    is_alone = any(size == 1 != usual[name] for name, size in record.play.sizes.items())
+    usual, batch = tester.factory.sizes, result.specs.batch_size if result.specs else ()
+    is_alone = any(size == 1 != usual[name] for name, size in result.play.sizes.items())
     is_one_env = 1 in batch and batch != tester.specs.batch_size
     if is_alone and not (is_one_env or has_slip) and problem.code in _NEEDS_TWO:
         hint = "if the env needs at least 2, raise ValueError in its constructor"
@@ -47,18 +47,18 @@ def explained(tester: EnvTester, record: Record, fault: Fault) -> Problem:
     return problem
 
 
-def _traced(tester: EnvTester, record: Record, fault: Fault) -> tuple[Problem, bool]:
+def _traced(tester: EnvTester, result: PlayResult, fault: Fault) -> tuple[Problem, bool]:
     """The problem as two tapes explain it, and whether they show an operation that slipped."""
-    play, code, op = record.play, fault.problem.code, None
+    play, code, op = result.play, fault.problem.code, None
     player, same = replay(tester.player, play, fault)
-    attention = Attention(keep="flags", tape=last_calls(max(fault.call, 2)))
-    usual = tester.run(replace(play, sizes=tester.factory.sizes), attention)
-    if same and record.specs and (same.value or code == "crash"):
+    capture = Capture(keep="flags", tape=last_calls(max(fault.call, 2)))
+    usual = tester.run(replace(play, sizes=tester.factory.sizes), capture)
+    if same and result.specs and (same.value or code == "crash"):
         suspects = [same.value] if same.value else player.monitor.tape.latest()
         if code not in ("non_finite", "out_of_range", "wrong_dtype"):
-            op = finders.size_slip(suspects, usual.tape, _moved(tester, record))
+            op = finders.size_slip(suspects, usual.tape, _moved(tester, result))
         elif code == "out_of_range" and same.value:
-            op = finders.fixed_count(same.value, _moved(tester, record))
+            op = finders.fixed_count(same.value, _moved(tester, result))
     location = (op and op.location) or located(tester.player, play, fault).location
     problem = replace(fault.problem, location=location)
     if code == "crash" and location and usual.frames and not usual.faults:
@@ -72,9 +72,9 @@ def _traced(tester: EnvTester, record: Record, fault: Fault) -> tuple[Problem, b
     return problem, op is not None
 
 
-def _moved(tester: EnvTester, record: Record) -> list[tuple[int, int, int]]:
+def _moved(tester: EnvTester, result: PlayResult) -> list[tuple[int, int, int]]:
     """The position, usual size and present size of each env or agent axis that changed."""
-    old, new = tester.specs, record.specs or tester.specs
+    old, new = tester.specs, result.specs or tester.specs
     axes = [(at, *sizes) for at, sizes in enumerate(zip(old.batch_size, new.batch_size))]
     axes += [(len(old.batch_size), n, new.groups.get(g, n)) for g, n in old.groups.items()]
     return [axis for axis in axes if axis[1] != axis[2] and axis[1] > 1]

@@ -19,12 +19,12 @@ from marlspec.harness.findings import NotRun
 from marlspec.harness.plays.actions import STYLES
 from marlspec.harness.plays.factory import authored
 from marlspec.harness.plays.player import Player
-from marlspec.harness.plays.result import Attention, Frame
+from marlspec.harness.plays.result import Capture, Frame
 from marlspec.harness.search import Search
-from marlspec.harness.states.guided_play import SelfPlay, Walk
+from marlspec.harness.states.guided_play import GuidedPlay, SelfPlay
 from marlspec.harness.states.hooks import Port
 from marlspec.harness.states.rules import BadRule, Rule, Rules
-from marlspec.harness.states.transitions import Cases
+from marlspec.harness.states.transitions import Transitions
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.axes import UNBOUNDED
 from marlspec.problems import Problem
@@ -34,7 +34,7 @@ MOST_STEPS = 4000  # of an env that keeps its own state, if new things never sto
 
 
 def rule_experiments(tester: EnvTester) -> Plan:
-    with tester.player(tester.factory.sizes, Attention(keep="flags")) as player:
+    with tester.player(tester.factory.sizes, Capture(keep="flags")) as player:
         owners = authored(player.env)
         first = owners[0]
         is_functional = isinstance(first, FunctionalEnv)
@@ -53,7 +53,7 @@ def rule_experiments(tester: EnvTester) -> Plan:
                 "in long play", MOST_STEPS, partial(ask, MOST_STEPS), Priority.OPTIONAL
             )
     if player.monitor.faults:
-        yield from tester.problems_in(player.record(tester.opening(), []))
+        yield from tester.problems_in(player.result(tester.whole_episode(), []))
         yield NotRun("past the env's failure", "mend that first", is_needed=True)
 
 
@@ -72,17 +72,17 @@ def _of_states(tester: EnvTester, env: FunctionalEnv) -> Plan:
     seed_globals(tester.seed)
     port = Port(env, tester.factory.call)
     rules, count = Rules(port), min(STARTS, 4 * port.width)
-    yield from rules.problems(Cases.of_starts(port.sample_of_starts(count), {}, count))
-    walk = Walk(port, SelfPlay(port), tester.seed, tester.budget)
-    walk.starts()
+    yield from rules.problems(Transitions.of_starts(port.sample_of_starts(count), {}, count))
+    guided = GuidedPlay(port, SelfPlay(port), tester.seed, tester.budget)
+    guided.starts()
 
     def ask(is_over: Callable[[], bool]) -> Iterator[Problem]:
         while rules.open and not is_over():
-            yield from rules.problems(walk.round())
+            yield from rules.problems(guided.round())
 
-    yield Experiment("of states in a first episode", 0, partial(ask, lambda: walk.has_begun))
-    further = partial(ask, lambda: walk.is_done)
-    yield Experiment("of states in long play", walk.most_steps, further, Priority.OPTIONAL)
+    yield Experiment("of states in a first episode", 0, partial(ask, lambda: guided.has_begun))
+    further = partial(ask, lambda: guided.is_done)
+    yield Experiment("of states in long play", guided.most_steps, further, Priority.OPTIONAL)
 
 
 def _of_tensordicts(

@@ -23,7 +23,7 @@ UNPAID_PATIENCE = 20 * PATIENCE  # a reward that has never varied is waiting for
 SMALLEST = -8  # the power of two under which numbers are all of one size
 KINDS = 64  # of each trait; values past this share a kind with others
 OPTIONS = 256  # of a mask, that each have a trait of their own
-FIRST_SALT = 9  # apart from those of the other plays
+FIRST_SUBSEED = 9  # apart from those of the other plays
 
 
 def magnitudes(value: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class Rarity:
         return int(self.counts(traits).reciprocal().sum(0).argmax())
 
     @property
-    def has_dried_up(self) -> bool:
+    def is_exhausted(self) -> bool:
         """Whether nothing new has come for long, and for longer than the latest new thing took."""
         kinds = (self._counts[1 : 1 + 2 * len(self._rewards)] > 0).sum(1)  # two traits a reward
         is_unpaid = (kinds.view(-1, 2).amax(1) < 2).any()
@@ -92,7 +92,7 @@ class Event(NamedTuple):
         age: The steps of that env's episode, and `calm` those since any env was reset.
     """
 
-    salt: int
+    subseed: int
     step: int
     row: int
     total: int
@@ -100,7 +100,7 @@ class Event(NamedTuple):
     calm: int
 
     def moves(self, steps: int) -> Moves:
-        return Seed(self.salt), Reset(), Steps(steps, Actions(salt=self.salt), "reset")
+        return Seed(self.subseed), Reset(), Steps(steps, Actions(subseed=self.subseed), "reset")
 
 
 class Search:
@@ -116,7 +116,7 @@ class Search:
     def __init__(
         self, tester: EnvTester, player: Player, oldest: int, styles: Sequence[Style] = ()
     ) -> None:
-        self.tester, self.player, self.salt, self.steps = tester, player, FIRST_SALT, 0
+        self.tester, self.player, self.subseed, self.steps = tester, player, FIRST_SUBSEED, 0
         self.events: list[Event] = []
         self._moves: list[Move] = []
         self._frames = self._rounds(oldest, [x for style in styles for x in ("random", style)])
@@ -135,7 +135,11 @@ class Search:
         rarity, longest = None, 0
         while True:
             style: Style = styles.pop(0) if styles else "random"
-            moves = Seed(self.salt), Reset(), Steps(oldest, Actions(style, self.salt), "finish")
+            moves = (
+                Seed(self.subseed),
+                Reset(),
+                Steps(oldest, Actions(style, self.subseed), "finish"),
+            )
             self._moves += moves
             step = calm = 0
             for frame in self.player.perform(self.tester.play(*moves)):
@@ -145,15 +149,15 @@ class Search:
                     step, self.steps, ages = step + 1, self.steps + 1, frame.age.flatten()
                     if (row := rarity.note(rarity.traits(frame.tensors, len(ages)))) is not None:
                         age = int(ages[row])
-                        self.events.append(Event(self.salt, step, row, self.steps, age, calm))
+                        self.events.append(Event(self.subseed, step, row, self.steps, age, calm))
                     if ages.max() >= 2 * longest:  # an episode twice as long is new too
                         longest, rarity.latest = int(ages.max()), rarity.steps
                 yield frame
-                if rarity and self.steps > STEPS and rarity.has_dried_up:
+                if rarity and self.steps > STEPS and rarity.is_exhausted:
                     return
             if self.player.monitor.halted:
                 return
-            self.salt += 1
+            self.subseed += 1
 
     def _countable(self, frame: Frame) -> list[Leaf]:
         """The outputs that have a row for each env. Those of unlike envs do not."""

@@ -39,8 +39,8 @@ from marlspec.harness.plays.play import (
     in_styles,
 )
 from marlspec.harness.plays.player import Player, samples_itself
-from marlspec.harness.plays.result import USUAL, VALIDATING, Attention, Frame, Record
-from marlspec.harness.plays.unseen import Sightings
+from marlspec.harness.plays.result import USUAL, VALIDATING, Capture, Frame, PlayResult
+from marlspec.harness.plays.unseen import Unseen
 from marlspec.harness.scheduler import Budget, Tester
 from marlspec.layout.reading import base_of
 from marlspec.layout.validation.foreign import EnvSpecs, public
@@ -140,9 +140,9 @@ class EnvTester(Tester):
         if "out_of_range" in ignored:  # then the monitor alone judges values, and lets play go on
             factory.game_validation = "shapes"
         self.traits: Traits | None = None
-        self.sizes, self.sightings = factory.sizes, Sightings()
+        self.sizes, self.unseen = factory.sizes, Unseen()
         self._episodes: list[Episode] | None = None
-        self._records: dict[tuple[Play, Attention, bool], Record] = {}
+        self._results: dict[tuple[Play, Capture, bool], PlayResult] = {}
         self._used: Player | None = None
 
     def start(self) -> None:
@@ -179,7 +179,7 @@ class EnvTester(Tester):
     @property
     def specs_at_sizes(self) -> EnvSpecs:
         self.frames(self.beginning())
-        specs = self.record(self.beginning()).outer_specs
+        specs = self.result(self.beginning()).outer_specs
         assert specs is not None  # or the play would have failed
         return specs
 
@@ -202,25 +202,25 @@ class EnvTester(Tester):
 
     # Validated play at the author's sizes
 
-    def validated(self, whole: bool) -> Record:
+    def validated(self, whole: bool) -> PlayResult:
         """Of the `whole` episodes, or of a few steps between resets of one, several and all envs.
 
         In an env with no layout, only this play can show which flags are action masks.
         """
         factory, play = self.factory, self.validated_play(whole)
-        record = self.record(play, VALIDATING)
-        if seen := record.specs:
+        result = self.result(play, VALIDATING)
+        if seen := result.specs:
             masks = (x.key for x in self.specs.of("action_mask") if x.key in seen.leaves)
             for key in [key for key in masks if seen.leaves[key].kind != "action_mask"]:
                 factory.disowned.add(key)
                 self.specs.disown(key)
-        if record.halted and self.specs.lookalikes and not factory.heeds_lookalikes:
+        if result.halted and self.specs.lookalikes and not factory.heeds_lookalikes:
             factory.heeds_lookalikes = True
-            self._records.clear()
+            self._results.clear()
             self.close()
-            factory.heeds_lookalikes = not (heeding := self.record(play, VALIDATING)).halted
-            return heeding if factory.heeds_lookalikes else record
-        return record
+            factory.heeds_lookalikes = not (heeding := self.result(play, VALIDATING)).halted
+            return heeding if factory.heeds_lookalikes else result
+        return result
 
     def validated_play(self, whole: bool) -> Play:
         """Random play ends an episode by an event, and idle play by the time limit."""
@@ -258,9 +258,9 @@ class EnvTester(Tester):
     def play(self, *moves: Move, sizes: Sizes | None = None) -> Play:
         return Play(self.sizes if sizes is None else sizes, self.seed, moves)
 
-    def opening(self, actions: Actions = RANDOM, salt: int = 0) -> Play:
+    def whole_episode(self, actions: Actions = RANDOM, subseed: int = 0) -> Play:
         """One episode, whose record most checks start from."""
-        return self.play(*episode(self.length, actions, salt))
+        return self.play(*episode(self.length, actions, subseed))
 
     def beginning(self, actions: Actions = RANDOM) -> Play:
         """Its first few steps."""
@@ -270,104 +270,102 @@ class EnvTester(Tester):
         """How many the play has in which no env ends."""
         return sum(not frame.ended.any() for frame in self.frames(play)[1:])
 
-    def player(self, sizes: Sizes, attention: Attention = USUAL, seed: int | None = None) -> Player:
+    def player(self, sizes: Sizes, capture: Capture = USUAL, seed: int | None = None) -> Player:
         """A fresh env, for an experiment that steps in between the moves."""
         seed = self.seed if seed is None else seed
-        return Player(self.factory, sizes, seed, attention, self.budget, self.sightings)
+        return Player(self.factory, sizes, seed, capture, self.budget, self.unseen)
 
-    def run(self, play: Play, attention: Attention = USUAL) -> Record:
+    def run(self, play: Play, capture: Capture = USUAL) -> PlayResult:
         """A record from a fresh env, with any faults. It is not kept."""
-        with self.player(play.sizes, attention, play.seed) as player:
+        with self.player(play.sizes, capture, play.seed) as player:
             frames = list(player.perform(play))
-        return player.record(play, frames)
+        return player.result(play, frames)
 
-    def record(self, play: Play, attention: Attention = USUAL) -> Record:
+    def result(self, play: Play, capture: Capture = USUAL) -> PlayResult:
         """The same, run once for all checks that ask."""
-        if (record := self._known(play, attention, True)) is None:
-            self._keep((play, attention, True), record := self.run(play, attention))
-        return record
+        if (result := self._known(play, capture, True)) is None:
+            self._keep((play, capture, True), result := self.run(play, capture))
+        return result
 
     def frames(self, play: Play, fresh: bool = True) -> list[Frame]:
         """The shared frames of a play that should not fail. If it does, so does the check.
 
         Unless it must be `fresh`, an env that has played before saves building one.
         """
-        if (record := self._known(play, USUAL, fresh)) is None:
+        if (result := self._known(play, USUAL, fresh)) is None:
             with self._lending(play, USUAL, fresh) as player:
                 frames = list(player.perform(play))
-            self._keep((play, USUAL, fresh), record := player.record(play, frames))
-        if record.faults and not fresh:  # only a fresh env is evidence
+            self._keep((play, USUAL, fresh), result := player.result(play, frames))
+        if result.faults and not fresh:  # only a fresh env is evidence
             return self.frames(play)
-        if record.faults:
-            self.fail(record)
-        return record.frames
+        if result.faults:
+            self.fail(result)
+        return result.frames
 
     def stream(
-        self, play: Play, attention: Attention = USUAL, fresh: bool = True
+        self, play: Play, capture: Capture = USUAL, fresh: bool = True
     ) -> Generator[Frame, None, None]:
         """Those frames as they are played: none is kept, and the reader may stop early."""
-        if (record := self._known(play, attention, fresh)) and not record.faults:
-            yield from record.frames
+        if (result := self._known(play, capture, fresh)) and not result.faults:
+            yield from result.frames
             return
         count = 0
-        with self._lending(play, attention, fresh) as player:
+        with self._lending(play, capture, fresh) as player:
             for frame in player.perform(play):
                 count += 1
                 yield frame
         if player.monitor.faults and not fresh:
-            with closing(self.stream(play, attention)) as frames:
+            with closing(self.stream(play, capture)) as frames:
                 yield from islice(frames, count, None)
         elif player.monitor.faults:
-            self.fail(player.record(play, []))
+            self.fail(player.result(play, []))
 
-    def fail(self, record: Record) -> NoReturn:
+    def fail(self, result: PlayResult) -> NoReturn:
         """End the check with the faults of a play that was not validated."""
-        validated = if_time(self.run, record.play, VALIDATING)  # it names a fault better
+        validated = if_time(self.run, result.play, VALIDATING)  # it names a fault better
         if validated and validated.halted:
-            record = validated
+            result = validated
         raise Skip(
             "the env failed during this check",
-            [*self.problems_in(record), Blocks("the env failed in an earlier check")],
+            [*self.problems_in(result), Blocks("the env failed in an earlier check")],
         )
 
     def problems_in(
-        self, record: Record, wanted: Callable[[str], bool] = lambda code: True
+        self, result: PlayResult, wanted: Callable[[str], bool] = lambda code: True
     ) -> list[Problem]:
         """Its faults with the wanted codes, each with its line."""
-        play, faults = record.play, [x for x in record.faults if wanted(x.problem.code)]
+        play, faults = result.play, [x for x in result.faults if wanted(x.problem.code)]
         found = (located(self.player, play, fault) for fault in faults)
         return [self.found_at(play.sizes, problem, play.seed) for problem in found]
 
     @contextmanager
-    def _lending(self, play: Play, attention: Attention, fresh: bool) -> Iterator[Player]:
+    def _lending(self, play: Play, capture: Capture, fresh: bool) -> Iterator[Player]:
         """A player for the play. A sound one is kept afterwards, for a play that needs no fresh."""
         player = self._used
-        if fresh or player is None or (player.sizes, player.attention) != (play.sizes, attention):
-            player = self.player(play.sizes, attention, play.seed)
+        if fresh or player is None or (player.sizes, player.capture) != (play.sizes, capture):
+            player = self.player(play.sizes, capture, play.seed)
         else:
             self._used = None
             player.rewind(play.seed)
         try:
             yield player
         finally:
-            if attention == USUAL and player.is_built and not player.monitor.faults:
+            if capture == USUAL and player.is_built and not player.monitor.faults:
                 self.close()
                 self._used = player
             else:
                 player.close()
 
-    def _known(self, play: Play, attention: Attention, fresh: bool) -> Record | None:
-        return self._records.get((play, attention, True)) or self._records.get(
-            (play, attention, fresh)
-        )
+    def _known(self, play: Play, capture: Capture, fresh: bool) -> PlayResult | None:
+        return self._results.get((play, capture, True)) or self._results.get((play, capture, fresh))
 
-    def _keep(self, key: tuple[Play, Attention, bool], record: Record) -> None:
-        kept = record.bytes
-        for other in reversed(list(self._records)):
-            kept += self._records[other].bytes
+    def _keep(self, key: tuple[Play, Capture, bool], result: PlayResult) -> None:
+        kept = result.bytes
+        for other in reversed(list(self._results)):
+            kept += self._results[other].bytes
             if kept > MAX_KEPT_BYTES and not other[1].outputs:
-                del self._records[other]
-        self._records[key] = record
+                del self._results[other]
+        self._results[key] = result
 
     def close(self) -> None:
         if self._used is not None:

@@ -98,9 +98,9 @@ def _batches(tester: PolicyTester, *batches: Batch, sequence: bool = False) -> b
 def _actions(tester: PolicyTester, batch: Batch) -> None:
     """Exploring, on large inputs and with large weights, actions stay legal and in range."""
     acting = env_axes(tester.inputs.batch_size)  # exploration modules may take no other batch
-    for salt in range(1, max(24 // math.prod(tester.inputs.batch_size), 3) + 1):
-        values = tester.draw(acting, salt, 1 if salt % 2 else 10)
-        if tester.attempt(values, acting, explore=True, salt=salt) is None:
+    for subseed in range(1, max(24 // math.prod(tester.inputs.batch_size), 3) + 1):
+        values = tester.draw(acting, subseed, 1 if subseed % 2 else 10)
+        if tester.attempt(values, acting, explore=True, subseed=subseed) is None:
             return
     values = tester.draw(batch)
     with enlarged(tester.modules):
@@ -115,11 +115,11 @@ def _actions(tester: PolicyTester, batch: Batch) -> None:
 
 def _independence(tester: PolicyTester, batch: Batch, sequence: bool = False) -> None:
     count = batch[0].size
-    for salt, rows in enumerate(
+    for subseed, rows in enumerate(
         (torch.arange(count) > 0, torch.arange(count) == 0, torch.arange(count) % 2 == 0)
     ):
         rows = rows.to(tester.inputs.device)
-        usual, other = tester.draw(batch, salt), tester.draw(batch, salt + 10, 5)
+        usual, other = tester.draw(batch, subseed), tester.draw(batch, subseed + 10, 5)
         both = (usual, {k: other[k].where(align(rows, v), v) for k, v in usual.items()})
         a, b = (tester.call(values, batch, sequence=sequence) for values in both)
         if not (mixed := changed(*({k: v[~rows] for k, v in out.items()} for out in (a, b)))):

@@ -65,24 +65,28 @@ class Inputs:
             return group.name
         return key[0] if len(key) > 1 and key[0] in self.groups else None
 
-    def draw(self, batch: Batch, salt: int, scale: float = 1, acted: Iterable[Key] = ()) -> Values:
+    def draw(
+        self, batch: Batch, subseed: int, scale: float = 1, acted: Iterable[Key] = ()
+    ) -> Values:
         """`scale` stretches features that have no bounds. `acted` are actions to include."""
         values: Values = {}
         for i, leaf in enumerate(self.observed.values()):
             leaf = self.sized(leaf, batch)
             if leaf.kind == "action_mask":
-                coins = Actions(salt=salt).choose(replace(leaf, n=None, dtype=torch.bool), {}, i, 0)
-                one = Actions(salt=salt).choose(self._one_option(leaf), {}, i, 1)
+                coins = Actions(subseed=subseed).choose(
+                    replace(leaf, n=None, dtype=torch.bool), {}, i, 0
+                )
+                one = Actions(subseed=subseed).choose(self._one_option(leaf), {}, i, 1)
                 value = (coins | one).to(leaf.dtype)
             elif leaf.kind == "padding":
                 lengths = 1 + torch.randint(
-                    leaf.shape[-1], (*leaf.shape[:-1], 1), generator=_seeded(salt)
+                    leaf.shape[-1], (*leaf.shape[:-1], 1), generator=_seeded(subseed)
                 )
                 value = torch.arange(leaf.shape[-1]) < lengths
             elif leaf.kind == "flag" or leaf.key[-1] == "is_init":
                 value = torch.zeros(leaf.shape, dtype=leaf.dtype)
             else:
-                value = Actions(salt=salt).choose(leaf, {}, i, 0)
+                value = Actions(subseed=subseed).choose(leaf, {}, i, 0)
                 if value.is_floating_point() and leaf.low is None and leaf.high is None:
                     value = value * scale
             values[leaf.key] = value
@@ -91,7 +95,7 @@ class Inputs:
                 values[leaf.key] = values[leaf.key] * align(values[leaf.mask], values[leaf.key])
         for leaf in self.actions:
             if leaf.key in acted:
-                values[leaf.key] = Actions(salt=salt).choose(leaf.under(batch), values, 0, 0)
+                values[leaf.key] = Actions(subseed=subseed).choose(leaf.under(batch), values, 0, 0)
         return {key: value.to(self.device) for key, value in values.items()}
 
     def sized(self, leaf: Leaf, batch: Batch) -> Leaf:
@@ -130,5 +134,5 @@ class Inputs:
         ]
 
 
-def _seeded(salt: int) -> torch.Generator:
-    return torch.Generator().manual_seed(salt)
+def _seeded(subseed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(subseed)

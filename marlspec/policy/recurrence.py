@@ -103,7 +103,7 @@ def check_replay(tester: PolicyTester, batch: Batch) -> None:
             values[key] = past.masked_fill(starts, 0)
         steps.append(values)
         acted.append(tester.call(values, (env,)))
-    chancy = changed(acted[-1], tester.call(steps[-1], (env,), salt=1))
+    chancy = changed(acted[-1], tester.call(steps[-1], (env,), subseed=1))
     stored, expected = (
         {k: torch.stack([x[k] for x in xs], 1) for k in xs[0]} for xs in (steps, acted)
     )

@@ -58,11 +58,11 @@ class PolicyTester(Tester):
             context = f"on a batch of [{', '.join(map(str, batch))}]"
             self.problems.append(replace(problem, context=context, reproduce=f"seed={self.seed}"))
 
-    def draw(self, batch: Batch, salt: int = 0, scale: float = 1) -> Values:
-        size, salt = [axis.size for axis in batch], self.seed + salt
+    def draw(self, batch: Batch, subseed: int = 0, scale: float = 1) -> Values:
+        size, subseed = [axis.size for axis in batch], self.seed + subseed
         acted = [key for key in self.in_keys if key not in self.out_keys]
-        values = self.inputs.draw(batch, salt, scale, acted)
-        device, generator = self.inputs.device, torch.Generator().manual_seed(salt)
+        values = self.inputs.draw(batch, subseed, scale, acted)
+        device, generator = self.inputs.device, torch.Generator().manual_seed(subseed)
         for key in (IS_INIT, *(key for key in self.in_keys if key[-1] == "is_init")):
             agents = [self.inputs.groups[group]] if (group := self.inputs.owner(key)) else []
             values.setdefault(key, torch.zeros(*size, *agents, 1, dtype=torch.bool, device=device))
@@ -77,13 +77,13 @@ class PolicyTester(Tester):
         *,
         explore: bool = False,
         sequence: bool = False,
-        salt: int = 0,
+        subseed: int = 0,
         tape: Tape | None = None,
     ) -> Values:
         """The entries that the policy wrote or replaced."""
         data = self.inputs.pack(values, batch)
         given = flatten(data)
-        seed_globals(self.seed + salt)
+        seed_globals(self.seed + subseed)
         mode = ExplorationType.RANDOM if explore else ExplorationType.DETERMINISTIC
         with set_exploration_type(mode), set_recurrent_mode(sequence):
             with tape.watching() if tape else nullcontext():

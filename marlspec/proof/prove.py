@@ -20,7 +20,7 @@ from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Finding, Sets, Skip
 from marlspec.harness.plays.factory import EnvFactory, Target
 from marlspec.harness.plays.play import STAGGERED, Sizes
-from marlspec.harness.plays.result import Attention
+from marlspec.harness.plays.result import Capture
 from marlspec.harness.resizing import explained, is_refused, unused_primes
 from marlspec.harness.scheduler import Budget, run_checks
 from marlspec.harness.tape.lines import raising_line
@@ -268,15 +268,15 @@ class Proof:
         sizes = Sizes(keywords(self.env.layout, counts))
         if not self._affordable(counts):
             raise Skip(f"it seems that it {condition}{_at(line)}, but {sizes} is too large to try")
-        record = self.tester.run(self.tester.play(*STAGGERED, sizes=sizes), Attention(keep="flags"))
-        if not record.faults or is_refused(record):
+        result = self.tester.run(self.tester.play(*STAGGERED, sizes=sizes), Capture(keep="flags"))
+        if not result.faults or is_refused(result):
             return
         if counts == self.usual:
-            raise SpecError(self.tester.problems_in(record))
+            raise SpecError(self.tester.problems_in(result))
         if len(ones := [n for n in counts if counts[n] == 1 != self.usual[n]]) > 1:
             for name in ones:  # one of them alone may be the cause
                 self._confirm(self.usual | {name: 1}, _not_all_one([name]), None)
-        found = explained(self.tester, record, record.faults[0])
+        found = explained(self.tester, result, result.faults[0])
         message = f"it {condition or 'depends on the sizes'}: with {sizes}, {found.message}"
         found = replace(found, code="size_dependent", message=message, severity="error", context="")
         location = line or found.location

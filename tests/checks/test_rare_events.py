@@ -11,7 +11,7 @@ import marlspec as ms
 from marlspec.api.arguments import CHECKS
 from marlspec.harness.chance import FALSE_ALARMS, RULES, is_beyond_chance
 from marlspec.harness.plays.factory import EnvFactory
-from marlspec.harness.renumbering.alike import likeness
+from marlspec.harness.renumbering.alike import alike_in_rounds
 from marlspec.harness.scheduler import run_checks
 from marlspec.harness.tester import EnvTester, Options
 
@@ -268,5 +268,5 @@ def test_the_significance_test_is_the_binomial_tail(tries, chance, looks):
 def test_an_event_at_the_first_step_of_one_env_leaves_a_flattened_state_alike():
     factory = EnvFactory(Unbatched, {"n_agents": 3}, {"num_envs": 1})
     run_checks(tester := EnvTester(factory, Options()), CHECKS, only=["sizes"])
-    facts = likeness(tester, factory.sizes, lambda specs: {9: 1}, ends_in_event=True)
+    facts = alike_in_rounds(tester, factory.sizes, lambda specs: {9: 1}, ends_in_event=True)
     assert facts["agents"].holds

@@ -23,7 +23,9 @@ from miners import DIG, LENGTH, Original, Port, state_of, varied
 def brief(monkeypatch):
     """Less play than usual, for speed."""
     monkeypatch.setattr(with_original, "STARTS", 256)
-    monkeypatch.setattr(walk.Walk, "is_done", property(lambda self: self.rarity.steps >= 1000))
+    monkeypatch.setattr(
+        walk.GuidedPlay, "is_done", property(lambda self: self.rarity.steps >= 1000)
+    )
 
 
 def against(port, original=Original, **options):
@@ -106,7 +108,9 @@ def one_draw_for_both(self):
     ],
 )
 def test_another_chance_differs(ours, theirs, monkeypatch):
-    monkeypatch.setattr(walk.Walk, "is_done", property(lambda self: self.rarity.steps >= 6000))
+    monkeypatch.setattr(
+        walk.GuidedPlay, "is_done", property(lambda self: self.rarity.steps >= 6000)
+    )
     assert [x.code for x in against(varied(**ours), partial(Original, **theirs)).errors] == [
         "differs"
     ]
@@ -246,7 +250,7 @@ class Swinging(PendulumEnv):
 
 
 def test_a_torchrl_original_with_no_agent_axis(monkeypatch):
-    monkeypatch.setattr(walk.Walk, "is_done", property(lambda self: True))
+    monkeypatch.setattr(walk.GuidedPlay, "is_done", property(lambda self: True))
     monkeypatch.setattr(with_original, "ROWS", 4)
     options = {
         "state_of": lambda env: {k: env.latest[k].view(1, 1) for k in ("th", "thdot")},
@@ -299,7 +303,9 @@ def test_a_port_that_keeps_its_own_state_is_led_by_the_seed():
 @pytest.mark.parametrize("options", [{}, {"size": 5, "sight": 1, "penalty": 0.1, "coop": True}])
 def test_foraging_is_the_published_game_but_for_its_time_limit(options, monkeypatch):
     pytest.importorskip("lbforaging")
-    monkeypatch.setattr(walk.Walk, "is_done", property(lambda self: self.rarity.steps >= 3000))
+    monkeypatch.setattr(
+        walk.GuidedPlay, "is_done", property(lambda self: self.rarity.steps >= 3000)
+    )
     original = partial(foraging.original, **options)
     report = ms.compare(foraging.Foraging, original, state_of=foraging.state_of, kwargs=options)
     assert found(report) == [("differs", ("terminated",), "warning")]

@@ -62,7 +62,7 @@ def test_a_leak_names_the_attribute_that_survived_and_not_a_bystander():
     assert problem.code == "episode_leak" and "self.speed outlasts the reset" in problem.message
 
 
-class Walk(ms.VmapEnv):
+class GuidedPlay(ms.VmapEnv):
     layout = ms.Layout(envs=4, horizon=5).group(
         "team", 3, observe=ms.Real(2), act=ms.Choice(2, masked=True)
     )
@@ -79,13 +79,13 @@ class Walk(ms.VmapEnv):
         return {"team": {"observation": x, "action_mask": state["x"] > -1}}
 
 
-class Branches(Walk):
+class Branches(GuidedPlay):
     def observe(self, state):
         if state["x"].sum() > 0:
             return super().observe(state)
 
 
-class Places(Walk):
+class Places(GuidedPlay):
     def initial(self):
         free = torch.ones(9, dtype=torch.bool)
         free[torch.rand(9).topk(3).indices] = False
@@ -102,7 +102,7 @@ def test_the_line_that_the_envs_own_error_gives_is_kept(env, line):
 
 
 def test_a_vmap_env_that_calls_cat_is_proved():
-    assert ms.prove(Walk).proved
+    assert ms.prove(GuidedPlay).proved
 
 
 @pytest.mark.parametrize("seed", [1, 2, 9])

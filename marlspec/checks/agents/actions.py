@@ -8,10 +8,10 @@ from itertools import islice
 import torch
 
 from marlspec.harness.agents.sample import SAMPLE_COST
-from marlspec.harness.agents.trials import usual_study
+from marlspec.harness.agents.trials import usual_trials
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import DoesNotApply, Finding, Skip
-from marlspec.harness.pairs import Twins, departure, require_repeats
+from marlspec.harness.pairs import Pair, difference_in, require_repeats
 from marlspec.harness.plays.actions import IDLE, Actions, Change
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import Leaf
@@ -19,14 +19,14 @@ from marlspec.problems import Key, Problem
 
 MAX_AGENTS = 32  # of a larger group, a spread is tried
 NAMED = 3  # agents, in a message
-_OTHERS = (Actions(salt=1), Actions("highest"), IDLE)
+_OTHERS = (Actions(subseed=1), Actions("highest"), IDLE)
 
 
 def check_effects(tester: EnvTester) -> Iterator[Finding]:
     if not tester.env.steers:
         raise DoesNotApply("the env samples its own actions, or has none")
     require_repeats(tester)
-    known, frame = _known_to_matter(tester), tester.frames(tester.opening())[-1]
+    known, frame = _known_to_matter(tester), tester.frames(tester.whole_episode())[-1]
     for leaf in tester.specs.actions:
         if leaf.n == 1 or leaf.key not in frame.acted:
             continue
@@ -49,10 +49,12 @@ def check_effects(tester: EnvTester) -> Iterator[Finding]:
 def _known_to_matter(tester: EnvTester) -> set[tuple[Key, int]]:
     """Each action and agent that changed something in the trials, where many share one play."""
     try:
-        study = usual_study(tester)
+        trial_set = usual_trials(tester)
     except Skip:
         return set()
-    return {(x.action.key, agent) for x in study.trials for agent in x.actor[x.answered].tolist()}
+    return {
+        (x.action.key, agent) for x in trial_set.trials for agent in x.actor[x.answered].tolist()
+    }
 
 
 def _matters(tester: EnvTester, leaf: Leaf, agent: int | None) -> bool:
@@ -60,10 +62,10 @@ def _matters(tester: EnvTester, leaf: Leaf, agent: int | None) -> bool:
 
     A "no" takes every play, however slow the env: an agent may have one turn in an episode.
     """
-    for salt, other in enumerate(_OTHERS):
+    for subseed, other in enumerate(_OTHERS):
         varied = Actions(change=Change(other, key=leaf.key, agent=agent))
-        twins = Twins(tester.opening(salt=salt), tester.opening(varied, salt))
-        if departure(tester, twins, fresh=False):
+        pair = Pair(tester.whole_episode(subseed=subseed), tester.whole_episode(varied, subseed))
+        if difference_in(tester, pair, fresh=False):
             return True
     return False
 

@@ -8,7 +8,7 @@ from functools import partial
 from marlspec.harness.agents.sample import SAMPLE_COST
 from marlspec.harness.experiments import Check, Experiment, Plan
 from marlspec.harness.findings import Facts, NotRun, Skip
-from marlspec.harness.renumbering.alike import can_crowd, likeness_of
+from marlspec.harness.renumbering.alike import alike_facts, can_crowd
 from marlspec.harness.tester import EnvTester, has_groups
 from marlspec.report.facts import Fact, named, of_all
 
@@ -24,7 +24,7 @@ def check_alike(tester: EnvTester) -> Plan:
 
 
 def _facts(tester: EnvTester, crowded: bool) -> Iterator[Facts]:
-    facts = likeness_of(tester, crowded)
+    facts = alike_facts(tester, crowded)
     yield Facts(named("alike", of_all(facts, "the env has no group"), facts, len(facts)))
 
 

@@ -12,7 +12,7 @@ from marlspec.harness.agents.sizing import (
     keywords,
     require_distinct,
 )
-from marlspec.harness.agents.taped_step import TAPE_COST, Flow, flow_at, taped_flow
+from marlspec.harness.agents.taped_step import TAPE_COST, TapedStep, taped_at, taped_step
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Finding, Skip
 from marlspec.harness.resizing import unused_primes
@@ -43,32 +43,32 @@ _DIVISOR = Problem(
 def check_axes(tester: EnvTester) -> Iterator[Finding]:
     if not tester.env.library:
         require_distinct(tester)
-    flow = taped_flow(tester)
-    if not (groups := distinct_groups(tester, flow.player.specs)):
+    taped = taped_step(tester)
+    if not (groups := distinct_groups(tester, taped.player.specs)):
         raise Skip(UNTOLD)
     for group, count in groups.items():
         usual = tester.specs.groups.get(group, count)
-        for problem, op, value in _misuses(flow, count, usual):
-            found = _with_key(flow, problem, op, value) if op.location else None
-            if found and _recurs(tester, flow, group, found):
-                yield tester.found_at(flow.player.sizes, found)
+        for problem, op, value in _misuses(taped, count, usual):
+            found = _with_key(taped, problem, op, value) if op.location else None
+            if found and _recurs(tester, taped, group, found):
+                yield tester.found_at(taped.player.sizes, found)
                 break
 
 
-def _recurs(tester: EnvTester, flow: Flow, group: str, problem: Problem) -> bool:
+def _recurs(tester: EnvTester, taped: TapedStep, group: str, problem: Problem) -> bool:
     """At another prime, an axis that only happened to have the group's size is told from it."""
-    counts, keyword = flow.player.specs.groups, keywords(tester).groups.get(group)
+    counts, keyword = taped.player.specs.groups, keywords(tester).groups.get(group)
     if problem.code != _SCRAMBLED.code or keyword is None:
         return True
     count = next(unused_primes({*ENV_COUNTS, *counts.values()}, counts[group]))
-    other = tester.shared(flow_at, flow.player.sizes.but({keyword: count}))
+    other = tester.shared(taped_at, taped.player.sizes.but({keyword: count}))
     return other is None or any(
         x.location == problem.location for x, _ in scrambles(other.tape, count)
     )
 
 
-def _misuses(flow: Flow, agents: int, usual: int) -> Iterator[tuple[Problem, Op, Value]]:
-    tape = flow.tape
+def _misuses(taped: TapedStep, agents: int, usual: int) -> Iterator[tuple[Problem, Op, Value]]:
+    tape = taped.tape
     for op, value in scrambles(tape, agents):
         yield _SCRAMBLED, op, value
     for op in tape.ops:
@@ -97,19 +97,19 @@ def _summed(value: Value, agents: int) -> Op | None:
     return op if any(op.inputs[0].data.shape[axis] == agents for axis in _axes(op)) else None
 
 
-def _with_key(flow: Flow, problem: Problem, op: Op, misread: Value) -> Problem | None:
+def _with_key(taped: TapedStep, problem: Problem, op: Op, misread: Value) -> Problem | None:
     """The problem under the action or output that it spoils; None if it spoils neither."""
-    outputs = flow.last.values
+    outputs = taped.last.values
     problem = replace(problem, location=op.location)
-    twin = next((x for x in reversed(flow.tape.ops) if x.mark[1:] == op.mark[1:]), op)
+    twin = next((x for x in reversed(taped.tape.ops) if x.mark[1:] == op.mark[1:]), op)
     misread = twin.inputs[op.inputs.index(misread)]
-    actions = flow.actions_in(misread) if problem.severity == "error" else []
-    if len(actions) == 1 and twin in ancestors(flow.new.values(), twin.call):
+    actions = taped.actions_in(misread) if problem.severity == "error" else []
+    if len(actions) == 1 and twin in ancestors(taped.new.values(), twin.call):
         return replace(problem, key=actions[0])
     fed = {key: None for key, value in outputs.items() if twin in ancestors([value], twin.call)}
-    fed = {key: None for key in fed if not flow.player.shown.is_info(key)}
-    if fed or twin in ancestors(flow.new.values()):
-        return replace(problem, key=next(iter(flow.player.shown.ranked(fed)), None))
+    fed = {key: None for key in fed if not taped.player.shown.is_info(key)}
+    if fed or twin in ancestors(taped.new.values()):
+        return replace(problem, key=next(iter(taped.player.shown.ranked(fed)), None))
     return None
 
 

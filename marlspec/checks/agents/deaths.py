@@ -10,8 +10,8 @@ from torch import Tensor
 from marlspec._objects import Path
 from marlspec.harness.agents.sample import SAMPLE_COST, Sample, is_per_agent
 from marlspec.harness.agents.sizing import distinct_groups
-from marlspec.harness.agents.taped_step import taped_flow
-from marlspec.harness.agents.trials import Study, usual_study
+from marlspec.harness.agents.taped_step import taped_step
+from marlspec.harness.agents.trials import TrialSet, usual_trials
 from marlspec.harness.chance import is_regular
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Skip
@@ -25,8 +25,8 @@ from marlspec.problems import Problem
 def check_deaths(tester: EnvTester) -> Iterator[Finding]:
     if tester.has("agents_misrouted", "agents_collapsed"):
         raise Skip("the agents' rows must be put in order first")
-    study = usual_study(tester)
-    sample, anyone = study.sample, False
+    trial_set = usual_trials(tester)
+    sample, anyone = trial_set.sample, False
     if not sample.alive_flags:
         raise DoesNotApply("no output says who is alive; if agents die, observe a flag named alive")
     for group, (key, _) in sample.alive_flags.items():
@@ -35,19 +35,19 @@ def check_deaths(tester: EnvTester) -> Iterator[Finding]:
         dead &= ~sample.ended.unsqueeze(-1)  # [step, row, agent]; a last step may settle accounts
         anyone |= bool(dead.any())
         own = [x for x in sample.outputs if x.group == group and is_per_agent(x)]
-        problems = [*_acting(study, group), *_earning(sample, own, dead)]
+        problems = [*_acting(trial_set, group), *_earning(sample, own, dead)]
         for found in problems or _seen(tester, sample, flag, dead):
             yield tester.found_at(sample.sizes, found) if isinstance(found, Problem) else found
     if not anyone:
         raise Skip(f"no agent stayed dead within {len(sample.ended)} steps of random play")
 
 
-def _acting(study: Study, group: str) -> Iterator[Problem]:
-    for trials in study.trials:
+def _acting(trial_set: TrialSet, group: str) -> Iterator[Problem]:
+    for trials in trial_set.trials:
         if trials.action.group == group:
             at_once = torch.stack([x[:, 0].flatten(1).any(1) for x in trials.hits.values()]).any(0)
             acted = at_once & trials.dead
-            if is_regular(acted.sum(), trials.dead.sum(), len(study.trials)):
+            if is_regular(acted.sum(), trials.dead.sum(), len(trial_set.trials)):
                 message = (
                     f"agent {int(trials.actor[acted][0])} is dead, and its action still counts"
                 )
@@ -109,10 +109,10 @@ def _seen(tester: EnvTester, sample: Sample, flag: Leaf, dead: Tensor) -> Iterat
 
 
 def _per_agent_state(tester: EnvTester, flag: Leaf) -> list[Path]:
-    flow = taped_flow(tester)
-    specs = flow.player.specs
+    taped = taped_step(tester)
+    specs = taped.player.specs
     lead = (*specs.batch_size, distinct_groups(tester, specs).get(flag.group or ""))
-    return [path for path, value in flow.old.items() if value.shape[: len(lead)] == lead]
+    return [path for path, value in taped.old.items() if value.shape[: len(lead)] == lead]
 
 
 def _with_dead_exchanged(

@@ -8,8 +8,8 @@ import torch
 
 from marlspec._compat.tracing import storage_id
 from marlspec.harness.agents.sample import SAMPLE_COST, Sample
-from marlspec.harness.agents.taped_step import OUTSIDE_TORCH, Flow, taped_flow
-from marlspec.harness.agents.trials import Trials, usual_study
+from marlspec.harness.agents.taped_step import OUTSIDE_TORCH, TapedStep, taped_step
+from marlspec.harness.agents.trials import Trials, usual_trials
 from marlspec.harness.chance import is_regular
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Finding, NotRun
@@ -23,40 +23,40 @@ _HINT = "give out the very table that the step vets actions with, for the state 
 
 
 def check_masks(tester: EnvTester) -> Iterator[Finding]:
-    study = usual_study(tester)
-    sample = study.sample
+    trial_set = usual_trials(tester)
+    sample = trial_set.sample
     if tester.env.library:
         yield NotRun("against the step's own table", OUTSIDE_TORCH)
-    for trials in study.trials:
+    for trials in trial_set.trials:
         mask = sample.specs.leaves.get(trials.action.mask or ())
         if mask is None or mask.kind != "action_mask" or mask.key not in sample.before:
             continue
         if any(problem.key == mask.key for problem in tester.report.problems):
             continue
-        flow = None if tester.env.library else taped_flow(tester)
-        if flow and (problem := _against_the_step(flow, sample, mask)):
-            yield tester.found_at(flow.player.sizes, problem)
+        taped = None if tester.env.library else taped_step(tester)
+        if taped and (problem := _against_the_step(taped, sample, mask)):
+            yield tester.found_at(taped.player.sizes, problem)
         elif problem := _forbids_nothing(sample, trials, mask):
             yield tester.found_at(sample.sizes, problem)
 
 
-def _against_the_step(flow: Flow, sample: Sample, mask: Leaf) -> Problem | None:
+def _against_the_step(taped: TapedStep, sample: Sample, mask: Leaf) -> Problem | None:
     """Compare the mask with each table of its form in which the step looks the action up."""
-    if mask.key not in flow.seen.tensors:
+    if mask.key not in taped.seen.tensors:
         return None
-    allowed, found = flow.seen.tensors[mask.key] != 0, None
+    allowed, found = taped.seen.tensors[mask.key] != 0, None
     if mask.group in sample.alive_flags:
         key, when_alive = sample.alive_flags[mask.group]
-        living = (flow.seen.tensors[key] != 0) == when_alive
+        living = (taped.seen.tensors[key] != 0) == when_alive
         allowed = allowed & align(living.reshape(allowed.shape[: mask.lead]), allowed)
-    for op in flow.tape.ops:
+    for op in taped.tape.ops:
         tables = [
             v for v in op.inputs if v.data.shape == allowed.shape and v.data.dtype is torch.bool
         ]
-        if op.call != flow.last.call or not tables or not op.location:
+        if op.call != taped.last.call or not tables or not op.location:
             continue
-        tables = [table for table in tables if not flow.actions_in(table)]
-        if not tables or not any(_is_action(flow, value) for value in op.inputs):
+        tables = [table for table in tables if not taped.actions_in(table)]
+        if not tables or not any(_is_action(taped, value) for value in op.inputs):
             continue
         table = tables[0].data.cpu()
         options = table.flatten(0, -2)  # [slot, option]
@@ -76,11 +76,11 @@ def _against_the_step(flow: Flow, sample: Sample, mask: Leaf) -> Problem | None:
     return found
 
 
-def _is_action(flow: Flow, value: Value) -> bool:
+def _is_action(taped: TapedStep, value: Value) -> bool:
     """Whether a value is the action in some encoding, and owes nothing to the state."""
-    changing = {storage_id(flow.old[path]) for path in flow.new}
-    read = {given.memory for _, given in flow.reads(value)}
-    return bool(flow.actions_in(value)) and changing.isdisjoint(read)
+    changing = {storage_id(taped.old[path]) for path in taped.new}
+    read = {given.memory for _, given in taped.reads(value)}
+    return bool(taped.actions_in(value)) and changing.isdisjoint(read)
 
 
 def _forbids_nothing(sample: Sample, trials: Trials, mask: Leaf) -> Problem | None:

@@ -19,7 +19,7 @@ from marlspec.harness.chance import is_beyond_chance, is_regular
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Finding, Skip
 from marlspec.harness.plays.play import Reset, Seed, Sizes, Steps
-from marlspec.harness.plays.result import Attention
+from marlspec.harness.plays.result import Capture
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.foreign import EnvSpecs
@@ -61,15 +61,15 @@ def check_tables(tester: EnvTester) -> Iterator[Finding]:
 
 def _observations(tester: EnvTester, sizes: Sizes) -> tuple[EnvSpecs, dict[Key, Tensor]] | None:
     """Each agent's observations, whole, as `[row, agent, value]`; None if the env fails."""
-    with tester.player(sizes, Attention(keep="raw")) as player:
+    with tester.player(sizes, Capture(keep="raw")) as player:
         width, specs = player.env.batch_size.numel(), player.shown
         leaves = [x for x in specs.of("observation") if is_per_agent(x) and x.shape.numel() > 0]
         widest = max(leaf.shape.numel() for leaf in leaves) // width
         rows = min(ROWS, max(MAX_ELEMENTS // widest, 1))
         rounds = -(-rows // width)
         seen: dict[Key, list[Tensor]] = {leaf.key: [] for leaf in leaves}
-        for salt in range(rounds):
-            moves = (Seed(salt), Reset(), Steps(tester.at_most(STEPS), at_end="reset"))
+        for subseed in range(rounds):
+            moves = (Seed(subseed), Reset(), Steps(tester.at_most(STEPS), at_end="reset"))
             *_, last = (x for move in moves for x in player.make(move) if not x.is_reset)
             for leaf in leaves:
                 agents = leaf.shape[leaf.lead - 1]

@@ -14,8 +14,8 @@ from torch import Tensor
 from marlspec._compat.tracing import storage_id
 from marlspec._objects import Path
 from marlspec.harness.agents.sample import SAMPLE_COST, Sample
-from marlspec.harness.agents.taped_step import Flow, is_in_torch, taped_flow
-from marlspec.harness.agents.trials import Study, usual_study
+from marlspec.harness.agents.taped_step import TapedStep, is_in_torch, taped_step
+from marlspec.harness.agents.trials import TrialSet, usual_trials
 from marlspec.harness.chance import far_outnumbers, is_beyond_chance
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Finding, Skip
@@ -23,24 +23,23 @@ from marlspec.harness.snapshot import name_in
 from marlspec.harness.tape.tape import Op, Value, ancestors, copies_behind
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import Leaf
-from marlspec.problems import Problem
+from marlspec.problems import Key, Problem
 
 
 def check_timing(tester: EnvTester) -> Iterator[Finding]:
-    study = usual_study(tester)
-    if len(study.sample.ended) < 2:
+    trial_set = usual_trials(tester)
+    if len(trial_set.sample.ended) < 2:
         raise Skip("it takes plays of two steps or more; raise steps=")
-    for leaf in study.sample.outputs:
-        if leaf.kind == "flag" or not (
-            _starts_late(study.sample, leaf) or _answers_late(study, leaf)
-        ):
+    late = _answering_late(trial_set)
+    for leaf in trial_set.sample.outputs:
+        if leaf.kind == "flag" or not (leaf.key in late or _starts_late(trial_set.sample, leaf)):
             continue
-        if found := _read_too_soon(taped_flow(tester), leaf):
+        if found := _read_too_soon(taped_step(tester), leaf):
             path, op = found
             message = f"it is one step behind: it reads {name_in(path)} before the step updates it"
             hint = "compute it after the update"
             problem = Problem("stale_output", message, leaf.key, hint, "warning", op.location)
-            yield tester.found_at(study.sample.sizes, problem)
+            yield tester.found_at(trial_set.sample.sizes, problem)
 
 
 def _is_late(early: Tensor, late: Tensor) -> Tensor:
@@ -60,41 +59,42 @@ def _starts_late(sample: Sample, leaf: Leaf) -> bool:
     return bool(_is_late(first, second).any())
 
 
-def _answers_late(study: Study, leaf: Leaf) -> bool:
-    """Whether some value answers only a step after actions that other values answer at once."""
-    early = late = torch.zeros(())
-    for trials in study.trials:
-        # [lag, value]: the trials in which it changed for any agent, at once and a step later
-        counts = {k: v[trials.watched[:, 1], :2].any(2).sum(0) for k, v in trials.hits.items()}
-        early = early + counts[leaf.key][0]
-        if any(_is_prompt(now, then).any() for now, then in counts.values()):
-            late = late + counts[leaf.key][1]
-    return bool(_is_late(early, late).any())
+def _answering_late(trial_set: TrialSet) -> list[Key]:
+    """Outputs in which a value changes only a step after actions that change others at once."""
+    totals: dict[Key, Tensor] = {}  # [lag, value], as each of `counts`
+    for trials in trial_set.trials:
+        # The trials in which a value changed for any agent: at once, and a step later.
+        hits = {key: x[trials.watched[:, 1], :2] for key, x in trials.hits.items() if x.any()}
+        counts = {key: x.any(2).sum(0) for key, x in hits.items()}
+        counted = torch.tensor([[1], [any(_is_prompt(*x).any() for x in counts.values())]])
+        for key, count in counts.items():
+            totals[key] = counted * count + totals.get(key, 0)
+    return [key for key, total in totals.items() if _is_late(*total).any()]
 
 
-def _read_too_soon(flow: Flow, leaf: Leaf) -> tuple[Path, Op] | None:
-    if (output := flow.last.values.get(leaf.key)) is None:
+def _read_too_soon(taped: TapedStep, leaf: Leaf) -> tuple[Path, Op] | None:
+    if (output := taped.last.values.get(leaf.key)) is None:
         return None
     # An env may keep the mask that it gave, to vet the next action; that does not make it fresh.
     kept = leaf.kind == "action_mask"
-    new = {p: v for p, v in flow.new.items() if not (kept and v.data.shape == output.data.shape)}
+    new = {p: v for p, v in taped.new.items() if not (kept and v.data.shape == output.data.shape)}
     updates = {path: copies_behind(value) for path, value in new.items()}
     stop = {op for ops in updates.values() for op in ops}
-    early = list(flow.reads(output, stop))
-    upstream = set(ancestors([output], flow.last.call, stop))
+    early = list(taped.reads(output, stop))
+    upstream = set(ancestors([output], taped.last.call, stop))
     for path, value in new.items():
-        if upstream.isdisjoint(updates[path]) and _evolves(flow, path, value):
-            memory = storage_id(flow.old[path])
+        if upstream.isdisjoint(updates[path]) and _evolves(taped, path, value):
+            memory = storage_id(taped.old[path])
             if readers := [op for op, given in early if given.memory == memory]:
                 return path, min(readers, key=lambda op: op.index)
     return None
 
 
-def _evolves(flow: Flow, path: Path, new: Value) -> bool:
+def _evolves(taped: TapedStep, path: Path, new: Value) -> bool:
     """Whether a tensor is updated from its own past, unlike a buffer that delays by design."""
-    memory = storage_id(flow.old[path])
-    is_fed_back = any(given.memory == memory for _, given in flow.reads(new))
-    return is_fed_back and not _is_shifted(flow.old_values[path], new.data)
+    memory = storage_id(taped.old[path])
+    is_fed_back = any(given.memory == memory for _, given in taped.reads(new))
+    return is_fed_back and not _is_shifted(taped.old_values[path], new.data)
 
 
 def _is_shifted(old: Tensor, new: Tensor) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from marlspec.harness.experiments import Check, Plan
 from marlspec.harness.findings import DoesNotApply, NotRun
 from marlspec.harness.leaks import DISTURBED, MIXED, leak_experiments
-from marlspec.harness.pairs import Twins, require_repeats
+from marlspec.harness.pairs import Pair, require_repeats
 from marlspec.harness.plays.actions import FIRST, IDLE, RANDOM, REST, Actions, Change, Rows
 from marlspec.harness.plays.play import episode, interrupted
 from marlspec.harness.tester import FEW_STEPS, EnvTester
@@ -35,31 +35,31 @@ def check_independence(tester: EnvTester) -> Plan:
         yield from leak_experiments(tester, DISTURBED, _with_others_reset(tester, whole))
 
 
-def _with_other_actions(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Twins]]:
-    def pair(usual: Actions, other: Actions, changed: Rows, steps: int) -> tuple[str, Twins]:
+def _with_other_actions(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Pair]]:
+    def pair(usual: Actions, other: Actions, changed: Rows, steps: int) -> tuple[str, Pair]:
         varied = tester.play(*episode(steps, Actions(usual.style, change=Change(other, changed))))
         name = f"with {other} in {changed}, for {steps} steps"
-        first = tester.opening(usual) if whole else tester.beginning()
-        return name, Twins(first, varied, ~changed)
+        first = tester.whole_episode(usual) if whole else tester.beginning()
+        return name, Pair(first, varied, ~changed)
 
     if not whole:
-        yield pair(RANDOM, Actions(salt=1), REST, tester.at_most(FEW_STEPS))
+        yield pair(RANDOM, Actions(subseed=1), REST, tester.at_most(FEW_STEPS))
         return
-    yield pair(RANDOM, Actions(salt=1), FIRST, tester.at_most(SHORT))
+    yield pair(RANDOM, Actions(subseed=1), FIRST, tester.at_most(SHORT))
     yield pair(RANDOM, Actions("lowest"), REST, tester.at_most(SHORT))
     yield pair(IDLE, Actions("highest"), FIRST, tester.at_most(SHORT))
     yield pair(IDLE, Actions("held"), REST, tester.at_most(SHORT))
-    yield pair(RANDOM, Actions(salt=1), REST, tester.length)
+    yield pair(RANDOM, Actions(subseed=1), REST, tester.length)
     yield pair(IDLE, Actions("highest"), REST, tester.length)
 
 
-def _with_others_reset(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Twins]]:
+def _with_others_reset(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Pair]]:
     past = min(tester.steps_before_an_end(tester.beginning()), PAST)
 
-    def pair(rows: Rows, then: Actions, steps: int) -> tuple[str, Twins]:
+    def pair(rows: Rows, then: Actions, steps: int) -> tuple[str, Pair]:
         reset = interrupted(tester.play(), past, rows, then, steps)
         name = f"with {then} after a reset of {rows}"
-        return name, Twins(reset, reset.but(moves=reset.moves[1:]), ~rows, steps_only=True)
+        return name, Pair(reset, reset.but(moves=reset.moves[1:]), ~rows, steps_only=True)
 
     if not whole:
         yield pair(REST, RANDOM, tester.at_most(FEW_STEPS))

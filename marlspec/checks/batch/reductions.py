@@ -18,7 +18,7 @@ from marlspec._compat.tracing import Operation
 from marlspec._frames import Location
 from marlspec.harness.agents.sizing import ENV_COUNTS, keywords
 from marlspec.harness.agents.tampering import drew_alike, tampered
-from marlspec.harness.agents.taped_step import TAPE_COST, Flow, taped_flow
+from marlspec.harness.agents.taped_step import TAPE_COST, TapedStep, taped_step
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Finding, NotRun, Skip
 from marlspec.harness.leaks import MIXED
@@ -49,12 +49,12 @@ class _Misleading:
 def check_reductions(tester: EnvTester) -> Iterator[Finding]:
     if (keyword := keywords(tester).envs) is None:
         raise Skip("pass the number of envs in sizes=, so that their axis can be told by its size")
-    flow = taped_flow(tester)
-    sizes, (envs,) = flow.player.sizes, flow.player.specs.batch_size
-    suspects = _suspects(flow, envs)
+    taped = taped_step(tester)
+    sizes, (envs,) = taped.player.sizes, taped.player.specs.batch_size
+    suspects = _suspects(taped, envs)
     if len(suspects) > MAX_SUSPECTS:
         yield NotRun(f"past {MAX_SUSPECTS} operations", "no more are tried")
-    attempts = [x for op in suspects[:MAX_SUSPECTS] for x in _attempts(flow, op)]
+    attempts = [x for op in suspects[:MAX_SUSPECTS] for x in _attempts(taped, op)]
     # At another prime, an axis that only happened to have the envs' size is told from theirs.
     again = sizes.but({keyword: next(n for n in ENV_COUNTS if n != envs)})
     for attempt, _ in _noticed(tester, sizes, attempts):
@@ -67,11 +67,11 @@ def check_reductions(tester: EnvTester) -> Iterator[Finding]:
             return
 
 
-def _suspects(flow: Flow, envs: int) -> list[Op]:
+def _suspects(taped: TapedStep, envs: int) -> list[Op]:
     """One for each line and kind. Those that only Python reads come last."""
-    ops = [op for op in flow.tape.ops if op.call == flow.last.call and op.location]
+    ops = [op for op in taped.tape.ops if op.call == taped.last.call and op.location]
     times = Counter((op.location, op.name) for op in ops)
-    feeding = set(ancestors([*flow.last.values.values(), *flow.new.values()], flow.last.call))
+    feeding = set(ancestors([*taped.last.values.values(), *taped.new.values()], taped.last.call))
     found: dict[tuple[Any, ...], Op] = {}
     tested: set[int] = set()
     for op in (op for op in ops if _crosses(op, envs)):
@@ -108,12 +108,12 @@ def _differs_by_env(data: Tensor, envs: int) -> bool:
     return envs in data.shape and not torch.equal(data, data.roll(1, data.shape.index(envs)))
 
 
-def _attempts(flow: Flow, op: Op) -> list[_Misleading]:
+def _attempts(taped: TapedStep, op: Op) -> list[_Misleading]:
     """Both truth values; or a small rise, and both sides of what the result is compared with."""
     assert op.location
     values: list[float | None] = [1, 0]
     if op.inputs[0].data.dtype is not torch.bool:
-        users = (x for x in flow.tape.ops[op.index :] if x.inputs and x.inputs[0].source is op)
+        users = (x for x in taped.tape.ops[op.index :] if x.inputs and x.inputs[0].source is op)
         limits = [n for x in users if x.name in _COMPARISONS for n in x.numbers]
         values = [None, *(limit + side for limit in limits[:1] for side in (-1, 1))]
     return [_Misleading(op.location, op.name, value) for value in values]

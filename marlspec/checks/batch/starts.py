@@ -51,9 +51,10 @@ def _make(player: Player, made: list[Move], *moves: Move) -> State:
 def _starts(player: Player, moves: list[Move]) -> list[tuple[State, State]]:
     """The outputs and the state under several seeds, and last under the first again."""
     others = player.env.batch_size.numel() - 1
-    salts = range(max(math.ceil(EQUAL_ROWS / others), 3) if others else 0)
+    subseeds = range(max(math.ceil(EQUAL_ROWS / others), 3) if others else 0)
     return [
-        (_make(player, moves, Seed(salt), Reset()), _tensors_of(player)) for salt in (*salts, 0)
+        (_make(player, moves, Seed(subseed), Reset()), _tensors_of(player))
+        for subseed in (*subseeds, 0)
     ]
 
 

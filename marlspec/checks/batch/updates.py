@@ -11,7 +11,7 @@ from torch import Tensor
 from marlspec._compat.tracing import Operation
 from marlspec._frames import Location
 from marlspec.harness.agents.tampering import tampered
-from marlspec.harness.agents.taped_step import TAPE_COST, is_in_torch, taped_flow
+from marlspec.harness.agents.taped_step import TAPE_COST, is_in_torch, taped_step
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Finding, own_work
 from marlspec.harness.pairs import first_difference
@@ -28,11 +28,11 @@ _HINT = (
 
 
 def check_updates(tester: EnvTester) -> Iterator[Finding]:
-    flow = taped_flow(tester)
-    writes = (op for op in flow.tape.ops if op.location and op.name.strip("_") in _WRITES)
+    taped = taped_step(tester)
+    writes = (op for op in taped.tape.ops if op.location and op.name.strip("_") in _WRITES)
     if not any(x.data.dtype in (torch.int64, torch.int32) for op in writes for x in op.inputs[1:]):
         return
-    sizes, steps, usual, noting = flow.player.sizes, tester.at_most(STEPS), [], _Writes(None)
+    sizes, steps, usual, noting = taped.player.sizes, tester.at_most(STEPS), [], _Writes(None)
     with tester.player(sizes) as player:
         usual = tampered(player, noting, steps)
     for line in noting.lossy if usual else ():

@@ -13,7 +13,7 @@ from marlspec.harness.findings import Finding, Skip
 from marlspec.harness.pairs import require_repeats
 from marlspec.harness.plays.actions import RANDOM, Actions, Style
 from marlspec.harness.plays.play import Reset, Seed, Steps, episode
-from marlspec.harness.plays.result import Attention, Frame, is_wide
+from marlspec.harness.plays.result import Capture, Frame, is_wide
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.foreign import public
 from marlspec.layout.validation.tolerance import unequal
@@ -85,23 +85,26 @@ def _shows_clock(tester: EnvTester) -> bool:
 def _unlike_runs(tester: EnvTester) -> list[list[Frame]]:
     """The starts of two episodes that have little in common but the time."""
     steps = tester.at_most(CLOCK_STEPS)
-    opening = tester.frames(tester.opening())
+    whole_episode = tester.frames(tester.whole_episode())
     leaves = tester.specs.leaves
-    if any(is_wide(leaves[key]) for key in _observed(tester, opening[0]) if key in leaves):
+    if any(is_wide(leaves[key]) for key in _observed(tester, whole_episode[0]) if key in leaves):
         plays = (episode(steps), episode(steps, Actions("held"), 1))
-        return [list(tester.stream(tester.play(*x), Attention(keep="raw"))) for x in plays]
-    return [opening, tester.frames(tester.play(*episode(steps, Actions("held"), 1)), fresh=False)]
+        return [list(tester.stream(tester.play(*x), Capture(keep="raw"))) for x in plays]
+    return [
+        whole_episode,
+        tester.frames(tester.play(*episode(steps, Actions("held"), 1)), fresh=False),
+    ]
 
 
 def _last_observation(tester: EnvTester) -> Iterator[Problem]:
     """A last observation that ignores the last action, as no other does, is the next episode's."""
-    frames = tester.frames(tester.opening())
+    frames = tester.frames(tester.whole_episode())
     last, ended = len(frames) - 1, frames[-1].ended.flatten()
     if last < 2 or not ended.any():
         return
 
     def with_other_action(step: int, style: Style) -> tuple[list[Key], int]:
-        play = tester.play(*episode(step - 1), Steps(1, Actions(style, salt=1)))
+        play = tester.play(*episode(step - 1), Steps(1, Actions(style, subseed=1)))
         with closing(tester.stream(play, fresh=False)) as stream:
             *_, frame = stream
         rows = ended & frame.ended.flatten() if step == last else ended
@@ -142,8 +145,8 @@ def _answers(tester: EnvTester, a: Frame, b: Frame, rows: Tensor) -> tuple[list[
 
 def _goes_on(tester: EnvTester, last: int, ended: Tensor) -> bool:
     """Whether the envs that ended are running again at the next step, with no reset."""
-    record = tester.run(tester.play(Seed(), Reset(), Steps(last + 1, RANDOM, "ignore")))
-    return not record.faults and not record.frames[-1].ended.flatten()[ended].all()
+    result = tester.run(tester.play(Seed(), Reset(), Steps(last + 1, RANDOM, "ignore")))
+    return not result.faults and not result.frames[-1].ended.flatten()[ended].all()
 
 
 CHECK = Check(

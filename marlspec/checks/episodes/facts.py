@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import torch
 
 from marlspec.harness.agents.facts import JUDGES, Judge
-from marlspec.harness.agents.sample import SAMPLE_COST, Sample, opening_sample, usual_sample
+from marlspec.harness.agents.sample import SAMPLE_COST, Sample, episode_sample, usual_sample
 from marlspec.harness.draws import shift_generators
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Facts, Finding
 from marlspec.harness.plays.player import Player
-from marlspec.harness.plays.result import Attention
+from marlspec.harness.plays.result import Capture
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.foreign import public
 from marlspec.layout.validation.tolerance import same
@@ -23,7 +23,7 @@ ROUNDS = 8  # of an unbatched sample that are played again, to see whether chanc
 
 
 def check_facts(tester: EnvTester) -> Iterator[Finding]:
-    samples = [usual_sample(tester), opening_sample(tester)]
+    samples = [usual_sample(tester), episode_sample(tester)]
     groups = list(samples[0].specs.groups)
     mortal = [group for group in groups if any(group in x.alive_flags for x in samples)]
     for name, judge in JUDGES.items():
@@ -73,7 +73,7 @@ def _reseeded(player: Player, sample: Sample, round_: int) -> tuple[int, int, Ke
 
 
 def _draws_in_steps(tester: EnvTester, sample: Sample, round_: int, last: int) -> bool:
-    with tester.player(sample.sizes, Attention(keep="flags", draws=True)) as player:
+    with tester.player(sample.sizes, Capture(keep="flags", draws=True)) as player:
         player.seed(round_)
         player.reset()
         for step in range(last + 1):

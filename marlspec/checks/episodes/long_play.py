@@ -12,11 +12,11 @@ from marlspec.harness.agents.sizing import with_envs
 from marlspec.harness.experiments import Check, Experiment, Plan, Priority
 from marlspec.harness.findings import Facts, Finding, NotRun, Skip, if_time
 from marlspec.harness.leaks import INCOMPLETE, LEAK, MIXED, leaks
-from marlspec.harness.pairs import Twins
+from marlspec.harness.pairs import Pair
 from marlspec.harness.plays.actions import Actions, Change, Rows
 from marlspec.harness.plays.play import Play, Reset, Seed, Sizes, Steps, episode
-from marlspec.harness.plays.result import VALIDATING, Attention
-from marlspec.harness.renumbering.alike import likeness
+from marlspec.harness.plays.result import VALIDATING, Capture
+from marlspec.harness.renumbering.alike import alike_in_rounds
 from marlspec.harness.search import OLDEST, Event, Search
 from marlspec.harness.tester import EnvTester
 from marlspec.report.facts import Fact, named, of_all
@@ -33,8 +33,8 @@ def check_long_play(tester: EnvTester) -> Plan:
     sizes, envs = tester.factory.sizes, tester.specs.batch_size.numel()
     sizes = with_envs(tester, sizes, ENVS) if 1 < envs < ENVS // 2 else sizes
     steps = int(tester.steps * (BATCHED_LENGTH if envs > 1 else UNBATCHED_LENGTH))
-    attention = Attention(keep="flags") if tester.env.validates_itself else VALIDATING
-    with tester.player(sizes, attention) as player:
+    capture = Capture(keep="flags") if tester.env.validates_itself else VALIDATING
+    with tester.player(sizes, capture) as player:
         search, priority = Search(tester, player, tester.options.steps or OLDEST), Priority.NEEDED
         while True:
             yield Experiment(f"of {steps} steps", steps, partial(_play_on, search, steps), priority)
@@ -52,9 +52,9 @@ def _play_on(search: Search, steps: int) -> Iterator[Finding]:
     tester, monitor = search.tester, search.player.monitor
     if_time(list, search.frames(steps))  # a fault on the way counts, even if time runs out
     known = {(problem.code, problem.key) for problem in tester.report.problems}
-    record = search.player.record(search.play, [])
-    record.faults = [x for x in record.faults if (x.problem.code, x.problem.key) not in known]
-    yield from tester.problems_in(record)
+    result = search.player.result(search.play, [])
+    result.faults = [x for x in result.faults if (x.problem.code, x.problem.key) not in known]
+    yield from tester.problems_in(result)
     if monitor.halted:
         yield NotRun(f"past step {search.steps}", "the env fails there")
     elif search.steps < steps:
@@ -73,27 +73,27 @@ def _repeated_at(tester: EnvTester, sizes: Sizes, event: Event) -> Iterator[Find
         yield Facts(_refuted(tester, play, event))
         if not (tester.env.carries_state or tester.has("episode_leak")):
             # What the event leaves behind shows best when it comes again.
-            yield from leaks(tester, LEAK, Twins(play, lived))
+            yield from leaks(tester, LEAK, Pair(play, lived))
         if is_batched:
             yield from leaks(tester, MIXED, _with_other_actions(play, event, row))
         if is_batched and not (tester.env.is_functional or tester.report.errors):
             again = (Seed(1), Reset(row), Seed(2), Steps(AFTER))
-            pair = Twins(lived.but(moves=again), play.but(moves=again), row)
+            pair = Pair(lived.but(moves=again), play.but(moves=again), row)
             yield from leaks(tester, INCOMPLETE, pair)
     except Skip as reason:
         yield from (*reason.findings, NotRun("around a rare event", str(reason)))
 
 
-def _with_other_actions(play: Play, event: Event, row: Rows) -> Twins:
-    lead, usual = min(event.calm, LEAD), Actions(salt=event.salt)
+def _with_other_actions(play: Play, event: Event, row: Rows) -> Pair:
+    lead, usual = min(event.calm, LEAD), Actions(subseed=event.subseed)
     near = play.but(past=event.moves(event.step - lead), moves=(Steps(lead + 1, usual),))
-    other = replace(usual, change=Change(Actions(salt=-event.salt), row))
-    return Twins(near, near.but(moves=(Steps(lead + 1, other),)), ~row)
+    other = replace(usual, change=Change(Actions(subseed=-event.subseed), row))
+    return Pair(near, near.but(moves=(Steps(lead + 1, other),)), ~row)
 
 
 def _refuted(tester: EnvTester, play: Play, event: Event) -> dict[str, Fact]:
     """The facts of the report that fail on the way to the event."""
-    known, sample = tester.report.facts, sample_of(tester.record(play))
+    known, sample = tester.report.facts, sample_of(tester.result(play))
     facts = {
         name: JUDGES[kind](sample, group or None)
         for name in known
@@ -102,8 +102,8 @@ def _refuted(tester: EnvTester, play: Play, event: Event) -> dict[str, Fact]:
     }
     is_first_episode = event.age == event.step  # only there are the agents renumbered
     if is_first_episode and any(x.holds for name, x in known.items() if name.startswith("alike")):
-        lengths = {event.salt: event.step}
-        by_group = likeness(tester, play.sizes, lambda _: lengths, ends_in_event=True)
+        lengths = {event.subseed: event.step}
+        by_group = alike_in_rounds(tester, play.sizes, lambda _: lengths, ends_in_event=True)
         facts |= named("alike", of_all(by_group, ""), by_group, len(by_group))
     return {name: fact for name, fact in facts.items() if fact.holds is False and name in known}
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from marlspec.harness.experiments import Check, Plan
 from marlspec.harness.findings import DoesNotApply, NotRun
 from marlspec.harness.leaks import INCOMPLETE, LEAK, leak_experiments
-from marlspec.harness.pairs import Twins, require_repeats
+from marlspec.harness.pairs import Pair, require_repeats
 from marlspec.harness.plays.actions import ALL, FIRST, IDLE, RANDOM, REST, Actions, Rows
 from marlspec.harness.plays.play import Play, Reset, Seed, Steps, episode, interrupted
 from marlspec.harness.tester import EnvTester
@@ -37,7 +37,7 @@ def check_resets(tester: EnvTester) -> Plan:
             return
         if whole:  # another first seed shows what a reset never draws again
             clean = _second_episode(tester, None, RANDOM, tester.at_most(SHORT))
-            pair = Twins(clean, clean.but(past=episode(0, salt=2)))
+            pair = Pair(clean, clean.but(past=episode(0, subseed=2)))
             yield from leak_experiments(tester, _STALE, [("after another first seed", pair)])
         if is_batched and not tester.has_error("envs_mixed"):
             yield from leak_experiments(tester, INCOMPLETE, _after_some_steps(tester, whole))
@@ -48,38 +48,38 @@ def _second_episode(tester: EnvTester, rows: Rows | None, then: Actions, steps: 
     return tester.play(Seed(1), Reset(rows), Steps(steps, then)).but(past=episode(0))
 
 
-def _after_an_episode(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Twins]]:
+def _after_an_episode(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Pair]]:
     """Both ways in which TorchRL resets everything: with no input, and with a full mask."""
     length = tester.length if whole else tester.at_most(PAST)
 
-    def pair(past: Actions, rows: Rows | None, then: Actions, steps: int) -> tuple[str, Twins]:
+    def pair(past: Actions, rows: Rows | None, then: Actions, steps: int) -> tuple[str, Pair]:
         clean = _second_episode(tester, rows, then, steps)
         name = f"with {then} after {length} steps of {past}"
-        return name, Twins(clean, clean.but(past=episode(length, past)))
+        return name, Pair(clean, clean.but(past=episode(length, past)))
 
-    yield pair(Actions(salt=1), None, RANDOM, tester.at_most(SHORT))
+    yield pair(Actions(subseed=1), None, RANDOM, tester.at_most(SHORT))
     if whole:
         yield pair(Actions("highest"), ALL, RANDOM, tester.at_most(SHORT))
         # Idle play goes on to the time limit, where a clock that was not rewound shows.
-        yield pair(Actions(salt=1), None, IDLE, tester.length)
+        yield pair(Actions(subseed=1), None, IDLE, tester.length)
 
 
-def _after_some_steps(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Twins]]:
+def _after_some_steps(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Pair]]:
     """The past is one in which no env ends, so that the others can be left running."""
     short = min(tester.steps_before_an_end(tester.beginning()), PAST)
     # Another first seed would only show again what a full reset never draws either.
     is_stale = any(_STALE.hint == known.hint for known in tester.report.problems)
-    salt = 2 if whole and not is_stale else 0
+    subseed = 2 if whole and not is_stale else 0
 
-    def pair(past: int, rows: Rows, then: Actions, steps: int) -> tuple[str, Twins]:
+    def pair(past: int, rows: Rows, then: Actions, steps: int) -> tuple[str, Pair]:
         lived = interrupted(tester.play(), past, rows, then, steps)
         name = f"of {rows} after {past} steps, with {then} for {steps}"
-        return name, Twins(lived, interrupted(tester.play(), 0, rows, then, steps, salt), rows)
+        return name, Pair(lived, interrupted(tester.play(), 0, rows, then, steps, subseed), rows)
 
     yield pair(short, FIRST, RANDOM, tester.length if whole else tester.at_most(SHORT))
     if whole:
         yield pair(short, REST, IDLE, tester.length)
-        longest = tester.steps_before_an_end(tester.opening())
+        longest = tester.steps_before_an_end(tester.whole_episode())
         yield pair(longest, FIRST, RANDOM, tester.at_most(SHORT))
 
 

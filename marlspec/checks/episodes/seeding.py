@@ -14,15 +14,15 @@ from marlspec.harness.findings import Finding
 from marlspec.harness.leaks import leaks
 from marlspec.harness.pairs import (
     Difference,
-    Twins,
-    departure,
+    Pair,
+    difference_in,
     draws,
     first_difference,
     repetition,
 )
 from marlspec.harness.plays.actions import Actions
 from marlspec.harness.plays.play import Noise, Reset, Seed, Steps, episode
-from marlspec.harness.plays.result import USUAL, Attention, Frame
+from marlspec.harness.plays.result import USUAL, Capture, Frame
 from marlspec.harness.tester import FEW_STEPS, EnvTester
 from marlspec.problems import Problem
 
@@ -101,30 +101,30 @@ def _repeats(tester: EnvTester) -> Iterator[Finding]:
     for past in (0, steps):
         frames = list(tester.stream(tester.play(*episode(past), *noisy.moves)))
         split = next(i for i, frame in enumerate(frames) if i and frame.is_reset)
-        instances_differ = departure(tester, repetition(tester))
+        instances_differ = difference_in(tester, repetition(tester))
         first = frames[:split] if instances_differ else tester.frames(usual)
         if (again := first_difference(tester.specs, first, frames[split:])) is None:
             continue
-        if found := departure(tester, Twins(usual, noisy)):
+        if found := difference_in(tester, Pair(usual, noisy)):
             yield _at(_UNSEEDED, found)
             return
         rerun = noisy.but(past=episode(past))
         if not (tester.env.carries_state or tester.has("episode_leak")):
-            remembered = leaks(tester, _REMEMBERS, Twins(usual, rerun))
+            remembered = leaks(tester, _REMEMBERS, Pair(usual, rerun))
             yield from (finding for finding in remembered if isinstance(finding, Problem))
         drew_alike = draws(tester, usual, again.index) == draws(tester, rerun, again.index)
         if not (drew_alike or tester.has("episode_leak")):
             yield _at(_NOT_AGAIN, again)
             return
-    if found := departure(tester, repetition(tester)):
+    if found := difference_in(tester, repetition(tester)):
         yield _at(_OWN_CONSTANTS, found)
 
 
 def _varies(tester: EnvTester) -> Iterator[Problem]:
     steps = tester.at_most(3)
     start = tester.play(*episode(steps))
-    others = [tester.play(*episode(steps, salt=salt)) for salt in range(1, TRIES)]
-    if not any(departure(tester, Twins(tester.beginning(), x), fresh=False) for x in others):
+    others = [tester.play(*episode(steps, subseed=subseed)) for subseed in range(1, TRIES)]
+    if not any(difference_in(tester, Pair(tester.beginning(), x), fresh=False) for x in others):
         drawn = draws(tester, start, steps)
         if any(drawn) and drawn == draws(tester, others[0], steps):
             yield _ONE_SEED
@@ -143,9 +143,9 @@ def _keeps_apart(tester: EnvTester) -> Iterator[Problem]:
     steps = tester.at_most(5)
     usual, other = tester.play(*episode(steps)), tester.play(*episode(steps, Actions("held"), 3))
 
-    def in_company(attention: Attention) -> Iterator[Frame]:
+    def in_company(capture: Capture) -> Iterator[Frame]:
         with (
-            tester.player(tester.sizes, attention) as player,
+            tester.player(tester.sizes, capture) as player,
             tester.player(tester.sizes) as companion,
         ):
             moves = companion.perform(other)
@@ -157,7 +157,7 @@ def _keeps_apart(tester: EnvTester) -> Iterator[Problem]:
 
     base = tester.frames(tester.beginning())
     if found := first_difference(tester.specs, base, list(in_company(USUAL))):
-        watched = islice(list(in_company(Attention(draws=True))), found.index + 1)
+        watched = islice(list(in_company(Capture(draws=True))), found.index + 1)
         drew_alike = draws(tester, usual, found.index) == [frame.draws for frame in watched]
         yield _at(_SHARED if drew_alike else _SHARED_STREAM, found)
 
@@ -165,14 +165,14 @@ def _keeps_apart(tester: EnvTester) -> Iterator[Problem]:
 def _keeps_off_globals(tester: EnvTester) -> Iterator[Problem]:
     """torch's is left out: TorchRL seeds it with the env, and envs rely on that."""
     steps = Steps(tester.at_most(FEW_STEPS))
-    twins = Twins(tester.beginning(), tester.play(Seed(), Noise(), Reset(), steps))
+    pair = Pair(tester.beginning(), tester.play(Seed(), Noise(), Reset(), steps))
     if tester.env.library:  # it is seeded in its reset, so what a reset draws shows at the next
         start, then = (Seed(), Reset()), (steps, Reset())
-        twins = Twins(tester.play(*start, *then), tester.play(*start, Noise(), *then))
-    if departure(tester, twins, fresh=False) and (found := departure(tester, twins)):
+        pair = Pair(tester.play(*start, *then), tester.play(*start, Noise(), *then))
+    if difference_in(tester, pair, fresh=False) and (found := difference_in(tester, pair)):
         # Seeded twice, so that it is played again and not read from the first's record.
-        again = twins.first.but(moves=(Seed(), *twins.first.moves))
-        differs_anyway = departure(tester, Twins(twins.first, again))
+        again = pair.first.but(moves=(Seed(), *pair.first.moves))
+        differs_anyway = difference_in(tester, Pair(pair.first, again))
         yield _at(_LATER_UNSEEDED if differs_anyway else _GLOBAL_STREAM, found)
 
 

@@ -18,11 +18,11 @@ def check_outputs(tester: EnvTester) -> Plan:
 
 def _faults(tester: EnvTester, whole: bool) -> Iterator[Finding]:
     try:
-        record = tester.validated(whole)
+        result = tester.validated(whole)
     except Skip as cause:  # no env to play
         raise Skip(str(cause), [Blocks(str(cause))]) from None
-    yield from tester.problems_in(record, lambda code: code not in OWNERSHIP)
-    if record.halted:
+    yield from tester.problems_in(result, lambda code: code not in OWNERSHIP)
+    if result.halted:
         yield Blocks("the env's outputs must be fixed first")
     elif whole and not tester.episodes:
         reason = f"no episode ended within {tester.steps} steps; if they do end, raise steps="

@@ -17,7 +17,7 @@ from marlspec.harness.pairs import NO_REPEAT, draws, first_difference
 from marlspec.harness.plays.actions import Actions
 from marlspec.harness.plays.imported import games_of
 from marlspec.harness.plays.play import Arrange, Play, episode
-from marlspec.harness.plays.result import Attention, Frame
+from marlspec.harness.plays.result import Capture, Frame
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.reading import base_of
 from marlspec.layout.validation.tolerance import REORDERING, equal
@@ -35,9 +35,9 @@ def check_protocol(tester: EnvTester) -> Plan:
 
 
 def _breaches(tester: EnvTester) -> Iterator[Problem]:
-    episodes = (episode(tester.steps, Actions(salt=i), i) for i in range(EPISODES))
+    episodes = (episode(tester.steps, Actions(subseed=i), i) for i in range(EPISODES))
     play = tester.play(*(move for moves in episodes for move in moves))
-    with tester.player(play.sizes, Attention(keep="flags")) as player:
+    with tester.player(play.sizes, Capture(keep="flags")) as player:
         env = base_of(player.env)
         watcher = Watcher(games_of(env)[0], env.batch)
         told: set[str] = set()  # one agent's breach speaks for the others'
@@ -47,7 +47,7 @@ def _breaches(tester: EnvTester) -> Iterator[Problem]:
                     told.add(problem.message)
                     yield replace(problem, context=frame.when)
     if player.monitor.faults:
-        tester.fail(player.record(play, []))
+        tester.fail(player.result(play, []))
 
 
 class Watcher:
@@ -192,8 +192,8 @@ def _parting(tester: EnvTester, old: list[Frame], new: list[Frame]) -> int | Non
 
 
 def _order_problems(tester: EnvTester) -> Iterator[Finding]:
-    for salt in range(EPISODES):
-        usual = tester.play(*episode(tester.at_most(ORDER_STEPS), salt=salt))
+    for subseed in range(EPISODES):
+        usual = tester.play(*episode(tester.at_most(ORDER_STEPS), subseed=subseed))
         base, other = tester.frames(usual), _arranged(tester, usual, _backwards)
         if (index := _parting(tester, base, other)) is None:
             continue

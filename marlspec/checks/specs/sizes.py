@@ -10,7 +10,7 @@ from marlspec.harness.experiments import Check, Experiment, Plan
 from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Skip
 from marlspec.harness.plays.actions import Style
 from marlspec.harness.plays.play import STAGGERED, Sizes, in_styles
-from marlspec.harness.plays.result import VALIDATING, Record
+from marlspec.harness.plays.result import VALIDATING, PlayResult
 from marlspec.harness.resizing import explained, is_refused, unused_primes
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.spec_problems import spec_problems
@@ -31,9 +31,9 @@ def check_sizes(tester: EnvTester) -> Plan:
         accepted = usual  # one size at a time tells which is to blame, or which the env refuses
         for name in usual:
             yield from _findings(
-                tester, record := _tried(tester, usual.but({name: distinct[name]}))
+                tester, result := _tried(tester, usual.but({name: distinct[name]}))
             )
-            if not record.halted:
+            if not result.halted:
                 accepted = accepted.but({name: distinct[name]})
             elif tester.has(*SHAPES):
                 yield from tester.hidden_by(*SHAPES)
@@ -56,10 +56,10 @@ def check_sizes(tester: EnvTester) -> Plan:
 
 def _adopt(tester: EnvTester, sizes: Sizes, *styles: Style) -> Iterator[Finding]:
     """The later checks play at these sizes, unless the env fails at them."""
-    record = _tried(tester, sizes, *styles)
-    tester.sizes = tester.factory.sizes if record.halted else sizes
-    yield from _findings(tester, record)
-    if record.halted:
+    result = _tried(tester, sizes, *styles)
+    tester.sizes = tester.factory.sizes if result.halted else sizes
+    yield from _findings(tester, result)
+    if result.halted:
         yield from tester.hidden_by(*(problem.code for problem in tester.report.errors))
 
 
@@ -85,23 +85,23 @@ def _distinct(tester: EnvTester) -> Sizes:
     return chosen
 
 
-def _tried(tester: EnvTester, sizes: Sizes, *styles: Style) -> Record:
+def _tried(tester: EnvTester, sizes: Sizes, *styles: Style) -> PlayResult:
     limits = dict.fromkeys(styles, tester.at_most(STEPS))
-    return tester.record(tester.play(*STAGGERED, *in_styles(limits), sizes=sizes), VALIDATING)
+    return tester.result(tester.play(*STAGGERED, *in_styles(limits), sizes=sizes), VALIDATING)
 
 
-def _findings(tester: EnvTester, record: Record) -> Iterator[Finding]:
+def _findings(tester: EnvTester, result: PlayResult) -> Iterator[Finding]:
     """What is new at the record's sizes."""
-    sizes, usual = record.play.sizes, tester.factory.sizes
+    sizes, usual = result.play.sizes, tester.factory.sizes
     where = f"with {Sizes({name: size for name, size in sizes.items() if size != usual[name]})}"
-    if record.build_error and is_refused(record):
-        yield NotRun(where, f"the constructor refuses: {describe(record.build_error)}")
+    if result.build_error and is_refused(result):
+        yield NotRun(where, f"the constructor refuses: {describe(result.build_error)}")
         return
     known = {(problem.code, problem.key) for problem in tester.report.problems}
-    problems = list(spec_problems(record.outer_specs)) if record.outer_specs else []
-    for fault in record.faults:
+    problems = list(spec_problems(result.outer_specs)) if result.outer_specs else []
+    for fault in result.faults:
         if (fault.problem.code, fault.problem.key) not in known:
-            problems.append(explained(tester, record, fault))
+            problems.append(explained(tester, result, fault))
     for problem in problems:
         context = f"{problem.context}, {where}".lstrip(", ")
         yield tester.found_at(sizes, replace(problem, context=context))

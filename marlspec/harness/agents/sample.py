@@ -16,7 +16,7 @@ from marlspec.harness.pairs import require_repeats
 from marlspec.harness.plays.actions import Actions, Given
 from marlspec.harness.plays.play import Reset, Seed, Sizes, Steps
 from marlspec.harness.plays.player import Player
-from marlspec.harness.plays.result import SUMS, Frame, Record, is_wide
+from marlspec.harness.plays.result import SUMS, Frame, PlayResult, is_wide
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.foreign import EnvSpecs
@@ -136,10 +136,10 @@ def crowded_sample(tester: EnvTester) -> Sample | None:
     return _played(tester, with_envs(tester, many_agents(tester), 251), tester.at_most(4))
 
 
-def opening_sample(tester: EnvTester) -> Sample:
+def episode_sample(tester: EnvTester) -> Sample:
     """The opening, which is narrow but goes on to an episode's end."""
-    tester.frames(tester.opening())
-    return sample_of(tester.record(tester.opening()))
+    tester.frames(tester.whole_episode())
+    return sample_of(tester.result(tester.whole_episode()))
 
 
 def _played(tester: EnvTester, sizes: Sizes, steps: int) -> Sample | None:
@@ -147,10 +147,12 @@ def _played(tester: EnvTester, sizes: Sizes, steps: int) -> Sample | None:
     with tester.player(sizes) as player:
         player.seed()  # which builds the env
         rounds, steps = _rounds(player.specs, steps)
-        moves = [(Seed(i), Reset(), Steps(steps, Actions(salt=i), "reset")) for i in range(rounds)]
+        moves = [
+            (Seed(i), Reset(), Steps(steps, Actions(subseed=i), "reset")) for i in range(rounds)
+        ]
         play = tester.play(*(move for one_round in moves for move in one_round), sizes=sizes)
         frames += player.perform(play)
-    return None if player.monitor.faults else sample_of(player.record(play, frames), rounds)
+    return None if player.monitor.faults else sample_of(player.result(play, frames), rounds)
 
 
 def _rounds(specs: EnvSpecs, steps: int) -> tuple[int, int]:
@@ -161,11 +163,11 @@ def _rounds(specs: EnvSpecs, steps: int) -> tuple[int, int]:
     return rounds, steps if rounds <= 4 else min(steps, ROUND_STEPS)
 
 
-def sample_of(record: Record, rounds: int = 1) -> Sample:
+def sample_of(result: PlayResult, rounds: int = 1) -> Sample:
     """Of a record with as many steps in each round."""
-    specs, outer = record.specs, record.outer_specs
+    specs, outer = result.specs, result.outer_specs
     assert specs is not None and outer is not None
-    batch, frames = specs.batch_size, record.frames
+    batch, frames = specs.batch_size, result.frames
     steps = [i for i, frame in enumerate(frames) if not frame.is_reset]
 
     def stacked(values: list[Tensor]) -> Tensor:
@@ -189,7 +191,7 @@ def sample_of(record: Record, rounds: int = 1) -> Sample:
         raise Skip("an action does not start with the env axes")
     before, after = (gathered([frames[i - lag].tensors for i in steps], leaves) for lag in (1, 0))
     ended = stacked([frames[i].ended for i in steps])
-    sample = Sample(record.play.sizes, specs, outer.actions, before, acted, after, ended)
+    sample = Sample(result.play.sizes, specs, outer.actions, before, acted, after, ended)
     for group in specs.groups:
         if flag := _alive_flag(sample, group):
             sample.alive_flags[group] = flag

@@ -14,6 +14,7 @@ from marlspec.layout.validation.foreign import EnvSpecs
 
 MAX_ELEMENTS = 2**20  # in one step's outputs
 MAX_AGENTS = 24  # more would leave too few trials for each
+FEW_GROUPS = 3  # that can each have over ten agents, and still enough trials for each agent
 ENV_COUNTS = (17, 31, 61, 127, 251, 401)  # primes, each about twice the last
 UNTOLD = "pass the number of agents in sizes=, so that their axis can be told by its size"
 
@@ -72,6 +73,8 @@ def many_agents(tester: EnvTester) -> Sizes:
 def few_distinct_agents(tester: EnvTester) -> Sizes:
     """The least counts that tell each group's axis by its size."""
     specs = tester.specs_at_sizes
+    if len(specs.groups) > FEW_GROUPS and specs.batch_size.numel() > 1:
+        return many_agents(tester)  # most of the counts would be over ten anyway
     return tester.sizes if distinct_groups(tester, specs) == specs.groups else _at_primes(tester, 4)
 
 

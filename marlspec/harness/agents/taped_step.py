@@ -15,7 +15,7 @@ from marlspec.harness.findings import Skip
 from marlspec.harness.plays.actions import RANDOM
 from marlspec.harness.plays.play import Sizes
 from marlspec.harness.plays.player import Player
-from marlspec.harness.plays.result import Attention, Frame, last_calls
+from marlspec.harness.plays.result import Capture, Frame, last_calls
 from marlspec.harness.tape.tape import Op, Tape, Value
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.tolerance import EXACT, same
@@ -27,7 +27,7 @@ OUTSIDE_TORCH = "it follows torch's operations, and this env computes outside to
 
 
 @dataclass
-class Flow:
+class TapedStep:
     """Of the last step.
 
     Attributes:
@@ -68,29 +68,29 @@ def is_in_torch(tester: EnvTester) -> bool:
     return tester.traits is None or not tester.env.library
 
 
-def taped_flow(tester: EnvTester) -> Flow:
+def taped_step(tester: EnvTester) -> TapedStep:
     require_control(tester)
     if tester.env.library:
         raise Skip(OUTSIDE_TORCH)
-    return tester.shared(_taped_flow)
+    return tester.shared(_taped_step)
 
 
-def _taped_flow(tester: EnvTester) -> Flow:
+def _taped_step(tester: EnvTester) -> TapedStep:
     for sizes in dict.fromkeys((with_envs(tester, many_agents(tester), 31), tester.sizes)):
-        if flow := flow_at(tester, sizes):
-            return flow
+        if taped := taped_at(tester, sizes):
+            return taped
     raise Skip("a step is too large to be recorded")
 
 
-def flow_at(tester: EnvTester, sizes: Sizes) -> Flow | None:
+def taped_at(tester: EnvTester, sizes: Sizes) -> TapedStep | None:
     """None if the env fails, or the tape fills up."""
-    with tester.player(sizes, Attention(tape=last_calls(CALLS, CALLS))) as player:
-        flow = _played(player)
-        return None if flow.tape.full else flow
+    with tester.player(sizes, Capture(tape=last_calls(CALLS, CALLS))) as player:
+        taped = _played(player)
+        return None if taped.tape.full else taped
     return None
 
 
-def _played(player: Player) -> Flow:
+def _played(player: Player) -> TapedStep:
     player.seed()
     frame, monitor = player.reset(), player.monitor
     while monitor.calls < CALLS - 1:
@@ -106,4 +106,4 @@ def _played(player: Player) -> Flow:
         for path, tensor in player.snapshot().tensors().items()
         if path in values and not same(tensor, values[path], EXACT)
     }
-    return Flow(player, frame, last, old, values, new)
+    return TapedStep(player, frame, last, old, values, new)

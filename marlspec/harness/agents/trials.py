@@ -75,28 +75,28 @@ class Trials:
 
 
 @dataclass
-class Study:
+class TrialSet:
     sample: Sample
     trials: list[Trials]
 
-    def without(self, actions: list[Key]) -> Study:
-        return Study(self.sample, [x for x in self.trials if x.action.key not in actions])
+    def without(self, actions: list[Key]) -> TrialSet:
+        return TrialSet(self.sample, [x for x in self.trials if x.action.key not in actions])
 
 
-def usual_study(tester: EnvTester) -> Study:
-    return tester.shared(_usual_study)
+def usual_trials(tester: EnvTester) -> TrialSet:
+    return tester.shared(_usual_trials)
 
 
-def _usual_study(tester: EnvTester) -> Study:
-    return _study(tester, usual_sample(tester))
+def _usual_trials(tester: EnvTester) -> TrialSet:
+    return _trials_of(tester, usual_sample(tester))
 
 
-def crowded_study(tester: EnvTester) -> Study | None:
+def crowded_trials(tester: EnvTester) -> TrialSet | None:
     sample = crowded_sample(tester)
-    return _study(tester, sample) if sample else None
+    return _trials_of(tester, sample) if sample else None
 
 
-def _study(tester: EnvTester, sample: Sample) -> Study:
+def _trials_of(tester: EnvTester, sample: Sample) -> TrialSet:
     which, actor, when, changed = _plan(sample, tester.seed)
     changes, watched = _replay(tester, sample, when, changed)
     trials = []
@@ -111,7 +111,7 @@ def _study(tester: EnvTester, sample: Sample) -> Study:
         if sample.width > 1:
             raise Skip("a change in one env shifts the random numbers of the rest")
         raise Skip("the env does not repeat a play from its seed, once it has played others")
-    return Study(sample, trials)
+    return TrialSet(sample, trials)
 
 
 def _plan(sample: Sample, seed: int) -> tuple[Tensor, Tensor, Tensor, Values]:
@@ -148,8 +148,10 @@ def _other(sample: Sample, leaf: Leaf, seed: int) -> Tensor:
     stacked = leaf.under((Axis("time", steps, "time"), Axis("env", rows, "env")))
     other = acted = sample.by_agent(leaf, sample.acted[leaf.key])
     is_wide = acted.shape[-1] > 4 or leaf.dtype.is_floating_point
-    for salt in range(1 if is_wide and not leaf.one_hot else 3):
-        drawn = sample.by_agent(leaf, Actions(salt=salt).choose(stacked, sample.before, seed, -1))
+    for subseed in range(1 if is_wide and not leaf.one_hot else 3):
+        drawn = sample.by_agent(
+            leaf, Actions(subseed=subseed).choose(stacked, sample.before, seed, -1)
+        )
         other = other.where((other != acted).any(-1, keepdim=True), drawn)
     return other
 

@@ -71,7 +71,7 @@ class Actions:
     """
 
     style: Style = "random"
-    salt: int = 0
+    subseed: int = 0
     change: Change | None = None
 
     def __str__(self) -> str:
@@ -84,7 +84,7 @@ class Actions:
         if self.style == "mixed":
             return self._mixed(leaf, observed, seed, step)
         fixed = self.style in ("held", "zigzag")
-        generator = torch.Generator().manual_seed(hash((seed, self.salt, 0 if fixed else step)))
+        generator = torch.Generator().manual_seed(hash((seed, self.subseed, 0 if fixed else step)))
         if leaf.n:
             chosen = self._option(leaf, observed, generator, step)
         else:
@@ -97,9 +97,9 @@ class Actions:
     def _mixed(self, leaf: Leaf, observed: Mapping[Key, Tensor], seed: int, step: int) -> Tensor:
         batch = _batch(leaf)
         styles = torch.arange(batch.numel()).reshape(batch) % len(STYLES)
-        chosen = Actions(STYLES[0], self.salt).choose(leaf, observed, seed, step)
+        chosen = Actions(STYLES[0], self.subseed).choose(leaf, observed, seed, step)
         for i, style in enumerate(STYLES[1 : batch.numel()], 1):
-            own = Actions(style, self.salt).choose(leaf, observed, seed, step)
+            own = Actions(style, self.subseed).choose(leaf, observed, seed, step)
             chosen = own.where(align(styles == i, chosen), chosen)
         return chosen
 

@@ -9,14 +9,14 @@ from marlspec._frames import Location
 from marlspec.harness.findings import if_time
 from marlspec.harness.plays.play import Play, Sizes
 from marlspec.harness.plays.player import Player
-from marlspec.harness.plays.result import Attention, Fault, last_calls
+from marlspec.harness.plays.result import Capture, Fault, last_calls
 from marlspec.harness.tape import finders
 from marlspec.harness.tape.aliases import handed_out
 from marlspec.harness.tape.lines import raising_line
 from marlspec.problems import Problem
 from marlspec.report.codes import OWNERSHIP
 
-NewPlayer = Callable[[Sizes, Attention, int], Player]
+NewPlayer = Callable[[Sizes, Capture, int], Player]
 MAX_CALLS_FOR_CRASH = 500  # a crash has its line in the traceback, and a tape seldom betters it
 
 
@@ -30,8 +30,8 @@ def located(new_player: NewPlayer, play: Play, fault: Fault) -> Problem:
 
 def replay(new_player: NewPlayer, play: Play, fault: Fault) -> tuple[Player, Fault | None]:
     """The play again on a tape, and the same fault in it if that came back."""
-    attention = Attention(outputs=True, keep="flags", tape=last_calls(fault.call))
-    with new_player(play.sizes, attention, play.seed) as player:
+    capture = Capture(outputs=True, keep="flags", tape=last_calls(fault.call))
+    with new_player(play.sizes, capture, play.seed) as player:
         for _ in player.perform(play):
             pass
     wanted = (fault.problem.code, fault.problem.key, fault.call)

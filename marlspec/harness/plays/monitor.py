@@ -16,7 +16,7 @@ from torchrl.envs import EnvBase, SerialEnv, TransformedEnv
 from marlspec._compat.env_base import may_start_done, tap
 from marlspec._compat.tracing import refused_entry
 from marlspec.harness.findings import own_work
-from marlspec.harness.plays.result import USUAL, Attention, Fault
+from marlspec.harness.plays.result import USUAL, Capture, Fault
 from marlspec.harness.snapshot import is_dense
 from marlspec.harness.tape.lines import raising_line, user_traceback
 from marlspec.harness.tape.tape import Tape
@@ -75,8 +75,8 @@ class Monitor:
         raw: The latest outputs of the shown layer.
     """
 
-    def __init__(self, attention: Attention) -> None:
-        self.attention, self.tape = attention, Tape(max(attention.tape, default=0))
+    def __init__(self, capture: Capture) -> None:
+        self.capture, self.tape = capture, Tape(max(capture.tape, default=0))
         self.faults: list[Fault] = []
         self.calls, self.when, self.halted = 0, "", False
         self.raw: dict[Key, Any] = {}
@@ -86,7 +86,7 @@ class Monitor:
 
     def watch(self, env: EnvBase, specs: EnvSpecs, is_outermost: bool, is_shown: bool) -> None:
         validator = None
-        if self.attention.outputs:
+        if self.capture.outputs:
             validator = OutputValidator(specs, env.device, may_start_done(env))
         layer = _Layer(env, specs, validator, is_outermost, is_shown)
         for phase in ("reset", "step"):
@@ -94,7 +94,7 @@ class Monitor:
 
     def taping(self) -> Any:
         self.tape.call = self.calls
-        return self.tape.watching() if self.calls in self.attention.tape else nullcontext()
+        return self.tape.watching() if self.calls in self.capture.tape else nullcontext()
 
     def _tapped(
         self, layer: _Layer, phase: str, call: Any, given: Any = None, **options: Any
@@ -163,7 +163,7 @@ class Monitor:
         fault = Fault(replace(problem, context=problem.context or context), self.calls, leaf)
         if is_dense(tensor):
             fault.tensor = tensor
-            fault.value = self.tape.value(tensor) if self.attention.tape else None
+            fault.value = self.tape.value(tensor) if self.capture.tape else None
         self.faults.append(fault)
 
     def crashed(self, error: BaseException) -> None:

@@ -16,7 +16,7 @@ class Seed:
     The global generators are seeded first, differently for each `noise`, which should not matter.
     """
 
-    salt: int = 0
+    subseed: int = 0
     noise: int = 0
 
 
@@ -92,13 +92,13 @@ class Play:
         return sum(x.count if isinstance(x, Steps) else 1 for x in (*self.past, *self.moves))
 
 
-def episode(steps: int, actions: Actions = RANDOM, salt: int = 0, noise: int = 0) -> Moves:
+def episode(steps: int, actions: Actions = RANDOM, subseed: int = 0, noise: int = 0) -> Moves:
     """Up to the first step in which any env ends."""
-    return Seed(salt, noise), Reset(), Steps(steps, actions)
+    return Seed(subseed, noise), Reset(), Steps(steps, actions)
 
 
 def interrupted(
-    like: Play, past: int, rows: Rows, then: Actions, steps: int, salt: int = 0
+    like: Play, past: int, rows: Rows, then: Actions, steps: int, subseed: int = 0
 ) -> Play:
     """Some `rows` are reset after `past` random steps, and all play on.
 
@@ -106,7 +106,7 @@ def interrupted(
     reset, draws the same numbers.
     """
     moves = (Reset(rows), Seed(2), Steps(steps, then))
-    return like.but(past=(*episode(past, salt=salt), Seed(1)), moves=moves)
+    return like.but(past=(*episode(past, subseed=subseed), Seed(1)), moves=moves)
 
 
 _STEP = Steps(1, at_end="reset")

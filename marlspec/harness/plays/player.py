@@ -23,8 +23,8 @@ from marlspec.harness.plays.factory import EnvFactory, close, layers, pools_rows
 from marlspec.harness.plays.imported import games_of, written_by_user
 from marlspec.harness.plays.monitor import Halt, Monitor
 from marlspec.harness.plays.play import Arrange, Move, Noise, Play, Reset, Seed, Sizes, Steps
-from marlspec.harness.plays.result import BRIEF, Attention, Frame, Record, condensed
-from marlspec.harness.plays.unseen import Sightings
+from marlspec.harness.plays.result import BRIEF, Capture, Frame, PlayResult, condensed
+from marlspec.harness.plays.unseen import Unseen
 from marlspec.harness.scheduler import Budget
 from marlspec.harness.snapshot import INPUT, OWN, Snapshot, is_dense
 from marlspec.layout.axes import UNBOUNDED
@@ -59,12 +59,12 @@ class Player:
         factory: EnvFactory,
         sizes: Sizes,
         seed: int,
-        attention: Attention,
+        capture: Capture,
         budget: Budget,
-        sightings: Sightings,
+        unseen: Unseen,
     ) -> None:
-        self.factory, self.sizes, self.attention, self.budget = factory, sizes, attention, budget
-        self.monitor, self.sightings = Monitor(attention), sightings
+        self.factory, self.sizes, self.capture, self.budget = factory, sizes, capture, budget
+        self.monitor, self.unseen = Monitor(capture), unseen
         self.acted: dict[Key, Tensor] = {}
         self.is_built = False
         self.rewind(seed)
@@ -103,7 +103,7 @@ class Player:
         # Transforms such as VecNorm pool the rows by design, so runs are compared beneath them.
         shown = base_of(env) if pools_rows(env) else env
         self.shown = self.specs if shown is env else self.factory.specs_of(shown)
-        if self.attention.outputs or self.attention.tape or shown is not env:
+        if self.capture.outputs or self.capture.tape or shown is not env:
             for layer in layers(env):
                 known = self.specs if layer is env else self.shown if layer is shown else None
                 self.monitor.watch(layer, known or EnvSpecs(layer), layer is env, layer is shown)
@@ -138,13 +138,13 @@ class Player:
             for move in play.moves:
                 yield from self.make(move)
 
-    def record(self, play: Play, frames: list[Frame]) -> Record:
+    def result(self, play: Play, frames: list[Frame]) -> PlayResult:
         monitor, specs = self.monitor, (self.shown, self.specs) if self.is_built else (None, None)
-        return Record(play, frames, monitor.faults, monitor.halted, monitor.tape, *specs)
+        return PlayResult(play, frames, monitor.faults, monitor.halted, monitor.tape, *specs)
 
     def make(self, move: Move) -> Iterator[Frame]:
         if isinstance(move, Seed):
-            self.seed(move.salt, move.noise)
+            self.seed(move.subseed, move.noise)
         elif isinstance(move, Reset):
             rows = None if move.rows is None else move.rows.mask(self.env.batch_size)
             if rows is None or rows.any():
@@ -172,8 +172,10 @@ class Player:
             if move.at_end == "finish" and has_ended.all() and count >= LEAST_STEPS:
                 return
 
-    def seed(self, salt: int = 0, noise: int = 0) -> None:
-        self._latest_seed = seed = self._seed + 1000 * salt  # apart from those of a batch's workers
+    def seed(self, subseed: int = 0, noise: int = 0) -> None:
+        self._latest_seed = seed = (
+            self._seed + 1000 * subseed
+        )  # apart from those of a batch's workers
         env = self.env
         seed_globals(seed + 77 * noise + 1)
         self.monitor.when, self._steps_since_seed = "set_seed", 0
@@ -210,7 +212,7 @@ class Player:
         given = self._act(actions)
         acted = {key: value.to("cpu", copy=True) for key, value in self.acted.items()}
         with self._call(f"step {self._steps}, {actions}") as frame:
-            stepped = self.env.step(given) if self.attention.outputs else self._bare_step(given)
+            stepped = self.env.step(given) if self.capture.outputs else self._bare_step(given)
         frame.actions, frame.acted, self.stepped = actions, acted, stepped
         self._fill(frame, stepped.get("next"))
         with self._guarded():
@@ -219,7 +221,7 @@ class Player:
 
     @property
     def _keeps_state(self) -> bool:
-        return self.attention.state and not self._in_past
+        return self.capture.state and not self._in_past
 
     def _bare_step(self, given: TensorDictBase) -> TensorDictBase:
         """`step`, less the reshaping of outputs that are known by now to be well formed."""
@@ -230,11 +232,11 @@ class Player:
 
     def _act(self, actions: Actions) -> TensorDictBase:
         # A copy, so that a write to the input can be told from one to an earlier output.
-        given = self.data.clone() if self.attention.outputs else self.data
+        given = self.data.clone() if self.capture.outputs else self.data
         chosen, step = self._zeros.clone(), self._steps_since_seed
         if self._samples_itself or "action" in self.specs.opaque.values():
             with keeping_random_state(), self._guarded():
-                seed_globals(hash((self._seed, step, actions.salt)) % 2**32)
+                seed_globals(hash((self._seed, step, actions.subseed)) % 2**32)
                 if self._samples_itself:
                     return self.env.rand_action(given)
                 chosen = self.env.full_action_spec.rand()
@@ -261,26 +263,26 @@ class Player:
 
     @contextmanager
     def _call(self, when: str) -> Iterator[Frame]:
-        monitor, tape = self.monitor, self.attention.tape
+        monitor, tape = self.monitor, self.capture.tape
         if tape and monitor.calls == tape[-1]:
             raise Halt
         self.budget.spend()
         monitor.calls, monitor.when = monitor.calls + 1, when
         frame = Frame(when, monitor.calls, torch.zeros_like(self._age, dtype=torch.bool), self._age)
-        notes_draws = self.attention.draws and not self._in_past
+        notes_draws = self.capture.draws and not self._in_past
         with noting_draws(self.env, frame.draws) if notes_draws else nullcontext(), self._guarded():
             yield frame
 
     def _fill(self, frame: Frame, data: TensorDictBase) -> Frame:
         self._observed = values = self.specs.read(data)
         shown = values if self.shown is self.specs else self.monitor.raw
-        if not self.attention.outputs:
+        if not self.capture.outputs:
             with self._guarded():
                 self._require_sizes(shown, frame.is_reset)
-        self.sightings.note(self.specs, values, frame.is_reset)
+        self.unseen.note(self.specs, values, frame.is_reset)
         for key in self._done_keys:
             frame.ended |= values[key].reshape(*frame.ended.shape, -1).any(-1).cpu().bool()
-        keep = "flags" if self._in_past else self.attention.keep
+        keep = "flags" if self._in_past else self.capture.keep
         for key, leaf in self.shown.leaves.items():
             value = shown.get(key)
             if not is_dense(value) or (keep == "flags" and leaf.kind not in BRIEF):
@@ -290,7 +292,7 @@ class Player:
             if keep == "condensed" and leaf.kind != "action_mask" and value.shape == leaf.shape:
                 value = condensed(value, leaf.lead)
             frame.tensors[key] = value.to("cpu", copy=True)
-        if self.attention.tape:
+        if self.capture.tape:
             raw = {key: value for key, value in self.monitor.raw.items() if is_dense(value)}
             frame.values = {key: self.monitor.tape.value(value) for key, value in raw.items()}
         return frame

@@ -25,7 +25,7 @@ BRIEF = ("flag", "reward", "action_mask")  # the kinds of output that every fram
 
 
 @dataclass(frozen=True)
-class Attention:
+class Capture:
     """What a run looks at. Each costs time or memory, so ask only for what you read.
 
     Attributes:
@@ -44,8 +44,8 @@ class Attention:
     tape: range = range(0)
 
 
-USUAL = Attention()
-VALIDATING = Attention(outputs=True, keep="flags")
+USUAL = Capture()
+VALIDATING = Capture(outputs=True, keep="flags")
 
 
 def last_calls(call: int, count: int = 4) -> range:
@@ -95,7 +95,7 @@ class Fault:
 
 
 @dataclass
-class Record:
+class PlayResult:
     """Of one run of a play.
 
     Attributes:

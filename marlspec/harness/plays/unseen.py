@@ -15,7 +15,7 @@ from marlspec.problems import Key, dotted
 NAMED = 5  # options, in one line
 
 
-class Sightings:
+class Unseen:
     """Of all the plays of one report. What has been seen costs nothing further."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Sightings:
                 self._has_terminated = bool(value.any())
         self._has_stepped |= not is_reset
 
-    def unseen(self, specs: EnvSpecs) -> Iterator[str]:
+    def lines(self, specs: EnvSpecs) -> Iterator[str]:
         for key, only in self._rewards.items():
             if only is not None:
                 yield f"{dotted(public(key))} never varied: it was always {only:.3g}"

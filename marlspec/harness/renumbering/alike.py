@@ -12,11 +12,11 @@ from marlspec.harness.agents.sample import require_control
 from marlspec.harness.agents.sizing import few_distinct_agents, keywords, many_agents, with_envs
 from marlspec.harness.findings import Skip, if_time
 from marlspec.harness.plays.play import Sizes
-from marlspec.harness.renumbering.guesses import OF_AXES, OF_RULES, Guess, Question
+from marlspec.harness.renumbering.guesses import OF_AXES, OF_CONSTANTS, Guess, Question
 from marlspec.harness.renumbering.lines import Evidence, line_behind
-from marlspec.harness.renumbering.rounds import Departure, Lengths, Symmetry
+from marlspec.harness.renumbering.rounds import Lengths, Mismatch, Rounds
 from marlspec.harness.renumbering.starts import odd_start
-from marlspec.harness.renumbering.unlike import Unlike
+from marlspec.harness.renumbering.unlike import Asymmetry
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.foreign import EnvSpecs
 from marlspec.report.facts import MEANINGS, Fact
@@ -28,10 +28,10 @@ MAX_GUESSES = 48
 ALIKE = Fact(True, MEANINGS["alike"])
 
 
-def likeness_of(tester: EnvTester, crowded: bool) -> dict[str, Fact]:
+def alike_facts(tester: EnvTester, crowded: bool) -> dict[str, Fact]:
     """The fact `alike` of each group, with few agents or, if `crowded`, with over ten."""
     require_control(tester)
-    return tester.shared(_likeness_of, crowded and can_crowd(tester))
+    return tester.shared(_alike_facts, crowded and can_crowd(tester))
 
 
 def can_crowd(tester: EnvTester) -> bool:
@@ -40,11 +40,13 @@ def can_crowd(tester: EnvTester) -> bool:
     return is_batched and many_agents(tester) != few_distinct_agents(tester)
 
 
-def _likeness_of(tester: EnvTester, crowded: bool) -> dict[str, Fact]:
+def _alike_facts(tester: EnvTester, crowded: bool) -> dict[str, Fact]:
     agents = many_agents(tester) if crowded else few_distinct_agents(tester)
     steps = tester.at_most(STEPS // 2 if can_crowd(tester) and not crowded else STEPS)
     for counts in dict.fromkeys((agents, tester.sizes)):
-        if facts := likeness(tester, with_envs(tester, counts, ENVS), partial(_lengths, steps)):
+        if facts := alike_in_rounds(
+            tester, with_envs(tester, counts, ENVS), partial(_lengths, steps)
+        ):
             return facts
     raise Skip("the env failed in a larger batch")
 
@@ -54,19 +56,19 @@ def _lengths(steps: int, specs: EnvSpecs) -> dict[int, int]:
     return dict.fromkeys(range(max(ROW_STEPS // (specs.batch_size.numel() * steps), least)), steps)
 
 
-def likeness(
+def alike_in_rounds(
     tester: EnvTester, sizes: Sizes, lengths: Lengths, ends_in_event: bool = False
 ) -> dict[str, Fact]:
     """The fact of each group, from rounds of these lengths; none if the env fails in them."""
-    with closing(Symmetry(tester, sizes, ends_in_event)) as symmetry:
-        symmetry.record(lengths, _resized(tester, sizes))
-        if symmetry.has_failed:
+    with closing(Rounds(tester, sizes, ends_in_event)) as played:
+        played.play(lengths, _resized(tester, sizes))
+        if played.has_failed:
             return {}
-        groups = [symmetry.group(name) for name in symmetry.specs.groups]
-        is_whole = not (symmetry.specs.splits or tester.env.split_roles)
+        groups = [played.group(name) for name in played.specs.groups]
+        is_whole = not (played.specs.splits or tester.env.split_roles)
         told = [x.name for x in groups if x.is_resized and is_whole]
-        plain = _plainly_alike(symmetry, told) if len(told) > 2 else []
-        return {x.name: ALIKE if x.name in plain else _fact(symmetry, x.name) for x in groups}
+        plain = _plainly_alike(played, told) if len(told) > 2 else []
+        return {x.name: ALIKE if x.name in plain else _fact(played, x.name) for x in groups}
 
 
 def _resized(tester: EnvTester, sizes: Sizes) -> Sizes:
@@ -79,77 +81,75 @@ def _resized(tester: EnvTester, sizes: Sizes) -> Sizes:
     return sizes.but(others)
 
 
-def _plainly_alike(symmetry: Symmetry, groups: list[str]) -> list[str]:
+def _plainly_alike(played: Rounds, groups: list[str]) -> list[str]:
     """Many groups are renumbered in one twin, and split in halves only if it departs."""
     if len(groups) < 2:
         return []
-    if not _departures(symmetry, groups, Guess()):
-        return [] if odd_start(symmetry, groups, Guess()) else groups
+    if not _mismatches(played, groups, Guess()):
+        return [] if odd_start(played, groups, Guess()) else groups
     half = len(groups) // 2
-    return _plainly_alike(symmetry, groups[:half]) + _plainly_alike(symmetry, groups[half:])
+    return _plainly_alike(played, groups[:half]) + _plainly_alike(played, groups[half:])
 
 
-def _departures(symmetry: Symmetry, groups: Sequence[str], guess: Guess) -> list[Departure]:
+def _mismatches(played: Rounds, groups: Sequence[str], guess: Guess) -> list[Mismatch]:
     """It takes two envs, since rounding may tip a threshold in one, unless nothing was rounded."""
-    found: list[Departure] = []
-    for round_ in symmetry.rounds:
-        orders = {name: symmetry.order(name, round_) for name in groups}
-        found += symmetry.departures(round_, orders, guess)
+    found: list[Mismatch] = []
+    for round_ in played.rounds:
+        orders = {name: played.order(name, round_) for name in groups}
+        found += played.mismatches(round_, orders, guess)
         if sum(x.rows for x in found) >= 2:
             return found
-    is_event = symmetry.ends_in_event and any(x.step == len(x.round.steps) - 1 for x in found)
-    return found if symmetry.is_exact or is_event else []
+    is_event = played.ends_in_event and any(x.step == len(x.round.steps) - 1 for x in found)
+    return found if played.is_exact or is_event else []
 
 
-def _fact(symmetry: Symmetry, group: str) -> Fact:
-    specs = symmetry.specs
+def _fact(played: Rounds, group: str) -> Fact:
+    specs = played.specs
     if (group,) in specs.splits:
         return Fact(False, "its agents have different specs", (group,))
-    if group in symmetry.tester.env.split_roles:
+    if group in played.tester.env.split_roles:
         return Fact(False, "other agents of its role have different spaces", (group,))
     if () in specs.splits:
         return Fact(None, "the envs in the batch have different specs")
     if specs.groups[group] == 1:
         return Fact(True, "a lone agent has no other number")
-    guess, found = _best_guess(symmetry, group)
+    guess, found = _best_guess(played, group)
     if found:
-        return Unlike(symmetry, group, guess, found[0]).fact()
-    if (odd := odd_start(symmetry, [group], guess)) is None:
+        return Asymmetry(played, group, guess, found[0]).fact()
+    if (odd := odd_start(played, [group], guess)) is None:
         return ALIKE
-    evidence = Evidence(
-        symmetry, group, guess, Departure(symmetry.rounds[0], 0), odd.agent, odd.name
-    )
+    evidence = Evidence(played, group, guess, Mismatch(played.rounds[0], 0), odd.agent, odd.name)
     return Fact(False, odd.message, (group,), if_time(line_behind, evidence))
 
 
-def _best_guess(symmetry: Symmetry, group: str) -> tuple[Guess, list[Departure]]:
+def _best_guess(played: Rounds, group: str) -> tuple[Guess, list[Mismatch]]:
     """Change one answer at a time, as long as the twin then agrees for longer or in more values."""
 
-    def merit(found: list[Departure]) -> tuple[float, float]:
+    def merit(found: list[Mismatch]) -> tuple[float, float]:
         return (found[-1].step, -found[-1].values) if found else (torch.inf, 0)
 
-    guess, tried, played = Guess(), list[object](), []
-    while found := _departures(symmetry, [group], guess):
-        played.append((guess, found))
+    guess, tried, outcomes = Guess(), list[object](), []
+    while found := _mismatches(played, [group], guess):
+        outcomes.append((guess, found))
         first, round_ = guess, found[0].round
-        is_placed = found[0].step > 0 and first.has_members and symmetry.group(group).is_resized
+        is_placed = found[0].step > 0 and first.has_members and played.group(group).is_resized
         best = merit([x for x in found if x.round is round_])
-        orders = {group: symmetry.order(group, round_)}
+        orders = {group: played.order(group, round_)}
         for question, answer in _other_answers(first, is_placed):
             for other in (first.but(question, answer), guess.but(question, answer)):
                 if other.answers in tried or len(tried) >= MAX_GUESSES or best[0] == torch.inf:
                     continue
                 tried.append(other.answers)
-                departures = symmetry.departures(round_, orders, other)
-                is_stray = sum(x.rows for x in departures) < 2 <= found[-1].rows
-                if (new := merit([] if is_stray else departures)) > best:
+                mismatches = played.mismatches(round_, orders, other)
+                is_stray = sum(x.rows for x in mismatches) < 2 <= found[-1].rows
+                if (new := merit([] if is_stray else mismatches)) > best:
                     guess, best = other, new
         if guess is first:
             break
     else:
         return guess, []
     # A wrong answer may mend a few values by luck, but hardly a whole step.
-    guess, found = max(played, key=lambda x: (symmetry.rounds.index(x[1][0].round), x[1][0].step))
+    guess, found = max(outcomes, key=lambda x: (played.rounds.index(x[1][0].round), x[1][0].step))
     if len(tried) >= MAX_GUESSES and found[0].step == 0:
         guess.doubts.append("there are too many ways in which it may keep its agents")
     return guess, found
@@ -158,6 +158,6 @@ def _best_guess(symmetry: Symmetry, group: str) -> tuple[Guess, list[Departure]]
 def _other_answers(guess: Guess, is_placed: bool) -> Iterator[tuple[Question, int]]:
     """Once agents' objects have served for a whole step, their tensors are not in question."""
     for question, count in sorted(guess.asked.items(), key=lambda asked: asked[0].rank):
-        if question.rank < (OF_AXES if is_placed else OF_RULES):
+        if question.rank < (OF_AXES if is_placed else OF_CONSTANTS):
             given = guess.answers.get(question, 0)
             yield from ((question, answer) for answer in range(count) if answer != given)

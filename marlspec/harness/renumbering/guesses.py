@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -12,9 +13,9 @@ from torch import Tensor
 from marlspec.layout.validation.foreign import EnvSpecs
 
 Option = TypeVar("Option")
-Seats = Tensor  # [block, agent]: positions along an axis; each block has one for every agent
+Positions = Tensor  # [block, agent]: positions along an axis; each block has one for every agent
 # The ranks of questions. The last asks whether a rule moves with its agent, which no search does.
-OF_DRAWS, OF_ACTIONS, OF_NUMBERS, OF_AXES, OF_MERGED_AXES, OF_RULES = range(6)
+OF_DRAWS, OF_ACTIONS, OF_NUMBERS, OF_AXES, OF_MERGED_AXES, OF_CONSTANTS = range(6)
 
 
 class Question(NamedTuple):
@@ -71,7 +72,7 @@ class Group:
     def count(self) -> int:
         return self.counts[self.name]
 
-    @property
+    @cached_property
     def total(self) -> int:
         return sum(self.counts.values())
 
@@ -79,7 +80,7 @@ class Group:
     def is_resized(self) -> bool:
         return self.resized.get(self.name, self.count) != self.count
 
-    def seatings(self, size: int, resized: int | None, is_likely: bool) -> list[Seats | None]:
+    def placements(self, size: int, resized: int | None, is_likely: bool) -> list[Positions | None]:
         """The ways in which an axis may hold the agents, the likeliest first; None if it does not.
 
         An axis is told by how it grows with the group, and failing that by its size.
@@ -114,18 +115,18 @@ class Group:
             return False
         return (size, resized) != pairs.pop() and all(size * m != resized * n for n, m in pairs)
 
-    def _merged(self, size: int, start: int = 0) -> list[Seats]:
+    def _merged(self, size: int, start: int = 0) -> list[Positions]:
         """As `[outer, agent, inner]`, flattened."""
         rest, left = divmod(size, self.count)
         outers = [] if left else [n for n in range(1, rest + 1) if rest % n == 0]
         return [self._seats(start, outer, rest // outer) for outer in outers]
 
-    def _seats(self, start: int = 0, outer: int = 1, inner: int = 1) -> Seats:
+    def _seats(self, start: int = 0, outer: int = 1, inner: int = 1) -> Positions:
         positions = torch.arange(outer * self.count * inner).reshape(outer, self.count, inner)
         return start + positions.transpose(1, 2).flatten(0, 1)
 
 
-def sources(seats: Seats, size: int, order: Tensor) -> Tensor:
+def sources(seats: Positions, size: int, order: Tensor) -> Tensor:
     """`[size]`: where each entry of an axis comes from, once agent `order[i]` is number `i`."""
     return torch.arange(size).index_put((seats,), seats[:, order])
 

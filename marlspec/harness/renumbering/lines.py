@@ -15,7 +15,7 @@ from marlspec._objects import Path
 from marlspec.harness.plays.result import last_calls
 from marlspec.harness.renumbering.guesses import Guess, renumbered
 from marlspec.harness.renumbering.renumbering import Renumbering
-from marlspec.harness.renumbering.rounds import RAW, Departure, Symmetry
+from marlspec.harness.renumbering.rounds import RAW, Mismatch, Rounds
 from marlspec.harness.snapshot import Snapshot, is_instance
 from marlspec.harness.tape.lookups import Lookups, Site
 from marlspec.harness.tape.tape import Op, origin
@@ -28,24 +28,24 @@ Picks = Counter[tuple[Site, int]]  # how often a place in the code took the agen
 class Evidence:
     """What is known of a difference: perhaps the `agent` apart, and the `attribute` behind it."""
 
-    symmetry: Symmetry
+    played: Rounds
     group: str
     guess: Guess
-    found: Departure
+    found: Mismatch
     agent: int | None
     attribute: str | None
 
     def change(self, moves: bool = True) -> Renumbering:
-        order = self.symmetry.order(self.group, self.found.round)
-        return self.symmetry.changes(
+        order = self.played.order(self.group, self.found.round)
+        return self.played.changes(
             {self.group: order if moves else order.sort().values}, self.guess
         )[0]
 
 
 def line_behind(evidence: Evidence) -> Location | None:
-    symmetry, change = evidence.symmetry, evidence.change()
-    with symmetry.player() as player:
-        player.seed(evidence.found.round.salt)
+    played, change = evidence.played, evidence.change()
+    with played.player() as player:
+        player.seed(evidence.found.round.subseed)
         player.reset()
         with player.snapshot(whole=True) as snapshot:
             change.apply(snapshot)
@@ -53,9 +53,9 @@ def line_behind(evidence: Evidence) -> Location | None:
     if player.monitor.faults:
         return None
     # In a game of turns, the first thing to depart may be a turn that was not renumbered.
-    is_unturned = symmetry.takes_turns and evidence.found.step < change.group.count
-    is_taped = not (members or symmetry.tester.env.library or is_unturned or not evidence.found.key)
-    line = _first_to_depart(evidence) if is_taped else None
+    is_unturned = played.takes_turns and evidence.found.step < change.group.count
+    is_taped = not (members or played.tester.env.library or is_unturned or not evidence.found.key)
+    line = _first_to_differ(evidence) if is_taped else None
     return line or _fixed_seat(evidence, change, {type(x).__qualname__ for x in members})
 
 
@@ -65,7 +65,7 @@ def _fixed_seat(evidence: Evidence, where: Renumbering, classes: set[str]) -> Lo
     if evidence.attribute is None:
         twin = _picks(evidence, where, classes, True)[1]
         early = usual & twin or early
-    least = 2 if evidence.symmetry.takes_turns else 1  # the next mover is looked up once
+    least = 2 if evidence.played.takes_turns else 1  # the next mover is looked up once
     picks = (pick for pick, count in early.most_common() if count >= least)
     sites = [site for site, seat in picks if evidence.agent in (None, seat)]
     # What a wrong agent is then asked for reads that agent alone too, but deeper down.
@@ -80,7 +80,7 @@ def _picks(
     evidence: Evidence, where: Renumbering, classes: set[str], moves: bool
 ) -> tuple[Picks, Picks, dict[str, Location]]:
     """Of the build and the reset, and of the step that departs; and where attributes were set."""
-    symmetry, found, lookups = evidence.symmetry, evidence.found, Lookups(classes)
+    played, found, lookups = evidence.played, evidence.found, Lookups(classes)
     early, late = Picks(), Picks()
 
     @contextmanager
@@ -98,12 +98,12 @@ def _picks(
                 yield
             late.update(picks.of_one_seat(seats))
 
-    with symmetry.tester.player(symmetry.sizes, RAW) as player:
+    with played.tester.player(played.sizes, RAW) as player:
         with lookups.noting() as picks:
-            player.seed(found.round.salt)
+            player.seed(found.round.subseed)
             player.reset()
         early = picks.of_one_seat({id(x): i for i, x in where.members(player.snapshot(whole=True))})
-        symmetry.frames(player, found, [evidence.change(moves)], watching)
+        played.frames(player, found, [evidence.change(moves)], watching)
     return early, late, picks.stores
 
 
@@ -122,21 +122,21 @@ def _indexed(snapshot: Snapshot, where: Renumbering) -> Iterator[Path]:
             yield path
 
 
-def _first_to_depart(evidence: Evidence) -> Location | None:
+def _first_to_differ(evidence: Evidence) -> Location | None:
     """The first operation whose result is not its twin's renumbered, though its inputs are."""
-    symmetry, found, change = evidence.symmetry, evidence.found, evidence.change()
+    played, found, change = evidence.played, evidence.found, evidence.change()
     call = found.round.steps[found.step].call - found.round.start.call + 1
-    attention = replace(RAW, keep="flags", tape=last_calls(call))
+    capture = replace(RAW, keep="flags", tape=last_calls(call))
     runs = []
     for changes in ([], [change]):
-        with symmetry.tester.player(symmetry.sizes, attention) as player:
-            frame = symmetry.frames(player, found, changes)[-1]
+        with played.tester.player(played.sizes, capture) as player:
+            frame = played.frames(player, found, changes)[-1]
             runs.append((player.monitor.tape, frame.values.get(found.key or ())))
     if len(runs) < 2 or (value := runs[1][1]) is None:
         return None
     (usual, _), (tape, _), count = *runs, len(change.order)
 
-    def departs(op: Op, i: int, data: Tensor) -> bool:
+    def differs(op: Op, i: int, data: Tensor) -> bool:
         twin = usual.marked.get(op.mark)
         if twin is None or (len(twin.inputs), len(twin.outputs)) != (
             len(op.inputs),
@@ -152,7 +152,7 @@ def _first_to_depart(evidence: Evidence) -> Location | None:
         forms = [old, moved, renumbered(moved, change.order) if old.dtype is torch.int64 else old]
         return all(unequal(form, data, REORDERING).any() for form in forms)
 
-    op = origin(value, departs)
+    op = origin(value, differs)
     if op is None or op.name == "unbind":
         return None
     in_loop = sum(x.mark[:3] == op.mark[:3] for x in tape.ops) >= count - 1

@@ -61,7 +61,7 @@ def renumbered_action(
     for axis in range(leaf.lead, value.ndim - leaf.one_hot):
         size, other = value.shape[axis], resized.shape[axis]
         question = Question(OF_ACTIONS, (group.name, leaf.key, axis))
-        seats = guess.choose(question, group.seatings(size, other, False))
+        seats = guess.choose(question, group.placements(size, other, False))
         if seats is not None:
             value = value.index_select(axis, sources(seats, size, order))
         if group.is_odd(size, other):

@@ -22,14 +22,14 @@ from torch import Tensor
 from marlspec._objects import Path
 from marlspec.harness.renumbering.guesses import (
     OF_AXES,
+    OF_CONSTANTS,
     OF_MERGED_AXES,
     OF_NUMBERS,
-    OF_RULES,
     Group,
     Guess,
     Option,
+    Positions,
     Question,
-    Seats,
     sources,
 )
 from marlspec.harness.renumbering.numbers import readings
@@ -52,7 +52,7 @@ class Renumbering:
     guess: Guess
     survey: Survey
     containers: dict[Path, list[list[Path]]] = field(default_factory=dict)
-    axes: dict[Path, list[tuple[int, Seats]]] = field(default_factory=dict)
+    axes: dict[Path, list[tuple[int, Positions]]] = field(default_factory=dict)
 
     def members(self, snapshot: Snapshot) -> Iterator[tuple[int, object]]:
         """The objects that stand for agents, each with its seat."""
@@ -76,7 +76,7 @@ class Renumbering:
         for path, new in tensors.items():
             if new is not None:
                 snapshot.overwrite(path, new)
-        self._keep_rules(snapshot, moves)
+        self._keep_constants(snapshot, moves)
         for path, blocks in reversed(self.containers.items()):
             entries = snapshot.entries(path)
             for paths in blocks:
@@ -104,7 +104,7 @@ class Renumbering:
     def _moves_along(self, path: Path) -> bool:
         """Of a rule that differs between the seats."""
         return self.guess.choose(
-            Question(OF_RULES, name_in(self.survey.pattern(path))), [False, True]
+            Question(OF_CONSTANTS, name_in(self.survey.pattern(path))), [False, True]
         )
 
     # Containers
@@ -120,7 +120,7 @@ class Renumbering:
             if isinstance(value, (*PLAIN, Tensor, Link)):
                 continue
             is_state = self._is_state(path)
-            if not (is_state or (path not in moves and self._is_table_of_rules(path, value))):
+            if not (is_state or (path not in moves and self._is_table_of_constants(path, value))):
                 continue
             blocks = self._entries(snapshot, path, value, path in moves)
             if blocks and (is_state or self._moves_along(path)):
@@ -129,7 +129,7 @@ class Renumbering:
                     entries |= {old: paths[new][-1] for old, new in zip(paths, numbers)}
         return moves
 
-    def _is_table_of_rules(self, path: Path, value: Any) -> bool:
+    def _is_table_of_constants(self, path: Path, value: Any) -> bool:
         """Such as a speed for each agent, but not their names or numbers."""
         if path[:1] != (OWN,) or not isinstance(value, dict | list | tuple):
             return False
@@ -163,7 +163,7 @@ class Renumbering:
         if self.survey.pattern(path) in self.survey.unsteady:
             return []
         is_likely = path[0] == OWN and not (moves or self.survey.is_entry(path))
-        options = self.group.seatings(len(items), resized[0] if resized else None, is_likely)
+        options = self.group.placements(len(items), resized[0] if resized else None, is_likely)
         rank = OF_AXES if len(items) in (count, self.group.total) else OF_MERGED_AXES
         if (seats := self._ask(rank, path, 0, options)) is None:
             return []
@@ -208,7 +208,7 @@ class Renumbering:
         listed = [x for x in holder if isinstance(x, str) and x in self.group.names]
         return listed == list(self.group.names)
 
-    def _keep_rules(self, snapshot: Snapshot, moves: dict[Path, Path]) -> None:
+    def _keep_constants(self, snapshot: Snapshot, moves: dict[Path, Path]) -> None:
         origins = {new: old for old, new in moves.items()}
         for path, value in snapshot.values():
             if (seat := snapshot.places.get(moves.get(path, path))) is None:
@@ -229,15 +229,15 @@ class Renumbering:
                 and type(value) is not type(seat.value)
             ):
                 self.guess.doubts.append(f"the objects in {name_in(path)} are of several classes")
-        rules = {
+        constants = {
             path: seat.value.detach().clone()
             for path, value in snapshot.values()
             if isinstance(value, Tensor) and (seat := snapshot.places.get(moves.get(path, ())))
             if isinstance(seat.value, Tensor) and self._stays(path, value, seat.value)
         }
-        for path, rule in rules.items():
+        for path, constant in constants.items():
             with suppress(RuntimeError):  # an array cannot take another shape
-                snapshot.overwrite(path, rule)
+                snapshot.overwrite(path, constant)
 
     def _stays(self, path: Path, own: Any, seats: Any) -> bool:
         return not (self._is_state(path) or equal(own, seats) or self._moves_along(path))
@@ -279,7 +279,7 @@ class Renumbering:
         is_likely = not (moves or self.guess.has_members or self.survey.is_entry(path))
         for axis, size in list(enumerate(old.shape))[start:] if is_by_agent else ():
             other = resized[axis] if resized else None
-            options = self.group.seatings(size, other, axis == start and is_likely)
+            options = self.group.placements(size, other, axis == start and is_likely)
             is_plain = size in (self.group.count, self.group.total)
             if all(x is None for x in options) and not self.group.is_odd(size, other):
                 continue
@@ -306,6 +306,22 @@ class Renumbering:
             self.guess.doubts.append(
                 f"{name_in(path)} cannot be matched to agents; pass their number in sizes="
             )
+
+
+def renumber(snapshot: Snapshot, changes: Sequence[Renumbering]) -> None:
+    """Several groups at once are only a shortcut, so only their axes move, known by their sizes."""
+    if len(changes) == 1:
+        changes[0].apply(snapshot)
+        return
+    by_count, survey, tensors = {x.group.count: x for x in changes}, changes[0].survey, {}
+    for path, tensor in snapshot.tensors().items():
+        start = len(survey.batch) * survey.is_batched(tensor)
+        for axis in range(start, tensor.ndim) if survey.pattern(path) in survey.moving else ():
+            if change := by_count.get(tensor.shape[axis]):
+                change.axes.setdefault(path, []).append((axis, change.order.sort().values[None]))
+                tensors[path] = tensor = tensor.index_select(axis, change.order.to(tensor.device))
+    for path, tensor in tensors.items():
+        snapshot.overwrite(path, tensor)
 
 
 def _is_blank(tensor: Tensor) -> bool:

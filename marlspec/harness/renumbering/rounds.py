@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -21,11 +21,11 @@ from marlspec.harness.plays.actions import Actions, Given
 from marlspec.harness.plays.factory import layers
 from marlspec.harness.plays.play import Sizes
 from marlspec.harness.plays.player import Player
-from marlspec.harness.plays.result import Attention, Frame
+from marlspec.harness.plays.result import Capture, Frame
 from marlspec.harness.renumbering.guesses import OF_DRAWS, Group, Guess, Question, renumbered
 from marlspec.harness.renumbering.matching import Output
 from marlspec.harness.renumbering.numbers import renumbered_action
-from marlspec.harness.renumbering.renumbering import Renumbering
+from marlspec.harness.renumbering.renumbering import Renumbering, renumber
 from marlspec.harness.renumbering.survey import Survey
 from marlspec.harness.tape.lines import current_line
 from marlspec.harness.tester import MAX_KEPT_BYTES, EnvTester
@@ -36,7 +36,7 @@ from marlspec.problems import Key
 from marlspec.report.codes import OF_RESETS
 from marlspec.report.facts import Fact
 
-RAW = Attention(keep="raw")
+RAW = Capture(keep="raw")
 STARTS = 32  # enough to tell a start that is drawn from one that is not
 SURVEYED_ROUNDS = 3  # after their first two steps and their last
 # Sums round differently in another order, and play lets that grow. An env that is off by more
@@ -52,14 +52,14 @@ Draws = dict[Location | None, list[Tensor]]  # of one step, by line
 class Round:
     """Random play from the seed with this `salt`. Each env counts until its episode ends."""
 
-    salt: int
+    subseed: int
     start: Frame
     steps: list[Frame] = field(default_factory=list)
     draws: list[Draws] = field(default_factory=list)  # torch's, once a guess has needed them
 
 
 @dataclass
-class Departure:
+class Mismatch:
     """The first step in which some envs of a twin went their own way.
 
     Attributes:
@@ -76,7 +76,7 @@ class Departure:
     values: float = torch.inf
 
 
-class Symmetry:
+class Rounds:
     """The rounds of one env at some sizes.
 
     Attributes:
@@ -95,7 +95,7 @@ class Symmetry:
         )
         self._used: Player | None = None
 
-    def record(self, lengths: Lengths, resized: Sizes) -> None:
+    def play(self, lengths: Lengths, resized: Sizes) -> None:
         with self.player() as player:
             self.width = player.env.batch_size.numel()
             self.specs, self.actions = player.shown, player.specs.actions
@@ -104,33 +104,37 @@ class Symmetry:
             return
         names = {str(name) for group in self.specs.group_map.values() for name in group}
         self.survey, kept = Survey(self.specs.batch_size, names), 0
-        for salt, steps in lengths(self.specs).items():
-            if kept < MAX_KEPT_BYTES and not self._record(salt, steps):
+        for subseed, steps in lengths(self.specs).items():
+            if kept < MAX_KEPT_BYTES and not self._play_round(subseed, steps):
                 return
             kept += sum(x.nbytes for f in self.rounds[-1].steps for x in f.tensors.values())
         for _ in range(0 if self._is_leaky else STARTS // self.width - len(self.rounds)):
-            self._record(0, 0)
+            self._play_round(0, 0)
         if resized != self.sizes:
             with self.tester.player(resized) as player:
                 player.seed()
                 player.reset()
                 self.survey.note_resized(player)
                 self._resized = player.specs
+        self._resized_actions = {leaf.key: leaf for leaf in self._resized.actions}
         self.outputs = list(self._outputs())
         self.takes_turns = self.tester.env.takes_turns or move_one_at_a_time(
             self.specs, [frame for round_ in self.rounds for frame in round_.steps]
         )
         self.has_failed = False
 
-    def _record(self, salt: int, steps: int) -> bool:
+    def _play_round(self, subseed: int, steps: int) -> bool:
         with self.player() as player:
             if steps:
-                player.seed(salt)
-            round_, is_over = Round(salt, player.reset()), torch.zeros(self.width, dtype=torch.bool)
+                player.seed(subseed)
+            round_, is_over = (
+                Round(subseed, player.reset()),
+                torch.zeros(self.width, dtype=torch.bool),
+            )
             if len(self.survey.starts) < STARTS:
                 self.survey.note(player, True)
             for step in range(steps):
-                round_.steps.append(frame := player.step(Actions(salt=salt)))
+                round_.steps.append(frame := player.step(Actions(subseed=subseed)))
                 is_over |= frame.ended.flatten()
                 is_last = step == steps - 1 or bool(
                     is_over.any() if self._is_leaky else is_over.all()
@@ -170,7 +174,7 @@ class Symmetry:
             return seats.roll(1)
         if count <= 4 and self.rounds.index(round_) % 2 and kept is None:
             kept = -1  # so few have no cycle that would show a ring, but an exchange does
-        generator = torch.Generator().manual_seed(self.tester.seed + round_.salt)
+        generator = torch.Generator().manual_seed(self.tester.seed + round_.subseed)
         while True:
             cycle = torch.randperm(count, generator=generator)
             cycle = cycle[:2] if kept == -1 else cycle[cycle != kept] if kept is not None else cycle
@@ -212,11 +216,11 @@ class Symmetry:
         way = self._way_of_drawing(changes)
         if way and not round_.draws:
             self._note_draws(round_)
-        player.seed(round_.salt)
+        player.seed(round_.subseed)
         player.reset()
-        with ExitStack() as undoing:
-            for change in changes:
-                change.apply(undoing.enter_context(player.snapshot(whole=True)))
+        with player.snapshot(whole=True) as snapshot:
+            if changes:
+                renumber(snapshot, changes)
             _trust_actions(player)
             # The masks that the player holds are those of the old seats, unless it can ask anew.
             if can_ask := self.tester.env.takes_turns:
@@ -236,15 +240,15 @@ class Symmetry:
                     player.reset(ended)
 
     def _action(self, leaf: Leaf, value: Tensor, changes: Sequence[Renumbering]) -> Tensor:
-        resized = next((x for x in self._resized.actions if x.key == leaf.key), leaf)
-        for new in changes:
+        resized = self._resized_actions.get(leaf.key, leaf)
+        for new in _concerning(leaf, changes):
             value = renumbered_action(new.group, new.order, new.guess, leaf, resized, value)
         return value
 
     def frames(
         self,
         player: Player,
-        found: Departure,
+        found: Mismatch,
         changes: Sequence[Renumbering] = (),
         around: Around | None = None,
     ) -> list[Frame]:
@@ -252,30 +256,30 @@ class Symmetry:
         with closing(self.replay(player, found.round, changes, around)) as frames:
             return list(islice(frames, found.step + 1))
 
-    def departures(self, round_: Round, orders: Orders, guess: Guess) -> list[Departure]:
+    def mismatches(self, round_: Round, orders: Orders, guess: Guess) -> list[Mismatch]:
         """Those of a twin, until two envs have departed."""
-        found: list[Departure] = []
+        found: list[Mismatch] = []
         changes, step = self.changes(orders, guess), 0
         is_open, is_exact = torch.ones(2, self.width, dtype=torch.bool)
         with self.player() as player, closing(self.replay(player, round_, changes)) as frames:
             for step, (usual, frame) in enumerate(zip(round_.steps, frames)):
                 wrong, drifts, rounds = self._compared(usual, frame, changes, is_exact)
                 wrong = {key: x & is_open[:, None, None] for key, x in wrong.items()}
-                departs = torch.zeros_like(is_open)
+                differs_now = torch.zeros_like(is_open)
                 for places in wrong.values():
-                    departs |= places.flatten(1).any(1)
-                if departs.any():
+                    differs_now |= places.flatten(1).any(1)
+                if differs_now.any():
                     key = _likeliest(wrong)
                     values = sum(int(x.sum()) for x in wrong.values())
                     found.append(
-                        Departure(round_, step, key, wrong[key], int(departs.sum()), values)
+                        Mismatch(round_, step, key, wrong[key], int(differs_now.sum()), values)
                     )
-                self.is_exact &= not (rounds & is_open & ~departs).any()
+                self.is_exact &= not (rounds & is_open & ~differs_now).any()
                 is_exact &= ~rounds
-                is_open &= ~(drifts | departs | usual.ended.flatten())
+                is_open &= ~(drifts | differs_now | usual.ended.flatten())
                 if sum(x.rows for x in found) >= 2 or not is_open.any():
                     break
-        return found or ([Departure(round_, step)] if player.monitor.faults else [])
+        return found or ([Mismatch(round_, step)] if player.monitor.faults else [])
 
     def _compared(
         self, usual: Frame, frame: Frame, changes: list[Renumbering], is_exact: Tensor
@@ -286,7 +290,8 @@ class Symmetry:
             key = output.leaf.key
             if frame.tensors[key].shape != output.leaf.shape:
                 continue
-            expected, got = output.closest(usual.tensors[key], frame.tensors[key], changes, DRIFT)
+            own = _concerning(output.leaf, changes)
+            expected, got = output.closest(usual.tensors[key], frame.tensors[key], own, DRIFT)
             if not torch.equal(expected, got):
                 jumps = unequal(expected, got, JUMP)
                 wrong[key] = unequal(expected, got, REORDERING).where(
@@ -310,6 +315,12 @@ class Symmetry:
 
         with self.tester.player(self.sizes, RAW) as player:
             list(self.replay(player, round_, around=noting))
+
+
+def _concerning(leaf: Leaf, changes: Sequence[Renumbering]) -> Sequence[Renumbering]:
+    """Of several groups at once, those with as many agents as one of the leaf's axes has."""
+    sizes = set(leaf.shape) if len(changes) > 1 else ()
+    return [x for x in changes if x.group.count in sizes] if sizes else changes
 
 
 def _likeliest(wrong: dict[Key, Tensor]) -> Key:

@@ -12,8 +12,8 @@ from torch import Tensor
 from marlspec._objects import Path
 from marlspec.harness.chance import is_beyond_chance
 from marlspec.harness.renumbering.guesses import Guess
-from marlspec.harness.renumbering.renumbering import Renumbering
-from marlspec.harness.renumbering.rounds import Symmetry
+from marlspec.harness.renumbering.renumbering import Renumbering, renumber
+from marlspec.harness.renumbering.rounds import Rounds
 from marlspec.harness.renumbering.survey import Survey
 from marlspec.harness.snapshot import INPUT, name_in
 
@@ -26,26 +26,25 @@ class OddStart(NamedTuple):
     message: str
 
 
-def _starts(symmetry: Symmetry, groups: Sequence[str], guess: Guess) -> list[tuple[Path, Tensor]]:
-    round_ = symmetry.rounds[0]
-    changes = symmetry.changes({name: symmetry.order(name, round_) for name in groups}, guess)
-    with symmetry.player() as player:  # only to learn where the agents' values lie
-        player.seed(round_.salt)
+def _starts(played: Rounds, groups: Sequence[str], guess: Guess) -> list[tuple[Path, Tensor]]:
+    round_ = played.rounds[0]
+    changes = played.changes({name: played.order(name, round_) for name in groups}, guess)
+    with played.player() as player:  # only to learn where the agents' values lie
+        player.seed(round_.subseed)
         player.reset()
-        for change in changes:
-            with player.snapshot(whole=True) as snapshot:
-                change.apply(snapshot)
+        with player.snapshot(whole=True) as snapshot:
+            renumber(snapshot, changes)
     return [part for change in changes for part in _by_agent(change)]
 
 
-def has_fixed_places(symmetry: Symmetry, group: str, guess: Guess) -> bool:
+def has_fixed_places(played: Rounds, group: str, guess: Guess) -> bool:
     """Whether some state always starts the same, and differently for each agent."""
-    parts = (values for _, values in _starts(symmetry, [group], guess))
+    parts = (values for _, values in _starts(played, [group], guess))
     return any((x == x[:1]).all() and (x != x[:, :1]).any() for x in parts)
 
 
-def odd_start(symmetry: Symmetry, groups: Sequence[str], guess: Guess) -> OddStart | None:
-    parts = _starts(symmetry, groups, guess)
+def odd_start(played: Rounds, groups: Sequence[str], guess: Guess) -> OddStart | None:
+    parts = _starts(played, groups, guess)
     for path, values in parts:
         pairs = len(values) // 2
         changed = (values[:pairs] != values[pairs : 2 * pairs]).sum(0)  # [agent, value]
@@ -81,7 +80,7 @@ def _by_agent(change: Renumbering) -> Iterator[tuple[Path, Tensor]]:
             by_seat = values.movedim(axis, 1)[:, seats.T]  # [start, agent, block, ...]
             yield path, by_seat.flatten(2)
     entries = {paths[0]: paths for blocks in change.containers.values() for paths in blocks}
-    for path in survey.starts[0]:
+    for path in survey.starts[0] if entries else ():
         depth = next((n for n in range(1, len(path) + 1) if path[:n] in entries), None)
         if depth is not None and survey.pattern(path) in survey.moving:
             each = [_over_starts(survey, (*seat, *path[depth:])) for seat in entries[path[:depth]]]

@@ -17,44 +17,44 @@ from marlspec.harness.draws import shift_generators
 from marlspec.harness.findings import if_time
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Frame
-from marlspec.harness.renumbering.guesses import OF_DRAWS, OF_RULES, Guess
+from marlspec.harness.renumbering.guesses import OF_CONSTANTS, OF_DRAWS, Guess
 from marlspec.harness.renumbering.lines import Evidence, line_behind
-from marlspec.harness.renumbering.rounds import RAW, Departure, Symmetry
+from marlspec.harness.renumbering.rounds import RAW, Mismatch, Rounds
 from marlspec.harness.renumbering.starts import has_fixed_places
 from marlspec.harness.snapshot import name_in
 from marlspec.layout.validation.tolerance import REORDERING, same, unequal
 from marlspec.report.facts import Fact
 
-MAX_RULES = 6  # fixed attributes that are tried as the cause, at a play each
+MAX_CONSTANTS = 6  # fixed attributes that are tried as the cause, at a play each
 # By chance, REDRAWS values all lie beyond as many others once in 6,435 times.
 REDRAWS, WATCHED_VALUES = 8, 32
 REPEATS = 5  # and two plays both keep their own values so often once in 1,024 times at most
 
 
 @dataclass
-class Unlike:
+class Asymmetry:
     """A departure that no guess takes away."""
 
-    symmetry: Symmetry
+    played: Rounds
     group: str
     guess: Guess
-    found: Departure
+    found: Mismatch
 
     @property
     def order(self) -> Tensor:
-        return self.symmetry.order(self.group, self.found.round)
+        return self.played.order(self.group, self.found.round)
 
     @cached_property
     def agent(self) -> int | None:
         return if_time(self._odd_agent)
 
     @cached_property
-    def rule(self) -> str | None:
-        return if_time(self._rule)
+    def constant(self) -> str | None:
+        return if_time(self._constant)
 
     @cached_property
     def line(self) -> Location | None:
-        known = (self.symmetry, self.group, self.guess, self.found, self.agent, self.rule)
+        known = (self.played, self.group, self.guess, self.found, self.agent, self.constant)
         return if_time(line_behind, Evidence(*known))
 
     def fact(self) -> Fact:
@@ -62,13 +62,15 @@ class Unlike:
             return Fact(None, doubt)
         count, step = len(self.order), self.found.step + 1
         message = f"{self._difference()}, at step {step} of a play with {count} agents"
-        if self.agent is not None or self.rule:
+        if self.agent is not None or self.constant:
             who = "the agents differ" if self.agent is None else f"agent {self.agent} stands apart"
-            message = f"{who}{f' in the attribute {self.rule}' if self.rule else ''}: {message}"
+            message = (
+                f"{who}{f' in the attribute {self.constant}' if self.constant else ''}: {message}"
+            )
         return Fact(False, message, self.found.key, self.line)
 
     def _difference(self) -> str:
-        leaf, order = self.symmetry.specs.leaves[self.found.key or ()], self.order.tolist()
+        leaf, order = self.played.specs.leaves[self.found.key or ()], self.order.tolist()
         kind, is_own = leaf.kind.replace("_", " "), leaf.group == self.group and is_per_agent(leaf)
         for seat in self._seats() if is_own else ():
             if order[seat] != seat:
@@ -81,42 +83,42 @@ class Unlike:
     def _agrees(self, order: Tensor, guess: Guess) -> bool:
         """Through the step that departed."""
         round_ = replace(self.found.round, steps=self.found.round.steps[: self.found.step + 1])
-        return not self.symmetry.departures(round_, {self.group: order}, guess)
+        return not self.played.mismatches(round_, {self.group: order}, guess)
 
     def _odd_agent(self) -> int | None:
         """The one agent who may be kept in place for the rest to be alike."""
         count = len(self.order)
-        if count < 3 or self.symmetry.takes_turns:
+        if count < 3 or self.played.takes_turns:
             return None
         suspects = [x for seat in self._seats()[:2] for x in (seat, int(self.order[seat]))]
         odd = [
             agent
             for agent in dict.fromkeys([0, count - 1, *suspects])
-            if self._agrees(self.symmetry.order(self.group, self.found.round, agent), self.guess)
+            if self._agrees(self.played.order(self.group, self.found.round, agent), self.guess)
         ]
         return odd[0] if len(odd) == 1 else None
 
-    def _rule(self) -> str | None:
+    def _constant(self) -> str | None:
         """The fixed attribute that may move with its agent for the twin to agree."""
-        rules = [x for x in self.guess.asked if x.rank == OF_RULES][:MAX_RULES]
-        causes = (x for x in rules if self._agrees(self.order, self.guess.but(x, 1)))
+        constants = [x for x in self.guess.asked if x.rank == OF_CONSTANTS][:MAX_CONSTANTS]
+        causes = (x for x in constants if self._agrees(self.order, self.guess.but(x, 1)))
         return next((str(x.subject) for x in causes), None)
 
     def _doubt(self) -> str:
         """Why the departure may be the checker's doing."""
-        symmetry, found = self.symmetry, self.found
+        played, found = self.played, self.found
         if found.key is None:
             return next(iter(self.guess.doubts), "the env fails when its agents are renumbered")
         # That the renumbering reached the state shows in a first step, or a twin, that agrees.
         doubts = self.guess.doubts
-        if doubts and not (self._starts_well() or self.rule or self._are_the_rest_alike()):
+        if doubts and not (self._starts_well() or self.constant or self._are_the_rest_alike()):
             return doubts[0]
-        if symmetry.takes_turns and found.step < len(self.order) and not (self.rule or self.line):
+        if played.takes_turns and found.step < len(self.order) and not (self.constant or self.line):
             return "it keeps whose turn it is, or whose the marks are, in an unknown way"
         if self._may_be_a_start():
             return "the agents start in fixed places, and what else is fixed may belong to those"
         frames, _ = self._again(hiding=False)
-        symmetry.close()  # so that the next twin is a fresh env too
+        played.close()  # so that the next twin is a fresh env too
         if not frames or self._agrees(self.order, self.guess):
             return "the env does not repeat a play from its seed, once it has played others"
         without, hidden = self._again(hiding=True)
@@ -129,39 +131,37 @@ class Unlike:
         return ""
 
     def _are_the_rest_alike(self) -> bool:
-        symmetry = self.symmetry
-        twins = (
-            (x, {self.group: symmetry.order(self.group, x, self.agent)}) for x in symmetry.rounds
-        )
-        return self.agent is not None and not any(
-            symmetry.departures(*x, self.guess) for x in twins
-        )
+        played = self.played
+        pair = ((x, {self.group: played.order(self.group, x, self.agent)}) for x in played.rounds)
+        return self.agent is not None and not any(played.mismatches(*x, self.guess) for x in pair)
 
     def _starts_well(self) -> bool:
         """Whether the first step agrees in every round."""
-        symmetry = self.symmetry
+        played = self.played
         return self.found.step > 0 and not any(
-            symmetry.departures(
+            played.mismatches(
                 replace(x, steps=x.steps[:1]),
-                {self.group: symmetry.order(self.group, x)},
+                {self.group: played.order(self.group, x)},
                 self.guess,
             )
-            for x in symmetry.rounds
+            for x in played.rounds
         )
 
     def _may_be_a_start(self) -> bool:
         """Such as a fixed goal opposite each fixed place."""
-        rules = {x: 1 for x in self.guess.asked if x.rank == OF_RULES}
-        if not (rules and has_fixed_places(self.symmetry, self.group, self.guess)):
+        constants = {x: 1 for x in self.guess.asked if x.rank == OF_CONSTANTS}
+        if not (constants and has_fixed_places(self.played, self.group, self.guess)):
             return False
-        return bool(self.rule) or self._agrees(self.order, Guess({**self.guess.answers, **rules}))
+        return bool(self.constant) or self._agrees(
+            self.order, Guess({**self.guess.answers, **constants})
+        )
 
     def _again(self, hiding: bool) -> tuple[list[Frame], str]:
         """The usual play on a fresh env, or nothing if it differs; and what could not be read.
 
         With `hiding`, that is taken away. A window or a font is then not missed.
         """
-        symmetry, found, frames = self.symmetry, self.found, list[Frame]()
+        played, found, frames = self.played, self.found, list[Frame]()
         names: list[str] = []
 
         @contextmanager
@@ -172,8 +172,8 @@ class Unlike:
                     snapshot.put(path, None)
                 yield
 
-        with symmetry.tester.player(symmetry.sizes, replace(RAW, draws=True)) as player:
-            frames = symmetry.frames(player, found, around=around if hiding else None)
+        with played.tester.player(played.sizes, replace(RAW, draws=True)) as player:
+            frames = played.frames(player, found, around=around if hiding else None)
         key = found.key or ()
         is_same = frames and same(
             found.round.steps[found.step].tensors[key], frames[-1].tensors[key]
@@ -182,18 +182,18 @@ class Unlike:
 
     def _is_beyond_chance(self, since: int) -> bool:
         """Whether some value lies apart in the twin, whatever is drawn from this step on."""
-        symmetry, found = self.symmetry, self.found
-        output = next(x for x in symmetry.outputs if x.leaf.key == found.key)
+        played, found = self.played, self.found
+        output = next(x for x in played.outputs if x.leaf.key == found.key)
         guess = Guess({q: a for q, a in self.guess.answers.items() if q.rank != OF_DRAWS})
         wrong = found.wrong.nonzero()
         watched = wrong[:: math.ceil(len(wrong) / WATCHED_VALUES)].unbind(1)
         seen: list[Tensor] = []  # each [play, value], of the usual play and the twin
         for redraw in range(REDRAWS):
-            changes, values = symmetry.changes({self.group: self.order}, guess), []
-            for salt, own in enumerate(([], changes), 2 * redraw + 1):
-                with symmetry.player() as player:
-                    frames = symmetry.frames(
-                        player, found, own, partial(_reseeding, player, salt, since)
+            changes, values = played.changes({self.group: self.order}, guess), []
+            for subseed, own in enumerate(([], changes), 2 * redraw + 1):
+                with played.player() as player:
+                    frames = played.frames(
+                        player, found, own, partial(_reseeding, player, subseed, since)
                     )
                     values.append(frames[-1].tensors[output.leaf.key])
             if len(values) < 2:
@@ -210,8 +210,8 @@ class Unlike:
 
 
 @contextmanager
-def _reseeding(player: Player, salt: int, since: int, step: int) -> Iterator[None]:
+def _reseeding(player: Player, subseed: int, since: int, step: int) -> Iterator[None]:
     if step == since:
-        player.seed(1000 + salt)
-        shift_generators(player.own_object, salt)
+        player.seed(1000 + subseed)
+        shift_generators(player.own_object, subseed)
     yield

@@ -16,7 +16,7 @@ from marlspec._frames import Location
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.episodes import Values
 from marlspec.harness.states.hooks import Port
-from marlspec.harness.states.transitions import Cases, take
+from marlspec.harness.states.transitions import Transitions, take
 from marlspec.harness.tape.finders import computer
 from marlspec.harness.tape.tape import Tape
 from marlspec.layout.flat import nest
@@ -26,17 +26,17 @@ MAX_NUMBERS = 400  # that are worth writing out as code
 _USUAL_DTYPES = (torch.float32, torch.int64, torch.bool)
 
 
-def example_of(port: Port, steps: Cases) -> tuple[dict[str, Any], dict[str, Any] | None]:
+def example_of(port: Port, steps: Transitions) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The first step's state and action, as `replay` takes them. A start has no action."""
     return nest(take(steps.state, 0)), _action(port, steps, 0)
 
 
-def _action(port: Port, steps: Cases, row: int) -> dict[str, Any] | None:
+def _action(port: Port, steps: Transitions, row: int) -> dict[str, Any] | None:
     paths = driver_of(port.env).plan.action_paths
     return None if steps.actions is None else nest(take(steps.actions, row), paths)
 
 
-def code_of(port: Port, steps: Cases, seed: int | None = None) -> str:
+def code_of(port: Port, steps: Transitions, seed: int | None = None) -> str:
     """Python that takes the steps again. A large example is taken from the problem instead."""
     state, action = example_of(port, steps)
     lines = [f"env = {port.call}"]
@@ -80,7 +80,7 @@ def _numbers(value: Tensor) -> str:
 
 
 def line_of(
-    port: Port, steps: Cases, key: Key, index: tuple[int, ...], in_state: bool
+    port: Port, steps: Transitions, key: Key, index: tuple[int, ...], in_state: bool
 ) -> Location | None:
     """Where the first step works out this element of an output, or of the next state."""
     tape, found = Tape(), list[Tensor]()

@@ -20,7 +20,7 @@ from marlspec.harness.scheduler import Budget
 from marlspec.harness.search import OLDEST, Rarity
 from marlspec.harness.states.hooks import Port
 from marlspec.harness.states.traits import state_traits
-from marlspec.harness.states.transitions import NONE, Cases, joined, take, widened
+from marlspec.harness.states.transitions import NONE, Transitions, joined, take, widened
 from marlspec.harness.tape.lines import users_code
 from marlspec.layout.axes import env_axes
 from marlspec.layout.endings import DONE
@@ -81,7 +81,7 @@ class Game(Protocol):
     def step(self, actions: Values, age: Tensor) -> Values: ...
 
 
-class Walk:
+class GuidedPlay:
     """Of every eight rows, four seek rare events, one keeps to a style, and three act at random.
 
     A policy takes over two of the four, and two of the three.
@@ -124,17 +124,17 @@ class Walk:
     @property
     def is_done(self) -> bool:
         """Whether episodes could have ended, and nothing new has come for long."""
-        enough = self._least if self.rarity.has_dried_up else self.most_steps
+        enough = self._least if self.rarity.is_exhausted else self.most_steps
         return self._since_reset >= enough
 
-    def starts(self) -> Cases:
+    def starts(self) -> Transitions:
         """Reset every row."""
         self.budget.spend()
         self.game.reset()
         self.age, self._since_reset = torch.zeros_like(self.age), 0
-        return Cases.of_starts(self.game.state(), _widened(self.game.shown), self.rows)
+        return Transitions.of_starts(self.game.state(), _widened(self.game.shown), self.rows)
 
-    def round(self, meddle: Meddle | None = None) -> Cases:
+    def round(self, meddle: Meddle | None = None) -> Transitions:
         """The next steps of every row: as many as there were so far, if memory allows."""
         so_far = self.rarity.steps // self.rows
         most = min(max(so_far, FIRST_STEPS), ROUND_STEPS, self.most // self.rows)
@@ -144,7 +144,7 @@ class Walk:
         age = torch.cat([step[3] for step in steps])
         successor = self.rows + torch.arange(len(age))
         has_none = (successor >= len(age)) | (theirs[DONE].flatten() != 0)
-        return Cases(state, actions, age, theirs, successor.masked_fill(has_none, NONE))
+        return Transitions(state, actions, age, theirs, successor.masked_fill(has_none, NONE))
 
     def _step(self, meddle: Meddle | None) -> tuple[Values, Values, Values, Tensor]:
         self.budget.spend()
@@ -225,8 +225,8 @@ def _widened(outputs: Values) -> Values:
 class _Policy:
     """The user's policy, shown each state as if it began an episode."""
 
-    def __init__(self, walk: Walk, policy: Any) -> None:
-        env, self.rows, self.port = walk.port.env, walk.rows, walk.port
+    def __init__(self, guided: GuidedPlay, policy: Any) -> None:
+        env, self.rows, self.port = guided.port.env, guided.rows, guided.port
         track = {name for name in driver_of(env).plan.track if name in TRACKED}
         track |= set() if IS_INIT in env.layout.tensors else {*IS_INIT}  # a memory asks for it
         self.plan = StepPlan(env.layout.resize(envs=self.rows), env.device, "full", track)

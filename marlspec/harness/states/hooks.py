@@ -26,7 +26,7 @@ from marlspec.harness.draws import other_states
 from marlspec.harness.findings import Skip
 from marlspec.harness.plays.factory import EnvFactory, discard
 from marlspec.harness.plays.monitor import problems_of
-from marlspec.harness.states.transitions import Cases, joined, take
+from marlspec.harness.states.transitions import Transitions, joined, take
 from marlspec.layout.axes import env_axes
 from marlspec.layout.endings import DONE, TERMINATED, TRUNCATED
 from marlspec.layout.leaves import Leaf
@@ -152,15 +152,15 @@ class Port:
         out[DONE] = out.setdefault(TERMINATED, false) | out.get(TRUNCATED, false) | is_late
         return following, {key: out[key] for key in self.outputs}
 
-    def answer(self, cases: Cases) -> tuple[Values, Values]:
-        if cases.actions is None:
-            return {}, self.observe(cases.state, len(cases))
-        return self.step(cases.state, cases.actions, cases.age)
+    def answer(self, transitions: Transitions) -> tuple[Values, Values]:
+        if transitions.actions is None:
+            return {}, self.observe(transitions.state, len(transitions))
+        return self.step(transitions.state, transitions.actions, transitions.age)
 
-    def draws(self, cases: Cases) -> bool:
+    def draws(self, transitions: Transitions) -> bool:
         """Whether chance has a part in these cases, or may have."""
         before = torch.get_rng_state(), other_states(self.env)
-        first, second = (self.answer(cases) for _ in range(2))
+        first, second = (self.answer(transitions) for _ in range(2))
         if not torch.get_rng_state().equal(before[0]) or other_states(self.env) != before[1]:
             return True
         pairs = ((a[key], b[key]) for a, b in zip(first, second) for key in a)

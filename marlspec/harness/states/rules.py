@@ -24,7 +24,7 @@ from marlspec.envs.rules import rules_of
 from marlspec.harness.findings import Skip
 from marlspec.harness.states.examples import code_of, example_of
 from marlspec.harness.states.hooks import Hooks, Port
-from marlspec.harness.states.transitions import Cases
+from marlspec.harness.states.transitions import Transitions
 from marlspec.harness.tape.following import on_calls
 from marlspec.harness.tape.lines import raising_line, user_traceback
 from marlspec.layout.axes import signature
@@ -101,48 +101,52 @@ class Rules:
         self.open = [Rule(name, method) for name, method in rules_of(port.env).items()]
         self.has_any = bool(self.open)
 
-    def problems(self, cases: Cases) -> Iterator[Problem]:
+    def problems(self, transitions: Transitions) -> Iterator[Problem]:
         for rule in list(self.open):
-            if problem := self._problem(rule, cases):
+            if problem := self._problem(rule, transitions):
                 self.open.remove(rule)
                 yield problem
 
-    def _problem(self, rule: Rule, cases: Cases) -> Problem | None:
+    def _problem(self, rule: Rule, transitions: Transitions) -> Problem | None:
         if not callable(rule.function) or not (rule.takes(1) or rule.takes(3)):
             return rule.problem(
                 "takes other arguments", "take (self, state) or (self, state, action, step)"
             )
-        if cases.actions is None and not rule.takes(1):
+        if transitions.actions is None and not rule.takes(1):
             return None
-        every = cases.earliest(torch.ones(len(cases), dtype=torch.bool))
+        every = transitions.earliest(torch.ones(len(transitions), dtype=torch.bool))
         try:
-            holds = self._in_batches(rule, cases)
+            holds = self._in_batches(rule, transitions)
         except Skip:  # as when Python branches on a tensor under vmap
             spread = every[:: -(-len(every) // SINGLY)]
-            return next(filter(None, (self._alone(rule, cases[row[None]]) for row in spread)), None)
+            return next(
+                filter(None, (self._alone(rule, transitions[row[None]]) for row in spread)), None
+            )
         if holds.all():
             return None
-        suspects = cases.earliest(~holds)
+        suspects = transitions.earliest(~holds)
         tries: Iterable[tuple[int | None, Tensor]] = ((None, row) for row in suspects)
-        if self.port.draws(cases[suspects[:1]]):
+        if self.port.draws(transitions[suspects[:1]]):
             tries = zip(range(SINGLY), itertools.cycle(suspects[:BY_CHANCE]))
         for seed, row in tries:
-            if problem := self._alone(rule, cases[row[None]], seed):
+            if problem := self._alone(rule, transitions[row[None]], seed):
                 return problem
         problem = rule.problem("gave False in a batch, though not when asked again", BROKEN_HINT)
-        return self._with_example(problem, cases[suspects[:1]], None)
+        return self._with_example(problem, transitions[suspects[:1]], None)
 
-    def _in_batches(self, rule: Rule, cases: Cases) -> Tensor:
+    def _in_batches(self, rule: Rule, transitions: Transitions) -> Tensor:
         """`[row]`. One verdict for a whole batch counts for each of its rows."""
 
         def of_batch(hooks: Hooks, state: Values, actions: Values) -> tuple[Values]:
-            ask = partial(self._ask, hooks, rule, cases.actions is not None, False)
+            ask = partial(self._ask, hooks, rule, transitions.actions is not None, False)
             holds = hooks.dynamics.for_every_env(ask, state, actions)[0][HOLDS]
             if holds.shape[: len(hooks.batch)] != hooks.batch:
                 return ({HOLDS: holds.all().expand(hooks.batch)},)
             return ({HOLDS: holds.unsqueeze(-1).flatten(len(hooks.batch)).all(-1)},)
 
-        return self.port.map(of_batch, len(cases), cases.state, cases.actions or {})[0][HOLDS]
+        return self.port.map(
+            of_batch, len(transitions), transitions.state, transitions.actions or {}
+        )[0][HOLDS]
 
     def _ask(
         self, hooks: Hooks, rule: Rule, is_step: bool, follow: bool, state: Values, actions: Values
@@ -156,7 +160,7 @@ class Rules:
             return ({HOLDS: rule.verdict(*given, follow=follow)},)
         return ({HOLDS: rule.verdict(map_tensors(torch.clone, step.state), follow=follow)},)
 
-    def _alone(self, rule: Rule, case: Cases, seed: int | None = None) -> Problem | None:
+    def _alone(self, rule: Rule, case: Transitions, seed: int | None = None) -> Problem | None:
         """As `replay` would take the step, so that the example breaks the rule again."""
         hooks, device = self.port.as_built, self.port.env.device
         given = (
@@ -173,7 +177,7 @@ class Rules:
                 return self._with_example(replace(error.problem, location=rule.line), case, seed)
         return None if holds.all() else self._with_example(rule.broken(holds), case, seed)
 
-    def _with_example(self, problem: Problem, case: Cases, seed: int | None) -> Problem:
+    def _with_example(self, problem: Problem, case: Transitions, seed: int | None) -> Problem:
         when = "at a start" if case.actions is None else f"at step {int(case.age[0]) + 1}"
         code = code_of(self.port, case, seed)
         return replace(problem, context=when, example=example_of(self.port, case), reproduce=code)

@@ -14,7 +14,7 @@ NONE = -1
 
 
 @dataclass(frozen=True)
-class Cases:
+class Transitions:
     """Every tensor is `[row, ...]`, under the port's keys.
 
     Attributes:
@@ -31,7 +31,7 @@ class Cases:
     successor: Tensor
 
     @classmethod
-    def of_starts(cls, state: Values, theirs: Values, rows: int) -> Cases:
+    def of_starts(cls, state: Values, theirs: Values, rows: int) -> Transitions:
         return cls(
             state, None, torch.zeros(rows, dtype=torch.long), theirs, torch.full([rows], NONE)
         )
@@ -39,13 +39,13 @@ class Cases:
     def __len__(self) -> int:
         return len(self.age)
 
-    def __getitem__(self, rows: Tensor) -> Cases:
+    def __getitem__(self, rows: Tensor) -> Transitions:
         """These rows, of which none has a successor."""
         actions = None if self.actions is None else take(self.actions, rows)
         parts = take(self.state, rows), actions, self.age[rows], take(self.theirs, rows)
-        return Cases(*parts, torch.full_like(rows, NONE))
+        return Transitions(*parts, torch.full_like(rows, NONE))
 
-    def linked(self, rows: Tensor) -> Cases:
+    def linked(self, rows: Tensor) -> Transitions:
         """These distinct rows, each with its successor if that is among them."""
         places = torch.full([len(self) + 1], NONE)  # NONE itself indexes the extra place
         places[rows] = torch.arange(len(rows))

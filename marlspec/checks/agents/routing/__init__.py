@@ -11,14 +11,14 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from marlspec.checks.agents.routing.problems import count_routes, routing_problems
+from marlspec.checks.agents.routing.problems import count_effects, routing_problems
 from marlspec.harness.agents.sample import SAMPLE_COST
-from marlspec.harness.agents.sizing import keywords, many_agents
-from marlspec.harness.agents.trials import Study, crowded_study, usual_study
+from marlspec.harness.agents.sizing import FEW_GROUPS, keywords, many_agents
+from marlspec.harness.agents.trials import TrialSet, crowded_trials, usual_trials
 from marlspec.harness.chance import is_beyond_chance
 from marlspec.harness.experiments import Check, Experiment, Plan
 from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Sets, Skip, if_time
-from marlspec.harness.renumbering.alike import likeness_of
+from marlspec.harness.renumbering.alike import alike_facts
 from marlspec.harness.tester import EnvTester, has_groups
 from marlspec.problems import Key, Problem, dotted
 from marlspec.report.facts import Fact
@@ -26,51 +26,48 @@ from marlspec.report.influence import Influence, Reach
 
 CODES = ("agents_misrouted", "agents_collapsed", "agent_left_out")
 LEAST_AGENTS = 3  # with two, acting on the other is no sign of a mistake
-MAX_CROWDED_GROUPS = 3  # more, of over ten agents each, would leave too few trials for each agent
 
 
 def check_routing(tester: EnvTester) -> Plan:
-    studies: dict[bool, Study] = {}  # by whether it is crowded
-    yield Experiment("with a few agents", SAMPLE_COST, partial(_judge, tester, studies, False))
-    if not studies:
+    trial_sets: dict[bool, TrialSet] = {}  # by whether it is crowded
+    yield Experiment("with a few agents", SAMPLE_COST, partial(_judge, tester, trial_sets, False))
+    if not trial_sets:
         return
-    can_grow = (
-        many_agents(tester) != tester.sizes and len(tester.specs.groups) <= MAX_CROWDED_GROUPS
-    )
+    can_grow = many_agents(tester) != tester.sizes and len(tester.specs.groups) <= FEW_GROUPS
     if can_grow and not tester.has(*CODES):
         yield Experiment(
-            "with over ten agents", SAMPLE_COST, partial(_judge, tester, studies, True)
+            "with over ten agents", SAMPLE_COST, partial(_judge, tester, trial_sets, True)
         )
     ignored, reason = (
         _ignored(tester),
         "it is ignored, for one agent or for all; see the check `actions`",
     )
-    if not any(map(_judged_groups, studies.values())):
-        raise _unjudged(tester, studies[False])
-    if not any(_judged_groups(study.without(ignored)) for study in studies.values()):
+    if not any(map(_judged_groups, trial_sets.values())):
+        raise _unjudged(tester, trial_sets[False])
+    if not any(_judged_groups(trial_set.without(ignored)) for trial_set in trial_sets.values()):
         raise Skip(f"{dotted(ignored[0])} cannot be judged: {reason}")
     yield from (NotRun(f"of {dotted(key)}", reason) for key in ignored)
     yield from tester.hidden_by(*CODES)
 
 
-def _judge(tester: EnvTester, studies: dict[bool, Study], crowded: bool) -> Iterator[Finding]:
+def _judge(tester: EnvTester, trial_sets: dict[bool, TrialSet], crowded: bool) -> Iterator[Finding]:
     """Only the first problem is given, since the rest may follow from it."""
-    if (study := crowded_study(tester) if crowded else usual_study(tester)) is None:
+    if (trial_set := crowded_trials(tester) if crowded else usual_trials(tester)) is None:
         yield NotRun("with over ten agents", "the env does not run with so many")
         return
-    studies[crowded] = study
+    trial_sets[crowded] = trial_set
     if not crowded:
-        yield Sets("influence", Influence(list(_reaches(study))))
-    for group in _judged_groups(study):
+        yield Sets("influence", Influence(list(_reaches(trial_set))))
+    for group in _judged_groups(trial_set):
 
         def alike(group: str = group) -> Fact:
-            return likeness_of(tester, crowded)[group]
+            return alike_facts(tester, crowded)[group]
 
-        for problem in _problems(study, group, _ignored(tester), alike):
+        for problem in _problems(trial_set, group, _ignored(tester), alike):
             with suppress(Skip):  # the same output differs when the agents are renumbered
                 if (fact := if_time(alike)) and fact.key == problem.key:
                     problem = replace(problem, location=fact.location)
-            yield tester.found_at(study.sample.sizes, problem)
+            yield tester.found_at(trial_set.sample.sizes, problem)
             return
 
 
@@ -78,8 +75,8 @@ def _ignored(tester: EnvTester) -> list[Key]:
     return [x.key for x in tester.report.problems if x.code == "action_ignored" and x.key]
 
 
-def _unjudged(tester: EnvTester, study: Study) -> Skip:
-    if all(trials.count < LEAST_AGENTS for trials in study.trials):
+def _unjudged(tester: EnvTester, trial_set: TrialSet) -> Skip:
+    if all(trials.count < LEAST_AGENTS for trials in trial_set.trials):
         remedy = "if it can have more, pass their number in sizes="
         return DoesNotApply(f"it takes three agents in a group; {remedy}")
     can_widen = tester.specs.batch_size and keywords(tester).envs is None
@@ -87,12 +84,12 @@ def _unjudged(tester: EnvTester, study: Study) -> Skip:
     return Skip(f"each agent had too few trials; {remedy}")
 
 
-def _judged_groups(study: Study) -> list[str]:
+def _judged_groups(trial_set: TrialSet) -> list[str]:
     """Those with so many trials that an action which always went to a neighbour would show."""
-    looks = count_routes(study)
+    looks = count_effects(trial_set)
     enough = (
         t
-        for t in study.trials
+        for t in trial_set.trials
         if t.count >= LEAST_AGENTS
         and is_beyond_chance(
             t.tried.sum(), t.tried.sum(), 1 / (t.count - 1), looks * t.count**t.count
@@ -102,17 +99,17 @@ def _judged_groups(study: Study) -> list[str]:
 
 
 def _problems(
-    study: Study, group: str, ignored: list[Key], alike: Callable[[], Fact]
+    trial_set: TrialSet, group: str, ignored: list[Key], alike: Callable[[], Fact]
 ) -> Iterator[Problem]:
     """An ignored action's trials may clear an output, but they accuse none."""
-    for problem in routing_problems(study, group, alike):
-        if not ignored or problem in routing_problems(study.without(ignored), group, alike):
+    for problem in routing_problems(trial_set, group, alike):
+        if not ignored or problem in routing_problems(trial_set.without(ignored), group, alike):
             yield problem
 
 
-def _reaches(study: Study) -> Iterator[Reach]:
-    for trials in study.trials:
-        for leaf in study.sample.outputs:
+def _reaches(trial_set: TrialSet) -> Iterator[Reach]:
+    for trials in trial_set.trials:
+        for leaf in trial_set.sample.outputs:
             if leaf.kind != "flag" and (delay := trials.delay(leaf.key)) is not None:
                 changes = trials.shares[leaf.key][:, delay].mean(-1)  # [trial, receiver]
                 totals = trials.tally(changes)  # [actor, receiver]

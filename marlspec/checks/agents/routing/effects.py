@@ -22,7 +22,7 @@ _MORE = 1 + REORDERING.rtol  # one change is greater than another if by more tha
 
 
 @dataclass
-class Route:
+class Effect:
     """The trials of one action, read for one output.
 
     Attributes:
@@ -39,7 +39,7 @@ class Route:
     def count(self) -> int:
         return self.trials.count
 
-    def part(self, values: Tensor) -> Route:
+    def part(self, values: Tensor) -> Effect:
         """Of those of the output's values that this mask marks."""
         key = self.output.key
         changes = {key: self.trials.changes[key][..., values]}

@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from marlspec.checks.agents.routing.effects import Route
+from marlspec.checks.agents.routing.effects import Effect
 from marlspec.harness.agents.sample import Sample, has_choice, is_per_agent
-from marlspec.harness.agents.trials import Study, Trials
+from marlspec.harness.agents.trials import Trials, TrialSet
 from marlspec.harness.chance import is_beyond_chance
 from marlspec.harness.plays.result import condensed
 from marlspec.layout.leaves import Leaf
@@ -21,31 +21,33 @@ _ORDER = "keep the agents in the order of the specs; look for a sort, a flip or 
 _KINDS = ("observation", "reward", "action_mask")
 
 
-def routing_problems(study: Study, group: str, alike: Callable[[], Fact]) -> Iterator[Problem]:
+def routing_problems(
+    trial_set: TrialSet, group: str, alike: Callable[[], Fact]
+) -> Iterator[Problem]:
     """The likeliest cause first; what follows may be its echo.
 
     `alike` runs the exact experiment, which overrules what counting only suggests.
     """
-    sample, looks = study.sample, count_routes(study)
+    sample, looks = trial_set.sample, count_effects(trial_set)
     outputs = [
         x for x in sample.outputs if x.group == group and is_per_agent(x) and x.kind in _KINDS
     ]
-    acting = [t for t in study.trials if t.action.group == group and is_per_agent(t.action)]
-    routes = [
-        Route(telling, leaf, delay, looks)
+    acting = [t for t in trial_set.trials if t.action.group == group and is_per_agent(t.action)]
+    effects = [
+        Effect(telling, leaf, delay, looks)
         for trials in acting
         for leaf in outputs
         if (delay := (telling := _telling(sample, trials, leaf)).delay(leaf.key)) is not None
     ]
     alive_key = sample.alive_flags.get(group, (None,))[0]
     for action in (trials.action for trials in acting):
-        of_action = [r for r in routes if r.trials.action is action]
+        of_action = [r for r in effects if r.trials.action is action]
         yield from _misrouted_action(
-            of_action, [r for r in routes if r.trials.action is not action]
+            of_action, [r for r in effects if r.trials.action is not action]
         )
     for leaf in outputs:
-        if (of_output := [r for r in routes if r.output is leaf]) and leaf.key != alive_key:
-            others = [r for r in routes if r.output is not leaf]
+        if (of_output := [r for r in effects if r.output is leaf]) and leaf.key != alive_key:
+            others = [r for r in effects if r.output is not leaf]
             yield from _misrouted_output(of_output, others)
             suggested = [*_shuffled(of_output, others), *_one_for_all(sample, of_output, others)]
             yield from suggested if suggested and not alike().holds else ()
@@ -54,10 +56,10 @@ def routing_problems(study: Study, group: str, alike: Callable[[], Fact]) -> Ite
         yield from _action_left_out(trials, looks)
 
 
-def count_routes(study: Study) -> int:
+def count_effects(trial_set: TrialSet) -> int:
     """Of an action to an output of its own group, here and in the other study of a report."""
-    groups = [leaf.group for leaf in study.sample.outputs]
-    return 2 * max(sum(groups.count(trials.action.group) for trials in study.trials), 1)
+    groups = [leaf.group for leaf in trial_set.sample.outputs]
+    return 2 * max(sum(groups.count(trials.action.group) for trials in trial_set.trials), 1)
 
 
 def _telling(sample: Sample, trials: Trials, output: Leaf) -> Trials:
@@ -72,10 +74,10 @@ def _warning(code: str, message: str, key: Key, hint: str) -> Problem:
     return Problem(code, message, key, hint, "warning")
 
 
-def _misrouted_action(routes: list[Route], others: list[Route]) -> Iterator[Problem]:
+def _misrouted_action(effects: list[Effect], others: list[Effect]) -> Iterator[Problem]:
     """One action moves other agents' state, and has no effect of its own."""
-    moved = [r for r in routes if r.output.kind != "action_mask" and r.moves_state]
-    if not moved or any(r.is_own for r in routes):
+    moved = [r for r in effects if r.output.kind != "action_mask" and r.moves_state]
+    if not moved or any(r.is_own for r in effects):
         return
     if len(moved) == 1 and any(r.moved and r.output is moved[0].output for r in others):
         return  # that output answers every action so, and is the one at fault
@@ -84,58 +86,58 @@ def _misrouted_action(routes: list[Route], others: list[Route]) -> Iterator[Prob
     yield _warning("agents_misrouted", message, moved[0].trials.action.key, _ORDER)
 
 
-def _is_accounted_for(routes: list[Route], others: list[Route]) -> bool:
+def _is_accounted_for(effects: list[Effect], others: list[Effect]) -> bool:
     """Whether an output is the agent's own. Beside a view of itself, it may observe anyone."""
-    is_view = routes[0].output.kind == "observation"
+    is_view = effects[0].output.kind == "observation"
     views = (r for r in others if is_view and r.output.kind == "observation")
-    return any(r.is_own for r in (*routes, *views))
+    return any(r.is_own for r in (*effects, *views))
 
 
-def _misrouted_output(routes: list[Route], others: list[Route]) -> Iterator[Problem]:
-    for route in routes:
-        if route.is_uneven or (route.moves_state and not _is_accounted_for(routes, others)):
-            message = f"an agent's actions show in another agent's row: agent {route.pairs}"
-            yield _warning("agents_misrouted", message, route.output.key, _ORDER)
+def _misrouted_output(effects: list[Effect], others: list[Effect]) -> Iterator[Problem]:
+    for effect in effects:
+        if effect.is_uneven or (effect.moves_state and not _is_accounted_for(effects, others)):
+            message = f"an agent's actions show in another agent's row: agent {effect.pairs}"
+            yield _warning("agents_misrouted", message, effect.output.key, _ORDER)
             return
 
 
-def _shuffled(routes: list[Route], others: list[Route]) -> Iterator[Problem]:
-    verdicts = {route.is_shuffled for route in routes} - {None}
+def _shuffled(effects: list[Effect], others: list[Effect]) -> Iterator[Problem]:
+    verdicts = {effect.is_shuffled for effect in effects} - {None}
     if (
         verdicts == {True}
-        and not _is_accounted_for(routes, others)
+        and not _is_accounted_for(effects, others)
         and any(r.is_own for r in others)
     ):
         message = "an agent's action changes a few rows, and its own no more often than any other"
         hint = "after sorting the agents, scatter the results back to their own order"
-        yield _warning("agents_misrouted", message, routes[0].output.key, hint)
+        yield _warning("agents_misrouted", message, effects[0].output.key, hint)
 
 
-def _one_for_all(sample: Sample, routes: list[Route], others: list[Route]) -> Iterator[Problem]:
+def _one_for_all(sample: Sample, effects: list[Effect], others: list[Effect]) -> Iterator[Problem]:
     """One actor, the *hub*, changes an output for all. A leader would in the observations too."""
-    leaf = routes[0].output
+    leaf = effects[0].output
     rest = [r for r in others if r.output.kind == "observation"]
     if leaf.kind != "reward" and not (is_shared := _same_for_all(sample, leaf)).all():
         if leaf.kind != "observation" or not is_shared.any():
             return
         # Beside values of its own, an agent may well be shown one that it is paid to follow.
-        rest = [*others, *(route.part(~is_shared) for route in routes)]
-        routes = [route.part(is_shared) for route in routes]
-    hubs = map(_hub, [routes, *([route] for route in routes if len(routes) > 1)])
+        rest = [*others, *(effect.part(~is_shared) for effect in effects)]
+        effects = [effect.part(is_shared) for effect in effects]
+    hubs = map(_hub, [effects, *([effect] for effect in effects if len(effects) > 1)])
     for hub in dict.fromkeys(hub for hub in hubs if hub is not None):
-        reaches = (route.trials.tally(route.breadth) for route in rest)
+        reaches = (effect.trials.tally(effect.breadth) for effect in rest)
         if not any(reach.any() and reach.argmax() == hub for reach in reaches):
             message = f"for every agent it follows agent {hub}, who has no such part elsewhere"
             hint = "look for a fixed index, or a closure that binds a loop's variable late"
             yield _warning("agents_collapsed", message, leaf.key, hint)
 
 
-def _hub(routes: list[Route]) -> int | None:
-    widest = torch.stack([route.widest for route in routes]).sum(0)  # [actor]
-    tried = torch.stack([route.trials.tried for route in routes]).sum(0)
+def _hub(effects: list[Effect]) -> int | None:
+    widest = torch.stack([effect.widest for effect in effects]).sum(0)  # [actor]
+    tried = torch.stack([effect.trials.tried for effect in effects]).sum(0)
     hub = int(widest.argmax())
     is_ahead = 2 * widest[hub] > widest.topk(3).values.sum()  # of the next two together
-    stands_out = is_beyond_chance(widest, widest.sum(), tried / tried.sum(), routes[0].looks)
+    stands_out = is_beyond_chance(widest, widest.sum(), tried / tried.sum(), effects[0].looks)
     return hub if is_ahead and stands_out[hub] else None
 
 
@@ -146,20 +148,20 @@ def _same_for_all(sample: Sample, leaf: Leaf) -> Tensor:
     return (values == values[:, :1]).flatten(0, 1).all(0) & bool(len(values))
 
 
-def _output_left_out(routes: list[Route]) -> Iterator[Problem]:
+def _output_left_out(effects: list[Effect]) -> Iterator[Problem]:
     """One agent's output never answers its own actions, though every other agent's does."""
-    leaf = routes[0].output
-    hits, tries = torch.zeros(2, routes[0].count)  # each [actor]
-    for route in routes:
-        hits += route.trials.tally(route.hits.any(-1).any(1)).diagonal()
-        tries += route.trials.tally(route.trials.answered)
+    leaf = effects[0].output
+    hits, tries = torch.zeros(2, effects[0].count)  # each [actor]
+    for effect in effects:
+        hits += effect.trials.tally(effect.hits.any(-1).any(1)).diagonal()
+        tries += effect.trials.tally(effect.trials.answered)
     silent = (hits == 0).nonzero().flatten().tolist()
     if len(silent) == 1 and leaf.kind != "action_mask":
         # Against the next quietest agent alone, since the agents may differ by design.
         quietest = int((hits / tries).masked_fill(hits == 0, torch.inf).argmin())
         own = tries[silent[0]]
         chance = 1 - hits[quietest] / (own + tries[quietest])
-        if is_beyond_chance(own, own, chance, routes[0].looks * len(hits)):
+        if is_beyond_chance(own, own, chance, effects[0].looks * len(hits)):
             message = f"it answers each agent's own actions, except for agent {silent[0]}"
             hint = "look for a loop or a slice that stops one short"
             yield _warning("agent_left_out", message, leaf.key, hint)

@@ -23,12 +23,12 @@ from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import DoesNotApply, Finding, Skip
 from marlspec.harness.plays.actions import RANDOM
 from marlspec.harness.plays.player import Player
-from marlspec.harness.plays.result import Attention
+from marlspec.harness.plays.result import Capture
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.tolerance import same
 from marlspec.problems import Key, Problem
 
-RAW = Attention(keep="raw")
+RAW = Capture(keep="raw")
 ENVS = 61
 STEPS = 6  # in a wide batch; a single env plays as many times more as SINGLE
 SINGLE = 10

@@ -14,7 +14,7 @@ from marlspec._frames import Location
 from marlspec._objects import Path
 from marlspec.checks.agents.views.observers import Call, Observations, noting_calls
 from marlspec.harness.agents.sample import choosers, is_per_agent, move_one_at_a_time
-from marlspec.harness.agents.trials import usual_study
+from marlspec.harness.agents.trials import usual_trials
 from marlspec.harness.chance import is_regular
 from marlspec.harness.plays.actions import RANDOM
 from marlspec.harness.plays.imported import games_of
@@ -30,17 +30,17 @@ from marlspec.problems import Key, Problem
 
 
 def has_turns(tester: EnvTester) -> bool:
-    frames = tester.frames(tester.opening())
+    frames = tester.frames(tester.whole_episode())
     return tester.env.takes_turns or move_one_at_a_time(tester.specs_at_sizes, frames)
 
 
 def late_board(tester: EnvTester) -> Iterator[Problem]:
     """A move that nobody sees until the next one has been made."""
-    study = usual_study(tester)
-    views = [x.key for x in study.sample.outputs if x.kind == "observation"]
+    trial_set = usual_trials(tester)
+    views = [x.key for x in trial_set.sample.outputs if x.kind == "observation"]
     # [trial, lag] for each view: whether it showed the other move to anyone
     shown = {
-        key: torch.cat([x.hits[key][x.watched[:, 1]].flatten(2).any(2) for x in study.trials])
+        key: torch.cat([x.hits[key][x.watched[:, 1]].flatten(2).any(2) for x in trial_set.trials])
         for key in views
     }
     if shown and not any(x[:, 0].any() for x in shown.values()):
