@@ -48,7 +48,7 @@ def rule_experiments(tester: EnvTester) -> Plan:
         if rules:
             search = Search(tester, player, tester.steps, STYLES[1:])
             ask = partial(_of_tensordicts, search, rules)
-            yield Experiment("in a first episode", tester.length, partial(ask, tester.length))
+            yield Experiment("in a first episode", tester.steps, partial(ask, tester.steps))
             yield Experiment(
                 "in long play", MOST_STEPS, partial(ask, MOST_STEPS), Priority.OPTIONAL
             )

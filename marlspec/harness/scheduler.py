@@ -36,6 +36,7 @@ RAISES_OWN_FAILURES = False  # marlspec's own tests set this, so that no broken 
 # priority, or one that would take more than this share of the time left.
 _PASSES = (
     (Priority.NEEDED, 1 / 8),
+    (Priority.OPTIONAL, 1 / 12),
     (Priority.NEEDED, 1),
     (Priority.OPTIONAL, 1 / 8),
     (Priority.OPTIONAL, math.inf),
@@ -263,11 +264,13 @@ def _run_pass(
         check = run.check
         if run.is_over or (check.is_last and priority is not Priority.SPARE):
             continue
+        is_urgent = any(
+            x.is_needed and check.name in x.needs and x.check.applies(tester) for x in runs
+        )
+        if not (is_urgent or priority > Priority.NEEDED):
+            continue
         if not run.has_started:
-            is_urgent = any(
-                x.is_needed and check.name in x.needs and x.check.applies(tester) for x in runs
-            )
-            if not (check.applies(tester) and (is_urgent or priority > Priority.NEEDED)):
+            if not check.applies(tester):
                 continue
             progress(check.name)
         seen = [x for x in runs if x.check.name in (*run.needs, *check.reads)]

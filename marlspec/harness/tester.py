@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -16,7 +17,8 @@ from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.harness.draws import seed_globals
-from marlspec.harness.findings import Blocks, Skip, if_time
+from marlspec.harness.experiments import Experiment
+from marlspec.harness.findings import Blocks, Finding, Skip, if_time
 from marlspec.harness.plays.actions import ALL, RANDOM, STYLES, Actions, Style
 from marlspec.harness.plays.factory import (
     EnvFactory,
@@ -141,7 +143,6 @@ class EnvTester(Tester):
             factory.game_validation = "shapes"
         self.traits: Traits | None = None
         self.sizes, self.unseen = factory.sizes, Unseen()
-        self._episodes: list[Episode] | None = None
         self._results: dict[tuple[Play, Capture, bool], PlayResult] = {}
         self._used: Player | None = None
 
@@ -230,11 +231,19 @@ class EnvTester(Tester):
         episodes = (Seed(1), Reset(), Reset(ALL), *in_styles(limits | {"idle": self.steps}))
         return self.play(*(episodes if whole else STAGGERED), sizes=self.factory.sizes)
 
-    @property
+    @cached_property
     def episodes(self) -> list[Episode]:
-        if self._episodes is None:
-            self._episodes = list(_episodes_in(self.validated(whole=True).frames))
-        return self._episodes
+        return list(_episodes_in(self.validated(whole=True).frames))
+
+    def finding_length(self) -> Experiment:
+        """A check yields this before it reads `length`, so that the scheduler knows the cost."""
+
+        def play() -> list[Finding]:
+            _ = self.episodes
+            return []
+
+        cost = 0 if "episodes" in vars(self) else self.validated_play(whole=True).steps
+        return Experiment("of whole episodes", cost, play)
 
     # How much to play
 
@@ -245,13 +254,11 @@ class EnvTester(Tester):
 
     @property
     def length(self) -> int:
-        """The steps of a play that is to reach an episode's end. It is `steps` until one has."""
-        if self._episodes is None:
-            return self.steps
-        return min(max((x.length + 2 for x in self._episodes), default=ENDLESS_STEPS), self.steps)
+        """The steps of a play that is to reach an episode's end."""
+        return self.at_most(max((x.length + 2 for x in self.episodes), default=ENDLESS_STEPS))
 
     def at_most(self, steps: int) -> int:
-        return min(self.length, steps)
+        return min(self.steps, steps)
 
     # Plays
 
@@ -264,7 +271,7 @@ class EnvTester(Tester):
 
     def beginning(self, actions: Actions = RANDOM) -> Play:
         """Its first few steps."""
-        return self.play(*episode(min(self.steps, FEW_STEPS), actions))
+        return self.play(*episode(self.at_most(FEW_STEPS), actions))
 
     def steps_before_an_end(self, play: Play) -> int:
         """How many the play has in which no env ends."""

@@ -26,7 +26,7 @@ def check_effects(tester: EnvTester) -> Iterator[Finding]:
     if not tester.env.steers:
         raise DoesNotApply("the env samples its own actions, or has none")
     require_repeats(tester)
-    known, frame = _known_to_matter(tester), tester.frames(tester.whole_episode())[-1]
+    known, frame = _known_to_matter(tester), tester.frames(tester.beginning())[-1]
     for leaf in tester.specs.actions:
         if leaf.n == 1 or leaf.key not in frame.acted:
             continue

@@ -27,6 +27,8 @@ def check_independence(tester: EnvTester) -> Plan:
     if not tester.env.steers:
         yield NotRun("of actions", "the env samples its own actions")
     for whole in (False, True):
+        if whole:
+            yield tester.finding_length()
         if tester.env.steers:
             yield from leak_experiments(tester, MIXED, _with_other_actions(tester, whole))
         if tester.has_error("envs_mixed"):
@@ -39,16 +41,16 @@ def _with_other_actions(tester: EnvTester, whole: bool) -> Iterator[tuple[str, P
     def pair(usual: Actions, other: Actions, changed: Rows, steps: int) -> tuple[str, Pair]:
         varied = tester.play(*episode(steps, Actions(usual.style, change=Change(other, changed))))
         name = f"with {other} in {changed}, for {steps} steps"
-        first = tester.whole_episode(usual) if whole else tester.beginning()
-        return name, Pair(first, varied, ~changed)
+        return name, Pair(tester.play(*episode(steps, usual)), varied, ~changed)
 
     if not whole:
         yield pair(RANDOM, Actions(subseed=1), REST, tester.at_most(FEW_STEPS))
         return
-    yield pair(RANDOM, Actions(subseed=1), FIRST, tester.at_most(SHORT))
-    yield pair(RANDOM, Actions("lowest"), REST, tester.at_most(SHORT))
-    yield pair(IDLE, Actions("highest"), FIRST, tester.at_most(SHORT))
-    yield pair(IDLE, Actions("held"), REST, tester.at_most(SHORT))
+    short = min(tester.length, SHORT)
+    yield pair(RANDOM, Actions(subseed=1), FIRST, short)
+    yield pair(RANDOM, Actions("lowest"), REST, short)
+    yield pair(IDLE, Actions("highest"), FIRST, short)
+    yield pair(IDLE, Actions("held"), REST, short)
     yield pair(RANDOM, Actions(subseed=1), REST, tester.length)
     yield pair(IDLE, Actions("highest"), REST, tester.length)
 

@@ -108,4 +108,4 @@ def _has_equal_rows(rows: Tensor) -> bool:
     return bool((rows == rows[:, :1]).all())
 
 
-CHECK = Check("starts", one_experiment(check_starts, 40), codes=("envs_identical",))
+CHECK = Check("starts", one_experiment(check_starts, 20), codes=("envs_identical",))

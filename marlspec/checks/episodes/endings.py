@@ -150,5 +150,5 @@ def _goes_on(tester: EnvTester, last: int, ended: Tensor) -> bool:
 
 
 CHECK = Check(
-    "endings", one_experiment(check_endings, 60), codes=("time_limit_terminates", "resets_in_step")
+    "endings", one_experiment(check_endings, 100), codes=("time_limit_terminates", "resets_in_step")
 )

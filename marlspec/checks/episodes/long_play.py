@@ -39,7 +39,7 @@ def check_long_play(tester: EnvTester) -> Plan:
         while True:
             yield Experiment(f"of {steps} steps", steps, partial(_play_on, search, steps), priority)
             # Other checks have played as many steps as an episode has in each env.
-            ordinary = tester.length * envs / player.env.batch_size.numel() if search.steps else 0
+            ordinary = tester.length * envs / player.env.batch_size.numel() if search.events else 0
             if search.events and search.events[-1].total > ordinary and not player.monitor.halted:
                 at_event = partial(_repeated_at, tester, sizes, event := search.events.pop())
                 yield Experiment("around a rare event", 6 * event.step, at_event, priority)

@@ -31,6 +31,8 @@ def check_resets(tester: EnvTester) -> Plan:
     if is_batched and tester.has_error("envs_mixed"):
         yield NotRun("of some envs", "the envs must be independent first")
     for whole in (False, True):
+        if whole:
+            yield tester.finding_length()
         yield from leak_experiments(tester, LEAK, _after_an_episode(tester, whole))
         if tester.has_error("episode_leak"):
             yield from tester.hidden_by("episode_leak")

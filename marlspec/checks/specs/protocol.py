@@ -28,7 +28,7 @@ ORDER_STEPS = 30  # of an episode that is played again with its actions in anoth
 
 
 def check_protocol(tester: EnvTester) -> Plan:
-    yield Experiment("of its own values", EPISODES * tester.length, partial(_breaches, tester))
+    yield Experiment("of its own values", EPISODES * tester.steps, partial(_breaches, tester))
     if tester.env.library == "pettingzoo" and not tester.env.takes_turns:  # it takes a dict
         steps = 2 * EPISODES * ORDER_STEPS
         yield Experiment("order of actions", steps, partial(_order_problems, tester))

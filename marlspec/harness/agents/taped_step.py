@@ -22,7 +22,7 @@ from marlspec.layout.validation.tolerance import EXACT, same
 from marlspec.problems import Key
 
 CALLS = 4  # a reset and three steps, by which the state is no longer all zeros
-TAPE_COST = 15 * CALLS  # in steps, since a taped one takes about fifteen times as long
+TAPE_COST = 50 * CALLS  # in steps: a tape slows a call fifteenfold, and many agents threefold
 OUTSIDE_TORCH = "it follows torch's operations, and this env computes outside torch"
 
 

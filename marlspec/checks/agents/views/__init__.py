@@ -132,4 +132,4 @@ def _changed(seen: Observations, call: Call, old: Answer, new: Answer) -> Key | 
     return next((key for i, key in keys.items() if not same(old[i], new[i])), None)
 
 
-CHECK = Check("views", one_experiment(check_views, STEPS * SINGLE), waits_for_fixes=True)
+CHECK = Check("views", one_experiment(check_views, 40), waits_for_fixes=True)

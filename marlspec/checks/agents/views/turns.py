@@ -18,6 +18,7 @@ from marlspec.harness.agents.trials import usual_trials
 from marlspec.harness.chance import is_regular
 from marlspec.harness.plays.actions import RANDOM
 from marlspec.harness.plays.imported import games_of
+from marlspec.harness.plays.play import episode
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Frame
 from marlspec.harness.snapshot import PLAIN, Snapshot, as_tensor
@@ -28,9 +29,11 @@ from marlspec.layout.validation.foreign import EnvSpecs
 from marlspec.layout.validation.tolerance import equal, unequal
 from marlspec.problems import Key, Problem
 
+TURNS = 24  # steps in which no two agents may have a choice at once, in a game of turns
+
 
 def has_turns(tester: EnvTester) -> bool:
-    frames = tester.frames(tester.whole_episode())
+    frames = tester.frames(tester.play(*episode(tester.at_most(TURNS))))
     return tester.env.takes_turns or move_one_at_a_time(tester.specs_at_sizes, frames)
 
 
