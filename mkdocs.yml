@@ -14,7 +14,7 @@ nav:
       - Write or port an env: envs.md
       - Check an env: checking.md
       - Read a report: reports.md
-      - Port an env, and prove that it is the same game: porting.md
+      - Port an env, and compare it with the original: porting.md
       - Check a policy: policies.md
       - Prove shapes: proofs.md
       - Test in CI: ci.md
@@ -25,7 +25,8 @@ nav:
   - Reference:
       - Layouts: layouts.md
       - Layout files: files.md
-      - Problem codes: codes.md
+      - Checks and problem codes: codes.md
+      - Terms: terms.md
       - API: api.md
       - Results: results.md
       - Architecture: architecture.md

@@ -29,17 +29,17 @@ pytest: Any = require("pytest", "test")
 class EnvTests:
     """An env's checks as tests. Subclass it under a name that starts with `Test`, and set `env`.
 
-    There is one test for each check. The first to run plays them all, and each then gives its own
-    check's verdict. The attributes not listed here are the arguments of `marlspec.diagnose`.
+    There is one test for each check. The first test runs all checks, and each test then reports
+    its own check. The attributes not listed here are the arguments of `marlspec.diagnose`.
 
     Attributes:
         env: A TorchRL, PettingZoo or Gymnasium env, as an instance, a class or a factory.
         policy: A policy, or a class or function that builds one from no arguments.
-        snapshot: A layout file, relative to the test's own, that the env must still match.
+        snapshot: A layout file, relative to the test file, that the env must still match.
         original: An env that `env` must play the same game as. `state_of`, `outputs_of`,
-            `actions_of`, `rtol` and `atol` go with it to `marlspec.compare`.
-        recording: A file from `marlspec.record`, relative to the test's own, that the env must
-            keep to. The facts that held in it must still hold.
+            `actions_of`, `rtol` and `atol` are passed with it to `marlspec.compare`.
+        recording: A file from `marlspec.record`, relative to the test file, that the env must
+            still match. The facts that held when it was recorded must still hold.
         strict: Whether warnings fail too.
     """
 
@@ -147,7 +147,7 @@ class EnvTests:
         if self.recording is None:
             pytest.skip("no recording is set")
         report = self._compared(path := self._beside(self.recording))
-        # Against its own recording, other starts are a change to the game.
+        # If an env's starts differ from its own recording's, the game has changed.
         report.problems = [
             replace(x, severity="error") if x.code == "starts_differ" else x
             for x in report.problems

@@ -89,13 +89,14 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_every_code_is_documented_and_used():
-    from marlspec.api.arguments import CODES
+def test_every_check_and_code_is_documented_and_used():
+    from marlspec.api.arguments import CHECKS, CODES
 
     documented = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/codes.md").read_text("utf-8"), re.M)
     source = "".join(path.read_text("utf-8") for path in (ROOT / "marlspec").rglob("*.py"))
     made = re.findall(r'(?:Problem\(\s*|code\s*=\s*|code, message = |lab,\s*)"([a-z_]+)"', source)
-    assert sorted(documented) == sorted(CODES) and set(made) <= set(CODES)
+    assert sorted(documented) == sorted([*CODES, *(check.name for check in CHECKS)])
+    assert set(made) <= set(CODES)
     assert [code for code in CODES if f'"{code}"' not in source] == []
 
 

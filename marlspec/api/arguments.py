@@ -17,7 +17,7 @@ CODES = [*codes.CODES, *(code for check in CHECKS for code in check.codes)]
 
 
 def known_codes(ignore: Collection[str] | str) -> set[str]:
-    """The codes as a set; a misspelt one would silently ignore nothing."""
+    """The codes as a set. A misspelt one is refused, as it would silently ignore nothing."""
     chosen = {ignore} if isinstance(ignore, str) else set(ignore)
     for code in chosen.difference(CODES):
         raise bad_argument(f"there is no code {code!r}", did_you_mean(code, CODES))

@@ -38,7 +38,7 @@ def compare(
     rtol: float = 1e-4,
     atol: float = 1e-5,
 ) -> Report:
-    """Find where a port is another game than its original, or than its own recording.
+    """Find where a port plays differently from its original, or an env from its recording.
 
     The original is played, with a search for rare events. At each step the port is given the
     original's state and the same legal actions, and must give the same outputs, or draw them from
@@ -47,21 +47,22 @@ def compare(
 
     Args:
         port: A `FunctionalEnv` or a `VmapEnv`, as an instance, a class or a factory. Any other env
-            can be held to a recording, or to an original that draws the same numbers from a seed.
+            needs a recording, or an original that draws the same numbers from the same seed.
         original: A PettingZoo, Gymnasium or TorchRL env in the same forms, or a file from `record`.
-        state_of: From the original, the port's state for one env; for a batched original, for
-            each of its envs. An original on marlspec with the same state needs none.
-        outputs_of: From one env's outputs in the original, as dicts by group, those of the port's
-            outputs that are encoded otherwise.
-        actions_of: From one env's actions, as `transition` takes them, the original's by group.
+        state_of: A function from the original to the port's state for one env, or for each env
+            of a batched original. An original on marlspec with the same state needs none.
+        outputs_of: A function from one env's outputs in the original, as dicts by group, to those
+            outputs of the port that are encoded differently.
+        actions_of: A function from one env's actions, as `transition` takes them, to the
+            original's actions by group.
         kwargs: The keywords of the port's constructor.
-        policy: A policy for the port, which plays half of the envs, to reach its events.
-        seed: The same seed gives the same report, unless time cuts it short.
-        seconds: How long to look for a difference. By default the search is sized in steps, and
-            ends when nothing new happens. With a recording, it is the time for its facts.
+        policy: A policy for the port. It plays half of the envs, to reach events that need skill.
+        seed: The same seed gives the same report, unless `seconds` cuts the search short.
+        seconds: How long to look for a difference. By default the search ends when no new kind of
+            step comes. With a recording, this is the time for testing its facts again.
         ignore: Codes of problems to leave out.
-        rtol: The share of a floating-point output by which it may differ.
-        atol: The amount by which it may differ besides.
+        rtol: The relative tolerance for floating-point outputs.
+        atol: The absolute tolerance, which is added to the relative one.
 
     Returns:
         A report with the first difference, and with `compared`, which says what was compared how

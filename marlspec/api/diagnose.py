@@ -17,12 +17,12 @@ from marlspec.report.report import Report
 
 
 def check(target: Target, *, strict: bool = False, **options: Any) -> Report:
-    """`diagnose`, as a test.
+    """Run `diagnose`, and raise if it finds an error.
 
     Args:
         target: A TorchRL, PettingZoo or Gymnasium env, as an instance, a class or a factory.
         strict: Whether warnings fail too.
-        **options: Those of `diagnose`.
+        **options: The keyword arguments of `diagnose`.
 
     Returns:
         The report, if the env passes.
@@ -60,15 +60,15 @@ def diagnose(
         sizes: The constructor's keywords that may be varied, at your own values.
         kwargs: The constructor's other keywords.
         policy: A policy to check against the env.
-        seed: The same seed gives the same report, unless time cuts it short.
-        steps: The most steps of one episode. By default that is 200, and more in long play.
+        seed: The same seed gives the same report, unless `seconds` cuts it short.
+        steps: The most steps of one episode. By default that is 200, and more in `long_play`.
         ignore: Codes of problems to leave out.
-        progress: A function that is told each check's name as it starts.
+        progress: A function that is called with each check's name as it starts.
         promises: Facts that must hold, such as `"alike"` or `"alike:prey"`. They add to the
             `promises` of an `ms.Env`.
-        seconds: A time budget. The needed checks go first, and long play gets what is left.
+        seconds: A time budget. The needed checks go first, and `long_play` gets what is left.
             An experiment that does not fit is listed as skipped, or as `incomplete` if needed.
-        only: The names of the checks to run. A `policy`, `promises` and `rules` add theirs.
+        only: The checks to run, by name. Giving `policy`, `promises` or `rules` adds its check.
         rules: Functions of a step's tensordict that must return only True. They add to the env's
             own methods that are marked with `rule`.
 
@@ -112,7 +112,7 @@ def _known_rules(rules: Any) -> list[Callable[..., Any]]:
 
 
 def _known_checks(only: Collection[str] | str, options: Options) -> list[str]:
-    """The names as a list; a misspelt one, or none, would silently check nothing."""
+    """The check names as a list. Raises for a misspelt name or none, which would check nothing."""
     chosen = list(only) if isinstance(only, Collection) and not isinstance(only, str) else [only]
     names = [check.name for check in CHECKS]
     if not chosen:

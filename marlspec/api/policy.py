@@ -1,4 +1,4 @@
-"""`check_policy`: an actor, a critic or a Q-network against a layout, before any training."""
+"""`check_policy`: check an actor, a critic or a Q-network against a layout, before training."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ def check_policy(
     """Try a policy on acting batches, replay minibatches and `[env, time]` batches.
 
     Args:
-        policy: A TensorDict module, a function of a tensordict, or a plain module. It is left
-            as it was.
+        policy: A TensorDict module, a function of a tensordict, or a plain `nn.Module`. The check
+            leaves it unchanged.
         layout: A layout, or an env if transforms or primers add inputs.
-        in_keys: What a plain module reads.
-        out_keys: What a plain module writes.
+        in_keys: The keys that a plain module reads.
+        out_keys: The keys that a plain module writes.
         seed: The same seed gives the same report.
         ignore: Codes of problems to leave out.
         strict: Whether warnings fail too.

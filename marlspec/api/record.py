@@ -1,4 +1,4 @@
-"""`record`: an env as it plays today, in a small file."""
+"""`record`: save how an env plays today in a small file."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from marlspec.compare.recording import Recording, write
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.harness.findings import Skip
 from marlspec.harness.plays.factory import EnvFactory, Target
-from marlspec.harness.states.hooks import port_of
+from marlspec.harness.states.hooks import simulator_of
 from marlspec.harness.tester import EnvTester
 from marlspec.problems import Problem, SpecError, bad_argument
 from marlspec.report.report import Report
@@ -43,10 +43,10 @@ def record(
 
     Args:
         target: A TorchRL, PettingZoo or Gymnasium env, as an instance, a class or a factory.
-        path: The file to write, by custom with the suffix .npz. If that fails, the old one stays.
+        path: The file to write, usually with the suffix .npz. If writing fails, an old file stays.
         kwargs: The constructor's keywords. Give `compare` the same.
-        policy: For a `FunctionalEnv`, a policy that plays some of the envs, to reach its events.
-        seed: The same seed gives the same file, unless time cuts the search short.
+        policy: For a `FunctionalEnv`, a policy that plays some envs, to reach events needing skill.
+        seed: The same seed gives the same file, unless `seconds` cuts the search short.
         seconds: How long to search for rare events, and then for facts. By default each
             search is sized in steps.
 
@@ -88,9 +88,9 @@ def record(
 
 
 def _recorded(tester: EnvTester, seconds: float | None, policy: Any) -> Recording:
-    if (port := port_of(tester.factory)) is not None:
+    if (sim := simulator_of(tester.factory)) is not None:
         spare = recorded_plays(tester, seconds and seconds / 10, is_spare=True)
-        if (recording := with_steps(spare, port, policy, seconds)) is not None:
+        if (recording := with_steps(spare, sim, policy, seconds)) is not None:
             return recording
     if policy is not None:
         message = "a policy can be recorded only where an env's hooks depend on its state alone"
@@ -105,7 +105,7 @@ def _coverage(tester: EnvTester, recording: Recording) -> Coverage:
     if recording.steps is not None and recording.starts is not None:
         coverage.note(recording.steps.theirs, len(recording.steps))
         coverage.starts = len(recording.starts)
-    for stored in () if recording.state else recording.moments:
+    for stored in () if recording.state else recording.frames:
         if stored.actions is not None:
             coverage.note_batch(stored.outputs, torch.Size(recording.batch))
     return coverage

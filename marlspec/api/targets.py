@@ -1,4 +1,4 @@
-"""From what a user names in a test or on the command line, to a layout or a policy."""
+"""Gets a layout or a policy from what a user names in a test or on the command line."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def layout_of(target: Any, kwargs: Mapping[str, Any]) -> Layout:
 
 
 def policy_of(target: Any) -> Any:
-    """A policy, or what a class or a function of no arguments builds."""
+    """The policy itself or, given a class or a function of no arguments, what that builds."""
     if inspect.isclass(target):
         return target()
     parameters = (

@@ -1,1 +1,1 @@
-"""The ways in for an original and a recording: `compare` and `record`."""
+"""Comparing an env with its original or its recording, and making recordings."""

@@ -1,4 +1,4 @@
-"""One run of `compare`: its report, and what an original and a recording have in common."""
+"""One run of `compare`, and the parts that comparing with an original and a recording share."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ class Comparison(Tester):
 
     Attributes:
         closing: Closes the envs at the end.
-        tester: Of the env that is compared.
-        holding: None for an env whose state cannot be set, which is compared by seeded plays.
+        tester: The tester of the env that is compared.
+        from_states: None for an env whose state cannot be set, which is compared by seeded plays.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Comparison(Tester):
 
 
 def tester_of(factory: EnvFactory, seed: int, budget: Budget | None = None) -> EnvTester:
-    """Values out of range do not stop its plays."""
+    """A tester whose plays do not stop at values that are out of range."""
     return EnvTester(factory, Options(seed), ["out_of_range"], budget)
 
 
@@ -60,7 +60,7 @@ def start(tester: EnvTester) -> None:
 
 
 def _rules(run: Comparison) -> Plan:
-    """Those of an env whose state can be set are asked of the steps as they are compared."""
+    """Test the rules, unless `FromStates` already does so on the steps that it compares."""
     return () if run.from_states else rule_experiments(run.tester)
 
 
@@ -84,7 +84,7 @@ def limits_of(tester: EnvTester) -> Limits:
 
 
 def unlike_limits(ours: Limits, theirs: Limits | None, other: str, hint: str) -> Iterator[Problem]:
-    """Differences that play may never reach. An early recording holds no limits."""
+    """Differences in horizon or action bounds, which play may never reach. Format 1 has none."""
     if theirs is None:
         return
     yield from unlike_horizon(ours.horizon, theirs.horizon, other, hint)
@@ -100,7 +100,7 @@ def unlike_limits(ours: Limits, theirs: Limits | None, other: str, hint: str) ->
 def unlike_horizon(
     ours: int | None, theirs: int | None, other: str, hint: str
 ) -> Iterator[Problem]:
-    """A side with no horizon may keep the same time limit by itself, which play will show."""
+    """A difference in horizon. If one side declares none, play will show its time limit."""
     if ours and theirs and ours != theirs:
         yield Problem("differs", f"the horizon is {ours}, and {theirs} in {other}", TRUNCATED, hint)
 

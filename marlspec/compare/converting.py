@@ -1,4 +1,4 @@
-"""The user's own functions between an original and the port, and what they must return."""
+"""Calls the user's functions that convert between original and port, and validates results."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from marlspec.problems import Key, Problem, SpecError
 
 
 class Converter:
-    """A function that gives these `leaves` for one env, or with `may_omit` some of them.
+    """Wraps a function that returns these `leaves` for one env, or with `may_omit` some of them.
 
     It may give tensors, arrays, lists or numbers, in any dtype that loses nothing but rounding.
     """
@@ -39,7 +39,7 @@ class Converter:
         self.shorthand = Shorthand(brief)
 
     def __call__(self, argument: Any, batch: Sequence[int] = ()) -> Values:
-        """`[row, ...]`. With a `batch`, the function speaks for that many envs."""
+        """The result as `[row, ...]`. With a `batch`, the function returns that many envs."""
         with users_code(self.name):
             result = self.function(argument)
         given = self.shorthand.read(result, {})
@@ -48,7 +48,7 @@ class Converter:
         return {key: self._tensor(key, value, torch.Size(batch)) for key, value in given.items()}
 
     def each(self, arguments: Iterable[Any]) -> Values:
-        """For several envs."""
+        """Call the function once for each env, and join the results."""
         results = [self(argument) for argument in arguments]
         for result in results:
             self._refuse(key_problems(results[0], result, results[0]))

@@ -15,7 +15,7 @@ from marlspec.layout.leaves import Kind, Leaf
 from marlspec.layout.validation.foreign import public
 from marlspec.problems import Key, Problem, dotted
 
-FEW = 6  # values of a reward, which are then listed, so that a missing one shows
+FEW = 6  # a reward with at most so many values has them listed, so that a missing one shows
 _EVENTS = {"reward": "not zero", "flag": "true", "action_mask": "with an option forbidden"}
 
 
@@ -35,16 +35,8 @@ class Coverage:
     def keys(self) -> list[Key]:
         return [key for key in self.kinds if self._compared[key]]
 
-    @property
-    def is_unpaid(self) -> bool:
-        return any(self.kinds[key] == "reward" and not self._varies(key) for key in self.keys)
-
-    @property
-    def has_ending(self) -> bool:
-        return self._eventful[DONE] > 0
-
     def note(self, theirs: Values, rows: int) -> None:
-        """The outputs of so many steps, as `[row, ...]`, with NaN for what was not compared."""
+        """Count the outputs of `rows` steps, as `[row, ...]`. NaN marks what was not compared."""
         self.steps += rows
         for key, value in theirs.items():
             if key not in self.kinds or not value.numel():
@@ -66,7 +58,7 @@ class Coverage:
             self._most[key] = most.maximum(self._most.get(key, most))
 
     def note_batch(self, outputs: Values, batch: torch.Size) -> None:
-        """The same for one step of a batched env."""
+        """Like `note`, for one step of a batched env."""
         own = {key: value for key, value in outputs.items() if value.shape[: len(batch)] == batch}
         rows = batch.numel()
         self.note({k: v.reshape(rows, *v.shape[len(batch) :]) for k, v in own.items()}, rows)
@@ -87,7 +79,11 @@ class Coverage:
             yield f"{dotted(public(key))} in {self._compared[key]:,} steps{often}"
 
     def problems(self) -> Iterator[Problem]:
-        """Many games never terminate, and in many nobody dies, so those flags draw no warning."""
+        """A warning for each output that never varied.
+
+        Of the flags, only `done` counts, since in many games no episode terminates or no agent
+        dies.
+        """
         for key in self.keys:
             is_flag = self.kinds[key] in ("flag", "alive")
             if not (self._varies(key) or (is_flag and key != DONE)):

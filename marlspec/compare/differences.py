@@ -13,7 +13,7 @@ from marlspec.compare.distributions import Bias
 from marlspec.compare.judging import Mismatch
 from marlspec.compare.masks import Forbidden
 from marlspec.harness.states.examples import code_of, example_of, line_of
-from marlspec.harness.states.hooks import Port
+from marlspec.harness.states.hooks import Simulator
 from marlspec.harness.states.transitions import Transitions
 from marlspec.layout.endings import DONE
 from marlspec.layout.leaves import Leaf
@@ -21,14 +21,14 @@ from marlspec.layout.validation.foreign import public
 from marlspec.problems import Key, Problem, dotted
 
 _ORDER = ("observation", "padding", "alive", "action_mask", "reward", "flag")  # cause before effect
-_SIDE_BY_SIDE = 24  # elements of one agent that are shown whole
+_SIDE_BY_SIDE = 24  # the most elements of one agent's value that are shown whole
 ENDING_HINT = (
     "a value is estimated past a truncation and not past a termination; a time limit truncates"
 )
 
 
 def place_in(leaf: Leaf, index: tuple[int, ...]) -> str:
-    """Such as "agent 2, element [4]", for an index into one env's value."""
+    """Words such as "agent 2, element [4]" for an index into one env's value."""
     agent = [f"agent {index[0]}"] if leaf.group and index else []
     own, shape = index[len(agent) :], leaf.under(()).shape[len(agent) :]
     element = [f"element {list(own)}"] if shape.numel() != 1 else []
@@ -53,7 +53,7 @@ def difference(
     other: str,
     also: Iterable[Key] = (),
 ) -> Problem:
-    """Of one env's values. `other` is what the port is held to, such as "the original"."""
+    """The problem for one env's differing values. `other` is, for example, "the original"."""
     place = place_in(leaf, index)
     message = f"it is {shown(ours[index], leaf)}, and {shown(theirs[index], leaf)} in {other}"
     message = f"for {place}, {message}" if place else message
@@ -67,9 +67,9 @@ def difference(
 
 
 class Differences:
-    """`hint` says what to do about one with the `other`."""
+    """Turns differences from the `other` into problems. `hint` says what to do about them."""
 
-    def __init__(self, port: Port, other: str, hint: str) -> None:
+    def __init__(self, port: Simulator, other: str, hint: str) -> None:
         self.port, self.other, self.hint = port, other, hint
 
     def of_values(

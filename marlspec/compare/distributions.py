@@ -1,7 +1,7 @@
-"""Where a step draws at random: whether the original's draw passes for one more of the port's.
+"""For random steps: tests whether the original's draw could be one more draw of the port's.
 
-If both play one game, each draw of a pool is as likely as any other to be the original's. So the
-chance that it is high, low or far out is the share of its pool that is, whatever the distribution.
+Pool the draws of both. If they play one game, each draw is equally likely to be the original's. So
+its chance of being high, low or far out is the share of the pool that is, in any distribution.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from marlspec.problems import Key
 
 WAYS = ("high", "low", "far from the middle", "much changed", "little changed")
 SUMMARIES = ("its values taken together", "the number of its values that are off the usual one")
-MAX_ELEMENTS = 256  # of one output, that are judged singly
-LOOKS = 100  # more than the keys times the rounds of a comparison
+MAX_ELEMENTS = 256  # the most elements of one output that are tested singly
+N_TESTS = 100  # more than the keys times the rounds of a comparison
 
 
 class Bias(NamedTuple):
@@ -37,12 +37,11 @@ class Bias(NamedTuple):
 class RankTest:
     def __init__(self) -> None:
         self._counts: Values = {}  # [hits | expected | tries, way, column]
-        self._steps: dict[
-            Key, tuple[Transitions, Tensor]
-        ] = {}  # and [way, column] a row that shows it
+        # For each key, some transitions and, as [way, column], a row of them to show as an example.
+        self._steps: dict[Key, tuple[Transitions, Tensor]] = {}
 
     def add(self, transitions: Transitions, ours: Values, before: Values, slack: Values) -> None:
-        """`ours` are `[draw, row, ...]`, and `before` what was observed before the step."""
+        """Add the port's draws, `[draw, row, ...]`. `before` is what it observed before."""
         for key, draws in ours.items():
             pool = torch.cat([transitions.theirs[key][None], draws.double()])
             pool = pool.reshape(len(pool), len(transitions), -1)  # [draw, row, element]
@@ -64,11 +63,11 @@ class RankTest:
     def bias(self) -> Bias | None:
         for key, (hits, expected, tries) in self._counts.items():
             chance = expected / tries.clamp(min=1)
-            is_odd = is_beyond_chance(hits, tries, chance, 2 * LOOKS)
-            is_odd |= is_beyond_chance(tries - hits, tries, 1 - chance, 2 * LOOKS)
-            if is_odd.any():
+            is_significant = is_beyond_chance(hits, tries, chance, 2 * N_TESTS)
+            is_significant |= is_beyond_chance(tries - hits, tries, 1 - chance, 2 * N_TESTS)
+            if is_significant.any():
                 surprise = (hits - expected).abs() / (expected * (1 - chance)).sqrt()
-                way, column = divmod(int(surprise.where(is_odd, 0).argmax()), hits.shape[1])
+                way, column = divmod(int(surprise.where(is_significant, 0).argmax()), hits.shape[1])
                 element = SUMMARIES[column] if column < len(SUMMARIES) else column - len(SUMMARIES)
                 transitions, rows = self._steps[key]
                 counts = (

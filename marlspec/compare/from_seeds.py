@@ -1,4 +1,4 @@
-"""Seeded plays, for an env that keeps its own state: playing them again."""
+"""Compares an env that keeps its own state, by running stored plays again from their seeds."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from marlspec.harness.plays.actions import Given
 from marlspec.harness.plays.play import Sizes
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import SUMS, Capture, Frame, is_wide, last_calls
-from marlspec.harness.tape.finders import computer
+from marlspec.harness.tape.finders import computing_op
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.axes import Axis
 from marlspec.layout.flat import nest
@@ -31,7 +31,7 @@ LARGEST_WEIGHT = 1024  # in the sums that stand for a wide output
 
 
 class StoredFrame(NamedTuple):
-    """A reset or a step of the play with this `salt`. The play's first moment seeds the env."""
+    """A reset or a step of the play with this `subseed`. A play's first frame seeds the env."""
 
     subseed: int
     actions: Values | None
@@ -43,11 +43,11 @@ def stored_frame(specs: EnvSpecs, subseed: int, frame: Frame) -> StoredFrame:
     return StoredFrame(subseed, None if frame.is_reset else frame.acted, outputs)
 
 
-def played_again(player: Player, moments: Sequence[StoredFrame]) -> Iterator[Frame]:
-    """A frame for each moment, until the env fails."""
+def played_again(player: Player, recorded: Sequence[StoredFrame]) -> Iterator[Frame]:
+    """Yield the env's frame for each stored frame, until the env fails."""
     subseed, frame = None, None
     with player.going_on():
-        for stored in moments:
+        for stored in recorded:
             if stored.subseed != subseed or frame is None:
                 player.seed(subseed := stored.subseed)
                 frame = player.reset()
@@ -59,14 +59,14 @@ def played_again(player: Player, moments: Sequence[StoredFrame]) -> Iterator[Fra
 
 
 def _as_held(leaf: Leaf) -> Leaf:
-    """A wide output is held as a few weighted sums."""
+    """The leaf as frames hold it: a wide output as a few weighted sums."""
     if not is_wide(leaf) or leaf.kind == "action_mask":
         return leaf
     return replace(leaf, axes=(*leaf.axes[: leaf.lead], Axis(None, SUMS)))
 
 
 def wrong_in(specs: EnvSpecs, stored: StoredFrame, frame: Frame, tolerance: Tolerance) -> Values:
-    """The elements in which a frame departs from its moment, for the keys that have any."""
+    """The elements in which a frame differs from the stored one, for each key that has any."""
     wrong = {}
     for key, theirs in stored.outputs.items():
         ours, leaf, own = frame.tensors.get(key), specs.leaves[key], tolerance
@@ -84,7 +84,7 @@ def wrong_in(specs: EnvSpecs, stored: StoredFrame, frame: Frame, tolerance: Tole
 
 
 class FromSeeds:
-    """Holds an env to the moments of the `other`, which were played at these `sizes`."""
+    """Compares an env with the stored frames of the `other`, played at these `sizes`."""
 
     def __init__(
         self,
@@ -100,23 +100,23 @@ class FromSeeds:
         self.tolerance, self.other, self.hint = tolerance, other, hint
         self.coverage = Coverage.of(tester.specs.leaves.values())
 
-    def findings(self, moments: Sequence[StoredFrame]) -> Iterator[Finding]:
-        if not moments:
+    def findings(self, recorded: Sequence[StoredFrame]) -> Iterator[Finding]:
+        if not recorded:
             raise Skip("the env did not repeat under one seed when it was recorded")
-        yield from (problems := list(self._problems(moments)))
+        yield from (problems := list(self._problems(recorded)))
         yield Sets("compared", list(self.coverage.lines()))
         if not any(problem.severity == "error" for problem in problems):
             yield from self.coverage.problems()
 
-    def _problems(self, moments: Sequence[StoredFrame]) -> Iterator[Problem]:
+    def _problems(self, recorded: Sequence[StoredFrame]) -> Iterator[Problem]:
         before = None
         with self.tester.player(self.sizes, seed=self.seed) as player:
-            for count, frame in enumerate(played_again(player, moments), 1):
-                stored, specs = moments[count - 1], player.shown
+            for count, frame in enumerate(played_again(player, recorded), 1):
+                stored, specs = recorded[count - 1], player.shown
                 wrong = wrong_in(specs, stored, frame, self.tolerance)
                 serious = {k: v for k, v in wrong.items() if not _is_ending(specs.leaves[k])}
                 if wrong:
-                    yield self._problem(specs, moments[:count], frame, before, serious or wrong)
+                    yield self._problem(specs, recorded[:count], frame, before, serious or wrong)
                 if serious:
                     return
                 if not frame.is_reset:
@@ -128,12 +128,12 @@ class FromSeeds:
     def _problem(
         self,
         specs: EnvSpecs,
-        moments: Sequence[StoredFrame],
+        recorded: Sequence[StoredFrame],
         frame: Frame,
         before: Frame | None,
         wrong: Values,
     ) -> Problem:
-        key, stored, rank = specs.ranked(wrong)[0], moments[-1], frame.ended.ndim
+        key, stored, rank = specs.ranked(wrong)[0], recorded[-1], frame.ended.ndim
         leaf, theirs, ours = specs.leaves[key], stored.outputs[key], frame.tensors.get(key)
         place = tuple(wrong[key].nonzero()[0].tolist()) if wrong[key].any() else (0,) * theirs.ndim
         row, index = place[:rank], place[rank:]
@@ -149,10 +149,10 @@ class FromSeeds:
                     problem, message=f"{problem.message}; these are sums over its parts"
                 )
             elif not _is_ending(leaf):
-                problem = replace(problem, location=if_time(self._line, moments, key, ours[place]))
+                problem = replace(problem, location=if_time(self._line, recorded, key, ours[place]))
         age = int(frame.age[row])
         when = f"at step {age}" if stored.actions is not None else "at a start"
-        play = [x for x in moments if x.subseed == stored.subseed]
+        play = [x for x in recorded if x.subseed == stored.subseed]
         seen = before.tensors if before is not None and len(play) > 1 else frame.tensors
         example: Any = tuple(
             x and nest({k: v[row] for k, v in x.items() if v.shape[:rank] == frame.ended.shape})
@@ -172,17 +172,17 @@ class FromSeeds:
         )
 
     def _line(
-        self, moments: Sequence[StoredFrame], key: Key, value: torch.Tensor
+        self, recorded: Sequence[StoredFrame], key: Key, value: torch.Tensor
     ) -> Location | None:
-        capture = Capture(outputs=True, keep="flags", tape=last_calls(len(moments), 1))
+        capture = Capture(outputs=True, keep="flags", tape=last_calls(len(recorded), 1))
         with self.tester.player(self.sizes, capture, self.seed) as player:
-            frames = list(played_again(player, moments))
-            taped = frames[-1].values.get(key) if len(frames) == len(moments) else None
-            op = taped and computer(taped, value)
+            frames = list(played_again(player, recorded))
+            taped = frames[-1].values.get(key) if len(frames) == len(recorded) else None
+            op = taped and computing_op(taped, value)
             return op.location if op else None
         return None
 
 
 def _is_ending(leaf: Leaf) -> bool:
-    """Whether it only tells a termination from a truncation."""
+    """Whether the leaf only tells a termination from a truncation."""
     return leaf.kind == "flag" and leaf.key[-1] != "done"

@@ -1,4 +1,4 @@
-"""Holding a `FunctionalEnv` to the cases of an original or of a recording."""
+"""Compares a `FunctionalEnv` with the transitions of an original or of a recording."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from marlspec.compare.hidden_state import PlayingOn
 from marlspec.compare.judging import Judge
 from marlspec.compare.starts import start_problem
 from marlspec.harness.findings import Finding, NotRun, Sets
-from marlspec.harness.states.hooks import Port
+from marlspec.harness.states.hooks import Simulator
 from marlspec.harness.states.rules import Rules
 from marlspec.harness.states.transitions import Transitions
 from marlspec.layout.endings import TERMINATED
@@ -19,21 +19,21 @@ from marlspec.layout.validation.tolerance import Tolerance
 
 LEAST_STARTS = 64  # with fewer, hardly any difference between distributions would show
 _ROUNDING_HINT = (
-    "rounding decides it, in more than a stray step: raise rtol= or atol=, "
+    "rounding decides it, in more than a few steps: raise rtol= or atol=, "
     "or keep in integers what must meet a threshold exactly"
 )
 
 
 class FromStates:
-    """`other` is what the cases come from, and `hint` what to do about a difference.
+    """`other` names the transitions' source, and `hint` says what to do about a difference.
 
     Attributes:
-        is_exact: Whether the cases were computed as the port computes, so that rounding agrees.
-        has_differed: Whether an error was found, after which more cases would only echo it.
+        is_exact: Whether the other side computes as the port does, so that rounding agrees.
+        has_differed: Whether an error was found, which more transitions would only repeat.
     """
 
     def __init__(
-        self, port: Port, tolerance: Tolerance, other: str, hint: str, is_exact: bool
+        self, port: Simulator, tolerance: Tolerance, other: str, hint: str, is_exact: bool
     ) -> None:
         self.port, self.is_exact, self.has_differed = port, is_exact, False
         self.judge, self.rules = Judge(port, tolerance), Rules(port)
@@ -41,7 +41,7 @@ class FromStates:
         self.coverage = Coverage.of(port.outputs.values())
 
     def through(self, transitions: Transitions) -> Iterator[Finding]:
-        """Steps, or starts whose observations are known."""
+        """Compare these steps, or these starts and their observations."""
         yield from (replace(x, check="rules") for x in self.rules.problems(transitions))
         found = self.judge.mismatch(transitions, PlayingOn(self.judge).mismatch)
         if transitions.actions is not None:
@@ -58,7 +58,7 @@ class FromStates:
         if len(theirs) < LEAST_STARTS:
             yield NotRun("for their distribution", f"only {len(theirs)} could be drawn")
             return
-        # Twice as many of the port's, which are cheap, show better what the other never draws.
+        # The port's starts are cheap, and twice as many show better what the other never draws.
         ours = self.port.sample_of_starts(2 * len(theirs))
         if problem := start_problem(self.port, ours, theirs.state, self.judge.tolerance):
             message = f"{problem.message} {self.differences.other}'s"
@@ -67,23 +67,25 @@ class FromStates:
             )
 
     def leftovers(self) -> Iterator[Finding]:
-        """What only the whole comparison can tell."""
+        """The findings that can be given only once all transitions have been compared."""
         judge, differences = self.judge, self.differences
         yield Sets("compared", list(self.coverage.lines()))
         if self.has_differed:
             return
-        if judge.rounds_regularly:
+        if judge.rounds_often:
             problem = differences.of_values(judge.rounded[0], _ROUNDING_HINT, "warning")
             yield replace(problem, severity="error") if self.is_exact else problem
-        if judge.doubted:
+        if judge.inconclusive:
             hint = "a very rare draw would explain so few such steps; raise seconds= to settle it"
-            yield differences.of_values(judge.doubted[0], hint, "warning")
+            yield differences.of_values(judge.inconclusive[0], hint, "warning")
         if judge.ending:
-            # Many published envs report their time limit as a termination, which a port may mend.
+            # Many published envs report their time limit as a termination, which a port may fix.
             step = judge.ending.steps
             is_at_limit = int(step.age[-1]) + 1 > judge.longest_lasting
-            is_mended = is_at_limit and bool(step.theirs[TERMINATED].all()) and not self.is_exact
+            is_correction = (
+                is_at_limit and bool(step.theirs[TERMINATED].all()) and not self.is_exact
+            )
             yield differences.of_values(
-                judge.ending, ENDING_HINT, "warning" if is_mended else "error"
+                judge.ending, ENDING_HINT, "warning" if is_correction else "error"
             )
         yield from self.coverage.problems()

@@ -1,4 +1,4 @@
-"""A wrong state that no output shows until later."""
+"""Finds a wrong next state that no output shows until a later step."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from marlspec.envs.preflight import keeping_random_state
 from marlspec.harness.states.transitions import NONE, Transitions, in_any, take
 from marlspec.problems import Key
 
-FLOAT_STEPS = 8  # that the port plays on from floats of its own, whose rounding piles up
+FLOAT_STEPS = 8  # the most steps that the port takes from its own floats, as rounding piles up
 
 
 class PlayingOn:
@@ -22,16 +22,16 @@ class PlayingOn:
         self.judge = judge
 
     def mismatch(
-        self, transitions: Transitions, following: Values, sound: Tensor, keys: Collection[Key]
+        self, transitions: Transitions, following: Values, agrees: Tensor, keys: Collection[Key]
     ) -> Mismatch | None:
-        """Where the port's next state is not the original's, it plays on from its own.
+        """Where the port's next state is not the original's, let the port play on from its own.
 
         The two may be one state written in two ways, so only a later output can tell.
         """
         fixed = {k: x[0] for k, x in following.items() if len(x) == 1 or (x == x[0]).all()}
-        rows = (sound & (transitions.successor != NONE)).nonzero().flatten()
+        rows = (agrees & (transitions.successor != NONE)).nonzero().flatten()
         rows = rows[in_any(self._apart(transitions, rows, take(fixed, rows)), len(rows))]
-        # One play passes through the later departures of its episode too.
+        # Playing on from one row also passes through the later differing rows of its episode.
         firsts = ~torch.isin(rows, transitions.successor[rows]) | (
             transitions.age[rows] % FLOAT_STEPS == 0
         )
@@ -51,7 +51,7 @@ class PlayingOn:
     def _differing(
         self, transitions: Transitions, rows: Tensor, fixed: Values, keys: Collection[Key]
     ) -> tuple[Tensor, Mismatch] | None:
-        """The rows of the first play from these `rows` that departs, and how it does."""
+        """Play on from these `rows`. Returns the rows of the first play that differs, and how."""
         paths, own = rows.unsqueeze(1), take(fixed, rows)  # [play, step]
         while len(paths):
             wrong, rows = (
@@ -84,7 +84,7 @@ class PlayingOn:
         return None
 
     def _look_alike(self, first: Values, second: Values, rows: int) -> Tensor:
-        """`[row]`. A state of our own entries and their random ones may not hang together."""
+        """`[row]`: whether two states look the same. A mix of both sides' may be inconsistent."""
         views = []
         for state in (first, second):
             with keeping_random_state():
@@ -94,7 +94,7 @@ class PlayingOn:
     def _hidden(
         self, transitions: Transitions, path: Tensor, last: Transitions, keys: Collection[Key]
     ) -> Mismatch | None:
-        """The difference at a play's `last` step, unless rounding or chance began or ended it."""
+        """The difference at a play's `last` step, unless rounding or chance explains it."""
         first = transitions[path[:1]]
         state = take(transitions.state, path[1:2])
         first = replace(first, theirs={(STATE, *k): v.double() for k, v in state.items()})

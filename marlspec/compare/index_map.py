@@ -1,4 +1,4 @@
-"""Copying one side's numbers into the other's tensors, owner by owner."""
+"""Copies one side's numbers into the other side's tensors, agent by agent."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class IndexMap:
             count += leaf.shape.numel()
 
     def join(self, targets: Values, sources: Values, may_lack: bool = False) -> bool:
-        """Pair one owner's parts: by their names, if the source has them all, and else in order."""
+        """Pair one agent's or the shared parts: by name if the source has all, else in order."""
         if all(
             name in sources and sources[name].numel() == x.numel() for name, x in targets.items()
         ):
@@ -44,23 +44,23 @@ class IndexMap:
                 target.copy_(part.view(target.shape))
         return len(given) == sum(wanted)
 
-    def carry(self, values: Values, rows: int) -> Values:
+    def apply(self, values: Values, rows: int) -> Values:
         """The targets that have a source, in float64, and NaN in any element that has none."""
         parts = [by_row(values[key]).double() for key in self.numbers]
         flat = torch.cat([*parts, torch.full([rows, 1], torch.nan, dtype=torch.float64)], 1)
         return {key: flat[:, x] for key, x in self.places.items() if (x != ABSENT).any()}
 
-    def carry_exactly(self, values: Values, rows: int) -> Values:
-        """The same, but integers that float64 would round go in two halves, and stay integers."""
-        carried = self.carry(values, rows)
+    def apply_exactly(self, values: Values, rows: int) -> Values:
+        """Like `apply`, but integers that float64 would round go in two halves, and stay exact."""
+        applied = self.apply(values, rows)
         large = [key for key in self.numbers if widened(values[key]).dtype is torch.int64]
         if not large:
-            return carried
+            return applied
         none = {key: torch.zeros_like(values[key]) for key in self.numbers}
-        high = self.carry(none | {key: values[key] >> 32 for key in large}, rows)
-        low = self.carry(values | {key: values[key] & (2**32 - 1) for key in large}, rows)
-        joined = {key: (high[key].long() << 32) + low[key].long() for key in carried}
-        return carried | {key: x for key, x in joined.items() if x.double().equal(carried[key])}
+        high = self.apply(none | {key: values[key] >> 32 for key in large}, rows)
+        low = self.apply(values | {key: values[key] & (2**32 - 1) for key in large}, rows)
+        joined = {key: (high[key].long() << 32) + low[key].long() for key in applied}
+        return applied | {key: x for key, x in joined.items() if x.double().equal(applied[key])}
 
     @property
     def unused(self) -> list[Key]:
@@ -68,14 +68,14 @@ class IndexMap:
         return [key for key, numbers in self.numbers.items() if not torch.isin(numbers, used).any()]
 
 
-def parts_of(tensors: Values, leaves: Iterable[Leaf], seat: AgentId | None) -> Values:
-    """Views of what one agent owns, by name; with no seat, of what is shared."""
+def parts_of(tensors: Values, leaves: Iterable[Leaf], agent: AgentId | None) -> Values:
+    """Views of one agent's values by name or, if `agent` is None, of the shared values."""
     parts = {}
     for leaf in leaves:
-        if seat is None and leaf.group is None and public(leaf.key) == leaf.key:
+        if agent is None and leaf.group is None and public(leaf.key) == leaf.key:
             parts[leaf.key] = tensors[leaf.key]
-        elif seat is not None and leaf.key[:2] == (seat[0], f"#{seat[1]}"):  # of a stacked spec
+        elif agent is not None and leaf.key[:2] == (agent[0], f"#{agent[1]}"):  # of a stacked spec
             parts[leaf.key[2:]] = tensors[leaf.key]
-        elif seat is not None and leaf.group == seat[0]:
-            parts[leaf.key[1:]] = tensors[leaf.key][seat[1]]
+        elif agent is not None and leaf.group == agent[0]:
+            parts[leaf.key[1:]] = tensors[leaf.key][agent[1]]
     return parts

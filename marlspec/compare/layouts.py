@@ -68,7 +68,7 @@ def _changes(old: Layout, new: Layout) -> Iterator[Problem]:
 
 
 def _composite_changes(old: Layout, new: Layout) -> Iterator[Problem]:
-    """Those that follow from a group's size are told with the group."""
+    """Changes in the Composites' shapes, except those that follow from a group's size."""
     places = [
         {(x.spec, public(x.key)[:i]) for x in layout.all_leaves for i in range(len(public(x.key)))}
         for layout in (old, new)
@@ -83,7 +83,7 @@ def _composite_changes(old: Layout, new: Layout) -> Iterator[Problem]:
 
 
 def _reorderings(old: Layout, new: Layout) -> Iterator[Problem]:
-    """A network's inputs and outputs lie end to end, in the order of their declaration."""
+    """Reordered entries, which matter since networks concatenate them in their declared order."""
     kept = old.leaves.keys() & new.leaves.keys()
     before, after = _orders(old, kept), _orders(new, kept)
     for (group, kind), was in before.items():
@@ -112,7 +112,7 @@ def _leaf_changes(old: Leaf, new: Leaf) -> Iterator[Problem]:
             matters, "its form changed", key, f"{was}, {remarks(old)}", f"{now}, {remarks(new)}"
         )
         return
-    # The usual class follows the bounds, whose changes are told below.
+    # The default class follows from the bounds, whose changes are reported below.
     if (old.written_as or new.written_as) and class_name(old) != class_name(new):
         yield _change(False, "the class of its spec changed", key, class_name(old), class_name(new))
     if old.points_at and new.points_at and old.points_at != new.points_at:

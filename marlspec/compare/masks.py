@@ -11,7 +11,7 @@ from torch import Tensor
 from marlspec.compare.judging import apart
 from marlspec.envs.episodes import Values
 from marlspec.harness.states.guided_play import GuidedPlay
-from marlspec.harness.states.hooks import Port
+from marlspec.harness.states.hooks import Simulator
 from marlspec.harness.states.transitions import Transitions, by_row, in_any
 from marlspec.layout.endings import TERMINATED
 from marlspec.layout.leaves import Leaf
@@ -33,26 +33,26 @@ def can_be_tried(action: Leaf) -> bool:
 
 
 def real_move(guided: GuidedPlay, action: Leaf, tolerance: Tolerance) -> Forbidden | None:
-    """Both sides play forbidden options. A real one ends as no legal one does.
+    """Let both sides play forbidden options, and find one whose outcome no legal option has.
 
-    It also ends alike on both sides, or pays better in the original than any legal one. So an
-    original may ignore, punish or refuse an illegal action, and no difference is found.
+    Its outcome must also be the same on both sides, or pay better in the original than any legal
+    option. So an original may ignore, punish or refuse an illegal action without causing a problem.
     """
     assert action.mask is not None and isinstance(action.n, int)
-    port, mask_key, options = guided.port, action.mask, action.n
-    turns, meddled = itertools.count(), []
+    port, mask_key, options = guided.sim, action.mask, action.n
+    counter, overridden = itertools.count(), []
 
-    def meddle(actions: Values, masks: Values) -> Values:
+    def override(actions: Values, masks: Values) -> Values:
         legal = masks[mask_key].reshape(guided.rows, -1, options)  # [row, slot, option]
-        # An option that is seldom forbidden gets as many trials as one that mostly is.
+        # An option that is seldom forbidden is tried as often as one that mostly is.
         weights = ~legal / (~legal).sum((0, 1)).clamp(min=1)
         place = (by_row(weights) / torch.empty(by_row(weights).shape).exponential_()).argmax(1)
-        is_due = (torch.arange(guided.rows) + next(turns)) % 2 == 0  # the game goes on in between
-        meddled.append(place.where(is_due & ~by_row(legal).all(1), -1))
-        return actions | {action.key: _with_option(action, actions[action.key], meddled[-1])}
+        is_due = (torch.arange(guided.rows) + next(counter)) % 2 == 0  # the game goes on in between
+        overridden.append(place.where(is_due & ~by_row(legal).all(1), -1))
+        return actions | {action.key: _with_option(action, actions[action.key], overridden[-1])}
 
-    transitions = guided.round(meddle)
-    places = torch.cat(meddled)
+    transitions = guided.round(override)
+    places = torch.cat(overridden)
     if not len(rows := transitions.earliest(places >= 0)):
         return None
     transitions, places = transitions[rows], places[rows]
@@ -80,7 +80,7 @@ def real_move(guided: GuidedPlay, action: Leaf, tolerance: Tolerance) -> Forbidd
 
 
 def _with_option(action: Leaf, value: Tensor, place: Tensor) -> Tensor:
-    """In each row, one slot takes the option at this `place` of the flat mask; none for -1."""
+    """The action with one slot in each row set by a `place` in the flat mask; -1 sets none."""
     assert isinstance(action.n, int)
     index = value.long().argmax(-1) if action.one_hot else value.long()
     is_slot = torch.arange(index.shape[1:].numel()) == (place // action.n).unsqueeze(1)
@@ -88,7 +88,7 @@ def _with_option(action: Leaf, value: Tensor, place: Tensor) -> Tensor:
     return action.encode(changed.view(index.shape))
 
 
-def _pay(port: Port, action: Leaf, outputs: Values, slots: Tensor) -> Tensor:
+def _pay(port: Simulator, action: Leaf, outputs: Values, slots: Tensor) -> Tensor:
     """`[row]`: the rewards of the agent that owns each row's slot, and the shared ones."""
     total = torch.zeros(len(slots), dtype=torch.float64)
     agents = slots // action.slot_shape[1:].numel()

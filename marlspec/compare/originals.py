@@ -1,4 +1,4 @@
-"""The game that a port is held to, played in several rows at once."""
+"""The original that a port is compared with, played in several rows at once."""
 
 from __future__ import annotations
 
@@ -20,31 +20,31 @@ from marlspec.harness.plays.factory import EnvFactory, discard
 from marlspec.harness.plays.imported import as_torchrl, games_of
 from marlspec.harness.plays.monitor import problems_of
 from marlspec.harness.states.guided_play import SelfPlay
-from marlspec.harness.states.hooks import Port
+from marlspec.harness.states.hooks import Simulator
 from marlspec.harness.states.transitions import by_row, joined, take
 from marlspec.layout.endings import DONE, TERMINATED
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.foreign import EnvSpecs
 
-TURN = "turn"  # the flag that importing adds to a game of turns
+TURN = "turn"  # the flag that importing adds to a turn-based game
 
 
 class Functional(SelfPlay):
-    """An original on marlspec with the port's state."""
+    """An original that is a `FunctionalEnv` with the same state as the port."""
 
-    def __init__(self, port: Port, rows: int) -> None:
-        super().__init__(port, rows)
-        self.side, self.layout = Side.of(port), port.layout
+    def __init__(self, sim: Simulator, rows: int) -> None:
+        super().__init__(sim, rows)
+        self.side, self.layout = Side.of(sim), sim.layout
 
     def presence(self, at_step: bool) -> None:
-        """All of its views and masks are real."""
+        """None, since all of its observations and masks are real."""
 
     def close(self) -> None:
-        """It holds no env that was ever played."""
+        """Does nothing, since only the env's hooks were called."""
 
 
 class Foreign:
-    """TorchRL envs of any batch size, or one batch of PettingZoo's or Gymnasium's, in about `rows`.
+    """Any other original, in about `rows` envs: TorchRL batches, or imported games.
 
     It has the methods of a `SelfPlay`. `shared_state` says whether to ask a game for its `state()`.
     """
@@ -73,19 +73,19 @@ class Foreign:
         self._data: list[TensorDictBase] = []
 
     def _side(self, env: Any) -> Side:
-        seats = [(group, i) for group, count in self.specs.groups.items() for i in range(count)]
+        agents = [(group, i) for group, count in self.specs.groups.items() for i in range(count)]
         if self.games:  # groups gather agents by role, which is not their order
             names = [name for group in self.specs.groups for name in env.group_map[group]]
-            seats = [seats[names.index(str(agent))] for agent in self.games[0].possible]
+            agents = [agents[names.index(str(agent))] for agent in self.games[0].possible]
         leaves = [self._as_declared(leaf) for leaf in self.specs.leaves.values()]
         is_of_turns = bool(self.games and self.games[0].turns)
         turns = [leaf for leaf in leaves if is_of_turns and leaf.key[1:] == (TURN,)]
         outputs = [x for x in leaves if x.kind not in ("flag", "info") and x not in turns]
         actions = [leaf.under(()) for leaf in self.specs.actions]
-        return Side(outputs, actions, seats, histories_of(self.specs.declared.values()), turns)
+        return Side(outputs, actions, agents, histories_of(self.specs.declared.values()), turns)
 
     def _as_declared(self, leaf: Leaf) -> Leaf:
-        """A layout knows more than specs do, and what it lacks is only tracked."""
+        """The leaf as the layout declares it. One that the layout lacks counts as info."""
         if leaf.key in self.specs.declared:
             return self.specs.declared[leaf.key].frame().under(())
         return replace(leaf, kind="info") if self.specs.declared else leaf.under(())
@@ -112,7 +112,7 @@ class Foreign:
         return shown
 
     def presence(self, at_step: bool) -> Presence | None:
-        """As the last step left it, or else as it is now, after any reset."""
+        """Who was present after the last step or, without `at_step`, now, after any reset."""
         return self._at_step if at_step else self._presence()
 
     def close(self) -> None:
@@ -150,7 +150,7 @@ class Foreign:
     def _presence(self) -> Presence | None:
         seen, choosing = [], []
         for game in self.games:
-            # As a game ends, those who played its last step may have a last view.
+            # As a game ends, the agents that played its last step may get a last observation.
             viewers = game.living or [x for x in game.before if x in game.last.observations]
             movers = set(game.living).intersection(game.acting)
             seen.append([agent in viewers for agent in game.possible])
@@ -177,7 +177,7 @@ class Paired:
 
     @property
     def shown(self) -> Values:
-        """With no reward and no flag set, as at a start."""
+        """The current observations and masks, with zero rewards and flags, as at a start."""
         rewards = self.original.side.of_kind("reward")
         blank = {x.key: torch.zeros(self.rows, *x.shape, dtype=x.dtype) for x in rewards}
         blank |= dict.fromkeys((DONE, TERMINATED), torch.zeros(self.rows, 1, dtype=torch.bool))

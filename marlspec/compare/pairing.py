@@ -1,4 +1,4 @@
-"""Which of an original's numbers is which of the port's. Agents are paired in order."""
+"""Pairs each of the original's numbers with one of the port's. Agents are paired in order."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from marlspec.compare.converting import Converter
 from marlspec.compare.index_map import AgentId, IndexMap, parts_of
 from marlspec.envs.episodes import Values
 from marlspec.harness.findings import Finding, NotRun
-from marlspec.harness.states.hooks import Port
+from marlspec.harness.states.hooks import Simulator
 from marlspec.harness.states.transitions import take, widened
 from marlspec.layout.axes import Axis
 from marlspec.layout.endings import DONE, TERMINATED
@@ -31,15 +31,15 @@ class Side:
 
     outputs: list[Leaf]
     actions: list[Leaf]
-    seats: list[AgentId]
+    agents: list[AgentId]
     histories: dict[Key, int]
     turns: Sequence[Leaf] = ()
 
     @classmethod
-    def of(cls, port: Port) -> Side:
-        seats = [(group, i) for group, count in port.layout.groups.items() for i in range(count)]
+    def of(cls, port: Simulator) -> Side:
+        agents = [(group, i) for group, count in port.layout.groups.items() for i in range(count)]
         histories = histories_of(port.layout.tensors.values())
-        return cls(list(port.outputs.values()), port.actions, seats, histories)
+        return cls(list(port.outputs.values()), port.actions, agents, histories)
 
     def of_kind(self, kind: Kind) -> list[Leaf]:
         return [leaf for leaf in self.outputs if leaf.kind == kind]
@@ -50,7 +50,7 @@ def histories_of(leaves: Iterable[Leaf]) -> dict[Key, int]:
 
 
 class Presence(NamedTuple):
-    """Each `[row, seat]`: whose views are real, and whose masks."""
+    """Each `[row, agent]`: whose observations are real, and whose masks."""
 
     seen: Tensor
     choosing: Tensor
@@ -61,7 +61,7 @@ class Pairing:
 
     def __init__(
         self,
-        port: Port,
+        port: Simulator,
         theirs: Side,
         outputs_of: Callable[..., Any] | None = None,
         actions_of: Callable[..., Any] | None = None,
@@ -74,15 +74,15 @@ class Pairing:
         self._masks = [_mask_of(leaf) for leaf in self.choices if leaf.n]
         self._given = outputs_of and Converter(outputs_of, "outputs_of", self.ours.outputs, True)
         self._wanted = actions_of and Converter(actions_of, "actions_of", theirs.actions)
-        self._has_same_seats = len(self.ours.seats) == len(theirs.seats)
-        if theirs.seats and not (self._has_same_seats or (outputs_of and actions_of)):
-            counts = f"{len(self.ours.seats)} agents, and the original has {len(theirs.seats)}"
+        self._has_same_agents = len(self.ours.agents) == len(theirs.agents)
+        if theirs.agents and not (self._has_same_agents or (outputs_of and actions_of)):
+            counts = f"{len(self.ours.agents)} agents, and the original has {len(theirs.agents)}"
             raise bad_argument(f"the port has {counts}", "build both alike")
         self._outputs: list[IndexMap] = []
         self._actions = None if actions_of else self._map_actions()
 
     def outputs(self, values: Values, presence: Presence | None) -> Values:
-        """With NaN for what the original does not show, such as a dead agent's view."""
+        """The outputs under the port's keys, with NaN for what the original does not give."""
         rows, given = len(values[DONE]), {}
         if self._given:
             own = {x.key: values[x.key] for x in (*self.theirs.outputs, *self.theirs.turns)}
@@ -90,7 +90,7 @@ class Pairing:
         self._outputs = self._outputs or list(self._map_outputs(given))
         paired: Values = {DONE: values[DONE].double(), TERMINATED: values[TERMINATED].double()}
         for index_map in self._outputs:
-            paired |= index_map.carry_exactly(values, rows)
+            paired |= index_map.apply_exactly(values, rows)
         paired |= {key: widened(value) for key, value in given.items()}
         for leaf in (*self.ours.outputs, *self._masks):
             is_real = None
@@ -100,8 +100,8 @@ class Pairing:
                 continue
             if leaf.kind == "alive" and is_real is not None:  # libraries differ on it at the end
                 is_real = ~values[DONE].expand_as(is_real)
-            if is_real is not None and leaf.group and self._has_same_seats:
-                is_real = is_real[:, [seat[0] == leaf.group for seat in self.ours.seats]]
+            if is_real is not None and leaf.group and self._has_same_agents:
+                is_real = is_real[:, [agent[0] == leaf.group for agent in self.ours.agents]]
                 if not is_real.all():
                     value = paired[leaf.key].double()
                     paired[leaf.key] = value.where(align(is_real, value), torch.nan)
@@ -113,7 +113,7 @@ class Pairing:
             return self._wanted.each(nest(take(ours, row), paths) for row in range(rows))
         assert self._actions is not None
         indices = {x.key: _index(x, ours[x.key]) for x in self.port.actions}
-        given = self._actions.carry(indices, rows)
+        given = self._actions.apply(indices, rows)
         return {
             x.key: x.encode(given[x.key].long()) if x.one_hot else given[x.key].to(x.dtype)
             for x in self.theirs.actions
@@ -124,7 +124,7 @@ class Pairing:
         return bool(self.theirs.of_kind("action_mask"))
 
     def gaps(self, compared: Iterable[Key]) -> Iterator[Finding]:
-        """What one side has and the other lacks, so that it cannot be compared."""
+        """Findings for what one side has and the other lacks, which cannot be compared."""
         known = set(compared)
         for leaf in self.ours.outputs:
             if leaf.key not in known and (leaf.kind != "action_mask" or self.has_their_masks):
@@ -149,11 +149,11 @@ class Pairing:
             yield NotRun(f"for the original's {dotted(public(key))}", "the port has no such output")
 
     def ranges(self) -> Iterator[Problem]:
-        """Actions that take other values on the two sides."""
+        """A problem for each action whose range differs between the two sides."""
         if self._actions is None:
             return
         ends = {x.key: ends_of(x) for x in self.port.actions}
-        ours, names = self._actions.carry(ends, 2), list(self._actions.numbers)
+        ours, names = self._actions.apply(ends, 2), list(self._actions.numbers)
         for leaf in self.theirs.actions:
             (low, high), (least, most) = ours[leaf.key], ends_of(leaf)
             if self.theirs.turns:  # a player who waits needs an option, which is never passed on
@@ -174,9 +174,9 @@ class Pairing:
     def _map_actions(self) -> IndexMap:
         ours, theirs = ([_as_index(x) for x in side.actions] for side in (self.ours, self.theirs))
         index_map = IndexMap(theirs, ours)
-        for seat, targets, sources in self._owners(index_map, theirs, ours, is_outward=True):
+        for agent, targets, sources in self._owners(index_map, theirs, ours, is_outward=True):
             if not index_map.join(targets, sources):
-                raise self._unpaired("action", seat, sources, targets, "actions_of")
+                raise self._unpaired("action", agent, sources, targets, "actions_of")
         for key in index_map.unused:
             message, hint = "the original has no such action", "pass actions_of= to convert it"
             raise bad_argument(message, hint, key)
@@ -190,21 +190,21 @@ class Pairing:
             turns = self.theirs.turns if kind == "observation" else ()
             index_map = IndexMap(ours, [*theirs, *turns])
             owners = list(self._owners(index_map, ours, theirs))
-            for (seat, targets, sources), other in zip(owners, [*self.theirs.seats, None]):
+            for (agent, targets, sources), other in zip(owners, [*self.theirs.agents, None]):
                 tried = [sources, sources | parts_of(index_map.numbers, turns, other)]
                 if kind == "reward" and not sources and len({x.group is None for x in ours}) == 1:
                     # One side pays the team, and the other pays each agent the same.
-                    tried.append(owners[0 if seat is None else -1][2])
+                    tried.append(owners[0 if agent is None else -1][2])
                 may_lack = kind == "action_mask" and bool(self.theirs.turns)
                 if any(index_map.join(targets, parts, may_lack) for parts in tried):
                     continue
                 for name in targets.keys() & sources.keys():
                     index_map.join({name: targets[name]}, {name: sources[name]})
                 is_needed = kind == "reward" or (
-                    kind == "observation" and (seat or len(owners) == 1)
+                    kind == "observation" and (agent or len(owners) == 1)
                 )
                 if is_needed and not self._given:
-                    raise self._unpaired(kind, seat, targets, sources, "outputs_of")
+                    raise self._unpaired(kind, agent, targets, sources, "outputs_of")
             yield index_map
 
     def _owners(
@@ -214,34 +214,34 @@ class Pairing:
         sources: Sequence[Leaf],
         is_outward: bool = False,
     ) -> Iterator[tuple[AgentId | None, Values, Values]]:
-        """Each of the port's agents and then the env itself, with the targets and their sources."""
+        """Yield each agent of the port, then None for shared values, with targets and sources."""
         sides = [(index_map.places, targets), (index_map.numbers, sources)]
         ours, theirs = reversed(sides) if is_outward else sides
-        if self._has_same_seats:
-            seats = zip([*self.ours.seats, None], [*self.theirs.seats, None])
-            owners = [(a, parts_of(*ours, a), parts_of(*theirs, b)) for a, b in seats]
-        elif self.theirs.seats:  # only what is shared can be paired
+        if self._has_same_agents:
+            agents = zip([*self.ours.agents, None], [*self.theirs.agents, None])
+            owners = [(a, parts_of(*ours, a), parts_of(*theirs, b)) for a, b in agents]
+        elif self.theirs.agents:  # only what is shared can be paired
             owners = [(None, parts_of(*ours, None), parts_of(*theirs, None))]
         else:  # an original with no agent axis holds all agents' values, end to end
-            numbered = enumerate([*self.ours.seats, None])
+            numbered = enumerate([*self.ours.agents, None])
             own = {
-                (str(i), *k): v for i, seat in numbered for k, v in parts_of(*ours, seat).items()
+                (str(i), *k): v for i, agent in numbered for k, v in parts_of(*ours, agent).items()
             }
             owners = [(None, own, parts_of(*theirs, None))]
-        for seat, own, other in owners:
-            yield (seat, other, own) if is_outward else (seat, own, other)
+        for agent, own, other in owners:
+            yield (agent, other, own) if is_outward else (agent, own, other)
 
     def _unpaired(
-        self, kind: str, seat: AgentId | None, ours: Values, theirs: Values, word: str
+        self, kind: str, agent: AgentId | None, ours: Values, theirs: Values, word: str
     ) -> Exception:
         sizes = [
             " + ".join(f"{dotted(name)} {list(x.shape)}" for name, x in side.items()) or "nothing"
             for side in (ours, theirs)
         ]
-        whose = f"agent {seat[1]}'s {kind}" if seat else f"the shared {kind}"
+        whose = f"agent {agent[1]}'s {kind}" if agent else f"the shared {kind}"
         message = f"{whose} is {sizes[0]} in the port, and {sizes[1]} in the original"
         hint = f"declare as many values as the original has, or pass {word}= to convert them"
-        return bad_argument(message, hint, seat and seat[:1])
+        return bad_argument(message, hint, agent and agent[:1])
 
 
 def _mask_of(action: Leaf) -> Leaf:

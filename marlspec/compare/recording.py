@@ -24,8 +24,8 @@ from marlspec.layout.files import replace_file
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, SpecError, describe, dotted, refusal
 
-FORMAT = 2  # the first lacks `limits`, and holds integers as float64 rounds them
-FEWEST = 4  # steps, however large
+FORMAT = 2  # format 1 lacks `limits`, and holds large integers rounded to float64
+FEWEST = 4  # steps that are kept, however large they are
 MAX_BYTES = 2**28  # unpacked
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -42,7 +42,7 @@ Form = tuple[Key, str, tuple[int, ...]]  # one env's entry: its key, dtype and s
 
 
 class Limits(BaseModel):
-    """`actions` has each one's least values, element by element, and then its greatest."""
+    """`actions` has each action's lower bounds, element by element, and then its upper bounds."""
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
@@ -52,11 +52,11 @@ class Limits(BaseModel):
 
 @dataclass(frozen=True)
 class Recording:
-    """Of an env with these outputs and actions.
+    """What a recording file holds, for an env with these outputs and actions.
 
     Attributes:
-        facts: The names of those that held.
-        moments: Seeded plays at these `sizes`, for an env with this `batch` size.
+        facts: The names of the facts that held.
+        frames: The frames of seeded plays at these `sizes`, for an env with this `batch` size.
         state: For a `FunctionalEnv`, the form of the states in its `steps` and `starts`.
     """
 
@@ -66,7 +66,7 @@ class Recording:
     sizes: dict[str, Any]
     batch: tuple[int, ...]
     facts: list[str] = field(default_factory=list)
-    moments: list[StoredFrame] = field(default_factory=list)
+    frames: list[StoredFrame] = field(default_factory=list)
     state: list[Form] = field(default_factory=list)
     steps: Transitions | None = None
     starts: Transitions | None = None
@@ -78,7 +78,7 @@ def forms_of(leaves: Iterable[Leaf]) -> list[Form]:
 
 
 def first_unlike(theirs: list[Form], ours: list[Form]) -> str:
-    """Such as "pos is int64[3, 2], and the env's is missing"; empty if the forms are the same."""
+    """The first difference, as "pos is int64[3], and the env's is missing". Empty if none."""
     sides = [{key: signature(dtype, shape) for key, dtype, shape in x} for x in (theirs, ours)]
     for key in sides[0] | sides[1]:
         other, own = (side.get(key, "missing") for side in sides)
@@ -108,23 +108,21 @@ Tables = dict[str, Values]
 
 
 def packed(recording: Recording) -> bytes:
-    moments = recording.moments
+    frames = recording.frames
     tables: Tables = {
-        "moments": {
-            ("salt",): torch.tensor([stored.subseed for stored in moments], dtype=torch.long),
-            ("is_step",): torch.tensor([x.actions is not None for x in moments], dtype=torch.bool),
+        "moments": {  # the file's name for the frames, as "salt" is for their subseeds
+            ("salt",): torch.tensor([stored.subseed for stored in frames], dtype=torch.long),
+            ("is_step",): torch.tensor([x.actions is not None for x in frames], dtype=torch.bool),
         },
-        **_ragged("outputs", [stored.outputs for stored in moments]),
-        **_ragged("actions", [stored.actions or {} for stored in moments]),
+        **_ragged("outputs", [stored.outputs for stored in frames]),
+        **_ragged("actions", [stored.actions or {} for stored in frames]),
     }
     dtypes = {key: dtype for key, dtype, _ in recording.outputs}
     for name, transitions in (("steps", recording.steps), ("starts", recording.starts)):
         if transitions is not None:
             tables[name] = {("age",): transitions.age, ("next",): _to_next(transitions.successor)}
-            tables[f"{name}.state"], tables[f"{name}.actions"] = (
-                transitions.state,
-                transitions.actions or {},
-            )
+            tables[f"{name}.state"] = transitions.state
+            tables[f"{name}.actions"] = transitions.actions or {}
             tables[f"{name}.outputs"] = {
                 k: v.to(_dtype(dtypes[k])) for k, v in transitions.theirs.items()
             }
@@ -139,7 +137,7 @@ def packed(recording: Recording) -> bytes:
 
 
 def fitted(of_count: Callable[[int], Recording], count: int, limit: int) -> Recording:
-    """The recording of up to `count` things that packs into so many bytes, or of the fewest."""
+    """`of_count(n)` for a large n up to `count` that packs into `limit` bytes, or for FEWEST."""
     while (size := len(packed(recording := of_count(count)))) > limit and count > FEWEST:
         count = max(int(0.97 * count * limit / size), FEWEST)  # a little under, so as to end soon
     return recording
@@ -150,18 +148,18 @@ def write(recording: Recording, path: Path) -> None:
 
 
 def _to_next(successor: Tensor) -> Tensor:
-    """How many rows on each successor lies, or 0. Unlike the rows' numbers, that compresses."""
+    """The distance in rows to each successor, or 0. That compresses better than row numbers."""
     return (successor - torch.arange(len(successor))).masked_fill(successor == NONE, 0)
 
 
 def _array(value: Tensor) -> np.ndarray:
-    """With the rows last, since like values then lie together. NumPy has no bfloat16."""
+    """The array to store, with rows last so that it compresses well. NumPy has no bfloat16."""
     value = value.float() if value.dtype is torch.bfloat16 else value
     return value.movedim(0, -1).contiguous().numpy()
 
 
 def _ragged(name: str, rows: Sequence[Values]) -> Tables:
-    """Entries that some rows lack, or whose shapes vary: all their values, and each one's shape."""
+    """Tables for entries that some rows lack, or whose shapes vary: values, rows and shapes."""
     tables: Tables = {name: {}, f"{name}.rows": {}, f"{name}.shapes": {}}
     for key in dict.fromkeys(key for row in rows for key in row):
         held = [row[key] for row in rows if key in row]
@@ -180,7 +178,7 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def read(path: Path) -> Recording:
-    """No code in the file is run."""
+    """Read a recording. No code in the file is run."""
     if not path.is_file():
         raise _refusal(path, "does not exist", f"write it with: marlspec record TARGET {path}")
     with path.open("rb") as file:
@@ -221,17 +219,17 @@ def _unpacked(path: Path, arrays: Any) -> Recording:
     subseeds, steps = (tables["moments"][name,].tolist() for name in ("salt", "is_step"))
     outputs = _rows(tables, "outputs", len(subseeds), header.outputs)
     actions = _rows(tables, "actions", len(subseeds), header.actions)
-    moments = [
+    frames = [
         StoredFrame(subseed, acted if is_step else None, shown)
         for subseed, is_step, acted, shown in zip(subseeds, steps, actions, outputs, strict=True)
     ]
     fields = {x: getattr(header, x) for x in _Header.model_fields.keys() - {"format", "arrays"}}
     transitions: Any = {
-        name: _cases(tables, name, header) for name in ("steps", "starts") if header.state
+        name: _transitions(tables, name, header) for name in ("steps", "starts") if header.state
     }
-    if not (moments or transitions):
+    if not (frames or transitions):
         raise ValueError("it holds no play")
-    return Recording(moments=moments, **fields, **transitions)
+    return Recording(frames=frames, **fields, **transitions)
 
 
 def _rows(tables: Tables, name: str, count: int, forms: list[Form]) -> list[Values]:
@@ -251,7 +249,7 @@ def _rows(tables: Tables, name: str, count: int, forms: list[Form]) -> list[Valu
     return rows
 
 
-def _cases(tables: Tables, name: str, header: _Header) -> Transitions:
+def _transitions(tables: Tables, name: str, header: _Header) -> Transitions:
     age, to_next = tables[name]["age",].long(), tables[name]["next",].long()
     successor = (torch.arange(len(age)) + to_next).masked_fill(to_next == 0, NONE)
     if not len(age) or (to_next < 0).any() or (successor >= len(age)).any():

@@ -1,7 +1,7 @@
 """Whether two samples of starts come from one distribution.
 
 An original's state may list the same things in another order, so no measure of a state depends on
-the order of an entry's first axis. What the agents see has the order that they see.
+the order of an entry's first axis. Observations are compared in their own order.
 """
 
 from __future__ import annotations
@@ -15,23 +15,23 @@ from torch import Tensor
 
 from marlspec.envs.episodes import Values
 from marlspec.harness.chance import is_beyond_chance
-from marlspec.harness.states.hooks import Port
+from marlspec.harness.states.hooks import Simulator
 from marlspec.harness.states.transitions import by_row, joined
 from marlspec.layout.validation.tolerance import Tolerance
 from marlspec.problems import Key, Problem, dotted
 
-MAX_COLUMNS = 64  # of one entry; a wider one is judged by a spread of them
+MAX_COLUMNS = 64  # of one entry; of a wider one, evenly spaced columns are tested
 MAX_POINTS = 32  # of an entry, between which distances are measured
 MAX_PAIRED = 12  # entries
-FEWEST = 8  # values past the outermost cut
+FEWEST = 8  # values beyond the most extreme threshold
 
-Measure = tuple[
-    Key | None, Callable[[int], str], Tensor
-]  # whose, each column's name, [row, column]
+Measure = tuple[Key | None, Callable[[int], str], Tensor]  # key, columns' names, [row, column]
 
 
-def start_problem(port: Port, ours: Values, theirs: Values, tolerance: Tolerance) -> Problem | None:
-    """At cuts through the two samples taken together, each must have its share on both sides."""
+def start_problem(
+    port: Simulator, ours: Values, theirs: Values, tolerance: Tolerance
+) -> Problem | None:
+    """A problem if the two samples have different shares of values beyond some threshold."""
     if not ours:
         return None
     counts = [len(next(iter(sample.values()))) for sample in (theirs, ours)]
@@ -42,7 +42,7 @@ def start_problem(port: Port, ours: Values, theirs: Values, tolerance: Tolerance
         torch.from_numpy(np.sort(x.contiguous().numpy()))
         for x in (columns, *columns.split(counts, 1))
     ]
-    # Both ends count, so each column comes again with its sign turned: [column, row].
+    # Both tails count, so each column comes again, negated: [column, row].
     pooled, *sides = (torch.cat([x, -x.flip(1)]) for x in ordered)
     ranks = [FEWEST * 2**i for i in range(rows.bit_length()) if FEWEST * 2**i < rows / 2]
     cuts = pooled[:, [*ranks, *(rows * tenth // 10 for tenth in (2, 3, 4, 5))]]
@@ -50,15 +50,15 @@ def start_problem(port: Port, ours: Values, theirs: Values, tolerance: Tolerance
     cuts = torch.cat([cuts + slack, cuts - slack], 1)  # with the values at a cut, and without
     hits = torch.stack([torch.searchsorted(side, cuts).T for side in sides])  # [side, cut, column]
     tries, chance = hits.sum(0), torch.tensor(counts).view(2, 1, 1) / rows
-    is_odd = is_beyond_chance(hits, tries, chance).any(0)
-    if not is_odd.any():
+    is_significant = is_beyond_chance(hits, tries, chance).any(0)
+    if not is_significant.any():
         return None
     shares = hits / torch.tensor(counts).view(2, 1, 1)
-    gaps = (shares[0] - shares[1]).abs().where(is_odd, 0)
-    # The first measure to differ is the plainest, and its widest gap the most telling.
+    gaps = (shares[0] - shares[1]).abs().where(is_significant, 0)
+    # The first measure that differs is the simplest, and its widest gap is the clearest.
     widths = torch.tensor([values.shape[1] for *_, values in measures])
     owner = torch.arange(len(measures)).repeat_interleave(widths).repeat(2)
-    first = int(owner[is_odd.any(0)].min())
+    first = int(owner[is_significant.any(0)].min())
     cut, column = divmod(int(gaps.where(owner == first, 0).argmax()), gaps.shape[1])
     is_upper, place = divmod(column, len(columns))
     key, name, _ = measures[first]
@@ -68,13 +68,13 @@ def start_problem(port: Port, ours: Values, theirs: Values, tolerance: Tolerance
         f"the starts differ: {name(place - int(widths[:first].sum()))} is {bound} "
         f"in {shares[1, cut, column]:.1%} of the port's, and {shares[0, cut, column]:.1%} of"
     )
-    # Where no start of the port's is like any of the other's, its own episodes were never compared.
+    # If no start of the port's is like the other's, the port's own episodes were never compared.
     theirs_least, ours_most = sides[0][:, 0], sides[1][:, -1]
     are_apart = (theirs_least > ours_most + tolerance.around(ours_most, torch.float32)).any()
     return Problem("starts_differ", message, key, severity="error" if are_apart else "warning")
 
 
-def _measures(port: Port, state: Values, seen: Values) -> Iterator[Measure]:
+def _measures(port: Simulator, state: Values, seen: Values) -> Iterator[Measure]:
     entries = {key: value.double() for key, value in state.items() if value.numel()}
     for key, value in entries.items():
         ordered = value.sort(1).values if value.ndim > 1 else value
@@ -104,13 +104,13 @@ def _measures(port: Port, state: Values, seen: Values) -> Iterator[Measure]:
 
 
 def _points(value: Tensor) -> Tensor:
-    """`[row, point, coordinate]`"""
+    """The value as `[row, point, coordinate]`."""
     count = value.shape[1] if value.ndim > 1 else 1
     return value.reshape(len(value), count, -1)[:, :MAX_POINTS]
 
 
 def _stride(elements: int) -> int:
-    return -(-elements // MAX_COLUMNS) | 1  # odd, so as not to keep to one of two coordinates
+    return -(-elements // MAX_COLUMNS) | 1  # odd, so as not to pick only one of two coordinates
 
 
 def _spread(value: Tensor) -> Tensor:

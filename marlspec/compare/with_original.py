@@ -21,7 +21,7 @@ from marlspec.compare.comparison import (
 )
 from marlspec.compare.converting import Converter
 from marlspec.compare.from_seeds import FromSeeds
-from marlspec.compare.from_states import FromStates
+from marlspec.compare.from_states import LEAST_STARTS, FromStates
 from marlspec.compare.masks import can_be_tried, real_move
 from marlspec.compare.originals import Foreign, Functional, Paired
 from marlspec.compare.pairing import Pairing
@@ -33,14 +33,14 @@ from marlspec.harness.experiments import Check, Experiment, Plan, Priority, one_
 from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Skip
 from marlspec.harness.plays.factory import EnvFactory
 from marlspec.harness.states.guided_play import LEAST_STEPS, ROUND_STEPS, GuidedPlay
-from marlspec.harness.states.hooks import Port, port_of
+from marlspec.harness.states.hooks import Simulator, simulator_of
 from marlspec.harness.states.transitions import Transitions, joined
 from marlspec.problems import bad_argument, dotted
 
 ROWS = 32  # copies of an original; fewer where episodes are long, so that some reach their end
 EPISODE_STEPS = 50  # a guess, for a port with no horizon
 FIRST_STARTS, STARTS = 128, 2048
-_FIX = "mend the port, or state_of if it reads the original wrongly"
+_FIX = "fix the port, or state_of if it reads the original wrongly"
 
 
 class WithOriginal:
@@ -75,7 +75,7 @@ class WithOriginal:
 
     def _steps(self, run: Comparison) -> Plan:
         start(run.tester)
-        if (port := port_of(run.factory)) is None:
+        if (port := simulator_of(run.factory)) is None:
             yield Experiment("", 0, partial(self._by_seed, run))
             return
         seed_globals(run.seed)
@@ -84,7 +84,7 @@ class WithOriginal:
         self.pairing = Pairing(port, original.side, **self.functions)
         yield from (ranges := list(self.pairing.ranges()))
         if any(problem.severity == "error" for problem in ranges):
-            raise Skip("the two sides take other actions")
+            raise Skip("the two sides take different actions")
         game = Paired(original, self.pairing)
         self.guided = guided = GuidedPlay(port, game, run.seed, run.budget, self.policy)
         is_exact = isinstance(original, Functional)
@@ -107,7 +107,7 @@ class WithOriginal:
             yield from unlike_horizon(port.layout.horizon, horizon, "the original", _FIX)
         yield from from_states.leftovers()
 
-    def _original(self, port: Port, state_of: Any, seed: int) -> Functional | Foreign:
+    def _original(self, port: Simulator, state_of: Any, seed: int) -> Functional | Foreign:
         other, steps = self.other, port.layout.horizon or EPISODE_STEPS
         rows = max(min(ROWS, LEAST_STEPS // steps), 2)
         if other.why_copies_differ:
@@ -117,7 +117,7 @@ class WithOriginal:
             shares = any(x.kind == "observation" and not x.group for x in port.outputs.values())
             return Foreign(other, reader, seed, rows, shares)
         start(tester_of(other, seed))
-        game = port_of(other)
+        game = simulator_of(other)
         unlike = game and first_unlike(forms_of(game.state.values()), forms_of(port.state.values()))
         if game is None or unlike:
             why = f"its {unlike}" if unlike else "it keeps its own"
@@ -128,15 +128,15 @@ class WithOriginal:
 
     def _starts(self, run: Comparison) -> Plan:
         guided = self.guided
-        if guided.port.has_restart and run.from_states and not run.from_states.is_exact:
+        if guided.sim.has_restart and run.from_states and not run.from_states.is_exact:
             raise DoesNotApply("with restart, each start depends on those before")
         for count, priority in ((FIRST_STARTS, Priority.NEEDED), (STARTS, Priority.OPTIONAL)):
             if run.agrees and not run.has("starts_differ"):
                 resets = math.ceil(min(count, guided.most) / guided.rows)
-                compared = partial(self._distributions, run.from_states, resets)
+                compared = partial(self._distributions, run.from_states, resets, count == STARTS)
                 yield Experiment(f"of {count} episodes", resets, compared, priority)
 
-    def _distributions(self, from_states: Any, resets: int) -> Iterator[Finding]:
+    def _distributions(self, from_states: Any, resets: int, is_last: bool) -> Iterator[Finding]:
         rows, drawn = self.guided.rows, self._drawn
         drawn += [self.guided.starts() for _ in range(resets - len(drawn))]
         state, theirs = joined([x.state for x in drawn]), joined([x.theirs for x in drawn])
@@ -144,38 +144,38 @@ class WithOriginal:
         yield from from_states.through(starts)
         if _are_alike(drawn[0].state) and not _are_alike(state):  # the copies ignore their seeds
             starts = starts[torch.arange(0, len(starts), rows)]
-        if not from_states.has_differed:
+        if not from_states.has_differed and (is_last or len(starts) >= LEAST_STARTS):
             yield from from_states.start_problems(starts)
 
     def _has_own_masks(self, run: Comparison) -> bool:
-        is_masked = run.agrees and any(leaf.mask for leaf in self.guided.port.actions)
+        is_masked = run.agrees and any(leaf.mask for leaf in self.guided.sim.actions)
         return is_masked and not self.pairing.has_their_masks
 
     def _masks(self, run: Comparison) -> Iterator[Finding]:
-        """The original has none, so see whether the port's forbid any real move."""
+        """Find a real move that the port's masks forbid, for an original that has no masks."""
         guided, from_states = self.guided, run.from_states
         assert from_states is not None
         if from_states.judge.draws:
-            raise Skip("the original has none, and chance hides what a forbidden option does")
-        for action in (leaf for leaf in guided.port.actions if leaf.mask):
+            raise Skip("the original has no masks, and chance hides a forbidden option's effect")
+        for action in (leaf for leaf in guided.sim.actions if leaf.mask):
             if not can_be_tried(action):
                 yield NotRun(f"of {dotted(action.key)}", "it has too many options to try each")
                 continue
             try:
                 found = real_move(guided, action, run.tolerance)
             except Skip:
-                raise Skip("the original has none, and a forbidden option fails") from None
+                raise Skip("the original has no masks, and a forbidden option fails") from None
             if found:
                 yield from_states.differences.of_mask(found)
 
     def _by_seed(self, run: Comparison) -> Iterator[Finding]:
-        """An env that keeps its own state can only be led to the original's by the same seed."""
+        """Compare a port whose state cannot be set, by giving it the original's seeds."""
         hint = "write the port as a FunctionalEnv or a VmapEnv, with no transform around it"
         tester, given = run.tester, {"policy": self.policy} | self.functions
         for name in (name for name, value in given.items() if value is not None):
             message = f"{name}= needs a port whose state can be set, and this one keeps its own"
             raise bad_argument(message, hint)
-        with closing(tester_of(self.other, run.seed)) as theirs:
+        with closing(tester_of(self.other, run.seed, run.budget)) as theirs:
             start(theirs)
             # The original's plays are then played twice more, to see that they repeat.
             recording = recorded_plays(theirs, run.budget.seconds and run.budget.seconds / 8)
@@ -185,12 +185,12 @@ class WithOriginal:
                 f"a port that keeps its own state must have the original's specs, whose {unlike}"
             )
             raise bad_argument(message, hint)
-        mend = f"both must draw the same numbers from a seed; if they do not, {hint}"
+        seed_hint = f"both must draw the same numbers from a seed; if they do not, {hint}"
         yield from unlike_limits(limits_of(tester), recording.limits, "the original", _FIX)
         replay = FromSeeds(
-            tester, recording.sizes, recording.seed, run.tolerance, "the original", mend
+            tester, recording.sizes, recording.seed, run.tolerance, "the original", seed_hint
         )
-        yield from replay.findings(recording.moments)
+        yield from replay.findings(recording.frames)
 
 
 def _are_alike(rows: Values) -> bool:

@@ -12,7 +12,7 @@ from marlspec.compare.recording import first_unlike, forms_of, read
 from marlspec.harness.draws import seed_globals
 from marlspec.harness.experiments import Check, Plan
 from marlspec.harness.findings import Facts, Finding, NotRun, Skip
-from marlspec.harness.states.hooks import port_of
+from marlspec.harness.states.hooks import simulator_of
 from marlspec.problems import Problem, refusal
 from marlspec.report.facts import Fact
 
@@ -38,19 +38,19 @@ class WithRecording:
     def _steps(self, run: Comparison) -> Plan:
         start(tester := run.tester)
         path, recording, hint = self.path, self.recording, _if_meant(self.path)
-        port = port_of(run.factory) if recording.state else None
-        if port is not None and first_unlike(recording.state, forms_of(port.state.values())):
-            port = None
-        if unlike := unlike_layout(tester, recording, batch_counts=port is None):
+        sim = simulator_of(run.factory) if recording.state else None
+        if sim is not None and first_unlike(recording.state, forms_of(sim.state.values())):
+            sim = None
+        if unlike := unlike_layout(tester, recording, batch_counts=sim is None):
             message = f"the file {path} is of another layout: its {unlike}"
             hint = f"pass the kwargs= that it was recorded with, or {_record_again(path)}"
             raise refusal(message, hint, code="bad_file")
         yield from unlike_limits(limits_of(tester), recording.limits, "the recording", hint)
         if run.report.errors:
             raise Skip("the env's limits are not those that were recorded")
-        if port is not None and recording.steps is not None:
+        if sim is not None and recording.steps is not None:
             seed_globals(run.seed)
-            run.from_states = FromStates(port, run.tolerance, "the recording", hint, is_exact=True)
+            run.from_states = FromStates(sim, run.tolerance, "the recording", hint, is_exact=True)
             run.from_states.coverage.starts = len(recording.starts or ())
             yield from run.from_states.through(recording.steps)
             yield from run.from_states.leftovers()
@@ -61,7 +61,7 @@ class WithRecording:
         replay = FromSeeds(
             tester, recording.sizes, recording.seed, run.tolerance, "the recording", hint
         )
-        yield from replay.findings(recording.moments)
+        yield from replay.findings(recording.frames)
 
     def _starts(self, run: Comparison) -> Plan:
         assert run.from_states is not None and self.recording.starts is not None
@@ -85,7 +85,7 @@ def _if_meant(path: Path) -> str:
 
 
 def lost_facts(facts: Mapping[str, Fact], names: list[str], path: Path) -> Iterator[Finding]:
-    """Of the facts that held when the env was recorded."""
+    """Findings for the facts that held when the env was recorded, and are not found now."""
     for name in names:
         if (fact := facts.get(name)) is None or fact.holds is None:
             yield NotRun(f"for {name}", fact.message if fact else "it no longer applies")

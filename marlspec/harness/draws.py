@@ -1,4 +1,4 @@
-"""Noting which random numbers an env used, to tell a shared stream from a real leak."""
+"""Logs an env's random draws, to tell a shifted random stream from a real dependence."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from marlspec._compat.tracing import Operation, Watching
 from marlspec.harness.snapshot import Snapshot
 
 Draw = tuple[str, int]  # "torch" or "other", and a fingerprint
-# How much of the stream these take depends on their inputs.
+# These samplers reject some draws, so their inputs decide how much of the stream they use.
 _REJECTING = ("poisson", "binomial", "_standard_gamma", "_sample_dirichlet")
-_SHIFT = 101  # a prime, so that no number goes to the same use one step later
+_SHIFT = 101  # a prime, so that no random number is put to the same use one step later
 
 
 def seed_globals(seed: int) -> None:
@@ -30,7 +30,7 @@ def seed_globals(seed: int) -> None:
 
 @contextmanager
 def noting_draws(env: object, into: list[Draw]) -> Iterator[None]:
-    """Add a fingerprint of the generator after each torch draw, and of any other that moved."""
+    """Add to `into` a hash of the generator after each torch draw, and of any other that drew."""
 
     def note(operation: Operation) -> Any:
         result = operation.run()
@@ -51,19 +51,19 @@ def noting_draws(env: object, into: list[Draw]) -> Iterator[None]:
 
 
 def other_states(env: object) -> set[int]:
-    """The states of NumPy's and Python's generators: the global ones, and those the env holds."""
+    """Hashes of the states of NumPy's and Python's generators, both global and the env's own."""
     states = [np.random.get_state(), random.getstate(), *_generators(env)]
     return {hash(pickle.dumps(state)) for state in states}
 
 
 def shift_globals() -> None:
-    """Move NumPy's and Python's global generators on, far from any number that was due."""
+    """Advance NumPy's and Python's global generators, so that their next numbers are new."""
     np.random.random(_SHIFT)
     random.getrandbits(64 * _SHIFT)
 
 
 def shift_generators(env: object, times: int = 1) -> None:
-    """The same for those that the env holds, which a new seed may reach only at a reset."""
+    """Advance the env's own generators, since a new seed may reach them only at a reset."""
     for generator in _generators(env):
         for _ in range(times * _SHIFT):
             generator.random()

@@ -42,14 +42,14 @@ class Check:
 
     Attributes:
         plan: Given the tester, it yields experiments, the cheapest first, or raises `Skip`. Each
-            has run or been dropped before it yields the next. It may yield findings too.
+            experiment is run or dropped before the next is asked for. It may yield findings too.
         needs: The earlier checks that it builds on. They run even if `only=` leaves them out.
-        reads: Other earlier checks. It sees their findings and those of its `needs`, and no others.
-        applies: Where it does not, as a proof does not to a plain env, the report leaves it out.
+        reads: Other earlier checks whose findings it sees. It sees only these and its `needs`.
+        applies: Whether the check applies to the env. If not, the report leaves it out.
         codes: The problem codes that only this check gives.
         is_needed: Whether a report is incomplete without it, even if the user did not ask for it.
         waits_for_fixes: Whether it is skipped after an error that would spoil its experiments.
-        always: Whether it runs though an earlier check blocks the rest. It may refuse the call.
+        always: Whether it runs even after a `Blocks`. A `SpecError` from it reaches the caller.
         is_last: Whether it starts only when every other check is over.
     """
 

@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 class NotRun(NamedTuple):
     """A `part` of the check, such as "at an episode's end", that could not run.
 
-    If it `is_needed`, a needed check is incomplete without it.
+    If `is_needed` is set and the check is needed, the report is incomplete.
     """
 
     part: str
@@ -37,7 +37,7 @@ class Facts(NamedTuple):
 
 
 class Sets(NamedTuple):
-    """The value of another of the report's attributes, such as its `influence`."""
+    """Sets another of the report's attributes, such as its `influence`."""
 
     attribute: str
     value: Influence | list[str] | bool
@@ -47,7 +47,7 @@ Finding: TypeAlias = Problem | NotRun | Blocks | Facts | Sets
 
 
 class Skip(Exception):
-    """A check cannot go on, for the reason given. It may have made `findings` on the way."""
+    """A check cannot go on, for the reason given. `findings` are what it found until then."""
 
     def __init__(self, reason: str, findings: Iterable[Finding] = ()) -> None:
         super().__init__(reason)
@@ -55,7 +55,7 @@ class Skip(Exception):
 
 
 class DoesNotApply(Skip):
-    """The check means nothing for this env, so that the report is complete without it."""
+    """The check means nothing for this env, so the report is complete without it."""
 
 
 class OutOfTime(BaseException):
@@ -63,12 +63,12 @@ class OutOfTime(BaseException):
 
 
 class OwnFailure(BaseException):
-    """Carries an error of the checker's through the env's code, which must not catch it."""
+    """Wraps an error in the checker's own code, so that the env's handlers do not catch it."""
 
 
 @contextmanager
 def own_work() -> Iterator[None]:
-    """For the checker's code within a call of the env, whose crash this would seem to be."""
+    """Marks checker code that runs inside a call of the env, so that the env is not blamed."""
     try:
         yield
     except Exception as error:
@@ -76,16 +76,16 @@ def own_work() -> Iterator[None]:
 
 
 def if_time(find: Callable[..., Result], *arguments: Any) -> Result | None:
-    """A detail that a problem can do without, such as its line."""
+    """`find(*arguments)`, or None if time runs out. Use it for optional details, like a line."""
     try:
         return find(*arguments)
     except OutOfTime:
         return None
 
 
-# Several of these may have one key, or none.
+# Different problems with one of these codes may have the same key, or none.
 _TOLD_APART_BY_MESSAGE = ("broken_promise", "broken_rule", "checker_failed")
-_WEIGHT = {None: 0, True: 1, False: 2}  # one counterexample outweighs any play that agreed
+_WEIGHT = {None: 0, True: 1, False: 2}  # one counterexample outweighs any number of agreements
 
 
 def enter(report: Report, check: str, finding: Finding) -> None:
@@ -104,7 +104,7 @@ def enter(report: Report, check: str, finding: Finding) -> None:
 
 
 def _enter_problem(report: Report, new: Problem) -> None:
-    """Every finding is kept. One that is found again is listed once, as an error if it ever was."""
+    """Add a problem. One that is found again is listed once, as an error if it ever was one."""
     if new.severity not in ("error", "warning"):  # a report would list it under neither
         raise ValueError(f"a problem's severity is 'error' or 'warning', not {new.severity!r}")
     for i, known in enumerate(report.problems):

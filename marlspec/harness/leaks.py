@@ -1,4 +1,4 @@
-"""Twins that differ: whether chance explains it, and if not, the line or attribute that does."""
+"""When two plays differ: whether chance explains it and, if not, which line or attribute does."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.tolerance import same
 from marlspec.problems import Problem
 
-SEEDS = 5  # under which a difference is sought, while chance may explain it
-MAX_SUSPECTS = 6  # attributes that are tried as the cause of a leak, at a play each
+SEEDS = 5  # that are tried, as long as chance may explain a difference
+MAX_SUSPECTS = 6  # attributes that are tested as the cause of a leak; each costs one play
 MIXED = Problem(
     "envs_mixed",
     "it changed in {row} when only other envs acted differently",
@@ -53,13 +53,13 @@ INCOMPLETE = Problem(
 )
 _SHIFTED = NotRun(
     "past a shifted random stream",
-    "how many random numbers the env draws depends on the play, so two plays part by chance",
+    "how many random numbers the env draws depends on the play, so two plays differ by chance",
 )
 
 
 @dataclass(frozen=True)
 class _Watched:
-    """Twins that differ on fresh envs, and their frames up to there, with draws and state."""
+    """Two plays that differ on fresh envs, with their frames, draws and states up to there."""
 
     pair: Pair
     found: Difference
@@ -77,7 +77,7 @@ class _Watched:
 def leak_experiments(
     tester: EnvTester, problem: Problem, pairs: Iterable[tuple[str, Pair]]
 ) -> Iterator[Experiment]:
-    """One for each pair, under its name, until the problem has been found as an error."""
+    """An experiment for each named pair, until the problem has been found as an error."""
     for name, pair in pairs:
         if not tester.has_error(problem.code):
             steps = pair.first.steps + pair.second.steps
@@ -85,12 +85,12 @@ def leak_experiments(
 
 
 def leaks(tester: EnvTester, problem: Problem, pair: Pair) -> Iterator[Finding]:
-    """The problem, if the twins differ though they drew the same numbers.
+    """Yield the problem if the two plays differ though they drew the same random numbers.
 
     The problem's message has a field `{row}`, for the env in which they differ.
     """
     info = not any(tester.specs.is_info(known.key) for known in tester.report.problems)
-    # Used envs save builds, but what they keep of their own pasts would hide such a leak.
+    # Reusing envs saves builds, but the state left in a used env would hide an episode leak.
     if suspected := difference_in(tester, pair, problem.code == "episode_leak", info):
         confirmed = tester.shared(_beyond_chance, pair, suspected.index, info)
         if isinstance(confirmed, NotRun):
@@ -102,10 +102,10 @@ def leaks(tester: EnvTester, problem: Problem, pair: Pair) -> Iterator[Finding]:
 def _beyond_chance(
     tester: EnvTester, pair: Pair, index: int, info: bool
 ) -> _Watched | NotRun | None:
-    """A difference on fresh envs that no shifted stream explains, under this or a later seed.
+    """The difference on fresh envs, if no shifted random stream explains it. Tries several seeds.
 
-    torch's draws are seen one by one, so equal records settle it. Other generators are seen
-    once a step, and a sampler that rejects can shift and yet end in the same state.
+    torch's draws are logged one by one, so equal logs settle it. Other generators are logged once
+    a step, and a rejection sampler can shift its stream and still end in the same state.
     """
     coarse = None
     shifted_before = any(name.endswith(_SHIFTED.part) for name in tester.report.skipped)
@@ -116,7 +116,7 @@ def _beyond_chance(
             if offset == 0:
                 return None
         elif not watched.drew_alike:
-            if pair.rows == ALL and _cause(tester, watched):  # such as a start that must be free
+            if pair.rows == ALL and _cause(tester, watched):  # as when a start avoids old positions
                 return watched
             if shifted_before or not watched.drew_by_torch:
                 return _SHIFTED
@@ -128,7 +128,7 @@ def _beyond_chance(
 
 
 def _watch(tester: EnvTester, pair: Pair, count: int, info: bool) -> _Watched | None:
-    """Up to so many frames of each."""
+    """Run up to `count` frames of both plays on fresh envs. None if they do not differ."""
     runs = []
     capture = Capture(draws=True, state=not pair.steps_only)
     for play in (pair.first, pair.second):  # one after the other, as they share global generators
@@ -154,12 +154,12 @@ def _explained(tester: EnvTester, problem: Problem, watched: _Watched) -> Proble
             line = if_time(skipped_assignment, tester, pair.second, name_in(survivors[0]))
             problem = replace(problem, location=line)
     elif problem.code == "envs_mixed":
-        op = if_time(_mixer, tester, pair, found)
+        op = if_time(_mixing_op, tester, pair, found)
         problem = replace(problem, location=op.location if op else None)
     elif problem.code == "reset_disturbs_others":
         if not tester.specs.is_info(problem.key):
-            problem = replace(problem, location=if_time(_disturber, tester, pair, found))
-        op = if_time(_mixer, tester, pair, found)
+            problem = replace(problem, location=if_time(_disturbing_line, tester, pair, found))
+        op = if_time(_mixing_op, tester, pair, found)
         if op and op.call in (frame.call for frame in found.frames):  # a step mixes, not the reset
             message = f"it changed in {found.row} when only other envs were in another state"
             problem = replace(problem, code="envs_mixed", message=message, hint=MIXED.hint)
@@ -169,8 +169,8 @@ def _explained(tester: EnvTester, problem: Problem, watched: _Watched) -> Proble
     return tester.found_at(pair.first.sizes, problem, pair.first.seed)
 
 
-def _mixer(tester: EnvTester, pair: Pair, found: Difference) -> Op | None:
-    """The operation that let the changed rows reach the others."""
+def _mixing_op(tester: EnvTester, pair: Pair, found: Difference) -> Op | None:
+    """The operation through which the changed envs affected the others."""
     runs = [
         tester.run(play, Capture(keep="flags", tape=last_calls(frame.call)))
         for play, frame in zip((pair.first, pair.second), found.frames)
@@ -180,30 +180,32 @@ def _mixer(tester: EnvTester, pair: Pair, found: Difference) -> Op | None:
     changed = (~pair.rows).mask(found.frames[0].ended.shape)
     for run, other in (runs[::-1], runs):
         value = run.frames[-1].values.get(found.keys[0])
-        if op := value and finders.mixer(run.tape, other.tape, value, changed):
+        if op := value and finders.mixing_op(run.tape, other.tape, value, changed):
             return op
     return None
 
 
-def _disturber(tester: EnvTester, pair: Pair, found: Difference) -> Location | None:
-    def is_mended(frames: list[Frame]) -> bool:
+def _disturbing_line(tester: EnvTester, pair: Pair, found: Difference) -> Location | None:
+    def is_undisturbed(frames: list[Frame]) -> bool:
         steps = list(pair.compared(frames))[found.index : found.index + 1]
         return bool(steps) and not _differ_in(tester, found.frames[1], steps[0], found, pair)
 
     count = found.index + 1
     moves = (replace(x, count=count) if isinstance(x, Steps) else x for x in pair.first.moves)
     play = pair.first.but(moves=tuple(moves))
-    return disturbing_line(tester, play, pair.rows.mask(found.frames[0].ended.shape), is_mended)
+    return disturbing_line(
+        tester, play, pair.rows.mask(found.frames[0].ended.shape), is_undisturbed
+    )
 
 
 def _differ_in(tester: EnvTester, old: Frame, new: Frame, found: Difference, pair: Pair) -> bool:
-    """In the key and the rows of the difference that was found."""
+    """Whether two frames differ in the key and the envs of the difference that was `found`."""
     only_that = replace(old, tensors={found.keys[0]: old.tensors[found.keys[0]]})
     return first_difference(tester.specs, [only_that], [new], pair.rows, True) is not None
 
 
 def _survivors(tester: EnvTester, watched: _Watched) -> list[Path]:
-    """The attributes that brought the past through the reset with which both plays begin."""
+    """The attributes that kept their old values through the reset that begins both plays."""
     suspects = _suspects(watched)
     likeliest = [x for x in suspects if x.rank == suspects[0].rank]
     if len(suspects) > 1 and (cause := _cause(tester, watched)):
@@ -212,14 +214,14 @@ def _survivors(tester: EnvTester, watched: _Watched) -> list[Path]:
 
 
 class _Suspect(NamedTuple):
-    """An attribute, with each agent's copy of it. A lower `rank` is likelier."""
+    """An attribute's paths, one for each agent that has it. A lower `rank` is a likelier cause."""
 
     rank: tuple[bool, bool]
     paths: list[Path]
 
 
 def _suspects(watched: _Watched) -> list[_Suspect]:
-    """What differs between the twins on both sides of their reset, the likeliest cause first."""
+    """The attributes that differ between the plays before and after the reset, likeliest first."""
     (first_before, first), (second_before, second) = (run[0].states for run in watched.runs)
     rows = watched.pair.rows.mask(watched.found.frames[0].ended.shape)
 
@@ -235,7 +237,7 @@ def _suspects(watched: _Watched) -> list[_Suspect]:
     suspects = []
     for paths in by_name.values():
         if lasting := [path for path in paths if differs(first, second, path)]:
-            # What the reset worked out from a survivor differs too, but the reset has changed it.
+            # A value computed from a surviving attribute differs too, but the reset changed it.
             is_rewritten = all(differs(second_before, second, path) for path in lasting)
             # A container that has only grown is more often a cache than a cause.
             has_grown = isinstance(second[lasting[0]], torch.Size)
@@ -257,7 +259,10 @@ def _differs(a: Any, b: Any, rows: Tensor) -> bool:
 
 
 def _is_cause(tester: EnvTester, pair: Pair, found: Difference, paths: list[Path]) -> bool:
-    """Whether the difference goes, once the second env has the first's values before the reset."""
+    """Whether the attributes at these `paths` cause the difference.
+
+    They do if it goes away when the first env's values are copied into the second before the reset.
+    """
     first, second = pair.first, pair.second
     with (
         tester.player(first.sizes, seed=first.seed) as model,
@@ -275,6 +280,6 @@ def _is_cause(tester: EnvTester, pair: Pair, found: Difference, paths: list[Path
 
 
 def _attribute(path: Path) -> str:
-    """As the env's author would write it, who never names a module's own tables."""
+    """The attribute as the author would write it, without `nn.Module`'s internal dicts."""
     root = "self" if path[:2] == OWN_ENV else "state"
     return spelt((root, *(name for name in path[2:] if name not in MODULE_TABLES)))

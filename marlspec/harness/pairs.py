@@ -1,4 +1,4 @@
-"""Comparing a play with its twin."""
+"""Finds the first difference between two plays that should agree."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ NO_REPEAT = "the env does not repeat under one seed, so two runs cannot be compa
 
 @dataclass(frozen=True)
 class Difference:
-    """The first `frames` in which two plays differ, and their `keys`, the likeliest cause first."""
+    """The first `frames` in which two plays differ, and the `keys` that do, likely cause first."""
 
     keys: list[Key]
     row: str
@@ -41,7 +41,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Pair:
-    """Two plays that should agree in these `rows`. The record of the first is shared.
+    """Two plays that should agree in these `rows`. The first play's result is cached.
 
     With `steps_only`, resets are left out, since one play may have a reset that the other lacks.
     """
@@ -67,9 +67,9 @@ def first_difference(
     info: bool = False,
     tolerance: Tolerance = ROUNDING,
 ) -> Difference | None:
-    """Where two runs first differ in these rows, as far as the shorter goes.
+    """The first difference between two runs in these rows, up to the end of the shorter run.
 
-    Nothing trains on info entries, so they count only with `info`, and failing all else.
+    Nothing trains on info entries, so they count only with `info`, and if nothing else differs.
     """
     minor = None
     for index, pair in enumerate(zip(first, second)):
@@ -103,7 +103,7 @@ def _places(a: Frame, b: Frame, rows: Rows, tolerance: Tolerance) -> Iterator[tu
 def difference_in(
     tester: EnvTester, pair: Pair, fresh: bool = True, info: bool = False
 ) -> Difference | None:
-    """Where the second play first departs from the first. It is played no further."""
+    """The first difference between the pair's plays. The second play stops there."""
     return tester.shared(_difference_in, pair, fresh, info)
 
 
@@ -114,17 +114,17 @@ def _difference_in(tester: EnvTester, pair: Pair, fresh: bool, info: bool) -> Di
 
 
 def require_repeats(tester: EnvTester) -> None:
-    """Skip a check that compares plays, unless the same play on two fresh envs is the same."""
+    """Raise `Skip` unless the same play gives the same outputs on two fresh envs."""
     if difference_in(tester, repetition(tester)):
         raise Skip(NO_REPEAT)
 
 
 def repetition(tester: EnvTester) -> Pair:
-    # Seeded twice, or the first play's own record would be taken for the second's.
+    # The second play seeds twice, or it would get the first play's cached result.
     return Pair(tester.beginning(), tester.play(Seed(), *tester.beginning().moves))
 
 
 def draws(tester: EnvTester, play: Play, until: int) -> list[list[Draw]]:
-    """The random numbers that each frame used, up to the one with this index."""
+    """The random draws of each frame of the play, up to the frame with the index `until`."""
     with closing(tester.stream(play, Capture(keep="flags", draws=True))) as frames:
         return [frame.draws for frame in islice(frames, until + 1)]

@@ -1,4 +1,4 @@
-"""The line of a reset that changes too much, or that it passes over."""
+"""Finds the line at which a reset changes too much, or the assignment that it skips."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from marlspec.harness.tape.following import on_lines
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.tolerance import equal
 
-MAX_CAUSES = 6  # attributes that are put back, at a play each
+MAX_CAUSES = 6  # attributes that are tested by restoring them; each costs one play
 
 
 def skipped_assignment(tester: EnvTester, play: Play, name: str) -> Location | None:
-    """One that would have set this attribute, in a function that the play's first reset ran."""
+    """The line that would have set this attribute, but that the play's first reset skipped."""
     ran: dict[CodeType, set[int]] = {}
 
     def note(frame: FrameType, event: str, result: Any) -> None:
@@ -49,11 +49,11 @@ def skipped_assignment(tester: EnvTester, play: Play, name: str) -> Location | N
 
 
 def disturbing_line(
-    tester: EnvTester, play: Play, kept: Tensor, is_mended: Callable[[list[Frame]], bool]
+    tester: EnvTester, play: Play, kept: Tensor, is_undisturbed: Callable[[list[Frame]], bool]
 ) -> Location | None:
-    """The one at which the play's first reset changes what the `kept` envs hold.
+    """The line at which the play's first reset changes the state of the `kept` envs.
 
-    `is_mended` says of the later frames whether they are as if there had been no reset.
+    `is_undisturbed` tells whether the later frames are as if there had been no reset.
     """
 
     def kept_part(value: Any) -> Any:
@@ -62,7 +62,7 @@ def disturbing_line(
         is_batched = tensor.shape[: kept.ndim] == kept.shape
         return tensor.detach().cpu()[kept] if is_batched else None
 
-    def mends(paths: Collection[Path]) -> bool:
+    def is_cause(paths: Collection[Path]) -> bool:
         with tester.player(play.sizes, seed=play.seed) as player:
             reset, *rest = _up_to_reset(player, play)
             old = player.snapshot().copied()
@@ -73,7 +73,7 @@ def disturbing_line(
                     new.overwrite(path, value.detach().index_put((kept,), kept_part(old[path])))
                 else:
                     new.put(path, old[path])
-            return is_mended([frame for move in rest for frame in player.make(move)])
+            return is_undisturbed([frame for move in rest for frame in player.make(move)])
         return False
 
     before: dict[Path, Any] = {}
@@ -84,14 +84,12 @@ def disturbing_line(
         list(player.make(reset))
         for path, value in player.snapshot().values():
             old, new = before.get(path), kept_part(value)
-            is_alike = type(old) is type(new) and getattr(old, "shape", 0) == getattr(
-                new, "shape", 0
-            )
-            if old is not None and is_alike and not equal(old, new):
+            old_form, new_form = ((type(x), getattr(x, "shape", 0)) for x in (old, new))
+            if old is not None and old_form == new_form and not equal(old, new):
                 changed.setdefault(name_in(path), []).append(path)
     suspects = list(changed.values())
     if len(suspects) > 1:
-        suspects = next(([x] for x in suspects[:MAX_CAUSES] if mends(x)), suspects[:MAX_CAUSES])
+        suspects = next(([x] for x in suspects[:MAX_CAUSES] if is_cause(x)), suspects[:MAX_CAUSES])
     watched = {paths[0]: before[paths[0]] for paths in suspects}
     return _first_change(tester, play, watched, kept_part) if watched else None
 
@@ -119,7 +117,7 @@ def _first_change(
 
 
 def _up_to_reset(player: Player, play: Play) -> tuple[Move, ...]:
-    """Play all that comes before the first reset of its moves, and give the rest."""
+    """Make the moves before the play's first reset, and return the rest, that reset first."""
     first = next(i for i, move in enumerate(play.moves) if isinstance(move, Reset))
     for move in (*play.past, *play.moves[:first]):
         list(player.make(move))

@@ -1,4 +1,4 @@
-"""Sizes that tell axes apart, and why a play that is sound at the author's fails at others."""
+"""Sizes that tell axes apart, and why an env that works at its author's sizes fails at others."""
 
 from __future__ import annotations
 
@@ -16,39 +16,39 @@ from marlspec.harness.tester import EnvTester
 from marlspec.problems import Problem, SpecError
 
 _HINT = "look for a missing keepdim or unsqueeze, a bare squeeze(), or a hard-coded size"
-# A lone agent has no neighbours and no spread, so these need not be slips at size 1.
+# A single agent has no neighbours and no variance, so at size 1 these need not be mistakes.
 _NEEDS_TWO = ("size_dependent", "non_finite", "out_of_range", "done_after_reset", "empty_mask")
 
 
 def unused_primes(taken: Collection[int], above: int = 2) -> Iterator[int]:
-    """Sizes that no axis has, and that no product of axes can have."""
+    """Primes that are not `taken`. An axis of such a size is no other axis, nor a product."""
     for n in count(above + 1):
         if n not in taken and all(n % d for d in range(2, int(n**0.5) + 1)):
             yield n
 
 
 def is_refused(result: PlayResult) -> bool:
-    """Whether the constructor turned these sizes down on purpose."""
+    """Whether the constructor rejected these sizes on purpose."""
     error = result.build_error
     return error is not None and (isinstance(error, SpecError | SystemExit) or is_meant(error))
 
 
 def explained(tester: EnvTester, result: PlayResult, fault: Fault) -> Problem:
-    """The fault with its line and, for a crash, the key that depends on that line."""
-    problem, has_slip = if_time(_traced, tester, result, fault) or (fault.problem, False)
+    """The fault as a problem with its line and, for a crash, the key that depends on that line."""
+    problem, has_mistake = if_time(_traced, tester, result, fault) or (fault.problem, False)
     if problem.code == "crash":
         problem = replace(problem, code="size_dependent", hint=_HINT)
     usual, batch = tester.factory.sizes, result.specs.batch_size if result.specs else ()
     is_alone = any(size == 1 != usual[name] for name, size in result.play.sizes.items())
     is_one_env = 1 in batch and batch != tester.specs.batch_size
-    if is_alone and not (is_one_env or has_slip) and problem.code in _NEEDS_TWO:
+    if is_alone and not (is_one_env or has_mistake) and problem.code in _NEEDS_TWO:
         hint = "if the env needs at least 2, raise ValueError in its constructor"
         problem = replace(problem, severity="warning", hint=f"{hint}; else {problem.hint}")
     return problem
 
 
 def _traced(tester: EnvTester, result: PlayResult, fault: Fault) -> tuple[Problem, bool]:
-    """The problem as two tapes explain it, and whether they show an operation that slipped."""
+    """The problem as the tapes at both sizes explain it, and whether they show a wrong op."""
     play, code, op = result.play, fault.problem.code, None
     player, same = replay(tester.player, play, fault)
     capture = Capture(keep="flags", tape=last_calls(max(fault.call, 2)))
@@ -56,7 +56,7 @@ def _traced(tester: EnvTester, result: PlayResult, fault: Fault) -> tuple[Proble
     if same and result.specs and (same.value or code == "crash"):
         suspects = [same.value] if same.value else player.monitor.tape.latest()
         if code not in ("non_finite", "out_of_range", "wrong_dtype"):
-            op = finders.size_slip(suspects, usual.tape, _moved(tester, result))
+            op = finders.size_mistake(suspects, usual.tape, _moved(tester, result))
         elif code == "out_of_range" and same.value:
             op = finders.fixed_count(same.value, _moved(tester, result))
     location = (op and op.location) or located(tester.player, play, fault).location
@@ -73,7 +73,7 @@ def _traced(tester: EnvTester, result: PlayResult, fault: Fault) -> tuple[Proble
 
 
 def _moved(tester: EnvTester, result: PlayResult) -> list[tuple[int, int, int]]:
-    """The position, usual size and present size of each env or agent axis that changed."""
+    """The position, usual size and new size of each env or agent axis that was resized."""
     old, new = tester.specs, result.specs or tester.specs
     axes = [(at, *sizes) for at, sizes in enumerate(zip(old.batch_size, new.batch_size))]
     axes += [(len(old.batch_size), n, new.groups.get(g, n)) for g, n in old.groups.items()]

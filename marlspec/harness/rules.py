@@ -22,7 +22,7 @@ from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Capture, Frame
 from marlspec.harness.search import Search
 from marlspec.harness.states.guided_play import GuidedPlay, SelfPlay
-from marlspec.harness.states.hooks import Port
+from marlspec.harness.states.hooks import Simulator
 from marlspec.harness.states.rules import BadRule, Rule, Rules
 from marlspec.harness.states.transitions import Transitions
 from marlspec.harness.tester import EnvTester
@@ -30,7 +30,7 @@ from marlspec.layout.axes import UNBOUNDED
 from marlspec.problems import Problem
 
 STARTS = 4096
-MOST_STEPS = 4000  # of an env that keeps its own state, if new things never stop coming
+MOST_STEPS = 4000  # for an env that keeps its own state, if new kinds of step never stop coming
 
 
 def rule_experiments(tester: EnvTester) -> Plan:
@@ -47,14 +47,14 @@ def rule_experiments(tester: EnvTester) -> Plan:
             rules += [(Rule(name, x), worker) for name, x in rules_of(owner).items()]
         if rules:
             search = Search(tester, player, tester.steps, STYLES[1:])
-            ask = partial(_of_tensordicts, search, rules)
-            yield Experiment("in a first episode", tester.steps, partial(ask, tester.steps))
+            test = partial(_of_tensordicts, search, rules)
+            yield Experiment("in a first episode", tester.steps, partial(test, tester.steps))
             yield Experiment(
-                "in long play", MOST_STEPS, partial(ask, MOST_STEPS), Priority.OPTIONAL
+                "in long play", MOST_STEPS, partial(test, MOST_STEPS), Priority.OPTIONAL
             )
     if player.monitor.faults:
         yield from tester.problems_in(player.result(tester.whole_episode(), []))
-        yield NotRun("past the env's failure", "mend that first", is_needed=True)
+        yield NotRun("past the env's failure", "fix that first", is_needed=True)
 
 
 def _name(function: Any) -> str:
@@ -70,25 +70,25 @@ def _of_states(tester: EnvTester, env: FunctionalEnv) -> Plan:
         yield NotRun(f"of {type(env).__name__}", reason, is_needed=True)
         return
     seed_globals(tester.seed)
-    port = Port(env, tester.factory.call)
-    rules, count = Rules(port), min(STARTS, 4 * port.width)
-    yield from rules.problems(Transitions.of_starts(port.sample_of_starts(count), {}, count))
-    guided = GuidedPlay(port, SelfPlay(port), tester.seed, tester.budget)
+    sim = Simulator(env, tester.factory.call)
+    rules, count = Rules(sim), min(STARTS, 4 * sim.width)
+    yield from rules.problems(Transitions.of_starts(sim.sample_of_starts(count), {}, count))
+    guided = GuidedPlay(sim, SelfPlay(sim), tester.seed, tester.budget)
     guided.starts()
 
-    def ask(is_over: Callable[[], bool]) -> Iterator[Problem]:
+    def test(is_over: Callable[[], bool]) -> Iterator[Problem]:
         while rules.open and not is_over():
             yield from rules.problems(guided.round())
 
-    yield Experiment("of states in a first episode", 0, partial(ask, lambda: guided.has_begun))
-    further = partial(ask, lambda: guided.is_done)
+    yield Experiment("of states in a first episode", 0, partial(test, lambda: guided.has_begun))
+    further = partial(test, lambda: guided.is_done)
     yield Experiment("of states in long play", guided.most_steps, further, Priority.OPTIONAL)
 
 
 def _of_tensordicts(
     search: Search, rules: list[tuple[Rule, int | None]], until: int
 ) -> Iterator[Problem]:
-    """Each rule comes with the worker whose row it sees, or None if it sees the whole batch."""
+    """Test the rules at each step. Each comes with its worker's row, or None for the batch."""
     player = search.player
     for frame in search.frames(until):
         for rule, worker in () if frame.is_reset else list(rules):

@@ -32,8 +32,8 @@ from marlspec.report.report import Report
 
 OUT_OF_TIME = "it did not fit in the time budget; raise seconds="
 RAISES_OWN_FAILURES = False  # marlspec's own tests set this, so that no broken check passes them
-# The passes over the checks. In each, a check goes on until it yields an experiment of a later
-# priority, or one that would take more than this share of the time left.
+# The passes over the checks. In each pass, a check runs until its next experiment has a later
+# priority than the pass, or would take more than the pass's share of the time that is left.
 _PASSES = (
     (Priority.NEEDED, 1 / 8),
     (Priority.OPTIONAL, 1 / 12),
@@ -51,13 +51,13 @@ class Budget:
         self._start, self.seconds, self._steps = time.perf_counter(), seconds, 0
 
     def spend(self) -> None:
-        """Called before each build, reset and step of an env."""
+        """Count one build, reset or step of an env. Raises `OutOfTime` if no time is left."""
         self._steps += 1
         if self.seconds and time.perf_counter() - self._start >= self.seconds:
             raise OutOfTime
 
     def fits(self, steps: int, share: float) -> bool:
-        """Whether so many steps, at the pace so far, would take at most this share of the rest."""
+        """Whether `steps`, at the pace so far, take at most this share of the time left."""
         if not (self.seconds and self._steps) or share == math.inf:
             return True
         spent = time.perf_counter() - self._start
@@ -65,18 +65,22 @@ class Budget:
 
     @contextmanager
     def limited_to(self, seconds: float | None) -> Iterator[None]:
-        """A block that ends early if it takes longer. The budget has no limit afterwards."""
-        self._start, self.seconds = time.perf_counter(), seconds
-        with suppress(OutOfTime):
-            yield
-        self.seconds = None
+        """A block that ends early if it takes longer, or if the whole budget runs out."""
+        whole = self.seconds
+        if seconds:
+            self.seconds = min(whole or math.inf, time.perf_counter() - self._start + seconds)
+        try:
+            with suppress(OutOfTime):
+                yield
+        finally:
+            self.seconds = whole
 
 
 class Tester:
     """What a check is given.
 
     Attributes:
-        report: What the running check has found so far, and the checks that it needs or reads.
+        report: The findings so far of the running check, and of the checks that it needs or reads.
         ignored: The codes that the final report leaves out.
     """
 
@@ -94,13 +98,13 @@ class Tester:
         return any(problem.code in codes for problem in self.report.errors)
 
     def hidden_by(self, *codes: str) -> Iterator[NotRun]:
-        """For a check that stops at these problems. If one is ignored, nothing else says so."""
+        """Say that a check stopped at one of these problems, if `ignore=` would hide that."""
         for code in codes:
             if code in self.ignored and self.has(code):
                 yield NotRun(f"past {code}", "that is ignored, but the rest would only repeat it")
 
     def shared(self, make: Callable[..., Result], *arguments: Any) -> Result:
-        """What `make(self, *arguments)` gives or skips with, worked out for the first to ask."""
+        """`make(self, *arguments)`, computed once and cached. A `Skip` is cached too."""
         if (key := (make, *arguments)) not in self._shared:
             try:
                 self._shared[key] = make(self, *arguments)
@@ -111,7 +115,7 @@ class Tester:
         return made  # type: ignore[no-any-return]
 
     def completed(self, problem: Problem) -> Problem:
-        """A problem that a check yielded, with what every problem of this run should say."""
+        """The problem that a check yielded, with the details that every problem should have."""
         return problem
 
 
@@ -120,7 +124,7 @@ class _Progress:
 
     Attributes:
         needs: Its own name, and those of all the checks that it builds on.
-        waiting: The experiment that it yielded last, until that runs.
+        waiting: The experiment that the check yielded last, until it runs.
     """
 
     def __init__(self, check: Check, tester: Tester, needs: set[str], is_needed: bool) -> None:
@@ -142,7 +146,7 @@ class _Progress:
 
     @property
     def gaps(self) -> list[str]:
-        """Why some of what a pass must rest on did not run."""
+        """The reasons why needed parts of the check did not run."""
         reasons = [x.reason for x in self.findings if isinstance(x, NotRun) and x.is_needed]
         is_gap = self.skip and not isinstance(self.skip, DoesNotApply)
         return [*reasons, str(self.skip)] if is_gap else reasons
@@ -161,7 +165,7 @@ class _Progress:
             self.skip = Skip(OUT_OF_TIME)
         except Skip as reason:
             self.skip = reason
-        except (Exception, SystemExit, OwnFailure) as caught:  # plays catch the env's own
+        except (Exception, SystemExit, OwnFailure) as caught:  # the env's errors never get here
             self.skip = self._own_failure(caught)
         self._take(self.skip.findings if self.skip else ())
         self.seconds += time.perf_counter() - start
@@ -170,7 +174,7 @@ class _Progress:
         return experiment.priority <= priority and self.tester.budget.fits(experiment.steps, share)
 
     def _experiments(self) -> Generator[Experiment, None, None]:
-        """Yields each experiment when its turn has come, and runs it when resumed."""
+        """Yield each experiment for the scheduler to see, and run it when resumed."""
         count, dropped = 0, list[NotRun]()
         for item in self.check.plan(self.tester):
             if not isinstance(item, Experiment):
@@ -181,7 +185,7 @@ class _Progress:
             yield item
             if item.priority is Priority.SPARE and not self.tester.budget.seconds:
                 continue
-            seed_globals(self.tester.seed + count)  # whatever other checks have drawn meanwhile
+            seed_globals(self.tester.seed + count)  # so that other checks' draws do not matter
             try:
                 self._take(item.run())
                 count += 1
@@ -226,7 +230,7 @@ def run_checks(
     only: Collection[str] | None = None,
     progress: Callable[[str], object] = lambda name: None,
 ) -> Report:
-    """With `only`, the checks that these need run too, and are reported if they find an error."""
+    """Run the checks. Those that `only` needs run too, and are reported if they find an error."""
     named = {check.name for check in checks} if only is None else set(only)
     wanted = _with_needs(checks, named)
     needed = {check.name for check in checks if check.is_needed}.union(only or ())
@@ -245,7 +249,7 @@ def run_checks(
     gaps = {run.check.name: run.gaps for run in runs if run.is_needed}
     for name in [name for name in only or () if name not in gaps]:
         report.skipped[name] = "it does not apply to this env"
-    if not (report.ran or report.problems):  # then even a check that cannot apply is missed
+    if not (report.ran or report.problems):  # nothing ran, so the report must not pass
         gaps |= {name: [report.skipped[name]] for name in only or ()}
     report.problems = causes_first([x for x in report.problems if x.code not in tester.ignored])
     if not (report.errors or "incomplete" in tester.ignored):
@@ -300,7 +304,7 @@ def _report(tester: Tester, runs: list[_Progress]) -> Report:
 
 
 def _incomplete(gaps: dict[str, list[str]]) -> Iterator[Problem]:
-    """`gaps` has, for each needed check, the reasons why it or a part of it did not run."""
+    """An error for each reason in `gaps`, which lists why each needed check did not finish."""
     for reason in dict.fromkeys(reason for reasons in gaps.values() for reason in reasons):
         names = [name for name, reasons in gaps.items() if reason in reasons]
         subject = f"the check{'s' * (len(names) > 1)} {', '.join(map(repr, names))}"

@@ -1,4 +1,4 @@
-"""The search for rare events: play goes on while it brings kinds of step that are new."""
+"""The search for rare events: play goes on as long as new kinds of step keep happening."""
 
 from __future__ import annotations
 
@@ -17,26 +17,29 @@ from marlspec.harness.tester import STEPS, EnvTester
 from marlspec.layout.axes import UNBOUNDED
 from marlspec.layout.leaves import Leaf
 
-OLDEST = 5000  # steps of one episode, past the time limits that games usually have
-PATIENCE = 2000  # steps, summed over the envs, in which nothing new may happen
-UNPAID_PATIENCE = 20 * PATIENCE  # a reward that has never varied is waiting for a rare event
-SMALLEST = -8  # the power of two under which numbers are all of one size
-KINDS = 64  # of each trait; values past this share a kind with others
-OPTIONS = 256  # of a mask, that each have a trait of their own
-FIRST_SUBSEED = 9  # apart from those of the other plays
+OLDEST = 5000  # the most steps of one episode; more than the time limits that games usually have
+PATIENCE = 2000  # steps with nothing new, summed over the envs, after which the search ends
+UNPAID_PATIENCE = 20 * PATIENCE  # while a reward has never varied, and may need a rare event
+SMALLEST = -8  # numbers under 2 ** SMALLEST all count as equally large
+KINDS = 64  # values of each trait; larger values wrap around
+OPTIONS = 256  # the first options of a mask, which each get a trait of their own
+FIRST_SUBSEED = 9  # above the subseeds that most other plays use
 
 
 def magnitudes(value: Tensor) -> Tensor:
-    """Numbers of one sign and one power of two are of a kind."""
+    """An integer for each value, which is the same for the same sign and power of two."""
     mantissa, exponent = torch.frexp(value.float().nan_to_num())
     return mantissa.sign() * (exponent.clamp(min=SMALLEST) - SMALLEST + 1)
 
 
 class Rarity:
-    """Counts the kinds of step that have happened. A *trait* is a small number that describes one.
+    """Counts how often each value of each trait has occurred. A step with a new value is new.
+
+    A trait is a small integer that describes one env's step, such as the magnitude of its reward.
 
     Attributes:
-        steps: Summed over the envs, and `latest` those up to the last that was of a new kind.
+        steps: The steps counted so far, summed over the envs.
+        latest: What `steps` was at the last new step.
     """
 
     def __init__(self, outputs: Iterable[Leaf]) -> None:
@@ -47,7 +50,7 @@ class Rarity:
         self._counts = torch.zeros(0, KINDS)  # [trait, kind]
 
     def traits(self, outputs: Values, rows: int, more: Iterable[Tensor] = ()) -> Tensor:
-        """`[row, trait]`: the sizes of the rewards, the flags, the legal options, and `more`."""
+        """`[row, trait]`: the rewards' magnitudes, the flags, the legal options, and `more`."""
         traits = [torch.zeros(rows)]
         for leaf in self._rewards:
             traits += map(magnitudes, outputs[leaf.key].reshape(rows, -1).aminmax(dim=1))
@@ -59,13 +62,13 @@ class Rarity:
         return torch.cat(traits, 1)
 
     def counts(self, traits: Tensor) -> Tensor:
-        """`[trait, row]`: how many steps so far had the same."""
+        """`[trait, row]`: how many steps so far had the same value of that trait."""
         if not len(self._counts):
             self._counts = torch.zeros(traits.shape[1], KINDS)
         return self._counts.gather(1, traits.T)
 
     def note(self, traits: Tensor) -> int | None:
-        """Count these steps, and if any is of a new kind, give the row of the rarest."""
+        """Count these steps. If any of them is new, return the row of the rarest."""
         is_new = not self.counts(traits).all()
         self._counts.scatter_add_(1, traits.T, torch.ones(traits.T.shape))
         self.steps += len(traits)
@@ -76,7 +79,7 @@ class Rarity:
 
     @property
     def is_exhausted(self) -> bool:
-        """Whether nothing new has come for long, and for longer than the latest new thing took."""
+        """Whether the steps since the last new one exceed both the patience and `latest`."""
         kinds = (self._counts[1 : 1 + 2 * len(self._rewards)] > 0).sum(1)  # two traits a reward
         is_unpaid = (kinds.view(-1, 2).amax(1) < 2).any()
         return self.steps > self.latest + max(
@@ -85,11 +88,12 @@ class Rarity:
 
 
 class Event(NamedTuple):
-    """A step of a new kind in env `row`, at this `step` of the round of play with this `salt`.
+    """A new kind of step in env `row`, at this `step` of the round with this `subseed`.
 
     Attributes:
-        total: The steps of all rounds up to it.
-        age: The steps of that env's episode, and `calm` those since any env was reset.
+        total: The steps of all rounds up to this one.
+        age: The steps of that env's episode.
+        calm: The steps since any env was reset.
     """
 
     subseed: int
@@ -104,12 +108,12 @@ class Event(NamedTuple):
 
 
 class Search:
-    """Rounds of play on one env, each from a seed of its own, so that it can be played again.
+    """Plays rounds on one env. Each round has its own subseed, so it can be replayed alone.
 
-    The actions are random, which reaches the most events, but for a round in each of the `styles`.
+    Actions are random, which reaches the most events, except in one round for each of `styles`.
 
     Attributes:
-        salt: Of the present round.
+        subseed: The current round's subseed.
         steps: The calls of the env's step so far.
     """
 
@@ -123,11 +127,12 @@ class Search:
 
     @property
     def play(self) -> Play:
-        """All rounds so far."""
+        """One play that consists of all rounds so far."""
         return self.tester.play(*self._moves, sizes=self.player.sizes)
 
     def frames(self, until: int) -> Iterator[Frame]:
-        """Play on to this step, unless the env fails or nothing new comes."""
+        """Play until `steps` reaches `until`, the env fails, or nothing new happens any more."""
+        self.player.budget.spend()  # if time ran out in an earlier call, no frame will come
         while self.steps < until and (frame := next(self._frames, None)):
             yield frame
 
@@ -160,6 +165,6 @@ class Search:
             self.subseed += 1
 
     def _countable(self, frame: Frame) -> list[Leaf]:
-        """The outputs that have a row for each env. Those of unlike envs do not."""
+        """The outputs that have a row for each env, unlike those of envs whose specs differ."""
         leaves, rows = self.player.shown.leaves, frame.ended.numel()
         return [leaves[key] for key, x in frame.tensors.items() if not x.numel() % rows]

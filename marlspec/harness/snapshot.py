@@ -1,4 +1,4 @@
-"""Everything that an env holds at one moment, by path, with a way to change it and change back."""
+"""Everything that an env holds, by path, with ways to change it and to undo the changes."""
 
 from __future__ import annotations
 
@@ -24,28 +24,28 @@ from marlspec.envs.drivers.eager import Driver
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf
 
-MAX_OBJECTS = 5000  # a simulator's own state is near its root; beyond lie whole libraries
+MAX_OBJECTS = 5000  # a simulator's own state is near its root; further out are whole libraries
 # An env's paths begin with one of these if they lead into its author's state, or its next input.
 OWN, INPUT = "own", "input"
 OWN_ENV = (OWN, "env")  # the object whose class the author wrote
 PLAIN = (*ATOMS, np.generic, enum.Enum)
 CONTAINERS = (list, tuple, deque, dict, TensorDictBase)
 _INERT = (TensorSpec, Layout, Leaf, Driver, logging.Logger, range, slice)
-# Objects of these that have no attributes, such as dtypes and locks, hold no part of a game.
+# An object from these modules with no attributes, such as a dtype or a lock, holds no game state.
 _PLAIN_MODULES = {*sys.stdlib_module_names, "numpy", "torch"} - {"builtins", "itertools"}
 
 
 class Link(NamedTuple):
-    """Stands for an object that has its home at another path."""
+    """Stands for an object that the snapshot lists under another path, the `target`."""
 
-    home: Path
+    target: Path
 
 
 class Snapshot:
-    """An object that is held twice has one *home*, which is in a container if any holds it.
+    """Lists each object once, inside a container if any holds it. Other paths get a `Link`.
 
     Attributes:
-        places: By path, each after its holder. An array comes as a tensor on the same memory.
+        places: Each value by its path, after its holder. An array is a tensor on the same memory.
         unreadable: The paths of objects that may hide state, such as a physics engine's.
     """
 
@@ -54,7 +54,7 @@ class Snapshot:
         self.unreadable: list[Path] = []
         self._rebuilt: dict[Path, Any] = {}
         self._undo: list[Callable[[], object]] = []
-        homes: dict[int, Path] = {}
+        first_paths: dict[int, Path] = {}
         queue, later = deque([Held((), root, None)]), deque[Held]()
         while queue or later:
             path, value, holder = held = (queue or later).popleft()
@@ -62,19 +62,19 @@ class Snapshot:
                 self.places[path] = held
             elif (tensor := as_tensor(value)) is not None:
                 self.places[path] = Held(path, tensor, holder)
-            elif id(value) in homes and not isinstance(value, tuple):
-                self.places[path] = Held(path, Link(homes[id(value)]), holder)
-            elif _is_unreadable(value) or len(homes) >= MAX_OBJECTS:
+            elif id(value) in first_paths and not isinstance(value, tuple):
+                self.places[path] = Held(path, Link(first_paths[id(value)]), holder)
+            elif _is_unreadable(value) or len(first_paths) >= MAX_OBJECTS:
                 self.unreadable.append(path)
             elif not (_is_inert(value) or id(value) in avoid):
-                self.places[path], homes[id(value)] = held, path
+                self.places[path], first_paths[id(value)] = held, path
                 defaults = _class_defaults(value) if path == OWN_ENV else ()
                 for name, item in (*contents(value), *defaults):
                     is_near = isinstance(value, CONTAINERS) or not is_instance(item)
                     (queue if is_near else later).append(Held((*path, name), item, value))
 
     def copied(self) -> dict[Path, Any]:
-        """Each number, text, tensor and link; a container's length, and an instance's class."""
+        """By path: each plain value, tensor or link, a container's length, an object's class."""
         return {path: _copy_of(held.value) for path, held in self.places.items()}
 
     def tensors(self) -> dict[Path, Tensor]:
@@ -83,10 +83,10 @@ class Snapshot:
 
     def object_at(self, path: Path) -> Any:
         value = self._rebuilt.get(path, self.places[path].value)
-        return self.object_at(value.home) if isinstance(value, Link) else value
+        return self.object_at(value.target) if isinstance(value, Link) else value
 
     def entries(self, path: Path) -> dict[Any, Any]:
-        """What a container or an instance holds by now."""
+        """The current entries of the container or instance at this path."""
         return dict(contents(self.object_at(path)))
 
     def put(self, path: Path, value: Any) -> None:
@@ -104,7 +104,7 @@ class Snapshot:
             object.__setattr__(holder, name, value)
 
     def refill(self, path: Path, content: Any) -> None:
-        """Of a set or a dict, which others may hold too."""
+        """Replace the content of a set or a dict in place, since others may hold it too."""
 
         def fill(new: Any) -> None:
             holder.clear()
@@ -115,19 +115,19 @@ class Snapshot:
         fill(content)
 
     def overwrite(self, path: Path, value: Tensor) -> None:
-        """Change a tensor where it lies, so that whoever holds it sees the value."""
+        """Change a tensor in place, so that everything that holds it sees the new value."""
         tensor = self.places[path].value
         self._undo.append(partial(_overwrite, tensor, tensor.detach().clone()))
         _overwrite(tensor, value)
 
     def copy_from(self, other: Snapshot, path: Path) -> None:
-        """Put a copy of what the other holds at this path, if both have such a place."""
+        """Copy the other snapshot's value at this path into this one, if both have the path."""
         if path in self.places and path in other.places:
             value = other.entries(path[:-1]).get(path[-1], other.places[path].value)
             self.put(path, value.detach().clone() if is_dense(value) else copy.deepcopy(value))
 
     def restore(self) -> None:
-        """Take back every change, since the env may share what it holds with its class."""
+        """Undo every change, since the env may share its attributes with its class."""
         while self._undo:
             with suppress(IndexError):  # play has shortened a list
                 self._undo.pop()()
@@ -144,7 +144,7 @@ class Snapshot:
 
 
 def is_instance(value: Any) -> bool:
-    """Whether it keeps what it holds in attributes."""
+    """Whether the value is an object with attributes, and no plain value, container or array."""
     return not isinstance(value, (*PLAIN, *CONTAINERS, set, frozenset, Tensor, np.ndarray))
 
 
@@ -153,7 +153,7 @@ def is_dense(value: Any) -> TypeGuard[Tensor]:
 
 
 def as_tensor(value: Any) -> Tensor | None:
-    """A dense tensor itself, or one on the memory of an array of numbers that can be written."""
+    """A dense tensor as it is, a writable numeric array as a tensor on its memory, else None."""
     if not isinstance(value, np.ndarray):
         return value if is_dense(value) else None
     is_usable = value.dtype.kind in "biuf" and value.flags.writeable and value.dtype.isnative
@@ -178,7 +178,7 @@ def _overwrite(tensor: Tensor, value: Tensor) -> None:
 
 
 def _class_defaults(instance: object) -> Entries:
-    """`self.count += 1` may start from a value in the class, which the instance does not hold."""
+    """The plain class attributes, since `self.count += 1` may start from one of them."""
     held = {name: x for cls in reversed(type(instance).__mro__) for name, x in vars(cls).items()}
     return [(k, x) for k, x in held.items() if k not in vars(instance) and isinstance(x, PLAIN)]
 
@@ -200,7 +200,7 @@ def _copy_of(value: Any) -> Any:
 
 
 def _is_inert(value: Any) -> bool:
-    """Such as classes, and TorchRL's helpers. Its envs and transforms may hold state."""
+    """Whether the value holds no game state, like a class. TorchRL's envs and transforms may."""
     if type(value).__module__.startswith("torchrl."):
         return not isinstance(value, torch.nn.Module)
     return inspect.isclass(value) or inspect.ismodule(value) or isinstance(value, _INERT)

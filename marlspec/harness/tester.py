@@ -1,4 +1,4 @@
-"""What a check of an env is given: plays of the right length, and their shared records."""
+"""The tester of an env, which builds plays of the right length and caches their results."""
 
 from __future__ import annotations
 
@@ -60,13 +60,13 @@ class Traits:
     """What kind of env it is.
 
     Attributes:
-        specs: At the author's sizes.
+        specs: The env's specs, at the author's sizes.
         library: "pettingzoo" or "gymnasium" for an imported game.
-        steers: Whether the checker chooses the actions; not so where only the env knows the
-            legal ones.
-        carries_state: Whether it says that it keeps values across episodes.
+        steers: Whether the checker chooses the actions. It cannot if only the env knows which
+            are legal.
+        carries_state: Whether the env defines `restart`, and so may keep values across episodes.
         takes_turns: Whether it is an imported game in which one agent moves at a time.
-        split_roles: The groups of an imported game that are apart only by their spaces.
+        split_roles: An imported game's groups that have one role, and differ only in their spaces.
     """
 
     specs: EnvSpecs
@@ -104,7 +104,7 @@ class Traits:
 
 @dataclass(frozen=True)
 class Episode:
-    """One that validated play brought to its end."""
+    """An episode that ended during the validated play."""
 
     style: Style
     length: int
@@ -113,7 +113,7 @@ class Episode:
 
 @dataclass(frozen=True)
 class Options:
-    """What the user asked for. With `steps` None, long play may go past the usual limit."""
+    """What the user asked for. With `steps` None, `long_play` may go past the usual limit."""
 
     seed: int = 0
     steps: int | None = None
@@ -126,8 +126,8 @@ class EnvTester(Tester):
     """Builds the envs, and runs each play once for all the checks that ask for it.
 
     Attributes:
-        traits: From `start`; None until then, and if the env cannot be built.
-        sizes: The author's. The check `sizes` makes each unlike any other axis.
+        traits: Set by `start`. None until then, and if the env cannot be built.
+        sizes: The author's, until the check `sizes` makes each differ from every other axis.
     """
 
     def __init__(
@@ -139,7 +139,7 @@ class EnvTester(Tester):
     ) -> None:
         super().__init__(factory.name, options.seed, ignored, budget)
         self.factory, self.options = factory, options
-        if "out_of_range" in ignored:  # then the monitor alone judges values, and lets play go on
+        if "out_of_range" in ignored:  # then only the monitor checks values, and play goes on
             factory.game_validation = "shapes"
         self.traits: Traits | None = None
         self.sizes, self.unseen = factory.sizes, Unseen()
@@ -197,14 +197,14 @@ class EnvTester(Tester):
         return replace(problem, key=problem.key and public(problem.key), location=location)
 
     def found_at(self, sizes: Sizes, problem: Problem, seed: int | None = None) -> Problem:
-        """For a problem that shows at other sizes than the tester's, or under another seed."""
+        """The problem, with these sizes and this seed as the way to reproduce it."""
         given = sizes.but({"seed": self.seed if seed is None else seed})
         return replace(problem, reproduce=str(given))
 
     # Validated play at the author's sizes
 
     def validated(self, whole: bool) -> PlayResult:
-        """Of the `whole` episodes, or of a few steps between resets of one, several and all envs.
+        """The result of a validated play: of `whole` episodes, or of a few steps and resets.
 
         In an env with no layout, only this play can show which flags are action masks.
         """
@@ -224,7 +224,7 @@ class EnvTester(Tester):
         return result
 
     def validated_play(self, whole: bool) -> Play:
-        """Random play ends an episode by an event, and idle play by the time limit."""
+        """The play for `validated`. Random actions end episodes by events, idle ones by time."""
         limits: dict[Style, int] = {"mixed": self.steps}
         if self.specs.batch_size.numel() < 2 * len(STYLES):
             limits = dict.fromkeys(STYLES, max(self.steps // 4, 1)) | {"random": self.steps}
@@ -249,12 +249,12 @@ class EnvTester(Tester):
 
     @property
     def steps(self) -> int:
-        """The most of one episode."""
+        """The most steps that one episode may take."""
         return self.options.steps or STEPS
 
     @property
     def length(self) -> int:
-        """The steps of a play that is to reach an episode's end."""
+        """The steps that a play needs to reach an episode's end."""
         return self.at_most(max((x.length + 2 for x in self.episodes), default=ENDLESS_STEPS))
 
     def at_most(self, steps: int) -> int:
@@ -266,38 +266,38 @@ class EnvTester(Tester):
         return Play(self.sizes if sizes is None else sizes, self.seed, moves)
 
     def whole_episode(self, actions: Actions = RANDOM, subseed: int = 0) -> Play:
-        """One episode, whose record most checks start from."""
+        """A play of one episode. Most checks start from its result."""
         return self.play(*episode(self.length, actions, subseed))
 
     def beginning(self, actions: Actions = RANDOM) -> Play:
-        """Its first few steps."""
+        """A play of the first few steps of that episode."""
         return self.play(*episode(self.at_most(FEW_STEPS), actions))
 
     def steps_before_an_end(self, play: Play) -> int:
-        """How many the play has in which no env ends."""
+        """The number of the play's steps in which no env ends."""
         return sum(not frame.ended.any() for frame in self.frames(play)[1:])
 
     def player(self, sizes: Sizes, capture: Capture = USUAL, seed: int | None = None) -> Player:
-        """A fresh env, for an experiment that steps in between the moves."""
+        """A fresh env, for an experiment that does something between the moves."""
         seed = self.seed if seed is None else seed
         return Player(self.factory, sizes, seed, capture, self.budget, self.unseen)
 
     def run(self, play: Play, capture: Capture = USUAL) -> PlayResult:
-        """A record from a fresh env, with any faults. It is not kept."""
+        """Run the play on a fresh env. The result holds any faults, and is not cached."""
         with self.player(play.sizes, capture, play.seed) as player:
             frames = list(player.perform(play))
         return player.result(play, frames)
 
     def result(self, play: Play, capture: Capture = USUAL) -> PlayResult:
-        """The same, run once for all checks that ask."""
+        """Like `run`, but cached for all checks."""
         if (result := self._known(play, capture, True)) is None:
             self._keep((play, capture, True), result := self.run(play, capture))
         return result
 
     def frames(self, play: Play, fresh: bool = True) -> list[Frame]:
-        """The shared frames of a play that should not fail. If it does, so does the check.
+        """The cached frames of a play that should not fail. If it does, this ends the check.
 
-        Unless it must be `fresh`, an env that has played before saves building one.
+        With `fresh` False, an env that has played before may be reused, which saves a build.
         """
         if (result := self._known(play, USUAL, fresh)) is None:
             with self._lending(play, USUAL, fresh) as player:
@@ -312,7 +312,7 @@ class EnvTester(Tester):
     def stream(
         self, play: Play, capture: Capture = USUAL, fresh: bool = True
     ) -> Generator[Frame, None, None]:
-        """Those frames as they are played: none is kept, and the reader may stop early."""
+        """Like `frames`, but yields each as it is played, caches none, and may be left early."""
         if (result := self._known(play, capture, fresh)) and not result.faults:
             yield from result.frames
             return
@@ -340,14 +340,14 @@ class EnvTester(Tester):
     def problems_in(
         self, result: PlayResult, wanted: Callable[[str], bool] = lambda code: True
     ) -> list[Problem]:
-        """Its faults with the wanted codes, each with its line."""
+        """The result's faults that have a wanted code, as problems with their lines."""
         play, faults = result.play, [x for x in result.faults if wanted(x.problem.code)]
         found = (located(self.player, play, fault) for fault in faults)
         return [self.found_at(play.sizes, problem, play.seed) for problem in found]
 
     @contextmanager
     def _lending(self, play: Play, capture: Capture, fresh: bool) -> Iterator[Player]:
-        """A player for the play. A sound one is kept afterwards, for a play that needs no fresh."""
+        """A player for the play. If it has no fault, it is kept for a later play to reuse."""
         player = self._used
         if fresh or player is None or (player.sizes, player.capture) != (play.sizes, capture):
             player = self.player(play.sizes, capture, play.seed)

@@ -78,7 +78,7 @@ def _checks(tester: PolicyTester) -> list[Check]:
         yield from tester.problems[known:]
         mild = ("out_of_range", "mask_ignored", "input_mutated")
         if any(p.severity == "error" and p.code not in mild for p in tester.problems):
-            yield Blocks("the errors must be mended first")
+            yield Blocks("the errors must be fixed first")
 
     return [Check(name, partial(attempt, run), needs=()) for name, run in checks.items()]
 
@@ -96,7 +96,7 @@ def _batches(tester: PolicyTester, *batches: Batch, sequence: bool = False) -> b
 
 
 def _actions(tester: PolicyTester, batch: Batch) -> None:
-    """Exploring, on large inputs and with large weights, actions stay legal and in range."""
+    """Check that actions stay legal and in range with exploration, large inputs and weights."""
     acting = env_axes(tester.inputs.batch_size)  # exploration modules may take no other batch
     for subseed in range(1, max(24 // math.prod(tester.inputs.batch_size), 3) + 1):
         values = tester.draw(acting, subseed, 1 if subseed % 2 else 10)
@@ -131,7 +131,7 @@ def _independence(tester: PolicyTester, batch: Batch, sequence: bool = False) ->
             outs.append(tester.call(values, batch, sequence=sequence, tape=tape))
         if draws[0] != draws[1]:
             raise Skip("the random numbers that one sample gets depend on the others")
-        op = finders.mixer(tapes[1], tapes[0], tapes[1].value(outs[1][mixed[0]]), rows)
+        op = finders.mixing_op(tapes[1], tapes[0], tapes[1].value(outs[1][mixed[0]]), rows)
         message = "it changed for one sample when only the others' inputs did"
         hint = "normalise, pool and attend within each sample, not along the batch axis"
         tester.add(
@@ -154,7 +154,7 @@ def _sequences(tester: PolicyTester, envs: int, steps: int) -> None:
 
 
 def check_given_policy(tester: EnvTester) -> Iterator[Finding]:
-    """The policy that was given with an env."""
+    """Check the policy that was given to `diagnose`, against the env."""
     with tester.player(tester.factory.sizes) as player:
         inner = policy_report(tester.options.policy, player.env, tester.seed)
         yield from (replace(problem, check="") for problem in inner.problems)

@@ -1,4 +1,4 @@
-"""Finding a policy's modules, and putting them back as they were."""
+"""Finds a policy's modules, and restores them after the checks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import nn
 from marlspec._objects import Entries, Held, captured, contents, spelt, walk
 from marlspec.harness.plays.factory import BATCH_NORMS
 
-DEPTH = 3  # as from a function, to a global dict, to an object, to its module
+DEPTH = 3  # enough to go from a function to a global dict, to an object, and to its module
 
 
 def modules_of(policy: Any) -> dict[nn.Module, str]:
@@ -33,7 +33,7 @@ def modules_of(policy: Any) -> dict[nn.Module, str]:
 
 @contextmanager
 def guarded(modules: dict[nn.Module, str]) -> Iterator[None]:
-    """Eval mode within; afterwards every attribute, weight and buffer is as it was."""
+    """A context in eval mode. Afterwards every attribute, weight and buffer is restored."""
     saved = [
         (m, {k: v.copy() if isinstance(v, dict) else v for k, v in vars(m).items()})
         for m in modules
@@ -60,7 +60,7 @@ def guarded(modules: dict[nn.Module, str]) -> Iterator[None]:
 
 @contextmanager
 def enlarged(modules: dict[nn.Module, str]) -> Iterator[None]:
-    """Trainable weights as large as training may make them."""
+    """A context in which the trainable weights are as large as training may make them."""
     weights = {p for m in modules for p in m.parameters(False) if p.requires_grad}
     usual = [(p, p.data) for p in weights if not nn.parameter.is_lazy(p)]
     for weight, data in usual:

@@ -27,7 +27,7 @@ IS_INIT = ("is_init",)
 
 
 class Inputs:
-    """`observed` and `actions` are the leaves of a single env."""
+    """Makes up a policy's inputs. `observed` and `actions` are the leaves of a single env."""
 
     def __init__(self, source: Layout | EnvBase, device: torch.device) -> None:
         self.device, self.batch_size = device, tuple(source.batch_size)
@@ -36,9 +36,7 @@ class Inputs:
         if isinstance(self.layout, Layout) and self.layout.nesting.unlike:
             raise Skip("inputs cannot be made up for stacked specs that differ")
         leaves: list[Leaf] = []
-        self.carried: set[Key] | None = (
-            None  # what an env hands on between steps; a layout cannot say
-        )
+        self.carried: set[Key] | None = None  # the keys that an env passes on; None for a layout
         if isinstance(source, EnvBase):
             specs = EnvSpecs(source)
             if specs.splits:
@@ -68,7 +66,7 @@ class Inputs:
     def draw(
         self, batch: Batch, subseed: int, scale: float = 1, acted: Iterable[Key] = ()
     ) -> Values:
-        """`scale` stretches features that have no bounds. `acted` are actions to include."""
+        """Draw inputs. `scale` multiplies unbounded features. `acted` are actions to include."""
         values: Values = {}
         for i, leaf in enumerate(self.observed.values()):
             leaf = self.sized(leaf, batch)
@@ -121,7 +119,7 @@ class Inputs:
         return data
 
     def name(self, shape: Sequence[int], batch: Batch) -> list[Axis]:
-        """Names for a tensor's axes, where their sizes or their order leave no doubt."""
+        """A tensor's axes, with names where their sizes or their order identify them."""
         leaves = [self.sized(leaf, batch) for leaf in self.observed.values() if leaf.kind != "flag"]
         for leaf in leaves:
             if leaf.shape == tuple(shape):

@@ -1,4 +1,4 @@
-"""What each entry that a policy writes should look like, going by its name."""
+"""Validates each entry that a policy writes, against what its name implies."""
 
 from __future__ import annotations
 
@@ -78,24 +78,24 @@ def shape_problem(inputs: Inputs, key: Key, value: Tensor, batch: Batch) -> Prob
 def output_problems(
     inputs: Inputs, given: Values, written: dict[Key, Any], batch: Batch
 ) -> Iterator[Problem]:
-    sound = dict(given)
+    valid = dict(given)
     for key, value in written.items():
         if problem := shape_problem(inputs, key, value, batch):
             yield problem
         else:
-            sound[key] = value
+            valid[key] = value
             if value.is_floating_point() and value.isnan().any():
                 hint = "look for a division by zero, or a log or root of zero or less"
                 yield Problem("non_finite", "the value is NaN", key, hint)
-    acted = [a.under(batch) for a in inputs.actions if a.key in written and a.key in sound]
+    acted = [a.under(batch) for a in inputs.actions if a.key in written and a.key in valid]
     for leaf in acted:
-        rules = list(value_rules([leaf], sound[leaf.key].device))
-        mask = sound.get(leaf.mask or ())
+        constraints = list(value_rules([leaf], valid[leaf.key].device))
+        mask = valid.get(leaf.mask or ())
         if leaf.mask and mask is not None:
-            rules.append(IsLegal(leaf, leaf.mask))
+            constraints.append(IsLegal(leaf, leaf.mask))
             mask = (mask != 0).reshape(*leaf.slot_shape, -1)
-        for rule in rules:
-            if problem := rule.problem({leaf.key: sound[leaf.key], leaf.mask or (): mask}):  # type: ignore[dict-item]
+        for constraint in constraints:
+            if problem := constraint.problem({leaf.key: valid[leaf.key], leaf.mask or (): mask}):  # type: ignore[dict-item]
                 yield _for_a_policy(problem, leaf)
                 break
 
@@ -110,7 +110,7 @@ def _for_a_policy(problem: Problem, leaf: Leaf) -> Problem:
 
 
 def missing_actions(inputs: Inputs, written: dict[Key, Any]) -> Iterator[Problem]:
-    """A policy may act for only some groups, but then it gives each of their actions."""
+    """Find missing actions. A policy may leave out whole groups, but not a part of one."""
     acting = {leaf.group for leaf in inputs.actions if leaf.key in written}
     wanted = [leaf.key for leaf in inputs.actions if leaf.group in acting]
     yield from key_problems(wanted, written, wanted, strict=False)

@@ -16,7 +16,7 @@ def changed(a: Values, b: Values) -> list[Key]:
 
 
 def learn_memory(tester: PolicyTester, written: Values, batch: Batch) -> None:
-    """Whatever goes under "next" comes back as the next step's input."""
+    """Note each key that the policy writes under "next" as memory, an input of the next step."""
     for key, value in written.items():
         if key[0] == "next":
             tester.memory[key[1:]] = (value.shape[len(batch) :], value.dtype)
@@ -58,7 +58,7 @@ def check_memory(tester: PolicyTester, batch: Batch) -> None:
 
 
 def _check_stateless(tester: PolicyTester, values: Values, batch: Batch) -> None:
-    """A recurrent layer with no memory is right only if it runs along an observed axis."""
+    """With no memory, a recurrent layer is right only if it runs along an observation's axis."""
     lengths: dict[nn.Module, int] = {}
 
     def note(module: nn.Module, args: tuple[object, ...]) -> None:
@@ -89,7 +89,7 @@ def _check_stateless(tester: PolicyTester, values: Values, batch: Batch) -> None
 
 
 def check_replay(tester: PolicyTester, batch: Batch) -> None:
-    """Act step by step through staggered starts; the stored sequence must give the same."""
+    """Act step by step with staggered starts. Replaying the sequence must give the same."""
     env, time = batch
     steps, acted = list[Values](), list[Values]()
     for t in range(time.size):
@@ -127,7 +127,7 @@ def check_replay(tester: PolicyTester, batch: Batch) -> None:
 
 
 def _near(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Fused kernels round differently, and an argmax may flip on that."""
+    """Whether two outputs nearly agree. Fused kernels round differently, and may flip an argmax."""
     if a.is_floating_point():
         return same(a, b, REORDERING)
     return bool((a != b).float().mean() < 0.05)

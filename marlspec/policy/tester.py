@@ -48,7 +48,7 @@ class PolicyTester(Tester):
         self.policy, self.modules, self.inputs = policy, modules, inputs
         self.in_keys, self.out_keys = _keys(policy, "in_keys"), _keys(policy, "out_keys")
         self.problems: list[Problem] = []
-        self.last_error: BaseException | None = None  # of the policy's own
+        self.last_error: BaseException | None = None  # the last one that the policy itself raised
         self.memory: dict[Key, tuple[torch.Size, torch.dtype]] = {}
 
     def add(self, problem: Problem, batch: Batch) -> None:
@@ -80,7 +80,7 @@ class PolicyTester(Tester):
         subseed: int = 0,
         tape: Tape | None = None,
     ) -> Values:
-        """The entries that the policy wrote or replaced."""
+        """Call the policy, and return the entries that it wrote or replaced."""
         data = self.inputs.pack(values, batch)
         given = flatten(data)
         seed_globals(self.seed + subseed)
@@ -112,7 +112,7 @@ class PolicyTester(Tester):
             raise
 
     def attempt(self, values: Values, batch: Batch, **options: Any) -> Values | None:
-        """`call`, with every problem of its outputs noted; None if they are of no further use."""
+        """Like `call`, but notes each problem. None if the outputs are of no further use."""
         try:
             written = self.call(values, batch, **options)
         except (Exception, SystemExit) as error:
@@ -204,7 +204,7 @@ def _blame(code: str, value: Value, batch: Batch) -> Any:
 
 
 def _pooled(value: Value, count: int) -> Any:
-    """The one operation that took in the batch and gave out none of it."""
+    """The one operation whose inputs have the batch axis, and whose outputs do not."""
 
     def holds(data: Tensor) -> bool:
         return any(n and not n % count for n in data.shape)

@@ -87,14 +87,14 @@ def _prove_all(tester: EnvTester) -> Iterator[Finding]:
 
 
 def check_proof(tester: EnvTester) -> Iterator[Finding]:
-    """The proof within `check`, which holds a group to its size unless asked to vary it."""
+    """The proof as a check. A failure at a group size that `sizes=` leaves out only warns."""
     env = tester.factory.build(tester.factory.sizes)
     unasked = env.layout.groups.keys() - tester.factory.sizes.keys()
     findings = Proof(env, (), tester.budget).findings()
     if unasked and (problems := [x for x in findings if isinstance(x, Problem)]):
         hint = "if the size is fixed by design, raise ValueError in the constructor for any other"
         findings = [replace(problem, severity="warning", hint=hint) for problem in problems]
-        with suppress(Skip):  # which says that the rest is proved
+        with suppress(Skip):  # its message says what is proved
             findings = Proof(env, unasked, tester.budget).findings()
     yield from findings
 
@@ -113,7 +113,7 @@ CHECK = Check(
 
 
 class Proof:
-    """Traces the hooks, then the other side of each condition that a trace assumed."""
+    """Traces the hooks, and then again with each condition that a trace assumed made false."""
 
     def __init__(self, env: FunctionalEnv, pinned: Collection[str], budget: Budget) -> None:
         self.env, self.usual = env, counts_of(env.layout)
@@ -123,7 +123,7 @@ class Proof:
         self.tester.traits = Traits.of(env, promises=[])
 
     def findings(self) -> list[Finding]:
-        """The problems, or that it is proved. What is proved only in part raises `Skip`."""
+        """The problems, or the finding that it is proved. A partial proof raises `Skip`."""
         try:
             self._explore()
         except SpecError as error:
@@ -187,8 +187,8 @@ class Proof:
                         return False
                 try:
                     other = sizes_where([*region, sympy.Not(guard)], counts)
-                except Undecided as open_case:
-                    raise Skip(f"could not settle whether always {open_case}{_at(at)}") from None
+                except Undecided as unsettled:
+                    raise Skip(f"could not settle whether always {unsettled}{_at(at)}") from None
                 if other:
                     needed = f"works only when {show(loosened(guard, region, counts))}"
                     pending.insert(done + 1, (other, [*region, sympy.Not(guard)], needed, at))
@@ -196,7 +196,7 @@ class Proof:
         return True
 
     def _starts(self) -> Iterator[tuple[Counts, str]]:
-        """Symbols stand for 2 or more, so sizes that are 1 make cases of their own."""
+        """The counts to trace first. Symbols stand for 2 or more, so 1 is traced separately."""
         free = [name for name in self.usual if name not in self.pinned]
         spare = unused_primes(set(self.usual.values()))
         many = {
@@ -208,13 +208,13 @@ class Proof:
             yield many | dict.fromkeys(ones, 1), _not_all_one(ones)
 
     def _read_constructor(self) -> tuple[dict[str, Recipe], list[Counts]]:
-        """The constructor is not traced: what it derives from the sizes is read off samples."""
+        """Infer from samples what the constructor derives from the sizes, as it is not traced."""
         own, samples, seen = attributes(self.env), [self.usual], [attributes(self.env)]
         free = [name for name in self.usual if name not in self.pinned]
         groups = [name for name in free if name in self.env.layout.groups]
 
         def refusal_of(names: list[str]) -> str:
-            """Add samples that vary these sizes, unless there is a reason that they cannot be."""
+            """Add samples that vary these sizes. Returns why they cannot be varied, or ""."""
             for counts in self._varied(names):
                 try:
                     other = attributes(self._build(**keywords(self.env.layout, counts)))
@@ -238,7 +238,7 @@ class Proof:
         return {name: made for name, made in recipes.items() if made}, samples[1:]
 
     def _varied(self, names: list[str]) -> Iterator[Counts]:
-        """With these sizes small, and then past the end of any table that suits the usual ones."""
+        """Counts with these sizes small, then larger than any table made for the usual ones."""
         yield self.usual | dict(zip(names, unused_primes(set(self.usual.values()), 4)))
         large = dict(self.usual)
         for i, name in enumerate(names):

@@ -1,4 +1,4 @@
-"""Finding sizes that meet conditions, or knowing that there are none."""
+"""Finds sizes that meet some conditions, or shows that there are none."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ MAX_POINTS = 20_000
 
 
 class Undecided(Exception):
-    """No sizes were found, but the conditions are too tangled to rule them out."""
+    """No sizes were found, but the conditions are too complex to rule them out."""
 
 
 def holds(condition: Any, sizes: Mapping[str, int]) -> bool:
@@ -63,7 +63,7 @@ def sets_of_ones(names: Sequence[str]) -> list[tuple[str, ...]]:
 
 
 def loosened(guard: Any, region: Sequence[Any], sizes: Mapping[str, int]) -> Any:
-    """`n == 5` as `n <= 5`, where smaller sizes take another path and may work too."""
+    """Widen `n == 5` to `n <= 5` if smaller sizes take another path, and so may work too."""
     if isinstance(guard, sympy.Eq) and len(guard.free_symbols) == 1:
         (symbol,) = guard.free_symbols
         size = sizes[symbol.name]
@@ -74,7 +74,7 @@ def loosened(guard: Any, region: Sequence[Any], sizes: Mapping[str, int]) -> Any
 
 
 def _is_simple(condition: Any) -> bool:
-    """A size against a number or another size, where the edges tried above cover every case."""
+    """Whether it compares a size with a number or a size, so that the values tried suffice."""
     if not isinstance(condition, sympy.core.relational.Relational):
         return all(map(_is_simple, condition.args))
     gap, symbols = sympy.expand(condition.lhs - condition.rhs), list(condition.free_symbols)

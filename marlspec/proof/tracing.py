@@ -64,7 +64,7 @@ def keywords(layout: Layout, counts: Counts) -> dict[str, Any]:
 
 
 def attributes(env: Any) -> dict[str, Any]:
-    """What the subclass's constructor left on the env."""
+    """The attributes that the subclass's constructor set on the env."""
     held = {name: value for table in module_tables(env) for name, value in table.items()}
     return {name: value for name, value in held.items() if name not in _inherited()}
 
@@ -89,7 +89,7 @@ def outline(value: Any, depth: int = 0) -> Any:
 
 
 def recipe(values: Sequence[Any], samples: Sequence[Counts]) -> Recipe | None:
-    """How to remake an attribute at any counts, if it is a count or is shaped by them."""
+    """A function that remakes an attribute at any counts, if it is a count or shaped by them."""
     first = values[0]
     if all(outline(value) == outline(first) for value in values):
         return lambda counts: first
@@ -120,10 +120,10 @@ def trace(env: FunctionalEnv, hints: Counts, recipes: Mapping[str, Recipe]) -> T
             remade = {
                 name: remake(counts_of(env.layout) | counts) for name, remake in recipes.items()
             }
-            double = stand_in(env, layout.batch_size, {"layout": layout, **remade})
-            before, states = _plain(double), other_states(env)
-            _run_hooks(double, layout)
-            if changed := [k for k, v in _plain(double).items() if before.get(k, ()) != v]:
+            proxy = stand_in(env, layout.batch_size, {"layout": layout, **remade})
+            before, states = _plain(proxy), other_states(env)
+            _run_hooks(proxy, layout)
+            if changed := [k for k, v in _plain(proxy).items() if before.get(k, ()) != v]:
                 raise Untraceable(f"a hook changes self.{changed[0]}; keep it in the state")
             if other_states(env) != states:
                 raise Untraceable("a hook draws from NumPy's or Python's generator; use torch's")
@@ -137,7 +137,7 @@ def _plain(env: Any) -> dict[str, Any]:
 
 
 def layout_at(layout: Layout, counts: Counts) -> Any:
-    """As much of a layout as hooks take sizes from. The counts may be symbols."""
+    """A stand-in layout at these counts, which may be symbols, with what hooks read from it."""
     batch = torch.Size([n for name, n in counts.items() if name not in layout.groups])
     groups = {name: counts[name] for name in layout.groups}
     sizes = layout.sizes | groups
@@ -171,7 +171,7 @@ def layout_at(layout: Layout, counts: Counts) -> Any:
 
 
 class _SymbolicGate(Gate):
-    """Compares sizes one by one, so that each comparison of symbols is recorded as a guard."""
+    """Compares sizes one by one, so that each comparison of symbols is noted as a guard."""
 
     quick = False
 
@@ -189,14 +189,14 @@ class _SymbolicGate(Gate):
 
 
 def _run_hooks(env: FunctionalEnv, layout: Any) -> None:
-    """A reset, a step and, if it has a hook of its own, a restart, as the drivers run them."""
+    """Run a reset, a step and, if the env defines one, a restart, as the drivers do."""
     plan = StepPlan(layout, env.device, "shapes", ())
     dynamics: Any = driver_of(env).dynamics(env, plan)
     gate = _SymbolicGate(dynamics, 0)
     observe, seen = dynamics.observe, list[Raw]()
 
     def observe_once(gate: Gate, state: Raw) -> Raw:
-        """The gate holds every state to one form, so one pass speaks for all."""
+        """The gate gives every state the same form, so tracing `observe` once is enough."""
         if not seen:
             seen.append(observe(gate, {key: torch.empty_like(x) for key, x in state.items()}))
         return dict(seen[0])

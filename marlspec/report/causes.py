@@ -1,4 +1,4 @@
-"""Which problems of a report follow from which. That decides only their order and display."""
+"""Groups a report's problems by cause. This changes only their order and display."""
 
 from __future__ import annotations
 
@@ -7,22 +7,22 @@ from collections.abc import Sequence
 from marlspec.problems import Problem
 from marlspec.report.codes import SHAPES
 
-# What a misplaced axis also causes in its key, where equal sizes let it through.
+# A misplaced axis can also cause these in the same key, when equal sizes hide the wrong shape.
 _OF_SHAPES = (*SHAPES, "envs_mixed", "reset_disturbs_others", "reset_incomplete")
-# A code, and those that explain it whatever their key.
+# For each code, the codes that can cause it, in any key.
 _CAUSES = {
     "done_after_reset": ("done_after_reset",),  # the other flags follow from the first
-    "agent_left_out": ("lost_update",),  # the same agents' updates are the ones to be lost
+    "agent_left_out": ("lost_update",),  # an agent whose update is lost looks left out
     "envs_identical": ("seed_ignored", "envs_mixed", "episodes_repeat"),
 }
 
 
 def by_cause(problems: Sequence[Problem]) -> list[list[Problem]]:
-    """Lists that each start with a cause, and go on with the problems that it explains."""
+    """Groups of problems. Each starts with a cause, followed by the problems that it explains."""
     lists: list[list[Problem]] = []
     for new in problems:
         cause = next(
-            (x for x in lists if _explains(x[0], new) and not _names_better(new, x[0])), None
+            (x for x in lists if _explains(x[0], new) and not _is_more_exact(new, x[0])), None
         )
         if cause is not None:
             cause.append(new)
@@ -45,7 +45,7 @@ def _explains(cause: Problem, effect: Problem) -> bool:
     return is_same_key and cause.code in SHAPES and effect.code in _OF_SHAPES
 
 
-def _names_better(new: Problem, known: Problem) -> bool:
-    """At the author's sizes, two axes of one length may have been taken for each other."""
+def _is_more_exact(new: Problem, known: Problem) -> bool:
+    """Whether `sizes` found the fault again, where no two axes of one length can be confused."""
     is_later = (known.check, new.check) == ("outputs", "sizes")
     return is_later and {known.code, new.code} <= {*SHAPES} and _explains(new, known)

@@ -1,4 +1,4 @@
-"""The problem codes, but for those that a `Check` lists as its own. docs/codes.md explains each."""
+"""The problem codes, except those that a `Check` lists itself. docs/codes.md explains each."""
 
 from __future__ import annotations
 
@@ -20,6 +20,6 @@ SHAPES = (
     *("missing_env_axis", "missing_agent_axis", "swapped_axes", "missing_trailing_one"),
     *("extra_axis", "wrong_shape", "size_dependent"),
 )
-# Two plays reset the same envs at the same steps, so these spoil no comparison of the two.
+# Two compared plays reset the same envs at the same steps, so these faults affect both equally.
 OF_RESETS = ("reset_disturbs_others", "reset_incomplete", "episode_leak")
 OWNERSHIP = ("input_mutated", "output_overwritten")

@@ -1,4 +1,4 @@
-"""Facts are true of some games and not of others. A promise turns one into a test."""
+"""Facts are true of some games and not of others. A promise requires one to be true."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ MEANINGS = {
 
 @dataclass(frozen=True)
 class Fact:
-    """What the checker saw of one property of a game.
+    """What the checker found out about one property of a game.
 
     Attributes:
-        holds: True if every play bore it out, False if one did not, None if it was not tried.
-        message: What it means, the counterexample, or why it was not tried.
+        holds: True if it held in every play, False if it failed in one, None if it was not tried.
+        message: What the fact means, the counterexample, or why it was not tried.
         key: The output in the counterexample.
         location: The file and line behind the counterexample, where they can be found.
     """
@@ -40,7 +40,7 @@ class Fact:
 
 
 def known_promises(promises: Collection[str] | str) -> list[str]:
-    """The promises as a list; a misspelt one would silently test nothing."""
+    """The promises as a list. A misspelt one is refused, as it would silently test nothing."""
     chosen = list(promises) if isinstance(promises, list | tuple | set | frozenset) else [promises]
     for promise in chosen:
         name, colon, _ = promise.partition(":") if isinstance(promise, str) else ("", "", "")
@@ -48,19 +48,19 @@ def known_promises(promises: Collection[str] | str) -> list[str]:
             hint = did_you_mean(name, MEANINGS)
             raise bad_argument(f"there is no fact {promise!r} to promise", hint)
         if colon and name == "deterministic":
-            message = f"cannot promise {promise!r}: that fact is of the whole env"
+            message = f"cannot promise {promise!r}: that fact is about the whole env"
             raise bad_argument(message, "leave out the group")
     return [str(promise) for promise in chosen]
 
 
 def of_all(facts: Mapping[str, Fact], absent: str) -> Fact:
-    """One fact from those of each group: the first that fails, or else is untried."""
+    """The groups' facts as one: the first that is false, else untried, else true."""
     ranked = sorted(facts.values(), key=lambda fact: (False, None, True).index(fact.holds))
     return ranked[0] if ranked else Fact(None, absent)
 
 
 def named(name: str, fact: Fact, by_group: Mapping[str, Fact], groups: int) -> dict[str, Fact]:
-    """The fact of the whole env and, if it has several groups, those of each."""
+    """The facts by name: `name` for the env and, with several groups, "name:group" for each."""
     own = {f"{name}:{group}": x for group, x in by_group.items()} if groups > 1 else {}
     return {name: fact} | own
 
@@ -68,7 +68,7 @@ def named(name: str, fact: Fact, by_group: Mapping[str, Fact], groups: int) -> d
 def fact_in(
     facts: Mapping[str, Fact], skipped: Mapping[str, str], wanted: str, has_groups: bool
 ) -> Fact:
-    """What a report knows of a fact, or why it knows nothing."""
+    """The wanted fact from a report, or else an untried fact that says why it is missing."""
     name, _, group = wanted.partition(":")
     if wanted in facts:
         return facts[wanted]

@@ -1,4 +1,4 @@
-"""Whose action reaches whose output, and how soon."""
+"""Which agent's action changes which agent's output, and after how many steps."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ class Reach:
     Attributes:
         action: The action's key.
         output: The output's key.
-        delay: The steps that pass before the output answers; 0 is the same step.
-        shares: By actor, then receiver, how much the receiver's values had changed after
-            `delay` steps, from 0 to 1. Each value counts as a share of the most that it changed
-            for any receiver. None marks an actor whose action could not be changed.
+        delay: The steps that pass before the output changes; 0 is the same step.
+        shares: `[acting agent][affected agent]`: how much the affected agent's values had changed
+            after `delay` steps, from 0 to 1. Each value's change is divided by its largest change
+            for any agent. None marks an agent whose action could not be changed.
     """
 
     action: Key
@@ -45,7 +45,7 @@ class Reach:
 
 @dataclass(frozen=True)
 class Influence:
-    """A `Reach` for each action and each output that answers it. It prints as heat maps.
+    """A `Reach` for each action and each output that it changes. It prints as heat maps.
 
     Index it by the two keys, dotted or not: `influence["agents.action", "agents.reward"]`.
     """
@@ -73,13 +73,13 @@ class Influence:
         lines = [f"influence: {_LEGEND}" if self else "influence: none was measured"]
         for action, reaches in self._by_action().items():
             lines.append(f"{action} reaches")
-            shelves: list[list[str]] = []
+            bands: list[list[str]] = []
             for block in map(_drawn, reaches):
-                if shelves and len(shelves[-1][0]) + len(block[0]) <= _WIDTH:
-                    shelves[-1] = [left + right for left, right in zip(shelves[-1], block)]
+                if bands and len(bands[-1][0]) + len(block[0]) <= _WIDTH:
+                    bands[-1] = [left + right for left, right in zip(bands[-1], block)]
                 else:
-                    shelves.append(block)
-            lines += [line.rstrip() for shelf in shelves for line in shelf]
+                    bands.append(block)
+            lines += [line.rstrip() for band in bands for line in band]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:

@@ -1,4 +1,4 @@
-"""What a check found, what ran, and what could not."""
+"""The `Report`: what the checks found, which of them ran, and which could not."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ class Report:
 
     Attributes:
         target: The name of what was checked.
-        problems: Every error and warning. Those that follow from another come just after it.
+        problems: Every error and warning. A problem that another one causes comes just after it.
         ran: The checks that ran to their end.
-        skipped: Each check that could not, with the reason. It never counts as passed.
+        skipped: Each check that could not run, with the reason. It never counts as passed.
         proved: Whether the shapes were proved for all sizes.
         seconds: The time that each check took.
-        facts: What is so of the game, by name, and by `"name:group"` if it has several groups.
-        influence: Whose action reaches whose output, and how soon.
-        unseen: What no play showed, and so no check has tried.
+        facts: The game's facts, by name, and by `"name:group"` if it has several groups.
+        influence: Which agent's action changes which agent's output, and after how many steps.
+        unseen: The events that happened in no play, so that no check has tested them.
         compared: From `compare` and `record`, what was compared and how often.
     """
 
@@ -65,7 +65,7 @@ class Report:
         return f"{line}; the agents are not alike" if is_unlike else line
 
     def raise_errors(self, strict: bool = False) -> Report:
-        """Turn the report into a test.
+        """Raise if the report has errors, so that it can serve as a test.
 
         Args:
             strict: Whether warnings fail too.
@@ -90,7 +90,7 @@ class Report:
         return asdict(replace(self, problems=problems))
 
     def _notes(self) -> list[str]:
-        """The facts, the line that would promise those that hold, and what was never seen."""
+        """Lines for the facts, how to promise them, what was compared, and what was not seen."""
         held = [name for name, fact in self.facts.items() if fact.holds]
         # A fact of the whole env covers its groups, except that rewards may cancel across them.
         implied = [x for x in held if ":" in x and x.partition(":")[0] in set(held) - {"zero_sum"}]
@@ -104,7 +104,7 @@ class Report:
         return [*lines, *(f"never seen: {line}" for line in self.unseen)]
 
     def _unrun(self) -> dict[str, str]:
-        """`skipped`, with the checks that one reason holds back under one name."""
+        """`skipped`, with all checks that were skipped for the same reason in one entry."""
         names: dict[str, list[str]] = {}
         for name, reason in self.skipped.items():
             names.setdefault(reason, []).append(name)

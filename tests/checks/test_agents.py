@@ -136,7 +136,7 @@ def test_a_promise_that_fails_or_cannot_be_tried_is_an_error(shifted):
     assert shifted.facts["deterministic"].holds
 
 
-def test_a_misrouted_action_shows_though_every_row_answers():
+def test_a_misrouted_action_shows_though_every_row_changes():
     class Centred(Shifted):
         def move(self, x, push):
             x = super().move(x, push)

@@ -1,4 +1,4 @@
-"""The fact `alike` in every kind of env: its verdict, the agent apart, and the line."""
+"""The fact `alike` in every kind of env: its verdict, the agent that differs, and the line."""
 
 import enum
 import itertools
@@ -317,7 +317,7 @@ class TurnsByCount(Claims):
         (HiddenTides, "tides may hold"),
         (PortAndStarboard, "sizes="),
         (FixedCourses, "fixed places"),
-        (TurnsByCount, "whose turn"),
+        (TurnsByCount, "the current player"),
     ],
 )
 def test_what_cannot_be_renumbered_is_not_tried_rather_than_denied(target, reason):

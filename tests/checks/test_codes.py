@@ -1,4 +1,4 @@
-"""Every code is provoked. Those that no env case draws are provoked here."""
+"""Every code is provoked. Those that no env in tests/cases gives are provoked here."""
 
 from pathlib import Path
 
@@ -59,6 +59,6 @@ class StateAsInput(Plain):
 @pytest.mark.parametrize(
     ("env", "code"), [(ObservesDone, "misplaced_flag"), (StateAsInput, "state_as_input")]
 )
-def test_a_doubtful_spec_is_a_warning(env, code):
+def test_a_questionable_spec_is_a_warning(env, code):
     (problem,) = (p for p in ms.diagnose(env, steps=1).problems if p.check == "specs")
     assert (problem.code, problem.severity) == (code, "warning")

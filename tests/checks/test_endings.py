@@ -1,4 +1,4 @@
-"""Starts, ends and specs: mistakes from public bug reports, beside their lawful twins."""
+"""Starts, ends and specs: mistakes from public bug reports, beside their correct versions."""
 
 import linecache
 

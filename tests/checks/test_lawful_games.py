@@ -1,4 +1,4 @@
-"""Small sound games of many kinds. None may draw a problem, and `alike` must be told rightly."""
+"""Small correct games of many kinds. None may give a problem, and `alike` must be right."""
 
 import pytest
 import torch
@@ -128,7 +128,7 @@ class Tag(Game):
 
 
 @pytest.mark.parametrize("game", Game.__subclasses__())
-def test_a_sound_game_draws_no_problem(game):
+def test_a_correct_game_draws_no_problem(game):
     report = agent_report(game, steps=8)
     assert report.problems == []
     assert report.facts["alike"].holds is game.alike, report.facts["alike"]

@@ -9,7 +9,7 @@ from cases.plane import Unbatched
 
 import marlspec as ms
 from marlspec.api.arguments import CHECKS
-from marlspec.harness.chance import FALSE_ALARMS, RULES, is_beyond_chance
+from marlspec.harness.chance import FALSE_ALARMS, TEST_KINDS, is_beyond_chance
 from marlspec.harness.plays.factory import EnvFactory
 from marlspec.harness.renumbering.alike import alike_in_rounds
 from marlspec.harness.scheduler import run_checks
@@ -185,6 +185,16 @@ def test_the_experiments_are_repeated_around_a_rare_event(target, codes):
     assert [problem.code for problem in report.problems] == codes
 
 
+def test_long_play_keeps_to_the_batch_sizes_that_the_constructor_takes():
+    def make(envs):
+        if envs > 16:
+            raise ValueError("too many envs")
+        return Walkers(envs=envs)
+
+    report = ms.diagnose(make, sizes={"envs": 4}, steps=6, only="long_play")
+    assert report.problems == [] and report.ran == ["long_play"]
+
+
 def test_a_rare_event_takes_back_a_fact():
     report = ms.diagnose(PrizesByIndex, only=["facts", "alike", "long_play"])
     assert report.facts["alike"].holds is report.facts["cooperative"].holds is False
@@ -255,14 +265,16 @@ def test_a_reset_that_does_too_much_or_too_little_has_its_line(target, check, so
     assert source in linecache.getline(*problem.location)
 
 
-@pytest.mark.parametrize(("tries", "chance", "looks"), [(30, 0.5, 1), (200, 0.01, 7), (9, 0.1, 3)])
-def test_the_significance_test_is_the_binomial_tail(tries, chance, looks):
+@pytest.mark.parametrize(
+    ("tries", "chance", "n_tests"), [(30, 0.5, 1), (200, 0.01, 7), (9, 0.1, 3)]
+)
+def test_the_significance_test_is_the_binomial_tail(tries, chance, n_tests):
     terms = [
         math.comb(tries, k) * chance**k * (1 - chance) ** (tries - k) for k in range(tries + 1)
     ]
     for hits in range(tries + 1):
-        is_rare = sum(terms[hits:]) * looks * RULES <= FALSE_ALARMS
-        assert bool(is_beyond_chance(hits, tries, chance, looks)) is is_rare
+        is_rare = sum(terms[hits:]) * n_tests * TEST_KINDS <= FALSE_ALARMS
+        assert bool(is_beyond_chance(hits, tries, chance, n_tests)) is is_rare
 
 
 def test_an_event_at_the_first_step_of_one_env_leaves_a_flattened_state_alike():

@@ -51,7 +51,7 @@ def test_a_broken_rule_has_a_short_example_that_breaks_it_again(base, rule):
     assert names["state"]["pos"].equal(problem.example[0]["pos"])
 
 
-def test_a_rule_is_asked_of_starts_and_each_gives_its_own_problem():
+def test_a_rule_is_tested_on_starts_and_each_gives_its_own_problem():
     class Ruled(Drift):
         @ms.rule
         def starts_near(self, state):

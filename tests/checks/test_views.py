@@ -1,4 +1,4 @@
-"""Observations that are stale, or from the wrong seat, in envs with no tape."""
+"""Observations that are stale, or from another agent's point of view, in envs with no tape."""
 
 import linecache
 
@@ -117,5 +117,5 @@ def test_a_board_that_is_one_move_behind():
 @pytest.mark.parametrize(
     "target", [Boats, ClearsItsNews, NotesWhoLooks, Foggy, Claims, PublicBoard, TicTacToe]
 )
-def test_a_sound_view_draws_no_problem(target):
+def test_a_correct_view_draws_no_problem(target):
     assert problems(target) == []

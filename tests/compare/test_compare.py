@@ -13,7 +13,7 @@ from torchrl.envs import PendulumEnv
 import marlspec as ms
 from marlspec.compare import with_original
 from marlspec.examples import PredatorPrey, foraging
-from marlspec.harness.states import guided_play as walk
+from marlspec.harness.states import guided_play
 
 pytest.importorskip("pettingzoo")
 from miners import DIG, LENGTH, Original, Port, state_of, varied
@@ -24,7 +24,7 @@ def brief(monkeypatch):
     """Less play than usual, for speed."""
     monkeypatch.setattr(with_original, "STARTS", 256)
     monkeypatch.setattr(
-        walk.GuidedPlay, "is_done", property(lambda self: self.rarity.steps >= 1000)
+        guided_play.GuidedPlay, "is_done", property(lambda self: self.rarity.steps >= 1000)
     )
 
 
@@ -109,7 +109,7 @@ def one_draw_for_both(self):
 )
 def test_another_chance_differs(ours, theirs, monkeypatch):
     monkeypatch.setattr(
-        walk.GuidedPlay, "is_done", property(lambda self: self.rarity.steps >= 6000)
+        guided_play.GuidedPlay, "is_done", property(lambda self: self.rarity.steps >= 6000)
     )
     assert [x.code for x in against(varied(**ours), partial(Original, **theirs)).errors] == [
         "differs"
@@ -250,7 +250,7 @@ class Swinging(PendulumEnv):
 
 
 def test_a_torchrl_original_with_no_agent_axis(monkeypatch):
-    monkeypatch.setattr(walk.GuidedPlay, "is_done", property(lambda self: True))
+    monkeypatch.setattr(guided_play.GuidedPlay, "is_done", property(lambda self: True))
     monkeypatch.setattr(with_original, "ROWS", 4)
     options = {
         "state_of": lambda env: {k: env.latest[k].view(1, 1) for k in ("th", "thdot")},
@@ -304,7 +304,7 @@ def test_a_port_that_keeps_its_own_state_is_led_by_the_seed():
 def test_foraging_is_the_published_game_but_for_its_time_limit(options, monkeypatch):
     pytest.importorskip("lbforaging")
     monkeypatch.setattr(
-        walk.GuidedPlay, "is_done", property(lambda self: self.rarity.steps >= 3000)
+        guided_play.GuidedPlay, "is_done", property(lambda self: self.rarity.steps >= 3000)
     )
     original = partial(foraging.original, **options)
     report = ms.compare(foraging.Foraging, original, state_of=foraging.state_of, kwargs=options)

@@ -48,7 +48,7 @@ class TestForaging(EnvTests):
     env, recording, only = Foraging, "../fixtures/foraging.npz", ("rules",)
 
 
-def test_a_changed_rule_departs_and_the_hint_says_how_to_record_again():
+def test_a_changed_game_differs_and_the_hint_says_how_to_record_again():
     report = ms.compare(Foraging, FIXTURES / "foraging.npz", kwargs={"penalty": 0.01})
     assert codes(report) == ["differs"] and "marlspec record TARGET" in report.errors[0].hint
 
@@ -63,7 +63,7 @@ def test_a_recording_holds_the_game_and_not_the_order_of_its_draws(saved):
     assert codes(ms.compare(type("Wild", (Gusty,), {"gust": 0.2}), saved(Gusty))) == ["differs"]
 
 
-def test_other_starts_depart(saved):
+def test_other_starts_differ(saved):
     class Spread(Gusty):
         def initial(self):
             return {"x": 1.3 * super().initial()["x"]}

@@ -42,12 +42,12 @@ def test_a_problem_stays_with_its_check_and_a_skip_with_its_reason():
         raise Skip("no reason to")
 
     def finds(tester):
-        return [ms.Problem("crash", "it broke"), Blocks("mend it")]
+        return [ms.Problem("crash", "it broke"), Blocks("fix it")]
 
     checks = [Check("skips", skips), Check("finds", finds), Check("last", print)]
     checks += [Check("unfit", print, applies=lambda tester: False)]
     report = run_checks(scheduler.Tester("", 0), checks)
-    assert (report.ran, report.skipped) == (["finds"], {"skips": "no reason to", "last": "mend it"})
+    assert (report.ran, report.skipped) == (["finds"], {"skips": "no reason to", "last": "fix it"})
     assert [problem.check for problem in report.problems] == ["finds"]
 
 

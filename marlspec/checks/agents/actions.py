@@ -1,4 +1,4 @@
-"""Every action, and every agent's share of it, should change something."""
+"""Every action should change some output, for every agent."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import Leaf
 from marlspec.problems import Key, Problem
 
-MAX_AGENTS = 32  # of a larger group, a spread is tried
-NAMED = 3  # agents, in a message
+MAX_AGENTS = 32  # in a larger group, so many evenly spaced agents are tried
+NAMED = 3  # the most agents that a message lists
 _OTHERS = (Actions(subseed=1), Actions("highest"), IDLE)
 
 
@@ -32,13 +32,13 @@ def check_effects(tester: EnvTester) -> Iterator[Finding]:
             continue
         rank = len(tester.specs.batch_size)
         count = frame.acted[leaf.key].shape[rank] if leaf.lead > rank else 1
-        # A spread with both ends, where a slip in an index or a slice shows.
+        # The first and last agents are included, since a wrong index or slice shows there.
         spread = torch.linspace(0, count - 1, min(count, MAX_AGENTS)).round().long().tolist()
-        doubtful = [agent for agent in spread if (leaf.key, agent) not in known]
-        if doubtful == spread and not _matters(tester, leaf, None):
+        unproven = [agent for agent in spread if (leaf.key, agent) not in known]
+        if unproven == spread and not _matters(tester, leaf, None):
             yield _ignored(tester, leaf, "this action")
         elif count > 1:
-            idle = list(islice((i for i in doubtful if not _matters(tester, leaf, i)), NAMED))
+            idle = list(islice((i for i in unproven if not _matters(tester, leaf, i)), NAMED))
             if idle:
                 more = ", ..." if len(idle) == NAMED and idle[-1] < count - 1 else ""
                 yield _ignored(
@@ -47,20 +47,20 @@ def check_effects(tester: EnvTester) -> Iterator[Finding]:
 
 
 def _known_to_matter(tester: EnvTester) -> set[tuple[Key, int]]:
-    """Each action and agent that changed something in the trials, where many share one play."""
+    """The (action, agent) pairs that changed something in the trials, which are cheap."""
     try:
         trial_set = usual_trials(tester)
     except Skip:
         return set()
     return {
-        (x.action.key, agent) for x in trial_set.trials for agent in x.actor[x.answered].tolist()
+        (x.action.key, agent) for x in trial_set.trials for agent in x.actor[x.had_effect].tolist()
     }
 
 
 def _matters(tester: EnvTester, leaf: Leaf, agent: int | None) -> bool:
     """Whether other actions, for a whole episode, change any output.
 
-    A "no" takes every play, however slow the env: an agent may have one turn in an episode.
+    False needs every play, however slow the env, since an agent may move only once in an episode.
     """
     for subseed, other in enumerate(_OTHERS):
         varied = Actions(change=Change(other, key=leaf.key, agent=agent))

@@ -1,4 +1,4 @@
-"""The fact `alike`. Games with roles rightly lack it, so alone it is no problem."""
+"""The fact `alike`. It is rightly false in games with roles, so that alone is no problem."""
 
 from __future__ import annotations
 
@@ -29,11 +29,9 @@ def _facts(tester: EnvTester, crowded: bool) -> Iterator[Facts]:
 
 
 def _by_group(tester: EnvTester) -> dict[str, Fact]:
-    """What the experiments so far have shown."""
-    facts, groups = (
-        tester.report.facts,
-        tester.specs.groups if "alike" in tester.report.facts else (),
-    )
+    """Each group's fact, from the experiments so far."""
+    facts = tester.report.facts
+    groups = tester.specs.groups if "alike" in facts else ()
     return {group: facts.get(f"alike:{group}", facts["alike"]) for group in groups}
 
 

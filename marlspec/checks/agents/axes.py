@@ -1,4 +1,4 @@
-"""Operations that misuse an agent axis, seen on a tape where that axis has a size of its own."""
+"""Operations that misuse an agent axis, seen on a tape where that axis has a unique size."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def check_axes(tester: EnvTester) -> Iterator[Finding]:
 
 
 def _recurs(tester: EnvTester, taped: TapedStep, group: str, problem: Problem) -> bool:
-    """At another prime, an axis that only happened to have the group's size is told from it."""
+    """Whether the problem recurs at another agent count, so that no other axis was mistaken."""
     counts, keyword = taped.player.specs.groups, keywords(tester).groups.get(group)
     if problem.code != _SCRAMBLED.code or keyword is None:
         return True
@@ -79,7 +79,7 @@ def _misuses(taped: TapedStep, agents: int, usual: int) -> Iterator[tuple[Proble
             is_pairwise = list(table.data.shape).count(agents) == 2
             if is_same and is_pairwise and _axes(a) == _axes(b) and len(_axes(a)) == 1:
                 yield _CANCELS, op, op.inputs[0]
-        # A half is more likely a scale than a count.
+        # Dividing by 2 is more likely a scale than an agent count.
         elif op.name == "div" and sums[0] and op.numbers[:1] == [usual] and agents != usual > 2:
             message = _DIVISOR.message.format(number=usual)
             yield replace(_DIVISOR, message=message), op, op.inputs[0]
@@ -101,14 +101,14 @@ def _with_key(taped: TapedStep, problem: Problem, op: Op, misread: Value) -> Pro
     """The problem under the action or output that it spoils; None if it spoils neither."""
     outputs = taped.last.values
     problem = replace(problem, location=op.location)
-    twin = next((x for x in reversed(taped.tape.ops) if x.mark[1:] == op.mark[1:]), op)
-    misread = twin.inputs[op.inputs.index(misread)]
+    latest = next((x for x in reversed(taped.tape.ops) if x.mark[1:] == op.mark[1:]), op)
+    misread = latest.inputs[op.inputs.index(misread)]
     actions = taped.actions_in(misread) if problem.severity == "error" else []
-    if len(actions) == 1 and twin in ancestors(taped.new.values(), twin.call):
+    if len(actions) == 1 and latest in ancestors(taped.new.values(), latest.call):
         return replace(problem, key=actions[0])
-    fed = {key: None for key, value in outputs.items() if twin in ancestors([value], twin.call)}
+    fed = {key: None for key, value in outputs.items() if latest in ancestors([value], latest.call)}
     fed = {key: None for key in fed if not taped.player.shown.is_info(key)}
-    if fed or twin in ancestors(taped.new.values()):
+    if fed or latest in ancestors(taped.new.values()):
         return replace(problem, key=next(iter(taped.player.shown.ranked(fed)), None))
     return None
 

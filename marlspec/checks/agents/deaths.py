@@ -12,7 +12,7 @@ from marlspec.harness.agents.sample import SAMPLE_COST, Sample, is_per_agent
 from marlspec.harness.agents.sizing import distinct_groups
 from marlspec.harness.agents.taped_step import taped_step
 from marlspec.harness.agents.trials import TrialSet, usual_trials
-from marlspec.harness.chance import is_regular
+from marlspec.harness.chance import is_systematic
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Skip
 from marlspec.harness.plays.result import Frame
@@ -32,7 +32,7 @@ def check_deaths(tester: EnvTester) -> Iterator[Finding]:
     for group, (key, _) in sample.alive_flags.items():
         flag = sample.specs.leaves[key]
         dead = ~sample.living(flag, sample.before) & ~sample.living(flag, sample.after)
-        dead &= ~sample.ended.unsqueeze(-1)  # [step, row, agent]; a last step may settle accounts
+        dead &= ~sample.ended.unsqueeze(-1)  # [step, row, agent]; a last step may pay the dead too
         anyone |= bool(dead.any())
         own = [x for x in sample.outputs if x.group == group and is_per_agent(x)]
         problems = [*_acting(trial_set, group), *_earning(sample, own, dead)]
@@ -47,7 +47,7 @@ def _acting(trial_set: TrialSet, group: str) -> Iterator[Problem]:
         if trials.action.group == group:
             at_once = torch.stack([x[:, 0].flatten(1).any(1) for x in trials.hits.values()]).any(0)
             acted = at_once & trials.dead
-            if is_regular(acted.sum(), trials.dead.sum(), len(trial_set.trials)):
+            if is_systematic(acted.sum(), trials.dead.sum(), len(trial_set.trials)):
                 message = (
                     f"agent {int(trials.actor[acted][0])} is dead, and its action still counts"
                 )
@@ -56,7 +56,7 @@ def _acting(trial_set: TrialSet, group: str) -> Iterator[Problem]:
 
 
 def _earning(sample: Sample, leaves: list[Leaf], dead: Tensor) -> Iterator[Problem]:
-    """The dead may share a team's reward, or all pay one penalty, but have none of their own."""
+    """Dead agents may share a team's reward or all pay one penalty, but earn nothing alone."""
     for leaf in leaves:
         if leaf.kind != "reward":
             continue
@@ -66,7 +66,7 @@ def _earning(sample: Sample, leaves: list[Leaf], dead: Tensor) -> Iterator[Probl
         in_team = (~apart.flatten(0, 1).any(0)).sum(1) > 1  # [agent]: always paid as another is
         paid = dead & (reward != 0) & ~in_team
         unlike = paid & (apart & dead.unsqueeze(-2)).any(-1)
-        is_paid, is_unlike = is_regular(torch.stack([paid.sum(), unlike.sum()]), dead.sum())
+        is_paid, is_unlike = is_systematic(torch.stack([paid.sum(), unlike.sum()]), dead.sum())
         if is_unlike or (is_paid and 0 < reward[dead].min() == reward[dead].max()):
             step, row, agent = (unlike if unlike.any() else paid).nonzero()[0].tolist()
             message = f"agent {agent} is dead, and still gets {reward[step, row, agent]:.3g}"
@@ -75,10 +75,10 @@ def _earning(sample: Sample, leaves: list[Leaf], dead: Tensor) -> Iterator[Probl
 
 
 def _seen(tester: EnvTester, sample: Sample, flag: Leaf, dead: Tensor) -> Iterator[Finding]:
-    """Let the dead exchange their state. No living agent should notice."""
+    """Swap the dead agents' states. No living agent's observation should change."""
     step = int(dead[:, : sample.width].sum((1, 2)).argmax())
     chosen = dead[step, : sample.width]  # [row, agent]
-    if not is_regular(rows := chosen.any(-1).sum(), rows):
+    if not is_systematic(rows := chosen.any(-1).sum(), rows):
         return
     if tester.env.library or not (paths := _per_agent_state(tester, flag)):
         yield NotRun("as others see them", "no state with an agent axis was found")
@@ -93,15 +93,19 @@ def _seen(tester: EnvTester, sample: Sample, flag: Leaf, dead: Tensor) -> Iterat
             noticed = (differs & sample.living(leaf, sample.after)[step, : sample.width]).any(-1)
             if noticed[~chosen.any(-1)].any():
                 return  # the random stream has shifted
-            # Where it takes one certain agent's death, that agent is a landmark to the rest.
+            # If only one particular agent's death shows, the others use that agent as a landmark.
             is_general = (noticed.unsqueeze(-1) & ~chosen).any(0).all()
-            # A view that the dead themselves still have is not meant to hide them.
+            # An observation that dead agents still get is not meant to hide them.
             value = sample.by_agent(leaf, sample.after[leaf.key])
             is_blanked = leaf.group == flag.group and (value[dead] == value[dead][:1]).all()
-            if is_general and is_blanked and is_regular(noticed.sum(), rows, len(sample.outputs)):
+            if (
+                is_general
+                and is_blanked
+                and is_systematic(noticed.sum(), rows, len(sample.outputs))
+            ):
                 living[leaf.key] = int(noticed.sum())
     if living:
-        message = "for the living it depends on the state of agents that are dead"
+        message = "for living agents it depends on the state of dead agents"
         hint = "hide an agent when either it or its observer is dead"
         yield Problem(
             "dead_agent_seen", message, max(living, key=living.__getitem__), hint, "warning"
@@ -118,7 +122,7 @@ def _per_agent_state(tester: EnvTester, flag: Leaf) -> list[Path]:
 def _with_dead_exchanged(
     tester: EnvTester, sample: Sample, paths: list[Path], step: int, dead: Tensor
 ) -> Frame | None:
-    """That step of the sample, after each dead agent has taken the next one's state."""
+    """The frame of that step of the sample, after each dead agent got the next one's state."""
     rank = len(sample.specs.batch_size)
     marks = dead.reshape(*sample.specs.batch_size, -1)  # [*env, agent]
     with tester.player(sample.sizes) as player:
@@ -126,7 +130,7 @@ def _with_dead_exchanged(
         player.reset()
         for earlier in range(step):
             player.step(sample.given(sample.acted, earlier))
-            sample.reset_as_recorded(player, earlier)
+            sample.reset_as_sampled(player, earlier)
         state = player.snapshot()
         held = {
             path: x.detach().index_put((marks,), x.detach()[marks].roll(1, 0))

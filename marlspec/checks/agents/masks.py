@@ -1,4 +1,4 @@
-"""An action mask should forbid what the step refuses. It may forbid more, and be trusted."""
+"""An action mask should forbid every action that the step refuses. It may forbid more."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from marlspec._compat.tracing import storage_id
 from marlspec.harness.agents.sample import SAMPLE_COST, Sample
 from marlspec.harness.agents.taped_step import OUTSIDE_TORCH, TapedStep, taped_step
 from marlspec.harness.agents.trials import Trials, usual_trials
-from marlspec.harness.chance import is_regular
+from marlspec.harness.chance import is_systematic
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Finding, NotRun
 from marlspec.harness.tape.tape import Value
@@ -19,7 +19,7 @@ from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.rules import align
 from marlspec.problems import Problem
 
-_HINT = "give out the very table that the step vets actions with, for the state after the step"
+_HINT = "return the same table that the step tests actions against, for the state after the step"
 
 
 def check_masks(tester: EnvTester) -> Iterator[Finding]:
@@ -41,7 +41,7 @@ def check_masks(tester: EnvTester) -> Iterator[Finding]:
 
 
 def _against_the_step(taped: TapedStep, sample: Sample, mask: Leaf) -> Problem | None:
-    """Compare the mask with each table of its form in which the step looks the action up."""
+    """Compare the mask with each table of its shape in which the step looks up the action."""
     if mask.key not in taped.seen.tensors:
         return None
     allowed, found = taped.seen.tensors[mask.key] != 0, None
@@ -71,13 +71,13 @@ def _against_the_step(taped: TapedStep, sample: Sample, mask: Leaf) -> Problem |
         whose = f" to agent {agent}" if mask.group else ""
         message = f"it allows option {option}{whose}, which the step then refuses"
         if len(wrong) > 1:
-            message += f", and so in {len(wrong) - 1} more places"
+            message += f", and likewise in {len(wrong) - 1} more places"
         found = found or Problem("mask_mismatch", message, mask.key, _HINT, "warning", op.location)
     return found
 
 
 def _is_action(taped: TapedStep, value: Value) -> bool:
-    """Whether a value is the action in some encoding, and owes nothing to the state."""
+    """Whether a value is the action in some encoding, and does not depend on the state."""
     changing = {storage_id(taped.old[path]) for path in taped.new}
     read = {given.memory for _, given in taped.reads(value)}
     return bool(taped.actions_in(value)) and changing.isdisjoint(read)
@@ -86,8 +86,8 @@ def _is_action(taped: TapedStep, value: Value) -> bool:
 def _forbids_nothing(sample: Sample, trials: Trials, mask: Leaf) -> Problem | None:
     allowed = sample.by_agent(mask, sample.before[mask.key])[sample.living(mask, sample.before)]
     counted = trials.living & trials.watched.all(1)
-    void = int((counted & ~trials.answered).sum())
-    if allowed.all() and void < counted.sum() and is_regular(void, counted.sum()):
+    void = int((counted & ~trials.had_effect).sum())
+    if allowed.all() and void < counted.sum() and is_systematic(void, counted.sum()):
         message = "it never forbids a living agent anything, yet choosing another option changed "
         message += f"nothing in {void} of {int(counted.sum())} tries"
         return Problem("mask_mismatch", message, mask.key, _HINT, "warning")

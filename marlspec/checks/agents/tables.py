@@ -15,7 +15,7 @@ from marlspec.harness.agents.sizing import (
     require_distinct,
     with_envs,
 )
-from marlspec.harness.chance import is_beyond_chance, is_regular
+from marlspec.harness.chance import is_beyond_chance, is_systematic
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Finding, Skip
 from marlspec.harness.plays.play import Reset, Seed, Sizes, Steps
@@ -25,8 +25,8 @@ from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.foreign import EnvSpecs
 from marlspec.problems import Key, Problem, dotted
 
-ROWS = 200  # tables enough to judge by
-STEPS = 4  # by which the agents have left their starts
+ROWS = 200  # enough samples of each table for the statistical tests
+STEPS = 4  # after which the agents have moved from their starts
 MAX_ELEMENTS = 2**21  # of one output, over all rows
 
 
@@ -79,7 +79,7 @@ def _observations(tester: EnvTester, sizes: Sizes) -> tuple[EnvSpecs, dict[Key, 
 
 
 def _of_first(table: Tensor) -> Tensor:
-    """Which features of `[row, agent, agent, feature]` go by the first agent alone."""
+    """Which features of `[row, agent, agent, feature]` depend on the first agent alone."""
     apart = ~torch.eye(table.shape[1], dtype=torch.bool).unsqueeze(-1).expand(table.shape)
     verdicts = []
     for shown in (apart, apart & (table != 0)):  # zeros may stand for what is out of sight
@@ -87,10 +87,9 @@ def _of_first(table: Tensor) -> Tensor:
         low = table.masked_fill(~shown, torch.inf).amin(2)  # [row, agent, feature]
         several = shown.sum(2) > 1
         is_constant = ((high == low) | ~several).flatten(0, 1).all(0)
-        varies = ((high.amax(1) > low.amin(1)) & several.any(1)).sum(
-            0
-        )  # [feature], in how many rows
-        verdicts.append(is_constant & is_regular(varies, len(table)))
+        # [feature]: in how many rows it varies
+        varies = ((high.amax(1) > low.amin(1)) & several.any(1)).sum(0)
+        verdicts.append(is_constant & is_systematic(varies, len(table)))
     return verdicts[0] | verdicts[1]
 
 
@@ -103,7 +102,7 @@ def _wrong_lookups(source: Key, table: Tensor, seen: dict[Key, Tensor]) -> Itera
                 (t == value.unsqueeze(2)).all(-1).any(-1)[shown]
                 for t in (table, table.transpose(1, 2))
             )
-            is_always = not is_regular((~in_column).sum(), len(in_column))
+            is_always = not is_systematic((~in_column).sum(), len(in_column))
             if (
                 is_always
                 and is_beyond_chance((~in_row).sum(), len(in_row), 0.5, len(seen))

@@ -1,6 +1,6 @@
 """A step's outputs should describe the state after it, not the one before.
 
-Inertia and delayed actions also make an output answer late. So a late output counts only if the
+Inertia and delayed actions also make an output respond late. So a late output counts only if the
 tape shows it reading a part of the state before the step updated it, and never after.
 """
 
@@ -30,7 +30,7 @@ def check_timing(tester: EnvTester) -> Iterator[Finding]:
     trial_set = usual_trials(tester)
     if len(trial_set.sample.ended) < 2:
         raise Skip("it takes plays of two steps or more; raise steps=")
-    late = _answering_late(trial_set)
+    late = _responding_late(trial_set)
     for leaf in trial_set.sample.outputs:
         if leaf.kind == "flag" or not (leaf.key in late or _starts_late(trial_set.sample, leaf)):
             continue
@@ -51,7 +51,7 @@ def _is_prompt(early: Tensor, late: Tensor) -> Tensor:
 
 
 def _starts_late(sample: Sample, leaf: Leaf) -> bool:
-    """Whether the first step repeats some value of the reset's that the second step changes."""
+    """Whether some value keeps its reset value in the first step, and changes in the second."""
     if leaf.key not in sample.before or len(sample.ended) < 2:
         return False
     changed = sample.by_agent(leaf, sample.before[leaf.key][:2] != sample.after[leaf.key][:2])
@@ -59,8 +59,8 @@ def _starts_late(sample: Sample, leaf: Leaf) -> bool:
     return bool(_is_late(first, second).any())
 
 
-def _answering_late(trial_set: TrialSet) -> list[Key]:
-    """Outputs in which a value changes only a step after actions that change others at once."""
+def _responding_late(trial_set: TrialSet) -> list[Key]:
+    """Outputs with a value that changes a step after an action that changes others at once."""
     totals: dict[Key, Tensor] = {}  # [lag, value], as each of `counts`
     for trials in trial_set.trials:
         # The trials in which a value changed for any agent: at once, and a step later.
@@ -75,7 +75,7 @@ def _answering_late(trial_set: TrialSet) -> list[Key]:
 def _read_too_soon(taped: TapedStep, leaf: Leaf) -> tuple[Path, Op] | None:
     if (output := taped.last.values.get(leaf.key)) is None:
         return None
-    # An env may keep the mask that it gave, to vet the next action; that does not make it fresh.
+    # An env may keep the last mask to validate the next action. That copy is no state update.
     kept = leaf.kind == "action_mask"
     new = {p: v for p, v in taped.new.items() if not (kept and v.data.shape == output.data.shape)}
     updates = {path: copies_behind(value) for path, value in new.items()}

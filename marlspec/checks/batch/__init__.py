@@ -1,1 +1,1 @@
-"""Checks that the envs of a batch keep apart."""
+"""Checks that the envs of a batch do not affect one another."""

@@ -1,7 +1,7 @@
-"""An operation across the env axis must reach no env's outputs, however rare its event.
+"""An operation across the env axis must affect no env's outputs, even in a rare event.
 
-The tape gives the suspects. Each is then fed other values for all envs but one, which must not
-notice. So `if mask.any():` passes where it only skips work.
+The tape gives the suspects. Each is then fed other values for all envs but one, whose outputs
+must not change. So `if mask.any():` passes where it only skips work.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from marlspec.layout.validation.tolerance import REORDERING
 
 KEPT = Rows((2,))  # neither the first env nor the last, which a fixed index would pick
 MAX_SUSPECTS = 12
-MAX_TIMES = 64  # that one operation is misled in a step, since a loop may wait on it
+MAX_TIMES = 64  # that one operation's input is replaced in a step, since a loop may wait on it
 _ALONG = ("roll", "flip", "cumsum", "cumprod", "cummax", "cummin", "sort", "_softmax")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
@@ -55,7 +55,7 @@ def check_reductions(tester: EnvTester) -> Iterator[Finding]:
     if len(suspects) > MAX_SUSPECTS:
         yield NotRun(f"past {MAX_SUSPECTS} operations", "no more are tried")
     attempts = [x for op in suspects[:MAX_SUSPECTS] for x in _attempts(taped, op)]
-    # At another prime, an axis that only happened to have the envs' size is told from theirs.
+    # Repeat at another env count, in case another axis only happened to have the same size.
     again = sizes.but({keyword: next(n for n in ENV_COUNTS if n != envs)})
     for attempt, _ in _noticed(tester, sizes, attempts):
         for _, found in _noticed(tester, again, [attempt]):
@@ -68,7 +68,7 @@ def check_reductions(tester: EnvTester) -> Iterator[Finding]:
 
 
 def _suspects(taped: TapedStep, envs: int) -> list[Op]:
-    """One for each line and kind. Those that only Python reads come last."""
+    """The ops across the env axis, one for each line and name. Those only Python reads are last."""
     ops = [op for op in taped.tape.ops if op.call == taped.last.call and op.location]
     times = Counter((op.location, op.name) for op in ops)
     feeding = set(ancestors([*taped.last.values.values(), *taped.new.values()], taped.last.call))
@@ -77,7 +77,7 @@ def _suspects(taped: TapedStep, envs: int) -> list[Op]:
     for op in (op for op in ops if _crosses(op, envs)):
         if op.name not in ("select", "slice"):
             tested.update(x.memory for y in ancestors(op.inputs, op.call) for x in y.inputs)
-        # A loop takes every env in turn, and one may stand for all after a test of them all.
+        # A loop selects every env in turn, and one env may stand for all after a test of them all.
         elif times[op.location, op.name] >= envs or op.inputs[0].memory in tested:
             continue
         if (op.location, op.name) not in found:
@@ -109,7 +109,7 @@ def _differs_by_env(data: Tensor, envs: int) -> bool:
 
 
 def _attempts(taped: TapedStep, op: Op) -> list[_Misleading]:
-    """Both truth values; or a small rise, and both sides of what the result is compared with."""
+    """The values to feed the op: True and False, or +1 and both sides of any threshold on it."""
     assert op.location
     values: list[float | None] = [1, 0]
     if op.inputs[0].data.dtype is not torch.bool:
@@ -127,7 +127,7 @@ def _noticed(
     usual, due = [], list(attempts)
     with tester.player(sizes) as player:
         usual = tampered(player, None, 1)
-    while usual and due:  # an assertion of the env's may end a play, and then a fresh one goes on
+    while usual and due:  # an assertion in the env may end a play; a fresh env then goes on
         with tester.player(sizes) as player:
             while due:
                 handle = _misleading(attempt := due.pop(0), usual[0].ended.numel())

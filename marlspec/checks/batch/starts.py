@@ -1,4 +1,4 @@
-"""Many starts: a rare one must not be final, and each env must draw its own."""
+"""Checks many starts: even a rare one must be valid, and each env must draw its own."""
 
 from __future__ import annotations
 
@@ -42,14 +42,14 @@ def check_starts(tester: EnvTester) -> Iterator[Finding]:
 
 
 def _make(player: Player, made: list[Move], *moves: Move) -> State:
-    """The outputs of the last of these moves, which are noted so that they can be played again."""
+    """Make the moves, add them to `made` for a later replay, and return the last outputs."""
     made += moves
     *_, frame = (frame for move in moves for frame in player.make(move))
     return dict(frame.tensors)
 
 
 def _starts(player: Player, moves: list[Move]) -> list[tuple[State, State]]:
-    """The outputs and the state under several seeds, and last under the first again."""
+    """The outputs and the state after a reset under several seeds, then the first seed again."""
     others = player.env.batch_size.numel() - 1
     subseeds = range(max(math.ceil(EQUAL_ROWS / others), 3) if others else 0)
     return [
@@ -90,7 +90,7 @@ def _shared_draws(
 
 
 def _by_row(starts: list[State], path: tuple[object, ...], batch: torch.Size) -> Tensor | None:
-    """`[start, row, value]`, of a tensor that has the env axes and keeps its shape."""
+    """A tensor's values as `[start, row, value]`. None if it lacks env axes or changes shape."""
     first = starts[0][path]
     values = [start.get(path, first) for start in starts]
     if first.shape[: len(batch)] != batch or any(x.shape != first.shape for x in values):

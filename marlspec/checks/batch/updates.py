@@ -1,4 +1,4 @@
-"""A write by index that puts unequal values in one place keeps only one, on a GPU at random."""
+"""A write by index that puts unequal values in one place keeps only one; on a GPU, at random."""
 
 from __future__ import annotations
 
@@ -49,11 +49,11 @@ def check_updates(tester: EnvTester) -> Iterator[Finding]:
 
 
 class _Writes:
-    """Notes the lines that lose an update. At the `mended` one, what was lost is written."""
+    """Notes the lines that lose an update. At the `repaired` line, it writes the lost value."""
 
-    def __init__(self, mended: Location | None) -> None:
-        self.mended, self.lossy = mended, dict[Location, None]()
-        self._read: Tensor | None = None  # by index, as `x[i] += 1` first does
+    def __init__(self, repaired: Location | None) -> None:
+        self.repaired, self.lossy = repaired, dict[Location, None]()
+        self._read: Tensor | None = None  # the last read by index, as `x[i] += 1` starts with
         self._added: Tensor | None = None
 
     def __call__(self, operation: Operation) -> Any:
@@ -66,7 +66,7 @@ class _Writes:
         if operation.name == "index":
             self._read = result
         elif operation.name in ("add_", "sub_") and operation.inputs[0] is self._read:
-            # An amount that was read from the place may well be meant to count once.
+            # Only a constant counts. An amount read from the same place may be meant to count once.
             self._added = self._read if operation.numbers else None
         return result
 
@@ -79,7 +79,7 @@ class _Writes:
             values = old.flatten().index_add(0, places, values - before)[places]
         if (is_lost := unequal(values, kept)).any():
             self.lossy[line] = None
-            if line == self.mended:
+            if line == self.repaired:
                 new.detach()[torch.unravel_index(places[is_lost], new.shape)] = values[is_lost]
 
 

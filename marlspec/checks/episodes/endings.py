@@ -19,8 +19,8 @@ from marlspec.layout.validation.foreign import public
 from marlspec.layout.validation.tolerance import unequal
 from marlspec.problems import Key, Problem
 
-CLOCK_STEPS = 12  # in which a clock must be seen to tick
-TICKS = 0.7  # the least share of steps; a clock kept in a short float misses a few
+CLOCK_STEPS = 12  # in which an observed clock must be seen to change
+TICKS = 0.7  # the least share of steps that change it; a clock in a short float misses a few
 
 
 def check_endings(tester: EnvTester) -> Iterator[Finding]:
@@ -29,13 +29,17 @@ def check_endings(tester: EnvTester) -> Iterator[Finding]:
     require_repeats(tester)
     flags = {leaf.key for leaf in tester.specs.of("flag")}
     if not any(known.key in flags for known in tester.report.errors):
-        yield from _time_limit(tester)  # on wrong flags it would only echo that error
+        yield from _time_limit(tester)  # with wrong flags it would only repeat that error
     if tester.env.steers and not tester.env.resets_itself:
         yield from _last_observation(tester)
 
 
 def _time_limit(tester: EnvTester) -> Iterator[Problem]:
-    """At a limit, many episodes in several styles have the greatest length, and few are near."""
+    """Find a time limit that is reported as a termination, with no clock to observe.
+
+    At a limit, many episodes in several styles have the greatest length, and few are one step
+    shorter.
+    """
     limit = max(episode.length for episode in tester.episodes)
     longest = [episode for episode in tester.episodes if episode.length == limit]
     nearly = sum(episode.length == limit - 1 for episode in tester.episodes)
@@ -51,7 +55,7 @@ def _time_limit(tester: EnvTester) -> Iterator[Problem]:
 
 
 def _observed(tester: EnvTester, frame: Frame) -> dict[Key, Tensor]:
-    """As `[row, value]`."""
+    """The frame's observations, each as `[row, value]`."""
     keys, batch = {public(leaf.key) for leaf in tester.specs.of("observation")}, frame.ended.shape
     return {
         key: value.reshape(batch.numel(), -1)
@@ -61,16 +65,16 @@ def _observed(tester: EnvTester, frame: Frame) -> dict[Key, Tensor]:
 
 
 def _shows_clock(tester: EnvTester) -> bool:
-    """Whether some value, or a count of marks as on a board, goes by the step alone."""
+    """Whether an observed value or a count, such as of a board's marks, depends on time alone."""
     last: dict[Key, Tensor] = {}
-    is_shared: dict[Key, Tensor] = {}  # [value], by all envs and plays at every step
+    is_shared: dict[Key, Tensor] = {}  # [value]: whether all envs and plays always agree on it
     ticks: dict[Key, Tensor] = {}  # [value], the steps that changed it
     steps = 0
     for steps, frames in enumerate(zip(*_unlike_runs(tester))):  # noqa: B007
         views = [_observed(tester, frame) for frame in frames]
         for key in views[0]:
             if views[0][key].shape != views[1][key].shape:
-                return True  # its length goes by the play, and so may tell the time
+                return True  # its length depends on the play, and so may tell the time
             value = torch.cat([view[key] for view in views]).float()  # [row, value]
             counts = [x.sum(-1, keepdim=True) for x in (value, value.abs(), (value != 0).float())]
             value = torch.cat([value, *counts], -1)
@@ -83,7 +87,7 @@ def _shows_clock(tester: EnvTester) -> bool:
 
 
 def _unlike_runs(tester: EnvTester) -> list[list[Frame]]:
-    """The starts of two episodes that have little in common but the time."""
+    """The first frames of two episodes that have little in common but the time."""
     steps = tester.at_most(CLOCK_STEPS)
     whole_episode = tester.frames(tester.whole_episode())
     leaves = tester.specs.leaves
@@ -97,7 +101,10 @@ def _unlike_runs(tester: EnvTester) -> list[list[Frame]]:
 
 
 def _last_observation(tester: EnvTester) -> Iterator[Problem]:
-    """A last observation that ignores the last action, as no other does, is the next episode's."""
+    """Find a last observation that already belongs to the next episode.
+
+    Such an observation ignores the last action, though the one before it depends on its action.
+    """
     frames = tester.frames(tester.whole_episode())
     last, ended = len(frames) - 1, frames[-1].ended.flatten()
     if last < 2 or not ended.any():
@@ -108,7 +115,7 @@ def _last_observation(tester: EnvTester) -> Iterator[Problem]:
         with closing(tester.stream(play, fresh=False)) as stream:
             *_, frame = stream
         rows = ended & frame.ended.flatten() if step == last else ended
-        return _answers(tester, frames[step], frame, rows)
+        return _differences(tester, frames[step], frame, rows)
 
     compared = 0
     for style in ("random", "highest", "held", "idle"):
@@ -130,8 +137,8 @@ def _last_observation(tester: EnvTester) -> Iterator[Problem]:
         yield Problem("resets_in_step", message, key, hint, "warning")
 
 
-def _answers(tester: EnvTester, a: Frame, b: Frame, rows: Tensor) -> tuple[list[Key], int]:
-    """The observations that differ in these rows, and in how many of them the actions do."""
+def _differences(tester: EnvTester, a: Frame, b: Frame, rows: Tensor) -> tuple[list[Key], int]:
+    """The observations that differ in these rows, and the number of rows whose actions differ."""
     old, new = _observed(tester, a), _observed(tester, b)
     changed = [
         k for k in old if old[k].shape != new[k].shape or unequal(old[k], new[k])[rows].any()

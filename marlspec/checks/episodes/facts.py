@@ -1,4 +1,4 @@
-"""The facts that show in a sample of play: of rewards, of chance and of deaths."""
+"""The facts that show in a sample of play: those about rewards, randomness and deaths."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from marlspec.layout.validation.tolerance import same
 from marlspec.problems import Key
 from marlspec.report.facts import MEANINGS, Fact, named
 
-ROUNDS = 8  # of an unbatched sample that are played again, to see whether chance has a part
+ROUNDS = 8  # the most rounds of the sample that are replayed, to see whether steps are random
 
 
 def check_facts(tester: EnvTester) -> Iterator[Finding]:
@@ -34,7 +34,7 @@ def check_facts(tester: EnvTester) -> Iterator[Finding]:
 
 
 def _verdict(samples: list[Sample], judge: Judge, group: str | None) -> Fact:
-    """One counterexample settles a fact."""
+    """The fact over all samples. One counterexample makes it false."""
     facts = (judge(sample, group) for sample in samples)
     return min(facts, key=lambda fact: (False, True, None).index(fact.holds))
 
@@ -47,12 +47,12 @@ def _deterministic(tester: EnvTester, sample: Sample) -> Fact:
         return Fact(None, "the env cannot be seeded in the middle of an episode")
     # Some envs start anew when they are seeded, so a difference alone proves nothing.
     if found and _draws_in_steps(tester, sample, *found[:2]):
-        return Fact(False, f"chance has a part in it at step {found[1] + 1}", public(found[2]))
+        return Fact(False, f"it is random at step {found[1] + 1}", public(found[2]))
     return Fact(True, MEANINGS["deterministic"])
 
 
 def _reseeded(player: Player, sample: Sample, round_: int) -> tuple[int, int, Key] | None:
-    """The round, step and key at which a round departs, with other numbers after its reset."""
+    """Replay a round, reseeded after its reset. Returns the round, step and key that differ."""
     player.seed(round_)
     player.reset()
     player.seed(round_ + ROUNDS)
@@ -68,7 +68,7 @@ def _reseeded(player: Player, sample: Sample, round_: int) -> tuple[int, int, Ke
         running &= ~ended
         if not running.any():
             break
-        sample.reset_as_recorded(player, step, round_)
+        sample.reset_as_sampled(player, step, round_)
     return None
 
 
@@ -79,7 +79,7 @@ def _draws_in_steps(tester: EnvTester, sample: Sample, round_: int, last: int) -
         for step in range(last + 1):
             if player.step(sample.given(sample.acted, step, round_)).draws:
                 return True
-            sample.reset_as_recorded(player, step, round_)
+            sample.reset_as_sampled(player, step, round_)
     return False
 
 

@@ -21,24 +21,26 @@ from marlspec.harness.search import OLDEST, Event, Search
 from marlspec.harness.tester import EnvTester
 from marlspec.report.facts import Fact, named, of_all
 
-ENVS = 31  # which cost little more than one
-# In times `steps`. Either takes about as long as the other checks together.
+ENVS = 31  # so many envs cost little more than one
+# Multiples of `tester.steps`. Either takes about as long as the other checks together.
 BATCHED_LENGTH, UNBATCHED_LENGTH = 1.5, 6
-LEAD = 3  # steps before an event, in which its env acts otherwise
-AFTER = 6  # steps after the reset of its env
+LEAD = 3  # steps before an event, in which its env gets other actions
+AFTER = 6  # steps that are compared after the reset of an event's env
 
 
 def check_long_play(tester: EnvTester) -> Plan:
-    """Under a time budget it plays on, each time twice as far, until nothing new comes."""
+    """With time left over, it plays on, twice as far each time, until nothing new happens."""
     sizes, envs = tester.factory.sizes, tester.specs.batch_size.numel()
-    sizes = with_envs(tester, sizes, ENVS) if 1 < envs < ENVS // 2 else sizes
+    if 1 < envs < ENVS // 2:
+        wide = tester.play(Seed(), sizes=with_envs(tester, sizes, ENVS))
+        sizes = sizes if tester.result(wide).build_error else wide.sizes
     steps = int(tester.steps * (BATCHED_LENGTH if envs > 1 else UNBATCHED_LENGTH))
     capture = Capture(keep="flags") if tester.env.validates_itself else VALIDATING
     with tester.player(sizes, capture) as player:
         search, priority = Search(tester, player, tester.options.steps or OLDEST), Priority.NEEDED
         while True:
             yield Experiment(f"of {steps} steps", steps, partial(_play_on, search, steps), priority)
-            # Other checks have played as many steps as an episode has in each env.
+            # The other checks have played one episode in each env, so they saw any earlier event.
             ordinary = tester.length * envs / player.env.batch_size.numel() if search.events else 0
             if search.events and search.events[-1].total > ordinary and not player.monitor.halted:
                 at_event = partial(_repeated_at, tester, sizes, event := search.events.pop())
@@ -62,23 +64,24 @@ def _play_on(search: Search, steps: int) -> Iterator[Finding]:
 
 
 def _repeated_at(tester: EnvTester, sizes: Sizes, event: Event) -> Iterator[Finding]:
-    """The experiments of `independence` and `resets`, and the facts, on the way to the event."""
+    """Repeat the facts and the experiments of `independence` and `resets`, up to the event."""
     if tester.report.errors:
+        yield from tester.hidden_by(*(problem.code for problem in tester.report.errors))
         return
     play = tester.play(*event.moves(event.step), sizes=sizes).but(past=episode(0))
-    row, lived = Rows((event.row,)), play.but(past=play.moves)
+    row, used = Rows((event.row,)), play.but(past=play.moves)
     try:
         require_control(tester)
         is_batched = tester.frames(play)[0].ended.numel() > 1
         yield Facts(_refuted(tester, play, event))
         if not (tester.env.carries_state or tester.has("episode_leak")):
-            # What the event leaves behind shows best when it comes again.
-            yield from leaks(tester, LEAK, Pair(play, lived))
+            # State that the event leaves behind shows best when the event happens again.
+            yield from leaks(tester, LEAK, Pair(play, used))
         if is_batched:
             yield from leaks(tester, MIXED, _with_other_actions(play, event, row))
         if is_batched and not (tester.env.is_functional or tester.report.errors):
             again = (Seed(1), Reset(row), Seed(2), Steps(AFTER))
-            pair = Pair(lived.but(moves=again), play.but(moves=again), row)
+            pair = Pair(used.but(moves=again), play.but(moves=again), row)
             yield from leaks(tester, INCOMPLETE, pair)
     except Skip as reason:
         yield from (*reason.findings, NotRun("around a rare event", str(reason)))
@@ -92,7 +95,7 @@ def _with_other_actions(play: Play, event: Event, row: Rows) -> Pair:
 
 
 def _refuted(tester: EnvTester, play: Play, event: Event) -> dict[str, Fact]:
-    """The facts of the report that fail on the way to the event."""
+    """The report's facts that turn out false in the play up to the event."""
     known, sample = tester.report.facts, sample_of(tester.result(play))
     facts = {
         name: JUDGES[kind](sample, group or None)

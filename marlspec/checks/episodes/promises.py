@@ -24,7 +24,7 @@ def check_promises(tester: EnvTester) -> Iterator[Finding]:
             hint = "remove the cause, or the promise"
         else:
             message = f"the promise {promise!r} is broken: {fact.message}"
-            hint = f"it means that {MEANINGS[name]}; mend the env, or remove the promise"
+            hint = f"it means that {MEANINGS[name]}; fix the env, or remove the promise"
         if not fact.holds:
             yield Problem("broken_promise", message, fact.key, hint, location=fact.location)
 

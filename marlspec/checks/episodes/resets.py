@@ -46,12 +46,12 @@ def check_resets(tester: EnvTester) -> Plan:
 
 
 def _second_episode(tester: EnvTester, rows: Rows | None, then: Actions, steps: int) -> Play:
-    """After a first episode of no steps."""
+    """A play of an env's second episode, after a first episode of no steps."""
     return tester.play(Seed(1), Reset(rows), Steps(steps, then)).but(past=episode(0))
 
 
 def _after_an_episode(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Pair]]:
-    """Both ways in which TorchRL resets everything: with no input, and with a full mask."""
+    """Pairs with and without an earlier episode, reset with no input or with a full mask."""
     length = tester.length if whole else tester.at_most(PAST)
 
     def pair(past: Actions, rows: Rows | None, then: Actions, steps: int) -> tuple[str, Pair]:
@@ -67,16 +67,16 @@ def _after_an_episode(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Pai
 
 
 def _after_some_steps(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Pair]]:
-    """The past is one in which no env ends, so that the others can be left running."""
+    """Pairs in which some envs are reset midway. No env has ended, so the rest can go on."""
     short = min(tester.steps_before_an_end(tester.beginning()), PAST)
-    # Another first seed would only show again what a full reset never draws either.
+    # If a full reset already keeps a value from the first seed, do not find that again here.
     is_stale = any(_STALE.hint == known.hint for known in tester.report.problems)
     subseed = 2 if whole and not is_stale else 0
 
     def pair(past: int, rows: Rows, then: Actions, steps: int) -> tuple[str, Pair]:
-        lived = interrupted(tester.play(), past, rows, then, steps)
+        used = interrupted(tester.play(), past, rows, then, steps)
         name = f"of {rows} after {past} steps, with {then} for {steps}"
-        return name, Pair(lived, interrupted(tester.play(), 0, rows, then, steps, subseed), rows)
+        return name, Pair(used, interrupted(tester.play(), 0, rows, then, steps, subseed), rows)
 
     yield pair(short, FIRST, RANDOM, tester.length if whole else tester.at_most(SHORT))
     if whole:

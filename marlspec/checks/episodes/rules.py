@@ -1,4 +1,4 @@
-"""The author's own rules, asked all through play that seeks rare events."""
+"""Tests the author's own rules at every step of a search for rare events."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A seed repeats, seeds and episodes differ, and instances keep to themselves."""
+"""One seed repeats a run, seeds and episodes differ, and instances share no state."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _at(problem: Problem, found: Difference) -> Problem:
 def _repeats(tester: EnvTester) -> Iterator[Finding]:
     steps = tester.at_most(STEPS)
     usual, noisy = tester.play(*episode(steps)), tester.play(*episode(steps, noise=1))
-    # One instance, seeded alike twice: at once, and after some steps.
+    # One instance is seeded twice with the same seed: at once, and after some steps.
     for past in (0, steps):
         frames = list(tester.stream(tester.play(*episode(past), *noisy.moves)))
         split = next(i for i, frame in enumerate(frames) if i and frame.is_reset)
@@ -129,7 +129,7 @@ def _varies(tester: EnvTester) -> Iterator[Problem]:
         if any(drawn) and drawn == draws(tester, others[0], steps):
             yield _ONE_SEED
         return
-    # The same actions in each episode. The first is the beginning itself.
+    # Each episode gets the same actions. The first episode is the same as `tester.beginning()`.
     successive = tester.play(Seed(), *(Reset(), Steps(steps, start=0)) * TRIES)
     base = tester.frames(tester.beginning())[: steps + 1]
     with closing(tester.stream(successive, fresh=False)) as frames:
@@ -163,14 +163,14 @@ def _keeps_apart(tester: EnvTester) -> Iterator[Problem]:
 
 
 def _keeps_off_globals(tester: EnvTester) -> Iterator[Problem]:
-    """torch's is left out: TorchRL seeds it with the env, and envs rely on that."""
+    """Find draws from NumPy's or Python's global generator. TorchRL seeds torch's with the env."""
     steps = Steps(tester.at_most(FEW_STEPS))
     pair = Pair(tester.beginning(), tester.play(Seed(), Noise(), Reset(), steps))
-    if tester.env.library:  # it is seeded in its reset, so what a reset draws shows at the next
+    if tester.env.library:  # its first reset seeds it, so a reset's draws show at the second
         start, then = (Seed(), Reset()), (steps, Reset())
         pair = Pair(tester.play(*start, *then), tester.play(*start, Noise(), *then))
     if difference_in(tester, pair, fresh=False) and (found := difference_in(tester, pair)):
-        # Seeded twice, so that it is played again and not read from the first's record.
+        # This play seeds twice, or it would get the first play's cached result.
         again = pair.first.but(moves=(Seed(), *pair.first.moves))
         differs_anyway = difference_in(tester, Pair(pair.first, again))
         yield _at(_LATER_UNSEEDED if differs_anyway else _GLOBAL_STREAM, found)

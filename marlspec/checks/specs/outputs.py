@@ -1,4 +1,4 @@
-"""Raw outputs against the specs, through staggered resets and whole episodes in several styles."""
+"""Validates raw outputs against the specs, in partial resets and in whole episodes."""
 
 from __future__ import annotations
 

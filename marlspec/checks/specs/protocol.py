@@ -1,4 +1,4 @@
-"""What only PettingZoo's or Gymnasium's interface can get wrong, and tensors would hide."""
+"""Faults in an env's use of the PettingZoo or Gymnasium API, which converting it would hide."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _breaches(tester: EnvTester) -> Iterator[Problem]:
     with tester.player(play.sizes, Capture(keep="flags")) as player:
         env = base_of(player.env)
         watcher = Watcher(games_of(env)[0], env.batch)
-        told: set[str] = set()  # one agent's breach speaks for the others'
+        told: set[str] = set()  # a fault that several agents have is reported once
         for frame in player.perform(play):
             for problem in watcher.problems(frame.is_reset):
                 if problem.message not in told or problem.code != "broken_protocol":
@@ -180,12 +180,12 @@ def _values_backwards(actions: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _arranged(tester: EnvTester, play: Play, function: Callable[..., Any]) -> list[Frame]:
-    """As far as the env gets: an action that reaches the wrong agent may well crash it."""
+    """The frames until the env fails, since an action given to the wrong agent may crash it."""
     return tester.run(play.but(past=(Arrange(function),))).frames
 
 
-def _parting(tester: EnvTester, old: list[Frame], new: list[Frame]) -> int | None:
-    """The index of the first frame that differs by more than the order of a sum, or is missing."""
+def _first_differing(tester: EnvTester, old: list[Frame], new: list[Frame]) -> int | None:
+    """The index of the first frame that is missing, or differs by more than rounding."""
     if found := first_difference(tester.specs, old, new, tolerance=REORDERING):
         return found.index
     return len(new) if len(new) < len(old) else None
@@ -195,13 +195,13 @@ def _order_problems(tester: EnvTester) -> Iterator[Finding]:
     for subseed in range(EPISODES):
         usual = tester.play(*episode(tester.at_most(ORDER_STEPS), subseed=subseed))
         base, other = tester.frames(usual), _arranged(tester, usual, _backwards)
-        if (index := _parting(tester, base, other)) is None:
+        if (index := _first_differing(tester, base, other)) is None:
             continue
-        if _parting(tester, base[: index + 1], _arranged(tester, usual, dict)) is not None:
+        if _first_differing(tester, base[: index + 1], _arranged(tester, usual, dict)) is not None:
             yield NotRun("order of actions", NO_REPEAT)
             return
         swapped = _arranged(tester, usual, _values_backwards)
-        by_position = _parting(tester, other[: index + 1], swapped) is None
+        by_position = _first_differing(tester, other[: index + 1], swapped) is None
         message = "the same actions give another result when their dict is in another order"
         hint = "loop over self.agents and read actions[agent], not over the dict itself"
         problem = Problem("order_dependent", message, None, hint, context=base[index].when)

@@ -1,4 +1,4 @@
-"""The env at other sizes: each 1, and each unlike every other axis."""
+"""Runs the env at other sizes: with each size 1, and with each different from all other axes."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ STEPS = 40  # in each style; most sizes go wrong at once
 
 
 def check_sizes(tester: EnvTester) -> Plan:
-    """The tester's sizes are settled outside the experiments, so that no budget changes them."""
+    """Sets the tester's sizes outside any experiment, so that a time budget cannot drop that."""
     usual, before = tester.factory.sizes, set(tester.report.problems)
     if not usual:
         given = "pass sizes=" if tester.factory.instance is None else "pass a factory and sizes="
         raise Skip(f"{given}, to expose the swaps and broadcasts that equal sizes hide")
     accepted = distinct = _distinct(tester)
     if _tried(tester, distinct).halted:
-        accepted = usual  # one size at a time tells which is to blame, or which the env refuses
+        accepted = usual  # one size at a time shows which is to blame, or which the env refuses
         for name in usual:
             yield from _findings(
                 tester, result := _tried(tester, usual.but({name: distinct[name]}))
@@ -91,7 +91,7 @@ def _tried(tester: EnvTester, sizes: Sizes, *styles: Style) -> PlayResult:
 
 
 def _findings(tester: EnvTester, result: PlayResult) -> Iterator[Finding]:
-    """What is new at the record's sizes."""
+    """The problems that are new at the sizes of this result."""
     sizes, usual = result.play.sizes, tester.factory.sizes
     where = f"with {Sizes({name: size for name, size in sizes.items() if size != usual[name]})}"
     if result.build_error and is_refused(result):

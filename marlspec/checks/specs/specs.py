@@ -21,7 +21,7 @@ def check_specs(tester: EnvTester) -> Plan:
     for problem in spec_problems(tester.specs):
         yield tester.found_at(tester.factory.sizes, problem)
         if problem.severity == "error" and problem.code not in ("group_map", "group_shape"):
-            yield Blocks("the env's specs must be mended first")
+            yield Blocks("the env's specs must be fixed first")
 
 
 CHECK = Check("specs", check_specs, needs=(), always=True, is_needed=True)

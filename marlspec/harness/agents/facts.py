@@ -1,4 +1,4 @@
-"""The facts of rewards and of deaths, as one sample of play bears them out or not."""
+"""Decides from a sample of play whether the facts about rewards and deaths hold."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from marlspec.layout.validation.tolerance import unequal
 from marlspec.problems import Key
 from marlspec.report.facts import MEANINGS, Fact, of_all
 
-Judge = Callable[[Sample, str | None], Fact]  # of one group, or with None of the whole env
+Judge = Callable[[Sample, str | None], Fact]  # judges one group, or with None the whole env
 
 
 def _rewards(sample: Sample, group: str | None) -> list[Leaf]:
-    """A group's own and the shared ones; with None, all."""
+    """The group's own rewards and the shared ones, or with None all rewards."""
     leaves = (leaf for leaf in sample.outputs if leaf.kind == "reward")
     return [x for x in leaves if group is None or _owner(sample, x)[:1] in ((), (group,))]
 
 
 def _owner(sample: Sample, leaf: Leaf) -> Key:
-    """The group that earns it, with the agent if they are unlike. Empty if it is shared."""
+    """The group that earns a reward, and the agent if their specs differ. Empty if shared."""
     members = members_in(leaf.key)
     if declared := sample.specs.declared.get(leaf.key):
         if declared.group:
@@ -37,8 +37,8 @@ def _owner(sample: Sample, leaf: Leaf) -> Key:
 def _earnings(sample: Sample, leaves: list[Leaf]) -> tuple[Tensor, Tensor]:
     """The rewards, as `[step, row, agent, objective]`, and who counts, as `[step, row, agent]`.
 
-    An agent's own and shared rewards are added up. If it died in the step it may be paid apart,
-    unless the episode ended there, as a game of turns does for winner and loser alike.
+    An agent's own and shared rewards are added up. An agent that died in the step does not count,
+    unless the episode ended there, as a turn-based game does for both winner and loser.
     """
     values = [sample.by_agent(leaf, sample.after[leaf.key]).double() for leaf in leaves]
     if len({value.shape[-1] for value in values}) > 1:

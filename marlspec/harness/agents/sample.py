@@ -1,4 +1,4 @@
-"""Random play in many envs, recorded whole so that it can be read, and replayed with a change."""
+"""A sample of random play in many envs, kept whole so that it can be replayed with a change."""
 
 from __future__ import annotations
 
@@ -23,17 +23,17 @@ from marlspec.layout.validation.foreign import EnvSpecs
 from marlspec.problems import Key
 
 Values = dict[Key, Tensor]
-ROWS = 200  # each has one trial, so a handful of agents get dozens each
-TRIALS_EACH = 10  # where each row takes a round of its own, for each action of each agent
+ROWS = 200  # each has one trial, so that a handful of agents get dozens of trials each
+TRIALS_EACH = 10  # for each action of each agent, in an env so narrow that each row costs a round
 MAX_ROUNDS = 120
 STEPS = 24
-ROUND_STEPS = 10  # where there are many rounds; enough for a game of turns to go round thrice
-SAMPLE_COST = 150  # steps that a sample and its trials cost; a wide step counts as three
+ROUND_STEPS = 10  # if there are many rounds; enough for three turns each in a turn-based game
+SAMPLE_COST = 150  # steps that a sample and its trials cost; a step of many envs counts as three
 
 
 @dataclass
 class Sample:
-    """Tensors are `[step, row, ...]`. Where the batch is small, several rounds add up the rows.
+    """Tensors are `[step, row, ...]`. A row is one env in one round; a small batch plays several.
 
     `before` is what the agents saw as they acted, and `after` what the step gave. Wide outputs,
     such as pictures, are condensed.
@@ -50,12 +50,12 @@ class Sample:
 
     @property
     def width(self) -> int:
-        """The rows of one round."""
+        """The number of rows in one round, which is the batch size."""
         return int(self.specs.batch_size.numel())
 
     @cached_property
     def outputs(self) -> list[Leaf]:
-        """What training reads, the likeliest cause of trouble first."""
+        """The outputs that training reads, with the likeliest cause of a problem first."""
         leaves = (self.specs.leaves[key] for key in self.specs.ranked(self.after))
         return [leaf for leaf in leaves if leaf.kind != "info"]
 
@@ -63,11 +63,11 @@ class Sample:
         return self.specs.groups[leaf.group] if is_per_agent(leaf) and leaf.group else 1
 
     def by_agent(self, leaf: Leaf, value: Tensor) -> Tensor:
-        """`[step, row, agent, value]`; a shared entry has one agent."""
+        """The value as `[step, row, agent, value]`. A shared entry has one agent."""
         return value.reshape(*value.shape[:2], self.count(leaf), -1)
 
     def living(self, leaf: Leaf, values: Values) -> Tensor:
-        """`[step, row, agent]` for the leaf's group; all True if it has no flag for that."""
+        """`[step, row, agent]`: who in the leaf's group is alive. All, if it has no flag."""
         shape = (*self.ended.shape, self.count(leaf))
         if not is_per_agent(leaf) or leaf.group not in self.alive_flags:
             return torch.ones(shape, dtype=torch.bool)
@@ -81,7 +81,7 @@ class Sample:
             values={x.key: values[x.key][step, rows].reshape(x.shape) for x in self.actions}
         )
 
-    def reset_as_recorded(self, player: Player, step: int, round_: int = 0) -> None:
+    def reset_as_sampled(self, player: Player, step: int, round_: int = 0) -> None:
         ended = self.ended[step, round_ * self.width : (round_ + 1) * self.width]
         if ended.any():
             player.reset(ended.reshape(self.specs.batch_size))
@@ -92,7 +92,7 @@ def is_per_agent(leaf: Leaf) -> bool:
 
 
 def has_choice(mask: Tensor) -> Tensor:
-    """Of `[..., option]`. An agent that waits or is dead has one option at most."""
+    """Whether a `[..., option]` mask allows two options. A waiting or dead agent's does not."""
     return (mask != 0).sum(-1) > 1
 
 
@@ -111,14 +111,14 @@ def move_one_at_a_time(specs: EnvSpecs, frames: list[Frame]) -> bool:
 
 
 def require_control(tester: EnvTester) -> None:
-    """Skip a check of the agents, unless the checker's actions and seed settle what happens."""
+    """Raise `Skip` unless the checker's actions and seed determine what the env does."""
     require_repeats(tester)
     if not tester.env.steers:
         raise DoesNotApply("the env samples its own actions, or has none")
 
 
 def usual_sample(tester: EnvTester) -> Sample:
-    """Whole episodes, up to a limit, with about as many agents as the author has."""
+    """A sample of whole episodes, up to a limit, with about as many agents as the author has."""
     require_control(tester)
     return tester.shared(_usual_sample)
 
@@ -132,12 +132,12 @@ def _usual_sample(tester: EnvTester) -> Sample:
 
 
 def crowded_sample(tester: EnvTester) -> Sample | None:
-    """A few steps with over ten agents; None if the env fails with so many."""
+    """A sample of a few steps with over ten agents. None if the env fails with so many."""
     return _played(tester, with_envs(tester, many_agents(tester), 251), tester.at_most(4))
 
 
 def episode_sample(tester: EnvTester) -> Sample:
-    """The opening, which is narrow but goes on to an episode's end."""
+    """A sample from `tester.whole_episode()`, which has few envs but reaches an episode's end."""
     tester.frames(tester.whole_episode())
     return sample_of(tester.result(tester.whole_episode()))
 
@@ -156,7 +156,7 @@ def _played(tester: EnvTester, sizes: Sizes, steps: int) -> Sample | None:
 
 
 def _rounds(specs: EnvSpecs, steps: int) -> tuple[int, int]:
-    """How many rounds to play, and of how many steps. An unbatched env pays for each row."""
+    """How many rounds to play, and of how many steps. An unbatched env needs a round per row."""
     actors = sum(specs.groups.get(leaf.group or "", 1) for leaf in specs.actions)
     rounds = math.ceil(ROWS / specs.batch_size.numel())
     rounds = min(rounds, TRIALS_EACH * max(actors, 4), MAX_ROUNDS)
@@ -164,7 +164,7 @@ def _rounds(specs: EnvSpecs, steps: int) -> tuple[int, int]:
 
 
 def sample_of(result: PlayResult, rounds: int = 1) -> Sample:
-    """Of a record with as many steps in each round."""
+    """The sample in a play's result. Each of its `rounds` must have the same number of steps."""
     specs, outer = result.specs, result.outer_specs
     assert specs is not None and outer is not None
     batch, frames = specs.batch_size, result.frames
@@ -199,14 +199,14 @@ def sample_of(result: PlayResult, rounds: int = 1) -> Sample:
 
 
 def is_declared_alive(specs: EnvSpecs, key: Key) -> bool:
-    """By its layout, or else by the keys that marlspec and TorchRL give that meaning."""
+    """Whether the layout calls it an alive flag or, with no layout, its key is a usual one."""
     if key in specs.declared:
         return specs.declared[key].kind == "alive"
     return key[1:] in (("alive",), ("done",), ("terminated",))
 
 
 def _alive_flag(sample: Sample, group: str) -> tuple[Key, bool] | None:
-    """A per-agent flag, and its value for the living. One that is declared so comes first."""
+    """The group's alive flag, and its value for living agents. A declared flag is preferred."""
     found = []
     for leaf in sample.outputs:
         if leaf.group != group or not is_per_agent(leaf) or leaf.key not in sample.before:
@@ -229,13 +229,13 @@ def _acts_as_alive(sample: Sample, flag: Leaf, was: Tensor, now: Tensor) -> bool
     absent = ~was & ~now  # [step, row, agent], as are `was` and `now`
     if absent.sum() < max(20, 0.5 * int((~was).sum())) or (was & now).sum() <= 0.5 * was.sum():
         return False
-    signs = 0
+    clues = 0
     for leaf in sample.outputs:
         if leaf.group == flag.group and is_per_agent(leaf) and leaf is not flag:
             value = sample.by_agent(leaf, sample.after[leaf.key]) != 0
             least = 2 if leaf.kind == "action_mask" else 1  # one option is no choice
             left = value.sum(-1) >= least
             if leaf.kind != "flag" and not left[absent].any():
-                signs += bool(left[was & now].float().mean() > 0.5)
+                clues += bool(left[was & now].float().mean() > 0.5)
     is_lost_for_good = bool(was[0].all()) and not (~was & now).any()
-    return signs + is_lost_for_good >= 2
+    return clues + is_lost_for_good >= 2

@@ -1,4 +1,4 @@
-"""Sizes at which the agent axis can be studied: many envs, and telling counts of agents."""
+"""Sizes for checking the agent axis: many envs, and agent counts that no other axis has."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from marlspec.layout.validation.foreign import EnvSpecs
 
 MAX_ELEMENTS = 2**20  # in one step's outputs
 MAX_AGENTS = 24  # more would leave too few trials for each
-FEW_GROUPS = 3  # that can each have over ten agents, and still enough trials for each agent
+FEW_GROUPS = 3  # the most groups that can each have over ten agents, and enough trials for each
 ENV_COUNTS = (17, 31, 61, 127, 251, 401)  # primes, each about twice the last
 UNTOLD = "pass the number of agents in sizes=, so that their axis can be told by its size"
 
@@ -29,7 +29,7 @@ class Keywords:
 
 
 def keywords(tester: EnvTester) -> Keywords:
-    """`sizes` gave each keyword a value of its own, which tells the axis that it sets."""
+    """The check `sizes` gave each keyword a unique value, which shows the axis that it sets."""
     specs = tester.specs_at_sizes
     varied = {n: name for name, n in tester.sizes.items() if n != tester.factory.sizes[name]}
     groups = {group: group for group in tester.factory.resizable}
@@ -49,14 +49,14 @@ def with_envs(tester: EnvTester, sizes: Sizes, envs: int) -> Sizes:
 
 
 def _elements(leaf: Leaf, known: Keywords, sizes: Sizes) -> float:
-    """At these group sizes. An axis as long as a group is taken to grow with it."""
+    """The leaf's elements at these sizes. An axis as long as a group is taken to grow with it."""
     counts = known.specs.groups
     growth = {counts[g]: sizes.get(name, counts[g]) / counts[g] for g, name in known.groups.items()}
     return math.prod(abs(n) * growth.get(n, 1) for n in leaf.shape)
 
 
 def usual_agents(tester: EnvTester) -> Sizes:
-    """The author's own agent counts, if they are enough to tell one neighbour from the rest."""
+    """Sizes with the author's agent counts, raised if too few to tell a neighbour from others."""
     counts = {}
     for group, name in keywords(tester).groups.items():
         own = tester.factory.sizes.get(name, tester.specs.groups.get(group, 0))
@@ -66,12 +66,12 @@ def usual_agents(tester: EnvTester) -> Sizes:
 
 
 def many_agents(tester: EnvTester) -> Sizes:
-    """Over ten agents, where names sort differently as text, and as many as no other axis has."""
+    """Sizes with over ten agents, where names sort differently as text. Each count is unique."""
     return _at_primes(tester, 10)
 
 
 def few_distinct_agents(tester: EnvTester) -> Sizes:
-    """The least counts that tell each group's axis by its size."""
+    """Sizes with the fewest agents at which each group's axis can be recognised by its size."""
     specs = tester.specs_at_sizes
     if len(specs.groups) > FEW_GROUPS and specs.batch_size.numel() > 1:
         return many_agents(tester)  # most of the counts would be over ten anyway
@@ -87,7 +87,7 @@ def _at_primes(tester: EnvTester, above: int) -> Sizes:
 
 
 def distinct_groups(tester: EnvTester, specs: EnvSpecs) -> dict[str, int]:
-    """The groups whose size, in these specs, marks an axis as theirs wherever it is met."""
+    """The groups whose size no other axis has in these specs, each with that size."""
     leaves = (*tester.specs.leaves.values(), *tester.specs.actions)
     features = {n for leaf in leaves for n in leaf.shape[leaf.lead :]}
     sizes = list(specs.groups.values())
@@ -99,6 +99,6 @@ def distinct_groups(tester: EnvTester, specs: EnvSpecs) -> dict[str, int]:
 
 
 def require_distinct(tester: EnvTester) -> None:
-    """Skip a check that follows an agent axis by its size, where no group can be given its own."""
+    """Raise `Skip` if no group can be given a size by which its axis can be recognised."""
     if not (keywords(tester).groups or distinct_groups(tester, tester.specs_at_sizes)):
         raise Skip(UNTOLD)

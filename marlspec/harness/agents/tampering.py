@@ -1,4 +1,4 @@
-"""Short plays in which some of torch's operations give another result than they would."""
+"""Short plays in which the checker changes the results of some of torch's operations."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from marlspec.harness.plays.result import Frame
 def tampered(
     player: Player, handle: Callable[[Operation], Any] | None, steps: int, after: int = 1
 ) -> list[Frame]:
-    """The frames of so many steps under `handle`, and of some `after`, until an env ends."""
+    """The frames of `steps` steps in which `handle` runs each operation, and of `after` more.
+
+    The play stops early if an env ends.
+    """
     player.seed()
     player.reset()
     frames: list[Frame] = []

@@ -1,4 +1,4 @@
-"""A reset and three steps on a tape, with the state on both sides of the last."""
+"""A reset and three steps on a tape, with the env's state before and after the last step."""
 
 from __future__ import annotations
 
@@ -21,18 +21,20 @@ from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.tolerance import EXACT, same
 from marlspec.problems import Key
 
-CALLS = 4  # a reset and three steps, by which the state is no longer all zeros
+CALLS = 4  # a reset and three steps, after which the state is no longer all zeros
 TAPE_COST = 50 * CALLS  # in steps: a tape slows a call fifteenfold, and many agents threefold
-OUTSIDE_TORCH = "it follows torch's operations, and this env computes outside torch"
+OUTSIDE_TORCH = "the check follows torch's operations, and this env computes outside torch"
 
 
 @dataclass
 class TapedStep:
-    """Of the last step.
+    """The last step of a taped play.
 
     Attributes:
-        seen: The frame that it acted on, and `last` its own.
-        old: The state before it, `old_values` a copy of that, and `new` the part that it changed.
+        seen: The frame before the step.
+        last: The step's own frame.
+        old: The state's tensors before the step. `old_values` are copies of them.
+        new: The state's tensors that the step changed.
     """
 
     player: Player
@@ -47,7 +49,7 @@ class TapedStep:
         return self.player.monitor.tape
 
     def reads(self, value: Value, stop: Collection[Op] = ()) -> Iterator[tuple[Op, Value]]:
-        """What the last step was given and `value` depends on, each with the op that read it."""
+        """The values from before the step that `value` depends on, each with the op reading it."""
         pending, visited = [value.source], set(stop)
         while pending:
             op = pending.pop()
@@ -79,11 +81,11 @@ def _taped_step(tester: EnvTester) -> TapedStep:
     for sizes in dict.fromkeys((with_envs(tester, many_agents(tester), 31), tester.sizes)):
         if taped := taped_at(tester, sizes):
             return taped
-    raise Skip("a step is too large to be recorded")
+    raise Skip("a step is too large to be taped")
 
 
 def taped_at(tester: EnvTester, sizes: Sizes) -> TapedStep | None:
-    """None if the env fails, or the tape fills up."""
+    """A taped step at these sizes. None if the env fails, or the tape fills up."""
     with tester.player(sizes, Capture(tape=last_calls(CALLS, CALLS))) as player:
         taped = _played(player)
         return None if taped.tape.full else taped

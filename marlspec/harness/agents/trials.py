@@ -1,4 +1,4 @@
-"""The sample played again, with one action of one agent changed once in each env."""
+"""Trials: the sample is played again, and in each env one action of one agent is changed once."""
 
 from __future__ import annotations
 
@@ -21,16 +21,17 @@ from marlspec.layout.validation.tolerance import same, unequal
 from marlspec.problems import Key
 
 LAGS = 3  # the step of the change, and the two after it
-CONTROL_EVERY = 12  # such rows are left alone, and show when a shared random stream has shifted
+CONTROL_EVERY = 12  # every twelfth row has no trial, and shows if a shared random stream shifts
 
 
 @dataclass
 class Trials:
-    """The changes made to one action. Every tensor starts with a `trial` axis.
+    """The trials of one action. Every tensor starts with a `trial` axis.
 
-    Each was made at a `step` and in a `row` of the sample. `changes` has, for each output, how far
-    each value moved: `[trial, lag, agent, value]`. `watched` marks the lags that were compared.
-    `living` is of the actor as it acted, and `dead` means that it was not living afterwards either.
+    Each trial changed the `actor`'s action at a `step` and in a `row` of the sample. A lag is the
+    number of steps since then. `changes` has, for each output, how far each value moved:
+    `[trial, lag, agent, value]`. `watched` marks the lags that were compared. `living` says that
+    the actor was alive as it acted, and `dead` that it was dead both before and after.
     """
 
     action: Leaf
@@ -49,7 +50,7 @@ class Trials:
 
     @cached_property
     def shares(self) -> dict[Key, Tensor]:
-        """The changes, each as a share of the most that its value changed for any agent."""
+        """The changes, each divided by the largest change of that value for any agent."""
         return {key: (x / x.amax(2, keepdim=True)).nan_to_num() for key, x in self.changes.items()}
 
     def tally(self, hits: Tensor) -> Tensor:
@@ -59,16 +60,16 @@ class Trials:
 
     @cached_property
     def tried(self) -> Tensor:
-        """`[actor]`"""
+        """`[actor]`: the number of its trials while it was alive."""
         return self.tally(self.living)
 
     @cached_property
-    def answered(self) -> Tensor:
-        """`[trial]`, whether it changed anything at all."""
+    def had_effect(self) -> Tensor:
+        """`[trial]`: whether it changed any output."""
         return torch.stack([hits.flatten(1).any(1) for hits in self.hits.values()]).any(0)
 
     def delay(self, output: Key) -> int | None:
-        """The first lag at which an output answers, unless another lag far outnumbers it."""
+        """The first lag at which the output changes, leaving out lags where that is rare."""
         counts = self.hits[output][self.living].flatten(2).any(2).sum(0)  # [lag]
         lags = ((counts > 0) & ~far_outnumbers(counts.max(), counts)).nonzero()
         return int(lags[0]) if len(lags) else None
@@ -143,7 +144,7 @@ def _plan(sample: Sample, seed: int) -> tuple[Tensor, Tensor, Tensor, Values]:
 
 
 def _other(sample: Sample, leaf: Leaf, seed: int) -> Tensor:
-    """Another legal action for every agent at every step, where a few draws find one."""
+    """A different legal action for every agent at every step, where a few draws find one."""
     steps, rows = sample.ended.shape
     stacked = leaf.under((Axis("time", steps, "time"), Axis("env", rows, "env")))
     other = acted = sample.by_agent(leaf, sample.acted[leaf.key])
@@ -159,7 +160,7 @@ def _other(sample: Sample, leaf: Leaf, seed: int) -> Tensor:
 def _replay(
     tester: EnvTester, sample: Sample, when: Tensor, changed: Values
 ) -> tuple[dict[Key, Tensor], Tensor]:
-    """Each output's changes, as `[row, lag, agent, value]`, and `[row, lag]` where seen."""
+    """Each output's changes, `[row, lag, agent, value]`, and which `[row, lag]` were compared."""
     steps, rows = sample.ended.shape
     # [step, row, agent, value]. Frames hold masks whole, and a game may have thousands of options.
     usual = {x.key: condensed(sample.by_agent(x, sample.after[x.key]), 3) for x in sample.outputs}
@@ -187,12 +188,12 @@ def _replay(
                 changes[key][own[due], lag[due]] = _change(old[due], new[due])
             is_over = frame.ended.flatten() | sample.ended[step, own] | (lag == LAGS - 1)
             is_open &= ~(due & is_over)
-            # Both plays must draw alike, so a row that ends in this one alone is left running.
+            # Both plays must draw the same, so a row that ends only in this play is not reset.
             if is_open.any():
-                sample.reset_as_recorded(player, step, round_)
+                sample.reset_as_sampled(player, step, round_)
 
     rounds = list(range(rows // sample.width))
-    while rounds:  # such a row may make the env fail, and then a fresh one plays the next round
+    while rounds:  # a row that was not reset may crash the env; a fresh env plays the next round
         with tester.player(sample.sizes) as player:
             while rounds:
                 play_round(player, rounds.pop(0))

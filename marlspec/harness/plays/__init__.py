@@ -1,1 +1,1 @@
-"""A play is data: sizes, a seed and moves. Running one on an env gives a record."""
+"""A play is data: sizes, a seed and moves. Running one on an env gives a `PlayResult`."""

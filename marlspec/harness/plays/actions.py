@@ -22,7 +22,7 @@ STYLES: tuple[Style, ...] = ("random", "idle", "highest", "lowest", "held", "zig
 
 @dataclass(frozen=True)
 class Rows:
-    """The envs with these `numbers` in a batch of any size, or with `others` all but those."""
+    """The envs with these `numbers` in a batch of any size or, with `others`, all the rest."""
 
     numbers: tuple[int, ...]
     others: bool = False
@@ -35,7 +35,7 @@ class Rows:
         return Rows(self.numbers, not self.others)
 
     def mask(self, batch: torch.Size) -> Tensor:
-        """`[*env]`"""
+        """`[*env]`: True for these envs."""
         numbers = torch.tensor(self.numbers, dtype=torch.long)
         return torch.isin(torch.arange(batch.numel()), numbers, invert=self.others).reshape(batch)
 
@@ -47,7 +47,7 @@ ALL = ~Rows(())
 
 @dataclass(frozen=True)
 class Change:
-    """Other actions for some `rows`; with a `key` or an `agent`, for that one alone."""
+    """Other actions for some `rows`. A `key` or an `agent` limits it to that action or agent."""
 
     to: Actions
     rows: Rows = ALL
@@ -55,7 +55,7 @@ class Change:
     agent: int | None = None
 
     def mask(self, leaf: Leaf) -> Tensor:
-        """`[*env]`, or `[*env, agent]`."""
+        """`[*env]` or `[*env, agent]`: True where the action is changed."""
         batch = _batch(leaf)
         rows = self.rows.mask(batch)
         if self.agent is None:
@@ -65,9 +65,9 @@ class Change:
 
 @dataclass(frozen=True)
 class Actions:
-    """A `style` of play, but for a `change`. In the "mixed" style, the envs take one style each.
+    """A `style` of play, with an optional `change`. "mixed" gives each env its own style.
 
-    The numbers depend only on the seed and the step, so two runs agree wherever they can.
+    The random numbers depend only on the seed and the step, so two runs agree wherever they can.
     """
 
     style: Style = "random"
@@ -150,7 +150,7 @@ IDLE = Actions("idle")
 
 @dataclass(frozen=True, eq=False)
 class Given(Actions):
-    """Actions from a record. Unless they are `vetted`, one that the mask forbids is drawn anew."""
+    """Stored actions. Unless they are `vetted`, one that the mask forbids is drawn again."""
 
     values: Mapping[Key, Tensor] = field(default_factory=dict)
     vetted: bool = False

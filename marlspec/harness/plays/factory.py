@@ -1,4 +1,4 @@
-"""The env under check: how to get a fresh one, at the author's sizes or at others."""
+"""Builds fresh copies of the env under check, at the author's sizes or at others."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from marlspec.report.facts import known_promises
 
 Keywords = Mapping[str, Any]
 Target: TypeAlias = EnvBase | Callable[..., EnvBase]
-COPIES = 12  # A constructor's coin toss falls alike in so many only once in thousands of runs.
+COPIES = 12  # A constructor's coin toss falls the same way in so many once in thousands of runs.
 PLAYED_STEPS = 8  # Enough to change the counters and buffers that play changes.
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 # TorchRL's transforms that pool rows, or use time or chance, by design. Older releases lack some.
@@ -58,7 +58,7 @@ def name_of(target: Any) -> str:
 
 
 def layers(env: EnvBase) -> Iterator[EnvBase]:
-    """An env, then everything that it wraps."""
+    """Yield the env, and then every env that it wraps."""
     yield env
     if isinstance(env, TransformedEnv):
         yield from layers(env.base_env)
@@ -80,7 +80,7 @@ def authored(env: EnvBase) -> list[Any]:
 
 
 def declarations(env: EnvBase) -> tuple[list[str], bool]:
-    """What those objects promise, and whether they have rules."""
+    """The promises of the env's `authored` objects, and whether any of them has rules."""
     base = innermost(env)
     # The caller's own workers are never started.
     replica = _replica(base) if isinstance(base, SerialEnv | ParallelEnv) else None
@@ -103,11 +103,11 @@ class EnvFactory:
     Attributes:
         sizes: The keywords that may vary, at the author's values.
         instance: The caller's own env, which is copied and never run.
-        given_game: The same, for a PettingZoo or Gymnasium env.
-        resizable: The groups that `build` can resize unasked.
+        given_game: The caller's own env, if it is a PettingZoo or Gymnasium one.
+        resizable: The groups that `build` can resize though `sizes=` does not name them.
         disowned: Observations that were presumed to be masks, and have turned out not to be.
-        heeds_lookalikes: Whether flags in a mask's shape, whatever their name, limit the actions.
-        game_validation: How far an imported game validates itself, which halts it at a fault.
+        heeds_lookalikes: Whether any flags shaped like an action mask are treated as one.
+        game_validation: An imported game's level of validation. It raises at a fault that it finds.
     """
 
     def __init__(self, target: Target, sizes: Keywords | None, kwargs: Keywords | None) -> None:
@@ -119,7 +119,7 @@ class EnvFactory:
         self.game_validation = "full"
         self.given_game: Any = None
         self._make: Callable[..., Any] = target
-        self._usual: dict[str, Any] = {}  # the sizes that `build` can change unasked
+        self._usual: dict[str, Any] = {}  # the sizes that `build` can change though not given
         if is_game(target):
             self._refuse_sizes()
             self.given_game = target
@@ -156,7 +156,7 @@ class EnvFactory:
                 raise bad_argument(f"cannot call {self.name}: {error}", hint) from None
 
     def first(self) -> EnvBase:
-        """An env whose specs may be read. From it, the factory learns how to build more."""
+        """Build an env whose specs may be read, and learn from it how to build more."""
         env = self.instance
         if env is None:
             env = self._call(self.sizes)
@@ -200,7 +200,7 @@ class EnvFactory:
 
     @property
     def call(self) -> str:
-        """Python that builds the env, as far as its arguments can be written out."""
+        """Python code that builds the env, with "..." for arguments that cannot be written."""
         make = self._make
         if self.instance is not None and isinstance(self.instance, Env):
             args, kwargs = arguments_with(self.instance)
@@ -214,7 +214,7 @@ class EnvFactory:
         return f"{self.name}({', '.join(given)})"
 
     def make(self) -> Any:
-        """What the user's factory gives, before any importing."""
+        """What the user's factory returns, before it is converted to a TorchRL env."""
         return self._make(**self.kwargs)
 
     @cached_property
@@ -239,7 +239,7 @@ class EnvFactory:
         )
 
     def _settings_of_copies(self) -> Iterator[dict[Path, Any]]:
-        """Of one copy once it is reset and once it is played, and then of fresh ones."""
+        """The attributes of one copy after its reset and after play, then of fresh copies."""
         game = self.make()
         # The checks will report an env that fails.
         with suppress(Exception), closing(_imported(game, 0, "off")) as env:
@@ -289,7 +289,7 @@ def _imported(game: Any, first_seed: int, validate: str) -> EnvBase:
 
 
 def _settings(game: Any) -> dict[Path, Any]:
-    """All that a game's wrappers and objects hold. Copying may part what two of them shared."""
+    """Copies of a game's attributes. Links are left out, since copying may unshare objects."""
     copied = Snapshot({OWN: game}).copied()
     return {path: value for path, value in copied.items() if not isinstance(value, Link)}
 

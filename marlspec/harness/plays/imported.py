@@ -1,4 +1,4 @@
-"""PettingZoo's and Gymnasium's envs as targets. Neither is imported before the user has done so."""
+"""Support for PettingZoo and Gymnasium envs. Neither is imported unless the user did so."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def _is_pettingzoo(env: Any) -> bool:
 
 
 def is_game(env: Any) -> bool:
-    """Whether it is an env of one of those libraries."""
+    """Whether it is a PettingZoo or Gymnasium env. The checker calls those imported games."""
     library = sys.modules.get("gymnasium")
     return _is_pettingzoo(env) or (library is not None and isinstance(env, library.Env))
 
@@ -22,7 +22,7 @@ def is_game(env: Any) -> bool:
 def as_torchrl(
     games: list[Any], envs: int | None = None, state: bool = True, **options: Any
 ) -> EnvBase:
-    """By default one game, with no env axis. Importing resets the first once."""
+    """The games as one TorchRL env, by default with no env axis. This resets the first game."""
     make = iter(games).__next__
     if _is_pettingzoo(games[0]):
         from marlspec.interop.pettingzoo import from_parallel_env

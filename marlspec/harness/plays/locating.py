@@ -1,4 +1,4 @@
-"""From a fault in one play to its line, by playing it again on a tape."""
+"""Finds the line behind a fault, by running its play again on a tape."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from marlspec.problems import Problem
 from marlspec.report.codes import OWNERSHIP
 
 NewPlayer = Callable[[Sizes, Capture, int], Player]
-MAX_CALLS_FOR_CRASH = 500  # a crash has its line in the traceback, and a tape seldom betters it
+MAX_CALLS_FOR_CRASH = 500  # a crash has a line in its traceback, and a tape seldom improves on it
 
 
 def located(new_player: NewPlayer, play: Play, fault: Fault) -> Problem:
-    """The line that the env's own error gives, or else the tape's, or else the traceback's."""
+    """The fault's problem with a line: its own, or else the tape's, or else the traceback's."""
     line = fault.problem.location or if_time(_taped_line, new_player, play, fault)
     if line is None and fault.error is not None:
         line = raising_line(fault.error)
@@ -29,7 +29,7 @@ def located(new_player: NewPlayer, play: Play, fault: Fault) -> Problem:
 
 
 def replay(new_player: NewPlayer, play: Play, fault: Fault) -> tuple[Player, Fault | None]:
-    """The play again on a tape, and the same fault in it if that came back."""
+    """Run the play again on a tape. Returns the player, and the same fault if it came back."""
     capture = Capture(outputs=True, keep="flags", tape=last_calls(fault.call))
     with new_player(play.sizes, capture, play.seed) as player:
         for _ in player.perform(play):
@@ -55,7 +55,7 @@ def _taped_line(new_player: NewPlayer, play: Play, fault: Fault) -> Location | N
             line := handed_out(tape, player.own_object, same.tensor, name)
         ):
             return line
-        op = finders.writer(tape, same.tensor)
+        op = finders.writing_op(tape, same.tensor)
     elif same and code == "crash":
         op = finders.lone_match(tape.latest())
     elif same and same.value and same.leaf:

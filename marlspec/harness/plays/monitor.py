@@ -28,7 +28,7 @@ from marlspec.layout.validation.tolerance import EXACT, same
 from marlspec.problems import Key, Problem, SpecError, describe
 from marlspec.report.codes import OWNERSHIP
 
-# After any other error, what follows would only be its echo.
+# Play goes on after these errors. After any other, later faults would only be its effects.
 _SURVIVABLE = {
     *OWNERSHIP,
     "unknown_key",
@@ -71,7 +71,7 @@ class Monitor:
     """Sees what `_reset` and `_step` return, before TorchRL reshapes it or fills in flags.
 
     Attributes:
-        calls: The resets and steps so far. The player counts them, and says `when` each is.
+        calls: The number of resets and steps so far. The player sets it, and names each in `when`.
         raw: The latest outputs of the shown layer.
     """
 
@@ -80,7 +80,7 @@ class Monitor:
         self.faults: list[Fault] = []
         self.calls, self.when, self.halted = 0, "", False
         self.raw: dict[Key, Any] = {}
-        # Inputs and outputs of the last few calls, under the code that a change to each would be.
+        # Inputs and outputs of the last few calls, each under the code to report if it changes.
         self._held: deque[dict[tuple[str, Key], Tensor]] = deque(maxlen=3)
         self._leaves: dict[Key, Leaf] = {}
 

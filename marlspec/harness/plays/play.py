@@ -1,4 +1,4 @@
-"""What is done to an env, as plain data. A twin is the same play with one thing changed."""
+"""A play and its moves: what is done to an env, as plain data."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from marlspec.harness.plays.actions import ALL, FIRST, RANDOM, REST, Actions, Ro
 
 @dataclass(frozen=True)
 class Seed:
-    """Seed the env, differently for each `salt`.
+    """Seed the env, differently for each `subseed`.
 
     The global generators are seeded first, differently for each `noise`, which should not matter.
     """
@@ -22,7 +22,7 @@ class Seed:
 
 @dataclass(frozen=True)
 class Reset:
-    """Reset these `rows` through TorchRL's `_reset` mask, or with None all envs, with no input."""
+    """Reset these `rows` through TorchRL's `_reset` mask. None resets all envs, with no input."""
 
     rows: Rows | None = None
 
@@ -34,8 +34,8 @@ class Steps:
     Attributes:
         at_end: What happens when an env ends. With "stop", this move is over. With "reset",
             that env is reset. "finish" does the same, until every env has ended once. With
-            "ignore", the env is stepped on.
-        start: The number of the first step, which settles its random actions. By default, steps
+            "ignore", the env is stepped further, with no reset.
+        start: The number of the first step, which decides its random actions. By default, steps
             are numbered on from the last `Seed`.
     """
 
@@ -62,7 +62,7 @@ Moves: TypeAlias = tuple[Move, ...]
 
 
 class Sizes(dict[str, Any]):
-    """The constructor's keywords that may vary. Unlike a dict, they can be part of a key."""
+    """The constructor's keywords that may vary. Unlike a dict, they can be hashed."""
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self.items()))
@@ -76,7 +76,7 @@ class Sizes(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Play:
-    """An env of these `sizes` makes the moves of its `past`, unrecorded, and then the `moves`."""
+    """An env of these `sizes` makes the `past` moves, which give no frames, then the `moves`."""
 
     sizes: Sizes
     seed: int
@@ -88,33 +88,33 @@ class Play:
 
     @property
     def steps(self) -> int:
-        """The most that it takes, with a reset counted as one."""
+        """The most steps that the play takes, with any other move counted as one."""
         return sum(x.count if isinstance(x, Steps) else 1 for x in (*self.past, *self.moves))
 
 
 def episode(steps: int, actions: Actions = RANDOM, subseed: int = 0, noise: int = 0) -> Moves:
-    """Up to the first step in which any env ends."""
+    """The moves of one episode, up to the first step in which any env ends."""
     return Seed(subseed, noise), Reset(), Steps(steps, actions)
 
 
 def interrupted(
     like: Play, past: int, rows: Rows, then: Actions, steps: int, subseed: int = 0
 ) -> Play:
-    """Some `rows` are reset after `past` random steps, and all play on.
+    """A play in which some `rows` are reset after `past` random steps, and all envs go on.
 
-    The env is seeded on both sides of the reset, so that a twin with another past, or with no
-    reset, draws the same numbers.
+    The env is seeded before and after the reset, so that a second play with another past, or with
+    no reset, draws the same numbers.
     """
     moves = (Reset(rows), Seed(2), Steps(steps, then))
     return like.but(past=(*episode(past, subseed=subseed), Seed(1)), moves=moves)
 
 
 _STEP = Steps(1, at_end="reset")
-# A step before each reset, of one env, of several and of all.
+# Resets of one env, of the other envs and of all, with a step before each.
 STAGGERED: Moves = (Seed(), Reset(), _STEP, Reset(FIRST), _STEP, Reset(REST), _STEP, Reset(ALL))
 
 
 def in_styles(limits: Mapping[Style, int]) -> Moves:
-    """In each style, up to so many steps or until every env has ended, with a reset between."""
+    """Moves that play each style in turn, up to its limit or until every env has ended."""
     pairs = ((Reset(), Steps(limit, Actions(style), "finish")) for style, limit in limits.items())
     return tuple(move for pair in pairs for move in pair)[1:]

@@ -1,4 +1,4 @@
-"""One env, driven as a collector would."""
+"""Runs a play on one env, calling it as a TorchRL collector would."""
 
 from __future__ import annotations
 
@@ -34,19 +34,19 @@ from marlspec.layout.validation.rules import align
 from marlspec.layout.wrappers import innermost
 from marlspec.problems import Key, dotted
 
-LEAST_STEPS = 12  # of a move that plays until every env has ended, if episodes are very short
+LEAST_STEPS = 12  # of a move that plays until every env has ended, in case episodes are very short
 
 
 class Player:
-    """Runs a whole `Play`, or single moves where an experiment must step in between them.
+    """Runs a whole `Play`, or single moves if an experiment must do something between them.
 
     The env is built at the first move. A move in which it fails leaves a fault with the monitor,
     and raises `Halt`. That ends a `with` block on the player, which also closes the env.
 
     Attributes:
-        specs: The env's, and `shown` those of the outputs that frames hold.
-        data: The input of the next step, and `stepped` the whole of the last.
-        acted: The very tensors that the last step was given.
+        specs: The env's specs. `shown` are the specs of the outputs that frames hold.
+        data: The input of the next step. `stepped` is the whole tensordict of the last step.
+        acted: The action tensors that the last step was given, not copies.
     """
 
     specs: EnvSpecs
@@ -82,7 +82,7 @@ class Player:
         return isinstance(error, Halt)
 
     def going_on(self) -> AbstractContextManager[None]:
-        """A block that ends if the env fails, and leaves it open."""
+        """A `with` block that ends if the env fails, but does not close the env."""
         return suppress(Halt)
 
     def close(self) -> None:
@@ -112,11 +112,11 @@ class Player:
 
     @property
     def own_object(self) -> Any:
-        """The one whose class the env's author wrote."""
+        """The object whose class the env's author wrote."""
         return written_by_user(base_of(self.env))
 
     def snapshot(self, whole: bool = False) -> Snapshot:
-        """Of the game's state. The `whole` adds wrappers, and the input that a step may need."""
+        """A snapshot of the game's state. `whole` adds the wrappers and the next step's input."""
         envs = list(layers(self.env))
         carries = [driver_of(env).carry for env in envs if isinstance(env, Env)]
         own = {"env": self.own_object} | {f"state {i}": x.state for i, x in enumerate(carries)}
@@ -173,9 +173,7 @@ class Player:
                 return
 
     def seed(self, subseed: int = 0, noise: int = 0) -> None:
-        self._latest_seed = seed = (
-            self._seed + 1000 * subseed
-        )  # apart from those of a batch's workers
+        self._latest_seed = seed = self._seed + 1000 * subseed  # clear of the workers' seeds
         env = self.env
         seed_globals(seed + 77 * noise + 1)
         self.monitor.when, self._steps_since_seed = "set_seed", 0
@@ -201,7 +199,7 @@ class Player:
         return self._fill(frame, self.data)
 
     def look_again(self) -> None:
-        """Choose the next actions by what an imported game of turns shows by now."""
+        """Read a turn-based imported game's observations again, to choose the next actions by."""
         with self._guarded():
             self._observed = base_of(self.env).look_again()
 
@@ -224,7 +222,7 @@ class Player:
         return self.capture.state and not self._in_past
 
     def _bare_step(self, given: TensorDictBase) -> TensorDictBase:
-        """`step`, less the reshaping of outputs that are known by now to be well formed."""
+        """Like `env.step`, but without reshaping the outputs, which were already validated."""
         output = self.env._step(given)
         if any(output.get(key, None) is None for key in self.env.done_keys):
             complete_flags(self.env, output)
@@ -252,7 +250,7 @@ class Player:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
-        """Around the env's own code: whatever it raises is its fault."""
+        """Wraps a call of the env's own code, and turns any exception into a fault."""
         try:
             yield
         except Skip:

@@ -19,19 +19,19 @@ from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.foreign import EnvSpecs
 from marlspec.problems import Key, Problem
 
-WIDE = 256  # values for one agent; a vector of features has fewer, and a picture more
+WIDE = 256  # values for one agent, above which an output is condensed; pictures have more
 SUMS = 64  # enough to tell which part of a picture has changed
 BRIEF = ("flag", "reward", "action_mask")  # the kinds of output that every frame holds
 
 
 @dataclass(frozen=True)
 class Capture:
-    """What a run looks at. Each costs time or memory, so ask only for what you read.
+    """What a run collects. Each item costs time or memory, so ask only for what you read.
 
     Attributes:
         outputs: Whether raw outputs are validated, and watched for being overwritten.
-        keep: The outputs that a frame holds: its "flags" with rewards and masks, all with the wide
-            ones "condensed", or all "raw".
+        keep: The outputs that a frame holds. "flags" is the flags, rewards and masks. "condensed"
+            is all outputs, with the wide ones reduced to sums. "raw" is all, as they are.
         draws: Whether frames list the random numbers that their call used.
         state: Whether the frame of a reset holds the env's attributes before and after it.
         tape: The numbers of the calls whose operations are taped. The run ends after the last.
@@ -49,7 +49,7 @@ VALIDATING = Capture(outputs=True, keep="flags")
 
 
 def last_calls(call: int, count: int = 4) -> range:
-    """For a tape. Four calls reach back past a reset, to the step that a value came from."""
+    """The calls to tape. Four reach back past a reset, to the step that a value came from."""
     return range(max(call - count + 1, 0), call + 1)
 
 
@@ -62,8 +62,8 @@ class Frame:
         ended: `[*env]`, which envs are done.
         age: `[*env]`, the steps since each env's last reset.
         actions: How the step's actions were chosen; None for a reset.
-        acted: Those actions.
-        values: The outputs as they lie on the tape, if there is one.
+        acted: The step's actions.
+        values: The outputs as values on the tape, if there is one.
     """
 
     when: str
@@ -96,12 +96,12 @@ class Fault:
 
 @dataclass
 class PlayResult:
-    """Of one run of a play.
+    """The frames and faults from one run of a play.
 
     Attributes:
-        halted: Whether a fault ended it early.
-        specs: Of the outputs that the frames hold; None if the env could not be built.
-        outer_specs: The env's own. They are the same, unless a transform pools the envs.
+        halted: Whether a fault ended the run early.
+        specs: The specs of the outputs that the frames hold. None if the env could not be built.
+        outer_specs: The env's own specs. They equal `specs`, unless a transform pools the envs.
     """
 
     play: Play
@@ -126,7 +126,7 @@ def is_wide(leaf: Leaf) -> bool:
 
 
 def condensed(value: Tensor, lead: int) -> Tensor:
-    """A wide value as `[*lead, SUMS]`, each a weighted sum of a stretch of it; others as they are.
+    """A wide value as `[*lead, SUMS]` weighted sums of its parts. Others are left as they are.
 
     A change in any element changes its sum. Unequal weights keep a move from cancelling out.
     """
@@ -141,5 +141,5 @@ def condensed(value: Tensor, lead: int) -> Tensor:
 
 @lru_cache(maxsize=32)
 def _weights(count: int) -> Tensor:
-    """Whole, so that sums of integers are exact. Recordings rely on NumPy's frozen stream."""
+    """Integer weights, so that integer sums are exact. Recordings rely on this fixed stream."""
     return torch.from_numpy(np.random.RandomState(0).randint(512, 1024, count)).double()

@@ -1,4 +1,4 @@
-"""What no play has shown, and so no check has tried."""
+"""Tracks the events that happened in no play, so that no check has tested them."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from marlspec.layout.endings import TERMINATED
 from marlspec.layout.validation.foreign import EnvSpecs, public
 from marlspec.problems import Key, dotted
 
-NAMED = 5  # options, in one line
+NAMED = 5  # the most options that one line lists
 
 
 class Unseen:
-    """Of all the plays of one report. What has been seen costs nothing further."""
+    """Watches all plays of a report for constant rewards, no termination and illegal options."""
 
     def __init__(self) -> None:
         self._has_stepped = self._has_terminated = False

@@ -1,4 +1,4 @@
-"""Whether a group's agents are alike: a search for a renumbering under which the twin agrees."""
+"""Whether a group's agents are alike: searches for a way to renumber them that changes nothing."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from marlspec.harness.plays.play import Sizes
 from marlspec.harness.renumbering.guesses import OF_AXES, OF_CONSTANTS, Guess, Question
 from marlspec.harness.renumbering.lines import Evidence, line_behind
 from marlspec.harness.renumbering.rounds import Lengths, Mismatch, Rounds
-from marlspec.harness.renumbering.starts import odd_start
+from marlspec.harness.renumbering.starts import unequal_start
 from marlspec.harness.renumbering.unlike import Asymmetry
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.foreign import EnvSpecs
 from marlspec.report.facts import MEANINGS, Fact
 
 ENVS = 61
-STEPS = 24  # of a round; half as many where a crowded round will follow
-ROW_STEPS = 600  # over all rounds of a narrow batch
+STEPS = 24  # of a round; half as many if a round with over ten agents will follow
+ROW_STEPS = 600  # steps times envs, over all rounds of a small batch
 MAX_GUESSES = 48
 ALIKE = Fact(True, MEANINGS["alike"])
 
@@ -35,7 +35,7 @@ def alike_facts(tester: EnvTester, crowded: bool) -> dict[str, Fact]:
 
 
 def can_crowd(tester: EnvTester) -> bool:
-    """Names sort differently as text with over ten agents. With no batch, so many take too long."""
+    """Whether to try over ten agents too, where names sort differently. Unbatched is too slow."""
     is_batched = tester.specs.batch_size.numel() > 1
     return is_batched and many_agents(tester) != few_distinct_agents(tester)
 
@@ -52,14 +52,14 @@ def _alike_facts(tester: EnvTester, crowded: bool) -> dict[str, Fact]:
 
 
 def _lengths(steps: int, specs: EnvSpecs) -> dict[int, int]:
-    least = 2 if {3, 4}.intersection(specs.groups.values()) else 1  # for both kinds of order
+    least = 2 if {3, 4}.intersection(specs.groups.values()) else 1  # a cycle, then a swap
     return dict.fromkeys(range(max(ROW_STEPS // (specs.batch_size.numel() * steps), least)), steps)
 
 
 def alike_in_rounds(
     tester: EnvTester, sizes: Sizes, lengths: Lengths, ends_in_event: bool = False
 ) -> dict[str, Fact]:
-    """The fact of each group, from rounds of these lengths; none if the env fails in them."""
+    """Each group's fact, from rounds of these lengths. Empty if the env fails in them."""
     with closing(Rounds(tester, sizes, ends_in_event)) as played:
         played.play(lengths, _resized(tester, sizes))
         if played.has_failed:
@@ -72,7 +72,7 @@ def alike_in_rounds(
 
 
 def _resized(tester: EnvTester, sizes: Sizes) -> Sizes:
-    """As many envs, with other numbers of agents: the author's, unless they are these."""
+    """The same sizes with other agent counts: the author's, unless `sizes` already has those."""
     unasked = {name: tester.specs.groups[name] for name in tester.factory.resizable}
     others = {}
     for name in keywords(tester).groups.values():
@@ -82,17 +82,21 @@ def _resized(tester: EnvTester, sizes: Sizes) -> Sizes:
 
 
 def _plainly_alike(played: Rounds, groups: list[str]) -> list[str]:
-    """Many groups are renumbered in one twin, and split in halves only if it departs."""
+    """The groups that are alike, found by renumbering many at once, and bisecting on failure."""
     if len(groups) < 2:
         return []
     if not _mismatches(played, groups, Guess()):
-        return [] if odd_start(played, groups, Guess()) else groups
+        return [] if unequal_start(played, groups, Guess()) else groups
     half = len(groups) // 2
     return _plainly_alike(played, groups[:half]) + _plainly_alike(played, groups[half:])
 
 
 def _mismatches(played: Rounds, groups: Sequence[str], guess: Guess) -> list[Mismatch]:
-    """It takes two envs, since rounding may tip a threshold in one, unless nothing was rounded."""
+    """The mismatches under this guess, over all rounds.
+
+    Rounding may tip a threshold in one env, so it takes two, unless nothing was rounded or the
+    mismatch is at a rare event.
+    """
     found: list[Mismatch] = []
     for round_ in played.rounds:
         orders = {name: played.order(name, round_) for name in groups}
@@ -112,18 +116,20 @@ def _fact(played: Rounds, group: str) -> Fact:
     if () in specs.splits:
         return Fact(None, "the envs in the batch have different specs")
     if specs.groups[group] == 1:
-        return Fact(True, "a lone agent has no other number")
+        return Fact(True, "the group has only one agent")
     guess, found = _best_guess(played, group)
     if found:
         return Asymmetry(played, group, guess, found[0]).fact()
-    if (odd := odd_start(played, [group], guess)) is None:
+    if (unequal := unequal_start(played, [group], guess)) is None:
         return ALIKE
-    evidence = Evidence(played, group, guess, Mismatch(played.rounds[0], 0), odd.agent, odd.name)
-    return Fact(False, odd.message, (group,), if_time(line_behind, evidence))
+    evidence = Evidence(
+        played, group, guess, Mismatch(played.rounds[0], 0), unequal.agent, unequal.name
+    )
+    return Fact(False, unequal.message, (group,), if_time(line_behind, evidence))
 
 
 def _best_guess(played: Rounds, group: str) -> tuple[Guess, list[Mismatch]]:
-    """Change one answer at a time, as long as the twin then agrees for longer or in more values."""
+    """Change one answer at a time while the plays then agree for longer or in more values."""
 
     def merit(found: list[Mismatch]) -> tuple[float, float]:
         return (found[-1].step, -found[-1].values) if found else (torch.inf, 0)
@@ -148,15 +154,15 @@ def _best_guess(played: Rounds, group: str) -> tuple[Guess, list[Mismatch]]:
             break
     else:
         return guess, []
-    # A wrong answer may mend a few values by luck, but hardly a whole step.
+    # A wrong answer may correct a few values by luck, but hardly a whole step.
     guess, found = max(outcomes, key=lambda x: (played.rounds.index(x[1][0].round), x[1][0].step))
     if len(tried) >= MAX_GUESSES and found[0].step == 0:
-        guess.doubts.append("there are too many ways in which it may keep its agents")
+        guess.caveats.append("there are too many ways in which the env may store its agents")
     return guess, found
 
 
 def _other_answers(guess: Guess, is_placed: bool) -> Iterator[tuple[Question, int]]:
-    """Once agents' objects have served for a whole step, their tensors are not in question."""
+    """The other answers to try. Axes are left alone once moving agents' objects has worked."""
     for question, count in sorted(guess.asked.items(), key=lambda asked: asked[0].rank):
         if question.rank < (OF_AXES if is_placed else OF_CONSTANTS):
             given = guess.answers.get(question, 0)

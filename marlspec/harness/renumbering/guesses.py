@@ -1,4 +1,4 @@
-"""Where a group's agents may lie along an axis, and the guesses between those ways."""
+"""The ways in which an env may store a group's agents, and guesses at the right one."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from marlspec.layout.validation.foreign import EnvSpecs
 
 Option = TypeVar("Option")
 Positions = Tensor  # [block, agent]: positions along an axis; each block has one for every agent
-# The ranks of questions. The last asks whether a rule moves with its agent, which no search does.
+# The ranks of questions. The last, whether a constant moves with its agent, is never searched.
 OF_DRAWS, OF_ACTIONS, OF_NUMBERS, OF_AXES, OF_MERGED_AXES, OF_CONSTANTS = range(6)
 
 
@@ -31,13 +31,13 @@ class Guess:
 
     Attributes:
         asked: How many options each question had, of those that came up.
-        doubts: Why no guess may be the right one.
+        caveats: Reasons why every guess may be wrong.
         has_members: Whether the env turned out to keep an object for each agent.
     """
 
     answers: Mapping[Question, int] = field(default_factory=dict)
     asked: dict[Question, int] = field(default_factory=dict)
-    doubts: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
     has_members: bool = False
 
     def choose(self, question: Question, options: Sequence[Option]) -> Option:
@@ -51,10 +51,10 @@ class Guess:
 
 @dataclass(frozen=True)
 class Group:
-    """One group of an env, beside the same env with other numbers of agents.
+    """One group of an env, with what is known from the same env at other agent counts.
 
     Attributes:
-        counts: The agents in each group, and `resized` those in the other env.
+        counts: The number of agents in each group. `resized` has the other env's numbers.
     """
 
     name: str
@@ -83,13 +83,13 @@ class Group:
     def placements(self, size: int, resized: int | None, is_likely: bool) -> list[Positions | None]:
         """The ways in which an axis may hold the agents, the likeliest first; None if it does not.
 
-        An axis is told by how it grows with the group, and failing that by its size.
+        An axis is recognised by how it grows with the group, and failing that by its size.
         """
         count = self.count
-        listed = [self._seats()] if size == count else []
+        listed = [self._positions()] if size == count else []
         if size == self.total != count:
             before = list(self.counts)[: list(self.counts).index(self.name)]
-            listed = [self._seats(sum(self.counts[name] for name in before))]
+            listed = [self._positions(sum(self.counts[name] for name in before))]
         if resized is None or not self.is_resized:
             if listed and is_likely:
                 return [*listed, None]
@@ -99,7 +99,7 @@ class Group:
             return [*listed, None]  # there may be as many landmarks, or places in a queue
         if size * other == resized * count:
             return [*self._merged(size)]
-        if not self.is_odd(size, resized):
+        if not self.grows_unevenly(size, resized):
             return [None]
         each, left = divmod(size - resized, count - other)  # as with landmarks after the agents
         rest = size - each * count
@@ -107,8 +107,8 @@ class Group:
             return [None]
         return [*self._merged(each * count), *self._merged(each * count, rest), None]
 
-    def is_odd(self, size: int, resized: int | None) -> bool:
-        """Whether an axis grows, but in proportion neither to a group nor to all of them."""
+    def grows_unevenly(self, size: int, resized: int | None) -> bool:
+        """Whether an axis grows with the agents, but in proportion to no group nor their total."""
         pairs = [(n, self.resized.get(name, n)) for name, n in self.counts.items()]
         pairs += [(1, 1), (self.total, sum(self.resized.values()))]
         if resized is None or not self.is_resized:
@@ -116,19 +116,19 @@ class Group:
         return (size, resized) != pairs.pop() and all(size * m != resized * n for n, m in pairs)
 
     def _merged(self, size: int, start: int = 0) -> list[Positions]:
-        """As `[outer, agent, inner]`, flattened."""
+        """Each way in which an axis of this size may be `[outer, agent, inner]`, flattened."""
         rest, left = divmod(size, self.count)
         outers = [] if left else [n for n in range(1, rest + 1) if rest % n == 0]
-        return [self._seats(start, outer, rest // outer) for outer in outers]
+        return [self._positions(start, outer, rest // outer) for outer in outers]
 
-    def _seats(self, start: int = 0, outer: int = 1, inner: int = 1) -> Positions:
+    def _positions(self, start: int = 0, outer: int = 1, inner: int = 1) -> Positions:
         positions = torch.arange(outer * self.count * inner).reshape(outer, self.count, inner)
         return start + positions.transpose(1, 2).flatten(0, 1)
 
 
-def sources(seats: Positions, size: int, order: Tensor) -> Tensor:
+def sources(positions: Positions, size: int, order: Tensor) -> Tensor:
     """`[size]`: where each entry of an axis comes from, once agent `order[i]` is number `i`."""
-    return torch.arange(size).index_put((seats,), seats[:, order])
+    return torch.arange(size).index_put((positions,), positions[:, order])
 
 
 def renumbered(numbers: Tensor, order: Tensor, first: int = 0) -> Tensor:

@@ -1,4 +1,4 @@
-"""The line at which agents stop being alike."""
+"""Finds the line of the env's code that treats the agents differently."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from marlspec.harness.tape.lookups import Lookups, Site
 from marlspec.harness.tape.tape import Op, origin
 from marlspec.layout.validation.tolerance import REORDERING, same, unequal
 
-Picks = Counter[tuple[Site, int]]  # how often a place in the code took the agent in this seat
+Picks = Counter[tuple[Site, int]]  # how often a site looked up the agent with this number
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What is known of a difference: perhaps the `agent` apart, and the `attribute` behind it."""
+    """What is known of a difference, perhaps with the `agent` and the `attribute` behind it."""
 
     played: Rounds
     group: str
@@ -52,23 +52,24 @@ def line_behind(evidence: Evidence) -> Location | None:
         members = [x for _, x in change.members(snapshot)]
     if player.monitor.faults:
         return None
-    # In a game of turns, the first thing to depart may be a turn that was not renumbered.
-    is_unturned = played.takes_turns and evidence.found.step < change.group.count
-    is_taped = not (members or played.tester.env.library or is_unturned or not evidence.found.key)
+    # In a turn-based game, the first difference may be a current player that was not renumbered.
+    may_be_the_turn = played.takes_turns and evidence.found.step < change.group.count
+    is_taped = not (
+        members or played.tester.env.library or may_be_the_turn or not evidence.found.key
+    )
     line = _first_to_differ(evidence) if is_taped else None
-    return line or _fixed_seat(evidence, change, {type(x).__qualname__ for x in members})
+    return line or _fixed_number(evidence, change, {type(x).__qualname__ for x in members})
 
 
-def _fixed_seat(evidence: Evidence, where: Renumbering, classes: set[str]) -> Location | None:
-    """A place that takes the agent in one certain seat, in the usual play and in its twin."""
+def _fixed_number(evidence: Evidence, where: Renumbering, classes: set[str]) -> Location | None:
+    """A line that looks up one fixed agent number, in both the usual and the renumbered play."""
     early, usual, stores = _picks(evidence, where, classes, False)
     if evidence.attribute is None:
-        twin = _picks(evidence, where, classes, True)[1]
-        early = usual & twin or early
+        early = usual & _picks(evidence, where, classes, True)[1] or early
     least = 2 if evidence.played.takes_turns else 1  # the next mover is looked up once
     picks = (pick for pick, count in early.most_common() if count >= least)
-    sites = [site for site, seat in picks if evidence.agent in (None, seat)]
-    # What a wrong agent is then asked for reads that agent alone too, but deeper down.
+    sites = [site for site, number in picks if evidence.agent in (None, number)]
+    # The methods then called on that agent also read only that agent, but deeper in the stack.
     top = min((site.depth for site in sites), default=0)
     lines = list(dict.fromkeys(site.location for site in sites if site.depth == top))
     if lines and (len(lines) == 1 or evidence.agent is not None):
@@ -79,7 +80,10 @@ def _fixed_seat(evidence: Evidence, where: Renumbering, classes: set[str]) -> Lo
 def _picks(
     evidence: Evidence, where: Renumbering, classes: set[str], moves: bool
 ) -> tuple[Picks, Picks, dict[str, Location]]:
-    """Of the build and the reset, and of the step that departs; and where attributes were set."""
+    """Which agents the code looks up, and the line that last set each attribute.
+
+    The first `Picks` are from the build and the reset, and the second from the step that differs.
+    """
     played, found, lookups = evidence.played, evidence.found, Lookups(classes)
     early, late = Picks(), Picks()
 
@@ -89,20 +93,22 @@ def _picks(
             yield
             return
         with player.snapshot(whole=True) as snapshot:
-            seats = {id(x): seat for seat, x in where.members(snapshot)}
+            numbers = {id(x): number for number, x in where.members(snapshot)}
             for _, member in where.members(snapshot):
                 lookups.watch(member)
             for path in _indexed(snapshot, where):
                 snapshot.put(path, lookups.watched_copy(snapshot.entries(path[:-1])[path[-1]]))
             with lookups.noting() as picks:
                 yield
-            late.update(picks.of_one_seat(seats))
+            late.update(picks.of_one_agent(numbers))
 
     with played.tester.player(played.sizes, RAW) as player:
         with lookups.noting() as picks:
             player.seed(found.round.subseed)
             player.reset()
-        early = picks.of_one_seat({id(x): i for i, x in where.members(player.snapshot(whole=True))})
+        early = picks.of_one_agent(
+            {id(x): i for i, x in where.members(player.snapshot(whole=True))}
+        )
         played.frames(player, found, [evidence.change(moves)], watching)
     return early, late, picks.stores
 
@@ -116,14 +122,14 @@ def _indexed(snapshot: Snapshot, where: Renumbering) -> Iterator[Path]:
             is_agents = is_roster or path in where.containers
         else:
             is_long_enough = isinstance(value, Tensor) and value.shape[:1] == (count,)
-            is_state = where.survey.pattern(path) in where.survey.moving
+            is_state = where.survey.pattern(path) in where.survey.varying
             is_agents = is_long_enough and is_state and not where.survey.is_entry(path)
         if is_agents:
             yield path
 
 
 def _first_to_differ(evidence: Evidence) -> Location | None:
-    """The first operation whose result is not its twin's renumbered, though its inputs are."""
+    """The first op whose inputs are the usual play's, renumbered, but whose result is not."""
     played, found, change = evidence.played, evidence.found, evidence.change()
     call = found.round.steps[found.step].call - found.round.start.call + 1
     capture = replace(RAW, keep="flags", tape=last_calls(call))
@@ -137,13 +143,10 @@ def _first_to_differ(evidence: Evidence) -> Location | None:
     (usual, _), (tape, _), count = *runs, len(change.order)
 
     def differs(op: Op, i: int, data: Tensor) -> bool:
-        twin = usual.marked.get(op.mark)
-        if twin is None or (len(twin.inputs), len(twin.outputs)) != (
-            len(op.inputs),
-            len(op.outputs),
-        ):
+        other_op = usual.counterpart(op)
+        if other_op is None:
             return False
-        old = twin.inputs[i].data if i >= 0 else twin.outputs[-1 - i]
+        old = other_op.inputs[i].data if i >= 0 else other_op.outputs[-1 - i]
         if old.shape != data.shape:
             return False
         if any(n > count and n % count == 0 for n in old.shape):  # the agents may be merged into it

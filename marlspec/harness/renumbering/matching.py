@@ -1,4 +1,4 @@
-"""Whether a renumbered play's output is the usual play's, renumbered."""
+"""Whether the renumbered play's output equals the usual play's, once that is renumbered too."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from marlspec.layout.validation.tolerance import Tolerance, unequal
 
 @dataclass(frozen=True)
 class Output:
-    """One that is compared. Values are `[row, agent, value]`, and a shared one has one agent.
+    """An output to compare. Values are `[row, agent, value]`; a shared one has one agent.
 
     Attributes:
         resized: The same leaf with other numbers of agents.
-        is_constant: `[agent, value]`, what never varied in the usual play, such as an id.
+        is_constant: `[agent, value]`: the values that never varied in the usual play, such as ids.
     """
 
     leaf: Leaf
@@ -32,7 +32,7 @@ class Output:
     def closest(
         self, usual: Tensor, got: Tensor, changes: Sequence[Renumbering], tolerance: Tolerance
     ) -> tuple[Tensor, Tensor]:
-        """What was expected and what came, for each agent in the form in which they agree best."""
+        """The expected and the actual values, in whichever of `forms` suits each agent best."""
         forms = self.forms(usual, got, changes)
         expected, seen = next(forms)
         if torch.equal(expected, seen):
@@ -47,7 +47,7 @@ class Output:
     def forms(
         self, usual: Tensor, got: Tensor, changes: Sequence[Renumbering]
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each agent's output moves with it. Within that, it may list or name the others."""
+        """Yield (expected, got) for each way the output may list or name the other agents."""
         leaf, is_constant = self.leaf, self.is_constant
         for new in changes:
             if new.group.name == leaf.group and is_per_agent(leaf):
@@ -64,7 +64,7 @@ class Output:
         if listed is not usual:
             yield moved, got
         if leaf.dtype is not torch.bool and len(changes) == 1:
-            # Among many zeros and ones, an exchange of the two is no sign of agents' numbers.
+            # Among many zeros and ones, swapping the two does not show that they number agents.
             for first in (0, 1) if changes[0].group.count > 2 or got.shape[-1] == 1 else (1,):
                 named = renumbered(expected := self.flat(listed), changes[0].order, first)
                 yield named.where((named == got) & ~is_constant, expected), got
@@ -83,7 +83,7 @@ class Output:
         return [i for i in axes if i == lead]
 
     def _may_list(self, group: Group) -> bool:
-        """Whether it may hold every agent's values in some order, such as its own first."""
+        """Whether the output may list every agent's values in some order, such as own first."""
         own, resized = (leaf.shape[leaf.lead :] for leaf in (self.leaf, self.resized))
         if group.is_resized or self.leaf.kind != "observation":
             return own != resized

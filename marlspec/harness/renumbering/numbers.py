@@ -22,19 +22,19 @@ from marlspec.harness.renumbering.survey import Survey
 from marlspec.harness.snapshot import INPUT, OWN
 from marlspec.layout.leaves import Leaf
 
-MAX_PLANES = 8  # of a grid with a plane for each kind of thing, one of which may number the agents
+MAX_PLANES = 8  # of a grid with a plane for each kind of thing; one plane may hold agent numbers
 
 
 def readings(
     survey: Survey, order: Tensor, path: Path, value: Tensor
 ) -> list[Callable[[Tensor], Tensor]]:
-    """The ways in which integers may stand for the agents, if any would alter these."""
+    """Functions that renumber `value`, one for each way its integers may stand for agents."""
     count = len(order)
     low, high = survey.ranges.get(survey.pattern(path), (0, 0))
     changes: list[Callable[[Tensor], Tensor]] = []
     if path[0] not in (OWN, INPUT) or value.is_floating_point() or low < -1 or high < 1:
         return []
-    if (low, high) == (0, 1):  # flags, unless it is whose turn it is, of two
+    if (low, high) == (0, 1):  # flags, unless it is the current player of two
         is_single = count == 2 and value.numel() <= survey.batch.numel()
         changes += [lambda turn: (turn == 0).to(turn.dtype)] * is_single
     elif high < count - 1 and survey.batch:  # a batch would have shown the last agent
@@ -55,17 +55,17 @@ def _in_plane(grid: Tensor, order: Tensor, plane: int) -> Tensor:
 def renumbered_action(
     group: Group, order: Tensor, guess: Guess, leaf: Leaf, resized: Leaf, value: Tensor
 ) -> Tensor:
-    """Each agent acts as it did, and names the same agents under their new numbers."""
+    """The action after renumbering: each agent acts as before, on the same other agents."""
     if leaf.group == group.name and is_per_agent(leaf):
         value = value.index_select(leaf.lead - 1, order)
     for axis in range(leaf.lead, value.ndim - leaf.one_hot):
         size, other = value.shape[axis], resized.shape[axis]
         question = Question(OF_ACTIONS, (group.name, leaf.key, axis))
-        seats = guess.choose(question, group.placements(size, other, False))
-        if seats is not None:
-            value = value.index_select(axis, sources(seats, size, order))
-        if group.is_odd(size, other):
-            guess.doubts.append("an action grows with the agents in an unknown way")
+        positions = guess.choose(question, group.placements(size, other, False))
+        if positions is not None:
+            value = value.index_select(axis, sources(positions, size, order))
+        if group.grows_unevenly(size, other):
+            guess.caveats.append("an action grows with the agents in an unknown way")
     question = Question(OF_ACTIONS, (group.name, leaf.key))
     if (first := guess.choose(question, _first_options(group, guess, leaf, resized))) is None:
         return value
@@ -75,10 +75,10 @@ def renumbered_action(
 
 
 def _first_options(group: Group, guess: Guess, leaf: Leaf, resized: Leaf) -> list[int | None]:
-    """Which option of a choice may stand for the first agent."""
+    """The options of a discrete action that may stand for agent 0. None if none does."""
     count, grows = group.count, leaf.n != resized.n
     if grows and (not isinstance(leaf.n, int) or leaf.n == count - 1):
-        guess.doubts.append("an action names the other agents in an unknown way")
+        guess.caveats.append("an action names the other agents in an unknown way")
     if not isinstance(leaf.n, int) or leaf.n < count:
         return [None]
     firsts = dict.fromkeys((0, leaf.n - count))

@@ -1,7 +1,7 @@
 """Giving a group's agents other numbers, in a running env.
 
-Objects, entries and slices that hold state move to their agent's new seat. What never varies,
-such as a name or a size, belongs to the seat and stays there.
+Objects, entries and slices that hold state move to their agent's new index. A constant, such as
+a name or a size, belongs to the index and stays there.
 """
 
 from __future__ import annotations
@@ -43,8 +43,8 @@ class Renumbering:
     """The agent that was number `order[i]` becomes number `i`.
 
     Attributes:
-        containers: For each that has an entry for every agent, the paths of those entries.
-        axes: For each tensor that has the agents on some axes, each such and its seats.
+        containers: For each container that has an entry for every agent, those entries' paths.
+        axes: For each tensor that has agent axes, each such axis and the agents' positions on it.
     """
 
     group: Group
@@ -55,10 +55,10 @@ class Renumbering:
     axes: dict[Path, list[tuple[int, Positions]]] = field(default_factory=dict)
 
     def members(self, snapshot: Snapshot) -> Iterator[tuple[int, object]]:
-        """The objects that stand for agents, each with its seat."""
+        """The objects that stand for agents, each with its agent's index."""
         for paths in (paths for blocks in self.containers.values() for paths in blocks):
             held = (snapshot.places[path].value for path in paths if path in snapshot.places)
-            yield from ((seat, value) for seat, value in enumerate(held) if is_instance(value))
+            yield from ((i, value) for i, value in enumerate(held) if is_instance(value))
 
     def apply(self, snapshot: Snapshot) -> None:
         moves = self._moves(snapshot)
@@ -66,7 +66,7 @@ class Renumbering:
         tensors = {}  # all are read before any is written, since some are views of others
         for path, value in snapshot.values():
             if path and path[0] == OWN and self._is_state(path) and self.survey.is_extra(path):
-                self.guess.doubts.append(f"{name_in(path)} is an attribute of one agent's own")
+                self.guess.caveats.append(f"{name_in(path)} is an attribute of one agent only")
             if isinstance(value, Tensor):
                 tensors[path] = self._tensor(path, value.detach(), path in moves)
             elif isinstance(value, PLAIN) and self._is_state(path):
@@ -80,12 +80,12 @@ class Renumbering:
         for path, blocks in reversed(self.containers.items()):
             entries = snapshot.entries(path)
             for paths in blocks:
-                for seat, agent in zip(paths, self.order.tolist()):
-                    snapshot.put(seat, entries[paths[agent][-1]])
+                for target, agent in zip(paths, self.order.tolist()):
+                    snapshot.put(target, entries[paths[agent][-1]])
         self._rename_keys(snapshot)
 
     def by_size(self, tensor: Tensor, most: int | None = None) -> Tensor:
-        """A tensor of which nothing is known, reordered along up to so many axes of the count."""
+        """Reorder up to `most` axes of an unknown tensor: those that are as long as the group."""
         count, batch = self.group.count, self.survey.batch
         if batch and tensor.shape[:1] == (batch.numel() * count,):
             return self.by_size(tensor.unflatten(0, (*batch, count)), most).reshape(tensor.shape)
@@ -95,14 +95,14 @@ class Renumbering:
         return tensor
 
     def _is_state(self, path: Path) -> bool:
-        return self.survey.pattern(path) in self.survey.moving
+        return self.survey.pattern(path) in self.survey.varying
 
     def _ask(self, rank: int, path: Path, aspect: object, options: Sequence[Option]) -> Option:
         subject = (self.group.name, self.survey.pattern(path), aspect)
         return self.guess.choose(Question(rank, subject), options)
 
     def _moves_along(self, path: Path) -> bool:
-        """Of a rule that differs between the seats."""
+        """Whether the guess moves this constant, which differs by agent, along with its agent."""
         return self.guess.choose(
             Question(OF_CONSTANTS, name_in(self.survey.pattern(path))), [False, True]
         )
@@ -112,7 +112,7 @@ class Renumbering:
     def _moves(self, snapshot: Snapshot) -> dict[Path, Path]:
         """The new path of everything that moves with an agent."""
         moves: dict[Path, Path] = {}
-        entries: dict[Path, Any] = {}  # the new last part of each path that is a seat
+        entries: dict[Path, Any] = {}  # the new last part of each path that is one agent's entry
         numbers = self.order.argsort().tolist()
         for path, value in snapshot.values():
             if path in entries or (path and path[:-1] in moves):
@@ -130,7 +130,7 @@ class Renumbering:
         return moves
 
     def _is_table_of_constants(self, path: Path, value: Any) -> bool:
-        """Such as a speed for each agent, but not their names or numbers."""
+        """Whether it lists constants, such as the agents' speeds, but not names or numbers."""
         if path[:1] != (OWN,) or not isinstance(value, dict | list | tuple):
             return False
         entries = list(value.values() if isinstance(value, dict) else value)
@@ -146,9 +146,9 @@ class Renumbering:
             return []
         if names and all(name in items for name in names):
             return self._unless_views(snapshot, [(*path, name) for name in names])
-        # An alias of an agent's object is a link, and follows its home.
-        homes = {key: x for key, x in items.items() if _is_home(snapshot, (*path, key), x)}
-        named = {name: key for key, x in homes.items() for name in _texts(x) if name in names}
+        # An alias of an agent's object is a link, and follows its target.
+        objects = {key: x for key, x in items.items() if _is_object_here(snapshot, (*path, key), x)}
+        named = {name: key for key, x in objects.items() for name in _texts(x) if name in names}
         if names and len(set(named.values())) == len(named) == count:
             return self._ask(OF_AXES, path, 0, [[[(*path, named[name]) for name in names]], []])
         is_indexed = isinstance(value, dict) and all(isinstance(key, Integral) for key in items)
@@ -165,26 +165,26 @@ class Renumbering:
         is_likely = path[0] == OWN and not (moves or self.survey.is_entry(path))
         options = self.group.placements(len(items), resized[0] if resized else None, is_likely)
         rank = OF_AXES if len(items) in (count, self.group.total) else OF_MERGED_AXES
-        if (seats := self._ask(rank, path, 0, options)) is None:
+        if (positions := self._ask(rank, path, 0, options)) is None:
             return []
         keys = sorted(items)
-        return [[(*path, keys[position]) for position in block] for block in seats.tolist()]
+        return [[(*path, keys[position]) for position in block] for block in positions.tolist()]
 
     def _unless_views(self, snapshot: Snapshot, paths: list[Path]) -> list[list[Path]]:
-        """Arrays by name may be the rows of one that is reordered itself."""
+        """The entries as one block, or none: arrays by name may be rows of a reordered array."""
         are_arrays = isinstance(getattr(snapshot.places.get(paths[0]), "value", None), Tensor)
         return self._ask(OF_AXES, paths[0][:-1], 0, [[paths], []] if are_arrays else [[paths]])
 
     def _rename_keys(self, snapshot: Snapshot) -> None:
-        """In sets, and in dicts that lack some agents or have an entry for each pair."""
+        """Rename agents in sets, and in dicts that lack some agents or are keyed by pairs."""
         for path, value in snapshot.values():
             if not isinstance(value, set | dict) or path[:1] != (OWN,) or not self._is_state(path):
                 continue
             names = self.group.names
-            is_seated = path in self.containers or (
+            is_by_agent = path in self.containers or (
                 isinstance(value, dict) and names and set(names) <= set(value)
             )
-            keys = [] if is_seated else [self._renamed(key) for key in value]
+            keys = [] if is_by_agent else [self._renamed(key) for key in value]
             if keys and keys != list(value):
                 snapshot.refill(
                     path, keys if isinstance(value, set) else dict(zip(keys, value.values()))
@@ -192,7 +192,7 @@ class Renumbering:
             elif keys and all(
                 isinstance(x, Integral) and 0 <= int(x) <= self.group.count for x in keys
             ):
-                self.guess.doubts.append(f"{name_in(path)} may hold the numbers of some agents")
+                self.guess.caveats.append(f"{name_in(path)} may hold the numbers of some agents")
 
     def _renamed(self, key: Any) -> Any:
         if type(key) is tuple:
@@ -202,7 +202,7 @@ class Renumbering:
         return key
 
     def _is_roster(self, holder: Any) -> bool:
-        """Whether it lists the agents' names in the order of their seats."""
+        """Whether it lists the agents' names in the order of their numbers."""
         if not (self.group.names and isinstance(holder, list | tuple)):
             return False
         listed = [x for x in holder if isinstance(x, str) and x in self.group.names]
@@ -211,36 +211,36 @@ class Renumbering:
     def _keep_constants(self, snapshot: Snapshot, moves: dict[Path, Path]) -> None:
         origins = {new: old for old, new in moves.items()}
         for path, value in snapshot.values():
-            if (seat := snapshot.places.get(moves.get(path, path))) is None:
+            if (place := snapshot.places.get(moves.get(path, path))) is None:
                 continue
-            if isinstance(seat.value, Link) and seat.value.home in origins:
+            if isinstance(place.value, Link) and place.value.target in origins:
                 if self.survey.pattern(path) not in self.survey.relinked:
-                    snapshot.put(path, snapshot.object_at(origins[seat.value.home]))
-                elif isinstance(seat.holder, list | deque):
-                    self.guess.doubts.append(f"{name_in(path)} lists the agents in its own order")
+                    snapshot.put(path, snapshot.object_at(origins[place.value.target]))
+                elif isinstance(place.holder, list | deque):
+                    self.guess.caveats.append(f"{name_in(path)} lists the agents in its own order")
             elif path not in moves or isinstance(value, Link):
                 continue
-            elif isinstance(value, PLAIN) and isinstance(seat.value, PLAIN):
-                if self._stays(path, value, seat.value):
-                    snapshot.put(path, seat.value)
+            elif isinstance(value, PLAIN) and isinstance(place.value, PLAIN):
+                if self._stays(path, value, place.value):
+                    snapshot.put(path, place.value)
             elif (
                 is_instance(value)
-                and is_instance(seat.value)
-                and type(value) is not type(seat.value)
+                and is_instance(place.value)
+                and type(value) is not type(place.value)
             ):
-                self.guess.doubts.append(f"the objects in {name_in(path)} are of several classes")
+                self.guess.caveats.append(f"the objects in {name_in(path)} are of several classes")
         constants = {
-            path: seat.value.detach().clone()
+            path: place.value.detach().clone()
             for path, value in snapshot.values()
-            if isinstance(value, Tensor) and (seat := snapshot.places.get(moves.get(path, ())))
-            if isinstance(seat.value, Tensor) and self._stays(path, value, seat.value)
+            if isinstance(value, Tensor) and (place := snapshot.places.get(moves.get(path, ())))
+            if isinstance(place.value, Tensor) and self._stays(path, value, place.value)
         }
         for path, constant in constants.items():
             with suppress(RuntimeError):  # an array cannot take another shape
                 snapshot.overwrite(path, constant)
 
-    def _stays(self, path: Path, own: Any, seats: Any) -> bool:
-        return not (self._is_state(path) or equal(own, seats) or self._moves_along(path))
+    def _stays(self, path: Path, own: Any, other: Any) -> bool:
+        return not (self._is_state(path) or equal(own, other) or self._moves_along(path))
 
     # Values
 
@@ -250,7 +250,7 @@ class Renumbering:
             return value if self._is_roster(holder) else self._renamed(value)
         high = self.survey.ranges.get(self.survey.pattern(path), (0, 0))[1]
         if high > count and high.bit_length() == count and value and not moves:
-            self.guess.doubts.append(f"{name_in(path)} may hold a bit for each agent")
+            self.guess.caveats.append(f"{name_in(path)} may hold a bit for each agent")
         if (
             isinstance(value, Integral)
             and abs(int(value)) <= count
@@ -262,15 +262,15 @@ class Renumbering:
             equal(x, value) for x in holder if isinstance(x, PLAIN)
         )
         if value and not (moves or is_blank):
-            self._doubt_shared(path)
+            self._note_if_shared(path)
         return value
 
     def _tensor(self, path: Path, old: Tensor, moves: bool) -> Tensor | None:
-        """Its new value; None if that is the same."""
+        """The tensor's value after renumbering. None if it stays the same."""
         is_state, new = self._is_state(path), old
         if not old.numel() or (moves and not is_state):
             return None
-        # Numbers of agents may lie in an order of their own, as in a queue.
+        # Agent numbers may be stored in an order of their own, as in a queue.
         changes = readings(self.survey, self.order, path, old) if is_state else []
         ways = [(None, True), *product(changes, (True, False) if old.ndim else (True,))]
         change, is_by_agent = self._ask(OF_NUMBERS, path, None, ways)
@@ -281,42 +281,44 @@ class Renumbering:
             other = resized[axis] if resized else None
             options = self.group.placements(size, other, axis == start and is_likely)
             is_plain = size in (self.group.count, self.group.total)
-            if all(x is None for x in options) and not self.group.is_odd(size, other):
+            if all(x is None for x in options) and not self.group.grows_unevenly(size, other):
                 continue
             if equal(old, old.roll(1, axis)) or not (is_state or is_plain):
                 continue
-            if self.group.is_odd(size, other) and path[0] == OWN:
-                self.guess.doubts.append(f"in {name_in(path)}, the agents lie among other things")
+            if self.group.grows_unevenly(size, other) and path[0] == OWN:
+                self.guess.caveats.append(f"in {name_in(path)}, agents are mixed with other data")
             if is_state or self._moves_along(path):
                 # Outside the author's state, an axis that grows with the agents is theirs.
                 options = options[:1] if is_plain and path[0] != OWN else options
-                seats = self._ask(OF_AXES if is_plain else OF_MERGED_AXES, path, axis, options)
-                if seats is not None:
-                    self.axes.setdefault(path, []).append((axis, seats))
-                    new = new.index_select(axis, sources(seats, size, self.order).to(old.device))
+                positions = self._ask(OF_AXES if is_plain else OF_MERGED_AXES, path, axis, options)
+                if positions is not None:
+                    self.axes.setdefault(path, []).append((axis, positions))
+                    new = new.index_select(
+                        axis, sources(positions, size, self.order).to(old.device)
+                    )
         if change:
             return change(new)
         if is_state and new is old and not (moves or changes) and not _is_blank(old):
-            self._doubt_shared(path)
+            self._note_if_shared(path)
         return None if new is old else new
 
-    def _doubt_shared(self, path: Path) -> None:
-        """With a fixed number of agents and no objects, what seems shared may be one seat's."""
+    def _note_if_shared(self, path: Path) -> None:
+        """Add a caveat: with no resizing and no agent objects, this may be one agent's state."""
         if not (self.group.is_resized or self.guess.has_members) and path[0] == OWN:
-            self.guess.doubts.append(
+            self.guess.caveats.append(
                 f"{name_in(path)} cannot be matched to agents; pass their number in sizes="
             )
 
 
 def renumber(snapshot: Snapshot, changes: Sequence[Renumbering]) -> None:
-    """Several groups at once are only a shortcut, so only their axes move, known by their sizes."""
+    """Apply the changes. With several groups, a shortcut moves only axes, known by their sizes."""
     if len(changes) == 1:
         changes[0].apply(snapshot)
         return
     by_count, survey, tensors = {x.group.count: x for x in changes}, changes[0].survey, {}
     for path, tensor in snapshot.tensors().items():
         start = len(survey.batch) * survey.is_batched(tensor)
-        for axis in range(start, tensor.ndim) if survey.pattern(path) in survey.moving else ():
+        for axis in range(start, tensor.ndim) if survey.pattern(path) in survey.varying else ():
             if change := by_count.get(tensor.shape[axis]):
                 change.axes.setdefault(path, []).append((axis, change.order.sort().values[None]))
                 tensors[path] = tensor = tensor.index_select(axis, change.order.to(tensor.device))
@@ -325,11 +327,11 @@ def renumber(snapshot: Snapshot, changes: Sequence[Renumbering]) -> None:
 
 
 def _is_blank(tensor: Tensor) -> bool:
-    """Such as an empty board, or a count of zero."""
+    """Whether the tensor holds nothing yet, like an empty board or a count of zero."""
     return bool((tensor == (tensor.flatten()[0] if tensor.numel() > 2 else 0)).all())
 
 
-def _is_home(snapshot: Snapshot, path: Path, value: Any) -> bool:
+def _is_object_here(snapshot: Snapshot, path: Path, value: Any) -> bool:
     return is_instance(value) and path in snapshot.places and snapshot.places[path].value is value
 
 

@@ -1,4 +1,4 @@
-"""Recorded rounds of play, and their twins, in which the agents are renumbered after the reset."""
+"""Plays rounds, and then plays each again with the agents renumbered after the reset."""
 
 from __future__ import annotations
 
@@ -37,35 +37,35 @@ from marlspec.report.codes import OF_RESETS
 from marlspec.report.facts import Fact
 
 RAW = Capture(keep="raw")
-STARTS = 32  # enough to tell a start that is drawn from one that is not
-SURVEYED_ROUNDS = 3  # after their first two steps and their last
-# Sums round differently in another order, and play lets that grow. An env that is off by more
-# than DRIFT is followed no further. Once rounding has shown, only a JUMP is a departure.
+STARTS = 32  # enough to tell a random start from a fixed one
+SURVEYED_ROUNDS = 3  # rounds whose state is surveyed, after their first two steps and their last
+# Sums round differently in another order, and the error grows in play. An env that is off by more
+# than DRIFT is compared no further. Once rounding has shown, only a JUMP counts as a difference.
 DRIFT, JUMP = Tolerance(1e-4), Tolerance(3e-2)
 Orders = dict[str, Tensor]  # by group: the agent that was number `order[i]` becomes number `i`
-Lengths = Callable[[EnvSpecs], dict[int, int]]  # the most steps of the round with each salt
+Lengths = Callable[[EnvSpecs], dict[int, int]]  # the most steps of each round, by subseed
 Around = Callable[[int], AbstractContextManager[Any]]  # a context for the step with this number
 Draws = dict[Location | None, list[Tensor]]  # of one step, by line
 
 
 @dataclass(eq=False)
 class Round:
-    """Random play from the seed with this `salt`. Each env counts until its episode ends."""
+    """Random play from this `subseed`. Each env is compared until its episode ends."""
 
     subseed: int
     start: Frame
     steps: list[Frame] = field(default_factory=list)
-    draws: list[Draws] = field(default_factory=list)  # torch's, once a guess has needed them
+    draws: list[Draws] = field(default_factory=list)  # torch's draws, once a guess has needed them
 
 
 @dataclass
 class Mismatch:
-    """The first step in which some envs of a twin went their own way.
+    """The first step in which some envs of the renumbered play differ from the usual play.
 
     Attributes:
         key: The likeliest cause among the outputs; None if the env failed.
-        wrong: `[row, agent, value]`, of that output.
-        values: How many were wrong, in all outputs.
+        wrong: `[row, agent, value]`: the values of that output that differ.
+        values: How many values differ, in all outputs.
     """
 
     round: Round
@@ -77,11 +77,11 @@ class Mismatch:
 
 
 class Rounds:
-    """The rounds of one env at some sizes.
+    """The rounds of one env at some sizes, and their replays with renumbered agents.
 
     Attributes:
-        ends_in_event: Whether a round's last step is rare, so that one env's departure counts.
-        is_exact: Whether every twin so far that agreed did so to the last bit.
+        ends_in_event: Whether a round's last step is rare, so that a difference in one env counts.
+        is_exact: Whether every renumbered play that has agreed so far did so to the last bit.
         takes_turns: Whether no two agents ever had a choice at once.
     """
 
@@ -127,10 +127,8 @@ class Rounds:
         with self.player() as player:
             if steps:
                 player.seed(subseed)
-            round_, is_over = (
-                Round(subseed, player.reset()),
-                torch.zeros(self.width, dtype=torch.bool),
-            )
+            round_ = Round(subseed, player.reset())
+            is_over = torch.zeros(self.width, dtype=torch.bool)
             if len(self.survey.starts) < STARTS:
                 self.survey.note(player, True)
             for step in range(steps):
@@ -157,7 +155,7 @@ class Rounds:
             if all(value is not None and value.shape == leaf.shape for value in values):
                 shape = (self.width, leaf.shape[leaf.lead - 1] if is_per_agent(leaf) else 1, -1)
                 first = frames[0].tensors[key].reshape(shape)[0]
-                # The one round that leads to an event is too little to tell a constant by.
+                # The single round that leads to an event is too short to show what is constant.
                 is_constant = torch.full_like(first, not self.ends_in_event, dtype=torch.bool)
                 for frame in frames:
                     is_constant &= (frame.tensors[key].reshape(shape) == first).all(0)
@@ -167,24 +165,24 @@ class Rounds:
         return Group.of(name, self.specs, self._resized)
 
     def order(self, name: str, round_: Round, kept: int | None = None) -> Tensor:
-        """One cycle through all agents but the `kept` one. Only turns keep their rotation."""
+        """A random cycle through all agents but `kept`. For a turn-based game, a shift by one."""
         count = self.specs.groups[name]
-        seats = torch.arange(count)
+        numbers = torch.arange(count)
         if self.takes_turns:
-            return seats.roll(1)
+            return numbers.roll(1)
         if count <= 4 and self.rounds.index(round_) % 2 and kept is None:
-            kept = -1  # so few have no cycle that would show a ring, but an exchange does
+            kept = -1  # with so few agents, a ring of neighbours may survive a cycle but not a swap
         generator = torch.Generator().manual_seed(self.tester.seed + round_.subseed)
         while True:
             cycle = torch.randperm(count, generator=generator)
             cycle = cycle[:2] if kept == -1 else cycle[cycle != kept] if kept is not None else cycle
-            order = seats.index_put((cycle,), cycle.roll(1))
-            if count <= 4 or len(((order - seats) % count).unique()) > 1:
+            order = numbers.index_put((cycle,), cycle.roll(1))
+            if count <= 4 or len(((order - numbers) % count).unique()) > 1:
                 return order
 
     @contextmanager
     def player(self) -> Iterator[Player]:
-        """One env serves all rounds, unless it has failed or its resets are at fault."""
+        """A player. One env is reused for all rounds, unless it failed or its resets leak."""
         player, self._used = self._used or self.tester.player(self.sizes, RAW), None
         try:
             with player.going_on():
@@ -212,7 +210,7 @@ class Rounds:
         changes: Sequence[Renumbering] = (),
         around: Around | None = None,
     ) -> Generator[Frame, None, None]:
-        """A round's steps again, after these changes."""
+        """Play a round's steps again, with these changes made after the reset."""
         way = self._way_of_drawing(changes)
         if way and not round_.draws:
             self._note_draws(round_)
@@ -222,7 +220,7 @@ class Rounds:
             if changes:
                 renumber(snapshot, changes)
             _trust_actions(player)
-            # The masks that the player holds are those of the old seats, unless it can ask anew.
+            # The player's masks are from before the renumbering, unless it can read them again.
             if can_ask := self.tester.env.takes_turns:
                 player.look_again()
             for step, usual in enumerate(round_.steps):
@@ -252,12 +250,12 @@ class Rounds:
         changes: Sequence[Renumbering] = (),
         around: Around | None = None,
     ) -> list[Frame]:
-        """The same, up to the step of a departure."""
+        """The frames of `replay`, up to the step of the mismatch."""
         with closing(self.replay(player, found.round, changes, around)) as frames:
             return list(islice(frames, found.step + 1))
 
     def mismatches(self, round_: Round, orders: Orders, guess: Guess) -> list[Mismatch]:
-        """Those of a twin, until two envs have departed."""
+        """Play the round renumbered, and list its mismatches until two envs have differed."""
         found: list[Mismatch] = []
         changes, step = self.changes(orders, guess), 0
         is_open, is_exact = torch.ones(2, self.width, dtype=torch.bool)
@@ -318,26 +316,26 @@ class Rounds:
 
 
 def _concerning(leaf: Leaf, changes: Sequence[Renumbering]) -> Sequence[Renumbering]:
-    """Of several groups at once, those with as many agents as one of the leaf's axes has."""
+    """The changes that concern a leaf: of several, those whose group's size is in its shape."""
     sizes = set(leaf.shape) if len(changes) > 1 else ()
     return [x for x in changes if x.group.count in sizes] if sizes else changes
 
 
 def _likeliest(wrong: dict[Key, Tensor]) -> Key:
-    """The first output, in their ranking, of those that depart in at least half as many envs."""
+    """The first ranked output that differs in at least half as many envs as any other does."""
     rows = {key: int(values.flatten(1).any(1).sum()) for key, values in wrong.items()}
     return next(key for key, count in rows.items() if 2 * count >= max(rows.values()))
 
 
 def _trust_actions(player: Player) -> None:
-    """A marlspec env would vet the first actions against the masks of the old seats."""
+    """Stop a marlspec env from validating the first actions against its old masks."""
     for layer in layers(player.env):
         if isinstance(layer, Env) and (plan := driver_of(layer).plan).level == "full":
             driver_of(layer).plan = plan.but(level="shapes")
 
 
 def _on_draws(handle: Callable[[Operation, Location, Tensor], object]) -> Watching:
-    """Within it, each of torch's draws in the user's code is shown to `handle`."""
+    """A context in which each of torch's draws in the user's code is passed to `handle`."""
 
     def run(operation: Operation) -> Any:
         drawn = operation.run()
@@ -349,7 +347,7 @@ def _on_draws(handle: Callable[[Operation, Location, Tensor], object]) -> Watchi
 
 
 def _redrawing(draws: Draws, changes: Sequence[Renumbering], way: str) -> Watching:
-    """Each agent gets the numbers that it drew in the usual play: along an axis, or in a loop."""
+    """A context that gives each agent its draws from the usual play, by axis or in a loop."""
     due = {line: deque(made) for line, made in draws.items()}
     for line, new in ((line, x) for line in due for x in changes if way == "loop"):
         each, left = divmod(len(made := due[line]), new.group.count)

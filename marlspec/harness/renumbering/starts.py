@@ -1,4 +1,4 @@
-"""A part of the start that is drawn for some agents, and always the same for others."""
+"""Finds a part of the start state that is random for some agents, and constant for others."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from marlspec.harness.renumbering.survey import Survey
 from marlspec.harness.snapshot import INPUT, name_in
 
 
-class OddStart(NamedTuple):
-    """`agent` stands apart, if one does, in the attribute with this `name`."""
+class UnequalStart(NamedTuple):
+    """The attribute `name` starts unequally. `agent` is the one that differs, if only one does."""
 
     agent: int | None
     name: str
@@ -43,16 +43,16 @@ def has_fixed_places(played: Rounds, group: str, guess: Guess) -> bool:
     return any((x == x[:1]).all() and (x != x[:, :1]).any() for x in parts)
 
 
-def odd_start(played: Rounds, groups: Sequence[str], guess: Guess) -> OddStart | None:
+def unequal_start(played: Rounds, groups: Sequence[str], guess: Guess) -> UnequalStart | None:
     parts = _starts(played, groups, guess)
     for path, values in parts:
         pairs = len(values) // 2
         changed = (values[:pairs] != values[pairs : 2 * pairs]).sum(0)  # [agent, value]
-        # An agent's values are counted, since its own place in a table of offsets is always zero.
+        # Count each agent's constants, since its own entry in a table of offsets is always zero.
         constant = (changed == 0).sum(1)
         if constant.min() == constant.max():
             continue
-        # Were two agents alike, each change would as likely have been the other's.
+        # If two agents were alike, each change would be equally likely to be either one's.
         sure = is_beyond_chance(changed, changed, 0.5, len(parts))
         is_fixed = constant > (~sure).sum(1).min()
         if is_fixed.any():
@@ -60,13 +60,13 @@ def odd_start(played: Rounds, groups: Sequence[str], guess: Guess) -> OddStart |
     return None
 
 
-def _described(name: str, is_fixed: Tensor) -> OddStart:
+def _described(name: str, is_fixed: Tensor) -> UnequalStart:
     fixed, drawn = (x.nonzero().flatten().tolist() for x in (is_fixed, ~is_fixed))
     message = (
         f"at every start {name} is the same for agent {fixed[0]}, and drawn for agent {drawn[0]}"
     )
     agent = next((x[0] for x in (fixed, drawn) if len(x) == 1), None)
-    return OddStart(
+    return UnequalStart(
         agent, name, message if agent is None else f"agent {agent} stands apart: {message}"
     )
 
@@ -74,23 +74,25 @@ def _described(name: str, is_fixed: Tensor) -> OddStart:
 def _by_agent(change: Renumbering) -> Iterator[tuple[Path, Tensor]]:
     """Each part of the state that every agent has, as `[start, agent, value]`."""
     survey = change.survey
-    for path, ((axis, seats), *more) in change.axes.items():  # of a table, half may be unused
+    for path, ((axis, positions), *more) in change.axes.items():  # of a table, half may be unused
         if path[0] != INPUT and not more and (values := _over_starts(survey, path)) is not None:
             axis += 1 - len(survey.batch) * survey.is_batched(survey.starts[0][path])
-            by_seat = values.movedim(axis, 1)[:, seats.T]  # [start, agent, block, ...]
-            yield path, by_seat.flatten(2)
+            by_agent = values.movedim(axis, 1)[:, positions.T]  # [start, agent, block, ...]
+            yield path, by_agent.flatten(2)
     entries = {paths[0]: paths for blocks in change.containers.values() for paths in blocks}
     for path in survey.starts[0] if entries else ():
         depth = next((n for n in range(1, len(path) + 1) if path[:n] in entries), None)
-        if depth is not None and survey.pattern(path) in survey.moving:
-            each = [_over_starts(survey, (*seat, *path[depth:])) for seat in entries[path[:depth]]]
+        if depth is not None and survey.pattern(path) in survey.varying:
+            each = [
+                _over_starts(survey, (*entry, *path[depth:])) for entry in entries[path[:depth]]
+            ]
             found = [x.reshape(len(x), -1) for x in each if x is not None]
             if len(found) == len(each) and len({x.shape for x in found}) == 1:
                 yield path, torch.stack(found, 1)
 
 
 def _over_starts(survey: Survey, path: Path) -> Tensor | None:
-    """`[start, ...]`, where each env of a batch counts as a start."""
+    """The path's values as `[start, ...]`, where each env of a batch counts as a start."""
     values = [start.get(path) for start in survey.starts]
     if all(isinstance(x, Real) for x in values):
         return torch.tensor([float(x) for x in values], dtype=torch.float64)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Which of an env's snapshot are state, as opposed to rules, and which grow with its agents."""
+"""Which parts of an env's snapshot are state, which are constants, and which grow with agents."""
 
 from __future__ import annotations
 
@@ -18,21 +18,21 @@ Copy = dict[Path, Any]
 
 
 class Survey:
-    """Of the snapshot at some starts and steps. A *pattern* is a path less its indices and names.
+    """Compares snapshots over play. A pattern is a path with indices and agent names left out.
 
     Attributes:
-        starts: Copies from after each reset.
-        moving: The patterns of what differs between envs, starts or steps, and of their holders.
-        unsteady: Those of containers whose length differs between starts.
-        relinked: Those of links that do not always lead to the same place.
+        starts: Copies of the snapshot after each reset.
+        varying: The patterns of what differs between envs, starts or steps, and of its holders.
+        unsteady: The patterns of containers whose length differs between starts.
+        relinked: The patterns of links that do not always lead to the same place.
         ranges: The least and greatest value under each pattern of integers.
-        shapes: Under each pattern, those of tensors and lists with another number of agents.
+        shapes: Under each pattern, the shapes of tensors and lists at other agent counts.
     """
 
     def __init__(self, batch: torch.Size, names: Collection[str]) -> None:
         self.batch, self.names = batch, names
         self.starts: list[Copy] = []
-        self.moving: set[Path] = set()
+        self.varying: set[Path] = set()
         self.unsteady: set[Path] = set()
         self.relinked: set[Path] = set()
         self.ranges: dict[Path, tuple[int, int]] = {}
@@ -54,8 +54,8 @@ class Survey:
             self.starts.append(copy)
         for path, value in copy.items():
             pattern = self.pattern(path)
-            if pattern not in self.moving and self._varies(value, first.get(path, ...)):
-                self.moving.update(pattern[:depth] for depth in range(len(pattern) + 1))
+            if pattern not in self.varying and self._varies(value, first.get(path, ...)):
+                self.varying.update(pattern[:depth] for depth in range(len(pattern) + 1))
             if is_start and isinstance(value, torch.Size) and value != first.get(path, value):
                 self.unsteady.add(pattern)
             if isinstance(value, Link) and not equal(value, first.get(path)):

@@ -1,4 +1,4 @@
-"""From a twin that departs to a verdict: whether it is the env's doing, whose, and where."""
+"""Explains a renumbered play that differs: whether the env is to blame, which agent, and where."""
 
 from __future__ import annotations
 
@@ -25,15 +25,15 @@ from marlspec.harness.snapshot import name_in
 from marlspec.layout.validation.tolerance import REORDERING, same, unequal
 from marlspec.report.facts import Fact
 
-MAX_CONSTANTS = 6  # fixed attributes that are tried as the cause, at a play each
-# By chance, REDRAWS values all lie beyond as many others once in 6,435 times.
+MAX_CONSTANTS = 6  # constants that are tested as the cause; each costs one play
+# By chance, REDRAWS values are all greater or all less than as many others once in 6,435 times.
 REDRAWS, WATCHED_VALUES = 8, 32
-REPEATS = 5  # and two plays both keep their own values so often once in 1,024 times at most
+REPEATS = 5  # by chance, two plays each repeat their own value so often once in 1,024 at most
 
 
 @dataclass
 class Asymmetry:
-    """A departure that no guess takes away."""
+    """A difference between the usual and the renumbered play that no guess removes."""
 
     played: Rounds
     group: str
@@ -46,7 +46,7 @@ class Asymmetry:
 
     @cached_property
     def agent(self) -> int | None:
-        return if_time(self._odd_agent)
+        return if_time(self._outlier)
 
     @cached_property
     def constant(self) -> str | None:
@@ -58,8 +58,8 @@ class Asymmetry:
         return if_time(line_behind, Evidence(*known))
 
     def fact(self) -> Fact:
-        if doubt := self._doubt():
-            return Fact(None, doubt)
+        if caveat := self._caveat():
+            return Fact(None, caveat)
         count, step = len(self.order), self.found.step + 1
         message = f"{self._difference()}, at step {step} of a play with {count} agents"
         if self.agent is not None or self.constant:
@@ -72,60 +72,62 @@ class Asymmetry:
     def _difference(self) -> str:
         leaf, order = self.played.specs.leaves[self.found.key or ()], self.order.tolist()
         kind, is_own = leaf.kind.replace("_", " "), leaf.group == self.group and is_per_agent(leaf)
-        for seat in self._seats() if is_own else ():
-            if order[seat] != seat:
-                return f"agent {order[seat]} gets another {kind} when it is numbered {seat}"
+        for number in self._differing_agents() if is_own else ():
+            if order[number] != number:
+                return f"agent {order[number]} gets another {kind} when it is numbered {number}"
         return f"the {kind} changes when the agents are renumbered"
 
-    def _seats(self) -> list[int]:
+    def _differing_agents(self) -> list[int]:
         return self.found.wrong.any(-1).any(0).nonzero().flatten().tolist()
 
     def _agrees(self, order: Tensor, guess: Guess) -> bool:
-        """Through the step that departed."""
+        """Whether the play in this order agrees with the usual one, up to the differing step."""
         round_ = replace(self.found.round, steps=self.found.round.steps[: self.found.step + 1])
         return not self.played.mismatches(round_, {self.group: order}, guess)
 
-    def _odd_agent(self) -> int | None:
-        """The one agent who may be kept in place for the rest to be alike."""
+    def _outlier(self) -> int | None:
+        """The one agent such that the rest are alike if it keeps its number."""
         count = len(self.order)
         if count < 3 or self.played.takes_turns:
             return None
-        suspects = [x for seat in self._seats()[:2] for x in (seat, int(self.order[seat]))]
-        odd = [
+        suspects = [
+            x for number in self._differing_agents()[:2] for x in (number, int(self.order[number]))
+        ]
+        outliers = [
             agent
             for agent in dict.fromkeys([0, count - 1, *suspects])
             if self._agrees(self.played.order(self.group, self.found.round, agent), self.guess)
         ]
-        return odd[0] if len(odd) == 1 else None
+        return outliers[0] if len(outliers) == 1 else None
 
     def _constant(self) -> str | None:
-        """The fixed attribute that may move with its agent for the twin to agree."""
+        """The constant that makes the two plays agree if it moves with its agent."""
         constants = [x for x in self.guess.asked if x.rank == OF_CONSTANTS][:MAX_CONSTANTS]
         causes = (x for x in constants if self._agrees(self.order, self.guess.but(x, 1)))
         return next((str(x.subject) for x in causes), None)
 
-    def _doubt(self) -> str:
-        """Why the departure may be the checker's doing."""
+    def _caveat(self) -> str:
+        """Why the checker may have caused the difference itself. Empty if the env did."""
         played, found = self.played, self.found
         if found.key is None:
-            return next(iter(self.guess.doubts), "the env fails when its agents are renumbered")
-        # That the renumbering reached the state shows in a first step, or a twin, that agrees.
-        doubts = self.guess.doubts
-        if doubts and not (self._starts_well() or self.constant or self._are_the_rest_alike()):
-            return doubts[0]
+            return next(iter(self.guess.caveats), "the env fails when its agents are renumbered")
+        # A first step or a play that agrees shows that the renumbering reached the state.
+        caveats = self.guess.caveats
+        if caveats and not (self._starts_well() or self.constant or self._are_the_rest_alike()):
+            return caveats[0]
         if played.takes_turns and found.step < len(self.order) and not (self.constant or self.line):
-            return "it keeps whose turn it is, or whose the marks are, in an unknown way"
+            return "could not find where the env stores the current player or the pieces' owners"
         if self._may_be_a_start():
-            return "the agents start in fixed places, and what else is fixed may belong to those"
+            return "the agents start in fixed places, and their constants may belong to the places"
         frames, _ = self._again(hiding=False)
-        played.close()  # so that the next twin is a fresh env too
+        played.close()  # so that the next renumbered play has a fresh env too
         if not frames or self._agrees(self.order, self.guess):
             return "the env does not repeat a play from its seed, once it has played others"
         without, hidden = self._again(hiding=True)
         if not without:
             return f"{hidden} may hold state that cannot be renumbered"
         sources = {source for frame in frames for source, _ in frame.draws}
-        # torch's earlier draws were matched to the agents, or the twin would have departed then.
+        # torch's earlier draws were matched to the agents, or the plays would have differed then.
         if sources and not self._is_beyond_chance(0 if "other" in sources else found.step):
             return "it draws random numbers that cannot be matched to agents"
         return ""
@@ -148,7 +150,7 @@ class Asymmetry:
         )
 
     def _may_be_a_start(self) -> bool:
-        """Such as a fixed goal opposite each fixed place."""
+        """Whether the cause may be part of a fixed start, like a goal opposite each place."""
         constants = {x: 1 for x in self.guess.asked if x.rank == OF_CONSTANTS}
         if not (constants and has_fixed_places(self.played, self.group, self.guess)):
             return False
@@ -157,9 +159,10 @@ class Asymmetry:
         )
 
     def _again(self, hiding: bool) -> tuple[list[Frame], str]:
-        """The usual play on a fresh env, or nothing if it differs; and what could not be read.
+        """Run the usual play on a fresh env. Returns its frames, or none if they now differ.
 
-        With `hiding`, that is taken away. A window or a font is then not missed.
+        `hiding` first removes the unreadable attributes, to see whether the game needs them, as it
+        does not need a window or a font. Their names are returned too.
         """
         played, found, frames = self.played, self.found, list[Frame]()
         names: list[str] = []
@@ -181,13 +184,13 @@ class Asymmetry:
         return frames if is_same else [], " or ".join(list(dict.fromkeys(names))[:3])
 
     def _is_beyond_chance(self, since: int) -> bool:
-        """Whether some value lies apart in the twin, whatever is drawn from this step on."""
+        """Whether some value differs between the plays whatever is drawn from step `since` on."""
         played, found = self.played, self.found
         output = next(x for x in played.outputs if x.leaf.key == found.key)
         guess = Guess({q: a for q, a in self.guess.answers.items() if q.rank != OF_DRAWS})
         wrong = found.wrong.nonzero()
         watched = wrong[:: math.ceil(len(wrong) / WATCHED_VALUES)].unbind(1)
-        seen: list[Tensor] = []  # each [play, value], of the usual play and the twin
+        seen: list[Tensor] = []  # each [play, value], of the usual and the renumbered play
         for redraw in range(REDRAWS):
             changes, values = played.changes({self.group: self.order}, guess), []
             for subseed, own in enumerate(([], changes), 2 * redraw + 1):

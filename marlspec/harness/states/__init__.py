@@ -1,1 +1,1 @@
-"""What an author says the game is: an original, a recording, or rules."""
+"""Runs a `FunctionalEnv`'s hooks from given states, for rules, `compare` and `record`."""

@@ -15,31 +15,31 @@ from torch import Tensor
 from marlspec._frames import Location
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.episodes import Values
-from marlspec.harness.states.hooks import Port
+from marlspec.harness.states.hooks import Simulator
 from marlspec.harness.states.transitions import Transitions, take
-from marlspec.harness.tape.finders import computer
+from marlspec.harness.tape.finders import computing_op
 from marlspec.harness.tape.tape import Tape
 from marlspec.layout.flat import nest
 from marlspec.problems import Key
 
-MAX_NUMBERS = 400  # that are worth writing out as code
+MAX_NUMBERS = 400  # the most numbers in an example that is written out as code
 _USUAL_DTYPES = (torch.float32, torch.int64, torch.bool)
 
 
-def example_of(port: Port, steps: Transitions) -> tuple[dict[str, Any], dict[str, Any] | None]:
+def example_of(sim: Simulator, steps: Transitions) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The first step's state and action, as `replay` takes them. A start has no action."""
-    return nest(take(steps.state, 0)), _action(port, steps, 0)
+    return nest(take(steps.state, 0)), _action(sim, steps, 0)
 
 
-def _action(port: Port, steps: Transitions, row: int) -> dict[str, Any] | None:
-    paths = driver_of(port.env).plan.action_paths
+def _action(sim: Simulator, steps: Transitions, row: int) -> dict[str, Any] | None:
+    paths = driver_of(sim.env).plan.action_paths
     return None if steps.actions is None else nest(take(steps.actions, row), paths)
 
 
-def code_of(port: Port, steps: Transitions, seed: int | None = None) -> str:
-    """Python that takes the steps again. A large example is taken from the problem instead."""
-    state, action = example_of(port, steps)
-    lines = [f"env = {port.call}"]
+def code_of(sim: Simulator, steps: Transitions, seed: int | None = None) -> str:
+    """Python code that takes the steps again. A large example is read from the problem instead."""
+    state, action = example_of(sim, steps)
+    lines = [f"env = {sim.call}"]
     if (
         sum(x[0].numel() for x in (*steps.state.values(), *(steps.actions or {}).values()))
         > MAX_NUMBERS
@@ -51,12 +51,12 @@ def code_of(port: Port, steps: Transitions, seed: int | None = None) -> str:
     if seed is not None:
         lines.append(f"torch.manual_seed({seed})")
     if action is None:
-        batch = tuple(port.env.batch_size)
+        batch = tuple(sim.env.batch_size)
         spread = f"TensorDict(state).expand({', '.join(map(str, batch))})" if batch else "state"
         imports = ["from tensordict import TensorDict"] if batch else []
         return "\n".join([*imports, *lines, f"data = env.reset(state={spread})"])
     lines.append("step = env.replay(state, action)")
-    later = (_action(port, steps, row) for row in range(1, len(steps)))
+    later = (_action(sim, steps, row) for row in range(1, len(steps)))
     return "\n".join([*lines, *(f"step = env.replay(step.state, {_source(x)})" for x in later)])
 
 
@@ -80,9 +80,9 @@ def _numbers(value: Tensor) -> str:
 
 
 def line_of(
-    port: Port, steps: Transitions, key: Key, index: tuple[int, ...], in_state: bool
+    sim: Simulator, steps: Transitions, key: Key, index: tuple[int, ...], in_state: bool
 ) -> Location | None:
-    """Where the first step works out this element of an output, or of the next state."""
+    """The line at which the first step computes this element of an output or of the next state."""
     tape, found = Tape(), list[Tensor]()
 
     def taped(hooks: Any, state: Values, actions: Values) -> tuple[Values]:
@@ -92,8 +92,8 @@ def line_of(
         found.append(found[0][(0,) * len(hooks.batch)][index])
         return ({},)
 
-    with suppress(Exception):  # a flag may be marlspec's own, and a hook may not bear the tape
-        port.map(taped, 1, steps.state, steps.actions or {})
-        op = computer(tape.value(found[0]), found[1])
+    with suppress(Exception):  # marlspec may compute a flag itself, and a hook may fail on a tape
+        sim.map(taped, 1, steps.state, steps.actions or {})
+        op = computing_op(tape.value(found[0]), found[1])
         return op.location if op else None
     return None

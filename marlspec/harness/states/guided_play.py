@@ -1,4 +1,4 @@
-"""Playing a game, with the port looking ahead for the actions that lead to rare events."""
+"""Plays a game, looking ahead with the hooks for the actions that lead to rare events."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from marlspec.envs.plan import StepPlan
 from marlspec.harness.plays.actions import STYLES, Actions, Given
 from marlspec.harness.scheduler import Budget
 from marlspec.harness.search import OLDEST, Rarity
-from marlspec.harness.states.hooks import Port
+from marlspec.harness.states.hooks import Simulator
 from marlspec.harness.states.traits import state_traits
 from marlspec.harness.states.transitions import NONE, Transitions, joined, take, widened
 from marlspec.harness.tape.lines import users_code
@@ -28,48 +28,48 @@ from marlspec.layout.leaves import Leaf
 from marlspec.layout.validation.rules import align
 from marlspec.problems import SpecError
 
-CANDIDATES = 16  # joint actions that are tried on the port, for one step of the original
-INERTIA_STEPS = 3  # that an action is kept up, where its effect on floats may come late
+CANDIDATES = 16  # joint actions that are tried on the hooks, for each step of the game
+INERTIA_STEPS = 3  # steps of lookahead with the same action, since its effect on floats may be late
 STYLE_STEPS = 12  # in one style of play, before the next
-FIRST_STEPS, ROUND_STEPS = 8, 64  # before the first verdict, and between later ones
+FIRST_STEPS, ROUND_STEPS = 8, 64  # steps in the first round, and the most in a later round
 ROUND_ELEMENTS = 2**21
 LEAST_STEPS = 6000  # summed over the rows
-MOST_STEPS = 400  # of each row, if new things never stop coming
-OWN_ROWS = 128  # of an env that plays against no original
-Meddle = Callable[[Values, Values], Values]  # from the actions and the masks, to other actions
+MOST_STEPS = 400  # of each row, if new kinds of step never stop coming
+OWN_ROWS = 128  # for an env that is played with no original
+Override = Callable[[Values, Values], Values]  # from the actions and the masks, to other actions
 
 
 class SelfPlay:
-    """A `FunctionalEnv` in several rows. A row whose episode ends starts another.
+    """Plays a `FunctionalEnv` in several rows. A row whose episode ends starts another.
 
     Attributes:
         choices: The actions, each with the key of any mask that limits it.
-        shown: `[row, ...]`, what the rows show now.
+        shown: `[row, ...]`: the rows' current observations and masks.
     """
 
-    def __init__(self, port: Port, rows: int = OWN_ROWS) -> None:
-        self.port, self.rows, self.choices = port, min(rows, port.width), port.actions
+    def __init__(self, sim: Simulator, rows: int = OWN_ROWS) -> None:
+        self.sim, self.rows, self.choices = sim, min(rows, sim.width), sim.actions
         self.shown: Values = {}
         self._state: Values = {}
 
     def reset(self) -> None:
-        self._state = self.port.sample_of_starts(self.rows)
-        self.shown = self.port.observe(self._state, self.rows)
+        self._state = self.sim.sample_of_starts(self.rows)
+        self.shown = self.sim.observe(self._state, self.rows)
 
     def state(self) -> Values:
         return self._state
 
     def step(self, actions: Values, age: Tensor) -> Values:
-        self._state, self.shown = _, out = self.port.step(self._state, actions, age)
+        self._state, self.shown = _, out = self.sim.step(self._state, actions, age)
         if out[DONE].any():
-            starts = self.port.starts(self.rows, self._state)
+            starts = self.sim.starts(self.rows, self._state)
             self._state = EnvMask(out[DONE]).merge(starts, self._state)
-            self.shown = self.port.observe(self._state, self.rows)
+            self.shown = self.sim.observe(self._state, self.rows)
         return out
 
 
 class Game(Protocol):
-    """What is played: a `SelfPlay`, or an original that takes and gives the port's keys alike."""
+    """What `GuidedPlay` plays: a `SelfPlay`, or an original that uses the port's keys."""
 
     rows: int
     choices: list[Leaf]
@@ -84,24 +84,24 @@ class Game(Protocol):
 class GuidedPlay:
     """Of every eight rows, four seek rare events, one keeps to a style, and three act at random.
 
-    A policy takes over two of the four, and two of the three.
+    A policy takes over two of the four that seek, and two of the three random ones.
 
     Attributes:
-        most_steps: Of each row, after which the search is done.
+        most_steps: The steps of each row after which the search is done.
     """
 
     def __init__(
-        self, port: Port, game: Game, seed: int, budget: Budget, policy: Any = None
+        self, sim: Simulator, game: Game, seed: int, budget: Budget, policy: Any = None
     ) -> None:
-        self.port, self.game, self.seed, self.budget = port, game, seed, budget
-        self.rarity, self.rows, self.has_ended = Rarity(port.outputs.values()), game.rows, False
+        self.sim, self.game, self.seed, self.budget = sim, game, seed, budget
+        self.rarity, self.rows, self.has_ended = Rarity(sim.outputs.values()), game.rows, False
         self.age = torch.zeros(self.rows, dtype=torch.long)
         self._policy = None if policy is None else _Policy(self, policy)
-        self._least = max(LEAST_STEPS // self.rows, min(port.layout.horizon or 0, OLDEST))
+        self._least = max(LEAST_STEPS // self.rows, min(sim.layout.horizon or 0, OLDEST))
         self._since_reset, self.most_steps = 0, max(MOST_STEPS, self._least)
         self._steps = itertools.count()
-        self._candidates = max(min(self.port.width // self.rows, CANDIDATES), 1)
-        has_inertia = any(leaf.dtype.is_floating_point for leaf in self.port.state.values())
+        self._candidates = max(min(self.sim.width // self.rows, CANDIDATES), 1)
+        has_inertia = any(leaf.dtype.is_floating_point for leaf in self.sim.state.values())
         self._depth = INERTIA_STEPS if has_inertia and self._candidates > 1 else 1
         self._leaves = [
             [leaf.under(env_axes([self.rows * count])) for leaf in game.choices]
@@ -113,32 +113,32 @@ class GuidedPlay:
 
     @property
     def most(self) -> int:
-        """The steps that fit in memory together."""
-        return max(ROUND_ELEMENTS // self.port.size, 2 * self.rows)
+        """The most steps, summed over the rows, that fit in memory together."""
+        return max(ROUND_ELEMENTS // self.sim.size, 2 * self.rows)
 
     @property
     def has_begun(self) -> bool:
-        """Whether an episode has ended, or there has been play enough to tell something anyway."""
+        """Whether an episode has ended, or enough steps were played to say something anyway."""
         return self.has_ended or self.rarity.steps >= LEAST_STEPS // 8
 
     @property
     def is_done(self) -> bool:
-        """Whether episodes could have ended, and nothing new has come for long."""
+        """Whether episodes had time to end, and no new kind of step has come for long."""
         enough = self._least if self.rarity.is_exhausted else self.most_steps
         return self._since_reset >= enough
 
     def starts(self) -> Transitions:
-        """Reset every row."""
+        """Reset every row, and return the starts."""
         self.budget.spend()
         self.game.reset()
         self.age, self._since_reset = torch.zeros_like(self.age), 0
         return Transitions.of_starts(self.game.state(), _widened(self.game.shown), self.rows)
 
-    def round(self, meddle: Meddle | None = None) -> Transitions:
-        """The next steps of every row: as many as there were so far, if memory allows."""
+    def round(self, override: Override | None = None) -> Transitions:
+        """Play every row on, for as many steps as it has played so far, within the limits."""
         so_far = self.rarity.steps // self.rows
         most = min(max(so_far, FIRST_STEPS), ROUND_STEPS, self.most // self.rows)
-        steps = [self._step(meddle) for _ in range(most)]
+        steps = [self._step(override) for _ in range(most)]
         self._since_reset += most
         state, actions, theirs = (joined(parts) for parts in list(zip(*steps))[:3])
         age = torch.cat([step[3] for step in steps])
@@ -146,25 +146,23 @@ class GuidedPlay:
         has_none = (successor >= len(age)) | (theirs[DONE].flatten() != 0)
         return Transitions(state, actions, age, theirs, successor.masked_fill(has_none, NONE))
 
-    def _step(self, meddle: Meddle | None) -> tuple[Values, Values, Values, Tensor]:
+    def _step(self, override: Override | None) -> tuple[Values, Values, Values, Tensor]:
         self.budget.spend()
         state, age = self.game.state(), self.age
         masks = self._masks(state)
         actions = self._choose(state, masks)
-        if meddle is not None:
-            actions = meddle(actions, masks)
+        if override is not None:
+            actions = override(actions, masks)
         outputs = _widened(self.game.step(actions, age))
         ended = outputs[DONE].flatten() != 0
-        self.age, self.has_ended = (
-            (age + 1).masked_fill(ended, 0),
-            self.has_ended or bool(ended.any()),
-        )
+        self.age = (age + 1).masked_fill(ended, 0)
+        self.has_ended |= bool(ended.any())
         return state, actions, outputs, age
 
     def _masks(self, state: Values) -> Values:
-        """The options that both sides allow; the port's own, where they have none in common."""
+        """The options that the hooks and the game both allow. If none, those of the hooks."""
         keys = [leaf.mask for leaf in self.game.choices if leaf.mask]
-        ours = self.port.observe(state, self.rows) if self.port.outputs.keys() & keys else {}
+        ours = self.sim.observe(state, self.rows) if self.sim.outputs.keys() & keys else {}
         masks = {key: ours[key] for key in keys if key in ours}
         theirs = self.game.shown if keys else {}
         for key in theirs.keys() & keys:
@@ -177,8 +175,8 @@ class GuidedPlay:
         step, count = next(self._steps), self._candidates
         source = torch.arange(self.rows).repeat(count)  # [candidate * row]
         tried = self._drawn(Actions(), self._leaves[1], take(masks, source), step)
-        turn = step // STYLE_STEPS
-        style = Actions(STYLES[1 + turn % (len(STYLES) - 1)], turn)
+        period = step // STYLE_STEPS
+        style = Actions(STYLES[1 + period % (len(STYLES) - 1)], period)
         self._put(tried, self._drawn(style, self._leaves[0], masks, step), self._is_styled)
         seeks = self._seeks
         if self._policy is not None:
@@ -193,17 +191,17 @@ class GuidedPlay:
     def _foreseen(
         self, state: Values, actions: Values, age: Tensor, step: int
     ) -> tuple[Tensor, Tensor]:
-        """The traits of each candidate's step, and how rare a future it has if it is kept up."""
-        port, scores = self.port, torch.zeros(len(age))
+        """Each candidate's traits, and a score for how rare its steps are if it is repeated."""
+        sim, scores = self.sim, torch.zeros(len(age))
         traits: list[Tensor] = []
         for ahead in range(self._depth):
-            following, out = port.step(state, actions, age + ahead)
-            more = state_traits(port, state, following, out)
+            following, out = sim.step(state, actions, age + ahead)
+            more = state_traits(sim, state, following, out)
             traits.append(self.rarity.traits(out, len(age), more))
             scores += (1 + self.rarity.counts(traits[-1])).rsqrt().sum(0)
             if ahead + 1 < self._depth:
                 kept = self._drawn(Given(values=actions), self._leaves[1], out, step)
-                # An env that has ended is never stepped on: it takes its last step again.
+                # An env that has ended is never stepped further: it takes its last step again.
                 running = EnvMask(~out[DONE])
                 state, actions = running.merge(following, state), running.merge(kept, actions)
         return traits[0], scores
@@ -226,7 +224,7 @@ class _Policy:
     """The user's policy, shown each state as if it began an episode."""
 
     def __init__(self, guided: GuidedPlay, policy: Any) -> None:
-        env, self.rows, self.port = guided.port.env, guided.rows, guided.port
+        env, self.rows, self.sim = guided.sim.env, guided.rows, guided.sim
         track = {name for name in driver_of(env).plan.track if name in TRACKED}
         track |= set() if IS_INIT in env.layout.tensors else {*IS_INIT}  # a memory asks for it
         self.plan = StepPlan(env.layout.resize(envs=self.rows), env.device, "full", track)
@@ -234,7 +232,7 @@ class _Policy:
 
     def __call__(self, state: Values) -> Values:
         plan = self.plan
-        seen = {k: v.to(plan.device) for k, v in self.port.observe(state, self.rows).items()}
+        seen = {k: v.to(plan.device) for k, v in self.sim.observe(state, self.rows).items()}
         plan.fill_info(seen)
         plan.episodes.record_reset(seen, {}, None)
         data = plan.reset_tree.build(seen, plan.device)

@@ -37,11 +37,11 @@ MAX_ELEMENTS = 2**21  # in the states and outputs of one call
 
 
 class Hooks:
-    """The env's hooks, at one batch size. Only forms are validated, so that a wrong value shows."""
+    """The hooks at one batch size. Only shapes and dtypes are validated, so wrong values show."""
 
     def __init__(self, env: FunctionalEnv, state: list[Leaf], envs: int | None = None) -> None:
         kind = driver_of(env).dynamics
-        if envs is not None:  # not built anew, which would lose what was set after the build
+        if envs is not None:  # not built anew, which would lose attributes set after the build
             env = with_batch_size(env, torch.Size([envs]))
             vars(env)["layout"] = env.layout.resize(envs=envs)
         self.batch, self.plan = env.batch_size, StepPlan(env.layout, env.device, "shapes", ())
@@ -70,22 +70,22 @@ class Hooks:
         return state, out
 
 
-def port_of(factory: EnvFactory) -> Port | None:
-    """None unless the env's state can be set, and has one shape."""
+def simulator_of(factory: EnvFactory) -> Simulator | None:
+    """A `Simulator` for the env. None unless its state can be set, and has a fixed shape."""
     env = factory.build(factory.sizes)
     plan = driver_of(env).plan if isinstance(env, FunctionalEnv) else None
     if plan and plan.is_regular and plan.flags.endings.is_usual and not plan.episodes.unbounded:
-        return Port(env, factory.call)
+        return Simulator(env, factory.call)
     discard(env)
     return None
 
 
-class Port:
-    """Values come and go as `[row, ...]`, on the CPU. A hook that fails raises `Skip`.
+class Simulator:
+    """The hooks as functions of `[row, ...]` tensors on the CPU. A failing hook raises `Skip`.
 
     Attributes:
-        call: Python that builds the env.
-        state: The leaves of one env's state, as `outputs` and `actions` are those of one env.
+        call: Python code that builds the env.
+        state: The leaves of one env's state. `outputs` and `actions` are also for one env.
         size: The elements of one env's state and outputs.
     """
 
@@ -95,7 +95,7 @@ class Port:
             self.state = {key: leaf.under(()) for key, leaf in form_of(env).leaves.items()}
         leaves = [leaf.frame().under(()) for leaf in env.layout.tensors.values()]
         self.actions = [leaf for leaf in leaves if leaf.kind == "action"]
-        derived = (TRUNCATED, *driver_of(env).plan.flags.lasting)  # from the others
+        derived = (TRUNCATED, *driver_of(env).plan.flags.lasting)  # computed from other flags
         self.outputs = {
             x.key: x for x in leaves if x.kind not in ("action", "info") and x.key not in derived
         }
@@ -109,7 +109,7 @@ class Port:
         return self._hooks[-1].batch.numel()
 
     def _resized(self) -> Iterator[Hooks]:
-        """There are none if the hooks fail at another env count, or may count on having no axis."""
+        """The hooks at several env counts. None if they fail there, or may need their batch."""
         if len(self.env.batch_size) != 1 and not isinstance(self.env, VmapEnv):
             return
         with suppress(Exception):
@@ -123,7 +123,7 @@ class Port:
                 yield hooks
 
     def starts(self, rows: int, last: Values | None = None) -> Values:
-        """From `initial`, or from `restart` after episodes that ended in the `last` states."""
+        """Start states from `initial`, or from `restart` after episodes that ended in `last`."""
         return self.map(Hooks.start, rows, last or {})[0]
 
     @property
@@ -131,7 +131,7 @@ class Port:
         return type(self.env).restart is not start_anew
 
     def sample_of_starts(self, rows: int) -> Values:
-        """Independent ones. Every other comes from `restart`, after an episode of no steps."""
+        """Independent start states. Half come from `restart`, after an episode of no steps."""
         first = self.starts(rows)
         if not self.has_restart:
             return first
@@ -145,22 +145,23 @@ class Port:
         }
 
     def step(self, state: Values, actions: Values, age: Tensor) -> tuple[Values, Values]:
-        """The next states, and the outputs."""
+        """The next states and the outputs, after one step."""
         following, out = self.map(Hooks.step, len(age), state, actions)
         false = torch.zeros(len(age), 1, dtype=torch.bool)
         is_late = age.unsqueeze(1) + 1 >= (self.layout.horizon or math.inf)
         out[DONE] = out.setdefault(TERMINATED, false) | out.get(TRUNCATED, false) | is_late
         return following, {key: out[key] for key in self.outputs}
 
-    def answer(self, transitions: Transitions) -> tuple[Values, Values]:
+    def evaluate(self, transitions: Transitions) -> tuple[Values, Values]:
+        """The next states and the outputs. For starts, no states and only the observations."""
         if transitions.actions is None:
             return {}, self.observe(transitions.state, len(transitions))
         return self.step(transitions.state, transitions.actions, transitions.age)
 
     def draws(self, transitions: Transitions) -> bool:
-        """Whether chance has a part in these cases, or may have."""
+        """Whether these transitions involve random numbers, or may do so."""
         before = torch.get_rng_state(), other_states(self.env)
-        first, second = (self.answer(transitions) for _ in range(2))
+        first, second = (self.evaluate(transitions) for _ in range(2))
         if not torch.get_rng_state().equal(before[0]) or other_states(self.env) != before[1]:
             return True
         pairs = ((a[key], b[key]) for a, b in zip(first, second) for key in a)
@@ -175,9 +176,8 @@ class Port:
             fitting = (x for x in self._hooks if x.batch.numel() >= rows - done)
             hooks = next(fitting, self._hooks[-1])
             width, rank = hooks.batch.numel(), len(hooks.batch)
-            chosen = (done + torch.arange(width)).clamp(
-                max=rows - 1
-            )  # the last row fills the batch
+            # The last row is repeated to fill the batch.
+            chosen = (done + torch.arange(width)).clamp(max=rows - 1)
             given = [
                 {
                     k: v.reshape((*hooks.batch, *v.shape[1:])).to(self.env.device)

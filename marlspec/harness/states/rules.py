@@ -1,4 +1,4 @@
-"""A `FunctionalEnv`'s rules, asked of states and steps."""
+"""Tests a `FunctionalEnv`'s rules on states and steps."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from marlspec.envs.preflight import keeping_torch_state
 from marlspec.envs.rules import rules_of
 from marlspec.harness.findings import Skip
 from marlspec.harness.states.examples import code_of, example_of
-from marlspec.harness.states.hooks import Hooks, Port
+from marlspec.harness.states.hooks import Hooks, Simulator
 from marlspec.harness.states.transitions import Transitions
 from marlspec.harness.tape.following import on_calls
 from marlspec.harness.tape.lines import raising_line, user_traceback
@@ -32,20 +32,20 @@ from marlspec.layout.flat import nest
 from marlspec.problems import Problem, describe
 
 HOLDS = ("holds",)
-SINGLY = 512  # times in a round that a rule is asked of one env at a time
-BY_CHANCE = 8  # steps that draw, for which seeds are tried until one breaks the rule again
-BROKEN_HINT = "mend the env, or the rule"
+SINGLY = 512  # the most calls of a rule in one round, if it must be called on one env at a time
+BY_CHANCE = 8  # random steps for which seeds are tried, until one breaks the rule again
+BROKEN_HINT = "fix the env, or the rule"
 
 
 class BadRule(Exception):
-    """A rule gave no verdict."""
+    """A rule raised, or returned something other than booleans."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
 
 
 class Rule:
-    """A function that returns booleans. `line` is where it last returned, if that was followed."""
+    """A user's rule. `line` is where it last returned, if `verdict` was told to `follow` it."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.name, self.function = name, function
@@ -84,7 +84,7 @@ class Rule:
         )
 
     def broken(self, holds: Tensor) -> Problem:
-        """For one env's verdict."""
+        """The problem for one env, for which the rule returned `holds`."""
         place = f" at {(~holds).nonzero()[0].tolist()}" if holds.numel() > 1 else ""
         return self.problem(f"gave False{place}", BROKEN_HINT)
 
@@ -94,12 +94,11 @@ class Rule:
 
 
 class Rules:
-    """Each gives one problem at most, and is then asked no more."""
+    """The env's rules. Each gives one problem at most, and is then called no more."""
 
-    def __init__(self, port: Port) -> None:
-        self.port = port
-        self.open = [Rule(name, method) for name, method in rules_of(port.env).items()]
-        self.has_any = bool(self.open)
+    def __init__(self, sim: Simulator) -> None:
+        self.sim = sim
+        self.open = [Rule(name, method) for name, method in rules_of(sim.env).items()]
 
     def problems(self, transitions: Transitions) -> Iterator[Problem]:
         for rule in list(self.open):
@@ -126,16 +125,16 @@ class Rules:
             return None
         suspects = transitions.earliest(~holds)
         tries: Iterable[tuple[int | None, Tensor]] = ((None, row) for row in suspects)
-        if self.port.draws(transitions[suspects[:1]]):
+        if self.sim.draws(transitions[suspects[:1]]):
             tries = zip(range(SINGLY), itertools.cycle(suspects[:BY_CHANCE]))
         for seed, row in tries:
             if problem := self._alone(rule, transitions[row[None]], seed):
                 return problem
-        problem = rule.problem("gave False in a batch, though not when asked again", BROKEN_HINT)
+        problem = rule.problem("gave False in a batch, though not when called again", BROKEN_HINT)
         return self._with_example(problem, transitions[suspects[:1]], None)
 
     def _in_batches(self, rule: Rule, transitions: Transitions) -> Tensor:
-        """`[row]`. One verdict for a whole batch counts for each of its rows."""
+        """`[row]`: whether the rule holds. One value for a whole batch counts for each row."""
 
         def of_batch(hooks: Hooks, state: Values, actions: Values) -> tuple[Values]:
             ask = partial(self._ask, hooks, rule, transitions.actions is not None, False)
@@ -144,7 +143,7 @@ class Rules:
                 return ({HOLDS: holds.all().expand(hooks.batch)},)
             return ({HOLDS: holds.unsqueeze(-1).flatten(len(hooks.batch)).all(-1)},)
 
-        return self.port.map(
+        return self.sim.map(
             of_batch, len(transitions), transitions.state, transitions.actions or {}
         )[0][HOLDS]
 
@@ -160,24 +159,24 @@ class Rules:
             return ({HOLDS: rule.verdict(*given, follow=follow)},)
         return ({HOLDS: rule.verdict(map_tensors(torch.clone, step.state), follow=follow)},)
 
-    def _alone(self, rule: Rule, case: Transitions, seed: int | None = None) -> Problem | None:
-        """As `replay` would take the step, so that the example breaks the rule again."""
-        hooks, device = self.port.as_built, self.port.env.device
+    def _alone(self, rule: Rule, single: Transitions, seed: int | None = None) -> Problem | None:
+        """Test one step as `replay` would take it, so that the example breaks the rule again."""
+        hooks, device = self.sim.as_built, self.sim.env.device
         given = (
             {k: v[0].to(device, copy=True) for k, v in x.items()}
-            for x in (case.state, case.actions or {})
+            for x in (single.state, single.actions or {})
         )
-        ask = partial(self._ask, hooks, rule, case.actions is not None, True)
-        with self.port.guarded(), keeping_torch_state(), torch.no_grad():
+        ask = partial(self._ask, hooks, rule, single.actions is not None, True)
+        with self.sim.guarded(), keeping_torch_state(), torch.no_grad():
             if seed is not None:
                 torch.manual_seed(seed)
             try:
                 holds = hooks.dynamics.for_one_env(ask, *given)[0][HOLDS]
             except BadRule as error:
-                return self._with_example(replace(error.problem, location=rule.line), case, seed)
-        return None if holds.all() else self._with_example(rule.broken(holds), case, seed)
+                return self._with_example(replace(error.problem, location=rule.line), single, seed)
+        return None if holds.all() else self._with_example(rule.broken(holds), single, seed)
 
-    def _with_example(self, problem: Problem, case: Transitions, seed: int | None) -> Problem:
-        when = "at a start" if case.actions is None else f"at step {int(case.age[0]) + 1}"
-        code = code_of(self.port, case, seed)
-        return replace(problem, context=when, example=example_of(self.port, case), reproduce=code)
+    def _with_example(self, problem: Problem, single: Transitions, seed: int | None) -> Problem:
+        when = "at a start" if single.actions is None else f"at step {int(single.age[0]) + 1}"
+        code = code_of(self.sim, single, seed)
+        return replace(problem, context=when, example=example_of(self.sim, single), reproduce=code)

@@ -1,4 +1,4 @@
-"""What kind of step a `FunctionalEnv` took, where its state can be read too."""
+"""More traits for `Rarity`, for a `FunctionalEnv`, whose state can be read too."""
 
 from __future__ import annotations
 
@@ -10,16 +10,16 @@ from torch import Tensor
 
 from marlspec.envs.episodes import Values
 from marlspec.harness.search import magnitudes
-from marlspec.harness.states.hooks import Port
+from marlspec.harness.states.hooks import Simulator
 from marlspec.harness.states.transitions import by_row
 
-POINT_ENTRIES, POINTS, NEAREST = 4, 16, 3  # of a state; of an entry; gaps between two entries
-OPTIONS = 32  # of a mask, that each have a trait of their own
+POINT_ENTRIES, POINTS, NEAREST = 4, 16, 3  # the most entries; points in each; gaps for each pair
+OPTIONS = 32  # the first options of a mask, which each get a trait of their own
 
 
-def state_traits(port: Port, state: Values, following: Values, out: Values) -> Iterator[Tensor]:
-    """Each `[row, ...]`: for how many agents a reward, flag or option is set, and what changed."""
-    for key, leaf in port.outputs.items():
+def state_traits(sim: Simulator, state: Values, following: Values, out: Values) -> Iterator[Tensor]:
+    """Traits, each `[row, ...]`: how many agents have a reward, flag or option; what changed."""
+    for key, leaf in sim.outputs.items():
         if leaf.kind != "observation":
             options = leaf.shape[-1] if leaf.kind == "action_mask" else 1
             yield (by_row(out[key]).unflatten(1, (-1, options))[..., :OPTIONS] != 0).sum(1)
@@ -33,7 +33,7 @@ def state_traits(port: Port, state: Values, following: Values, out: Values) -> I
 
 
 def _closeness(state: Values) -> Iterator[Tensor]:
-    """The sizes of the least gaps between points, since things happen where points meet."""
+    """The magnitudes of the least distances between points, since events happen as points meet."""
     points = [x.float() for x in state.values() if x.ndim == 3 and x.shape[2] in (2, 3)]
     points = [x[:, :POINTS] for x in points if x.shape[1]][:POINT_ENTRIES]
     for first, second in itertools.combinations_with_replacement(points, 2):
@@ -47,7 +47,7 @@ def _closeness(state: Values) -> Iterator[Tensor]:
 
 
 def precedence(traits: Tensor) -> Tensor:
-    """`[row]`: the fewest earlier rows with which each shares a trait. The telling ones are low."""
+    """`[row]`: how many earlier rows share the row's rarest trait. Low means a new kind of step."""
     kinds, order = traits.sort(dim=0, stable=True)
     rows = torch.arange(len(traits)).unsqueeze(1)
     firsts = rows.where(kinds != kinds.roll(1, 0), 0).cummax(0).values  # where each kind begins

@@ -1,4 +1,4 @@
-"""Steps of a game as a table. Each row is one env's step, and can be tried by itself."""
+"""A table of transitions. Each row is one env's step, and can be replayed by itself."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ NONE = -1
 
 @dataclass(frozen=True)
 class Transitions:
-    """Every tensor is `[row, ...]`, under the port's keys.
+    """Every tensor is `[row, ...]`, under the keys of the `FunctionalEnv`.
 
     Attributes:
-        actions: None where the rows are starts, at which only `observe` is asked.
-        age: The steps that each episode had behind it.
-        theirs: What the original gave, in float64, with NaN where it gave nothing.
+        actions: None if the rows are starts, for which only `observe` is called.
+        age: The steps that each episode had taken before.
+        theirs: The outputs of the game that was played, in float64, with NaN where it gave none.
         successor: The row of the same episode's next step, or NONE.
     """
 
@@ -40,19 +40,19 @@ class Transitions:
         return len(self.age)
 
     def __getitem__(self, rows: Tensor) -> Transitions:
-        """These rows, of which none has a successor."""
+        """These rows, without their links to successors."""
         actions = None if self.actions is None else take(self.actions, rows)
         parts = take(self.state, rows), actions, self.age[rows], take(self.theirs, rows)
         return Transitions(*parts, torch.full_like(rows, NONE))
 
     def linked(self, rows: Tensor) -> Transitions:
-        """These distinct rows, each with its successor if that is among them."""
+        """These distinct rows, each still linked to its successor if that is among them."""
         places = torch.full([len(self) + 1], NONE)  # NONE itself indexes the extra place
         places[rows] = torch.arange(len(rows))
         return replace(self[rows], successor=places[self.successor[rows]])
 
     def earliest(self, chosen: Tensor) -> Tensor:
-        """The rows that a `[row]` mask chooses, those of the shortest plays first."""
+        """The rows that a `[row]` mask chooses, those earliest in their episodes first."""
         rows = chosen.nonzero().flatten()
         return rows[self.age[rows].argsort(stable=True)]
 
@@ -66,7 +66,7 @@ def joined(parts: Sequence[Values]) -> Values:
 
 
 def by_row(value: Tensor) -> Tensor:
-    """`[row, element]`"""
+    """The value as `[row, element]`."""
     return value.reshape(len(value), value.shape[1:].numel())
 
 
@@ -79,6 +79,6 @@ def in_any(masks: Values, rows: int) -> Tensor:
 
 
 def widened(value: Tensor) -> Tensor:
-    """In float64, in which NaN can stand for no value, unless that would round an integer."""
+    """The value in float64, where NaN can mean no value, unless that would round an integer."""
     is_large = value.dtype is torch.int64 and bool((value.double().abs() >= 2**53).any())
     return value if is_large else value.double()

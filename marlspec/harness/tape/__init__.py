@@ -1,1 +1,1 @@
-"""The operations that torch ran, the axes that they carry, and the line behind a value."""
+"""Logs the operations that torch runs, to follow an axis or to find the line behind a value."""

@@ -1,4 +1,4 @@
-"""The line that handed out a tensor which the env goes on to change."""
+"""Finds the line that returned a tensor which the env later changes in place."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from marlspec.harness.tape.tape import Tape
 
 
 def handed_out(tape: Tape, env: object, output: Tensor, key: str) -> Location | None:
-    """Where a view of the state was taken for an output, or an attribute was passed on as it is."""
+    """The line that made the output as a view of the state, or returned an attribute itself."""
     view = tape.maker(output)
     if view and view.inputs and not view.written and view.inputs[0].memory == storage_id(output):
         return view.location
@@ -31,7 +31,7 @@ def _attributes(env: object) -> Iterator[tuple[str, object]]:
 
 
 def _bare_uses(cls: type, names: Collection[str]) -> Iterator[tuple[Location, str]]:
-    """Passing an attribute on runs no operation, so only the source can show it."""
+    """Lines that pass on one of these attributes. That runs no op, so only the source shows it."""
     functions = (f for base in cls.__mro__ for f in vars(base).values() if inspect.isfunction(f))
     for code in (function.__code__ for function in functions):
         if owner(code.co_filename) != "user":

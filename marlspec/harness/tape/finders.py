@@ -1,4 +1,4 @@
-"""From a tape to the operation at fault. Each finder returns None rather than guess."""
+"""Finds the operation at fault on a tape. Each finder returns None rather than guess."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def first_with(value: Value, is_bad: Callable[[Tensor], object]) -> Op | None:
 
 
 def wrong_value(code: str, value: Value, leaf: Leaf) -> Op | None:
-    """Where an output first had the fault that `code` names."""
+    """The operation at which an output first had the fault that `code` names."""
     got = value.data
     if code == "non_finite":
         if got.isnan().any():  # an infinity on the way may be meant, as in a masked softmax
@@ -62,7 +62,7 @@ def lone_match(values: Sequence[Value]) -> Op | None:
 
 
 def fixed_count(value: Value, sizes: Collection[tuple[int, int, int]]) -> Op | None:
-    """A division or product by the number that an axis had before its size was changed."""
+    """A division or product by a constant that equals an axis's size before it was resized."""
     numbers = {x for _, old, _ in sizes if old > 2 for x in (old, 1 / old, old - 1)} - {1}
     scalings = (op for op in ancestors([value]) if op.name in ("div", "div_", "mul", "mul_"))
     fixed = {op.location: op for op in scalings if numbers.intersection(op.numbers)}
@@ -73,8 +73,8 @@ def _comes_before(first: int, second: int, shape: Sequence[int]) -> bool:
     return first in shape and second in shape[shape.index(first) + 1 :]
 
 
-def computer(value: Value, number: Tensor) -> Op | None:
-    """The operation that worked out a number in a value, behind those that only moved it."""
+def computing_op(value: Value, number: Tensor) -> Op | None:
+    """The operation that computed a number in a value, skipping those that only moved it."""
     op, blamed = value.source, None
     while op is not None:
         blamed = op if op.location else blamed
@@ -85,7 +85,7 @@ def computer(value: Value, number: Tensor) -> Op | None:
     return blamed
 
 
-def writer(tape: Tape, victim: Tensor) -> Op | None:
+def writing_op(tape: Tape, victim: Tensor) -> Op | None:
     """The first operation of the last call that wrote over `victim`."""
     for op in tape.ops:
         for target in op.written if op.call == tape.call else ():
@@ -100,20 +100,17 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
     return bool(torch.isin(*held).any())
 
 
-def mixer(tape: Tape, other: Tape, value: Value, changed: Tensor) -> Op | None:
-    """The operation that carried a change in the `changed` rows over to the rest.
+def mixing_op(tape: Tape, other: Tape, value: Value, changed: Tensor) -> Op | None:
+    """The operation that spread a change in the `changed` rows to the other rows.
 
     `other` is the same run without that change. The rows may lie along any axis.
     """
 
     def spreads(op: Op, i: int, data: Tensor) -> bool:
-        twin = other.marked.get(op.mark)
-        if twin is None or (len(twin.inputs), len(twin.outputs)) != (
-            len(op.inputs),
-            len(op.outputs),
-        ):
+        other_op = other.counterpart(op)
+        if other_op is None:
             return i < 0  # it ran in this run alone, so a branch is to blame
-        before = twin.inputs[i].data if i >= 0 else twin.outputs[-1 - i]
+        before = other_op.inputs[i].data if i >= 0 else other_op.outputs[-1 - i]
         return before.shape == data.shape and not _confined(unequal(data, before), changed)
 
     op = origin(value, spreads)
@@ -150,10 +147,10 @@ def _confined(differs: Tensor, changed: Tensor) -> bool:
     return False
 
 
-def size_slip(
+def size_mistake(
     suspects: Sequence[Value], reference: Tape, sizes: Collection[tuple[int, int, int]]
 ) -> Op | None:
-    """Why values went wrong at other sizes than those of `reference`.
+    """The operation that made values go wrong at other sizes than those of `reference`.
 
     Each of `sizes` is an axis's position, its size in `reference`, and its size now.
     """
@@ -178,7 +175,7 @@ def size_slip(
 
 
 def _is_hard_coded(op: Op, axis: int, size: int) -> bool:
-    """After the env axis, a named constant may count other things that the agents only equal."""
+    """Whether the op has the size as a constant. Past the env axis, only a literal counts."""
     line = linecache.getline(*op.location) if op.location else ""
     is_literal = re.search(rf"\b{size}\b", line)
     return size in op.options.get("size", ()) and bool(axis == 0 or is_literal)

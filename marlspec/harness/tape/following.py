@@ -1,4 +1,4 @@
-"""Following the user's Python as it runs. A debugger's or a coverage tool's hook is put back."""
+"""Traces the user's Python as it runs. A debugger's or coverage tool's tracer is restored."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ def is_users(frame: FrameType) -> bool:
 
 @contextmanager
 def on_calls(handle: Handler) -> Iterator[None]:
-    """Within it, `handle` sees the "call" and the "return" of every Python function."""
+    """A context in which `handle` sees the "call" and the "return" of every Python function."""
     with _tracing(handle, lambda frame: True, lines=False):
         yield
 
 
 @contextmanager
 def on_lines(handle: Handler, instructions: bool = False) -> Iterator[None]:
-    """The same for the user's functions, with each "line" or "opcode" before it runs."""
+    """Like `on_calls`, for the user's functions only, and with each "line" or "opcode" too."""
     with _tracing(handle, is_users, lines=True, instructions=instructions):
         yield
 

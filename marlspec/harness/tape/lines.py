@@ -27,14 +27,14 @@ def current_line() -> Location | None:
 
 
 def raising_line(error: BaseException) -> Location | None:
-    """The innermost of the user's lines; in an installed package only if all of them are."""
+    """The traceback's innermost user line. One in an installed package only if all of them are."""
     lines = [(frame.f_code.co_filename, line) for frame, line in _user_frames(error)]
     own = [line for line in lines if not is_installed(line[0])]
     return next(reversed(own or lines), None)
 
 
 def user_traceback(error: BaseException) -> str:
-    """The user's frames, or the last few where none is theirs."""
+    """The traceback, cut to the user's frames, or to the last few if none is the user's."""
     frames = _user_frames(error) or list(traceback.walk_tb(error.__traceback__))[-3:]
     lines = traceback.StackSummary.extract(iter(frames[-20:])).format()
     return "".join(lines) + describe(error)
@@ -42,7 +42,7 @@ def user_traceback(error: BaseException) -> str:
 
 @contextmanager
 def users_code(name: str) -> Iterator[None]:
-    """Around a function that was passed in. If it raises, the call was wrong, and not the env."""
+    """Wraps a function that the user passed in. If it raises, the argument is to blame."""
     try:
         yield
     except Exception as error:
@@ -52,7 +52,7 @@ def users_code(name: str) -> Iterator[None]:
 
 
 def is_meant(error: BaseException) -> bool:
-    """Whether the user's own `raise` or `assert` threw it."""
+    """Whether the user's own `raise` or `assert` statement raised the error."""
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     if owner(frame.f_code.co_filename) != "user":
         return False
@@ -67,5 +67,5 @@ def is_meant(error: BaseException) -> bool:
 
 
 def _user_frames(error: BaseException) -> list[tuple[FrameType, int]]:
-    walked = traceback.walk_tb(error.__traceback__)
-    return [(frame, line) for frame, line in walked if owner(frame.f_code.co_filename) == "user"]
+    frames = traceback.walk_tb(error.__traceback__)
+    return [(frame, line) for frame, line in frames if owner(frame.f_code.co_filename) == "user"]

@@ -26,15 +26,15 @@ class Site(NamedTuple):
     location: Location
     offset: int
     variable: str  # that held the agent, if one did
-    depth: int  # of its call
+    depth: int  # the number of the user's frames on the stack
 
 
 @dataclass
 class Noted:
-    """What some calls did.
+    """The lookups and assignments that were seen during some calls.
 
     Attributes:
-        objects: How often each site took the object with this id, and `indices` this entry.
+        objects: How often each site used the object with each id. `indices` counts list indices.
         stores: The line that last set each attribute of a watched object.
     """
 
@@ -42,11 +42,11 @@ class Noted:
     indices: defaultdict[Site, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
     stores: dict[str, Location] = field(default_factory=dict)
 
-    def of_one_seat(self, seats: Mapping[int, int]) -> Counter[tuple[Site, int]]:
-        """The sites that took the same agent every time, given the seat of each object's id."""
+    def of_one_agent(self, numbers: Mapping[int, int]) -> Counter[tuple[Site, int]]:
+        """The sites that used the same agent every time. `numbers` has each object's, by id."""
         picks = Counter[tuple[Site, int]]()
         for site, counts in self.objects.items():
-            if len(known := [(seats[x], n) for x, n in counts.items() if x in seats]) == 1:
+            if len(known := [(numbers[x], n) for x, n in counts.items() if x in numbers]) == 1:
                 picks[site, known[0][0]] = known[0][1]
         for site, counts in self.indices.items():
             if len(counts) == 1:
@@ -55,7 +55,7 @@ class Noted:
 
 
 class Lookups:
-    """Gives single objects a subclass that reports. The env is good for nothing else afterwards."""
+    """Gives objects a subclass that reports each use. The env must be discarded afterwards."""
 
     def __init__(self, classes: Collection[str]) -> None:
         self._classes = classes  # by name, since some libraries load their classes for each env
@@ -65,7 +65,7 @@ class Lookups:
 
     @contextmanager
     def noting(self) -> Iterator[Noted]:
-        """New objects of the classes are watched from their construction on."""
+        """Note lookups in this block. New objects of the classes are watched once built."""
 
         def watch_new(frame: FrameType, event: str, result: Any) -> None:
             code = frame.f_code
@@ -129,7 +129,7 @@ class Lookups:
         return type(cls.__name__, (cls,), {**methods, "__hash__": cls.__hash__, "__slots__": ()})
 
     def _note(self, frame: FrameType | None, member: object) -> None:
-        """A function that was handed the object did not choose it, but its caller may have."""
+        """Note who chose the object: this function or, if it was passed in, a caller."""
         while self._noted and frame and is_users(frame):
             code, variables = frame.f_code, frame.f_locals
             given = (

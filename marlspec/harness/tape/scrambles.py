@@ -1,4 +1,4 @@
-"""Following an agent axis through reshapes, by the stride at which its agents lie."""
+"""Follows an agent axis through reshapes, by the stride between its agents."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _ORDERLY = {
     *("clone", "_to_copy", "detach", "alias", "expand", "squeeze", "unsqueeze", "select", "slice"),
     *("permute", "transpose", "t", "unbind", "split", "cat", "stack", "repeat", "sum", "mean"),
 }
-# For each size of axis in which the agents are merged with something else, their stride in it.
+# For each size of axis in which the agents are merged with something else, the agents' stride.
 Merged = dict[int, int]
 
 

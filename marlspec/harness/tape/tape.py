@@ -1,4 +1,4 @@
-"""A record of torch operations: the line that ran each, and where its inputs came from."""
+"""A log of torch operations: the line that ran each, and where its inputs came from."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _COPIES = ("clone", "_to_copy", "copy_", "detach", "alias", "view", "_unsafe_vie
 
 @dataclass(eq=False)
 class Value:
-    """A tensor as it was at one moment. `source` made it, or last wrote to its memory."""
+    """A copy of a tensor as an op saw it. `source` made it, or last wrote to its memory."""
 
     data: Tensor
     source: Op | None
@@ -31,7 +31,7 @@ class Value:
 
 @dataclass(eq=False, repr=False)
 class Op:
-    """`mark` identifies the same operation on the tape of another run, counting from the end."""
+    """One operation. `mark` identifies it on another run's tape, counting calls from the end."""
 
     name: str
     location: Location | None
@@ -66,7 +66,7 @@ class Tape:
         return self._bytes > MAX_BYTES
 
     def watching(self) -> Watching:
-        return Watching(self._record)
+        return Watching(self._log)
 
     def value(self, tensor: Tensor) -> Value:
         made = self._made.get(id(tensor))
@@ -75,12 +75,18 @@ class Tape:
         return Value(self._copy(tensor), latest, storage_id(tensor))
 
     def latest(self) -> list[Value]:
-        """What the last operation was given if it failed, and else what it made."""
+        """The last operation's inputs if it failed, and else its outputs."""
         return [
             value
             for op in self.ops[-1:]
             for value in (op.inputs if op.failed else [Value(x, op) for x in op.outputs])
         ]
+
+    def counterpart(self, op: Op) -> Op | None:
+        """The operation on this tape that matches one from another run's tape."""
+        own = self.marked.get(op.mark)
+        counts = len(op.inputs), len(op.outputs)
+        return own if own and (len(own.inputs), len(own.outputs)) == counts else None
 
     def maker(self, tensor: Tensor) -> Op | None:
         """The operation that last returned this very tensor."""
@@ -90,7 +96,7 @@ class Tape:
         self._bytes += tensor.numel() * tensor.element_size() + 500
         return tensor.detach().clone()
 
-    def _record(self, operation: Operation) -> Any:
+    def _log(self, operation: Operation) -> Any:
         if self.full:
             return operation.run()
         name, written = operation.name, operation.written
@@ -119,14 +125,14 @@ class Tape:
 
 
 def origin(value: Value, is_bad: Callable[[Op, int, Tensor], bool]) -> Op | None:
-    """The operation that made a bad value of sound inputs; None if that is not on the tape.
+    """The operation that made a bad value from good inputs. None if it is not on the tape.
 
     `is_bad` is asked about an operation's inputs, numbered from 0, and outputs, from -1 down.
     """
     op = value.source
     while op is not None:
         if not any(is_bad(op, -1 - i, data) for i, data in enumerate(op.outputs)):
-            op = op.earlier  # it wrote to a sound part of the same memory
+            op = op.earlier  # it wrote to a good part of the same memory
         elif bad := [v for i, v in enumerate(op.inputs) if is_bad(op, i, v.data)]:
             op = bad[0].source
         else:
@@ -147,7 +153,7 @@ def ancestors(values: Iterable[Value], since: int = 0, stop: Collection[Op] = ()
 
 
 def copies_behind(value: Value) -> list[Op]:
-    """The operation that worked a value out, and those that have only copied it since."""
+    """The operation that computed a value, and those that have only copied it since."""
     ops = [value.source] if value.source else []
     while ops and ops[-1].name in _COPIES and (source := ops[-1].inputs[-1].source):
         ops.append(source)

@@ -1,7 +1,7 @@
 """Each agent's action should reach that agent, and each output should be that agent's own.
 
-The evidence is a study: random play in many envs, and the same again with one action of one agent
-changed in each. `effects.py` reads whose outputs then change, and `problems.py` judges that.
+The evidence is trials: random play in many envs, and the same again with one action of one agent
+changed in each env. `effects.py` reads whose outputs then change, and `problems.py` judges that.
 """
 
 from __future__ import annotations
@@ -25,11 +25,11 @@ from marlspec.report.facts import Fact
 from marlspec.report.influence import Influence, Reach
 
 CODES = ("agents_misrouted", "agents_collapsed", "agent_left_out")
-LEAST_AGENTS = 3  # with two, acting on the other is no sign of a mistake
+LEAST_AGENTS = 3  # with two, an action that affects the other agent suggests no mistake
 
 
 def check_routing(tester: EnvTester) -> Plan:
-    trial_sets: dict[bool, TrialSet] = {}  # by whether it is crowded
+    trial_sets: dict[bool, TrialSet] = {}  # by whether the set has over ten agents
     yield Experiment("with a few agents", SAMPLE_COST, partial(_judge, tester, trial_sets, False))
     if not trial_sets:
         return
@@ -38,10 +38,8 @@ def check_routing(tester: EnvTester) -> Plan:
         yield Experiment(
             "with over ten agents", SAMPLE_COST, partial(_judge, tester, trial_sets, True)
         )
-    ignored, reason = (
-        _ignored(tester),
-        "it is ignored, for one agent or for all; see the check `actions`",
-    )
+    ignored = _ignored(tester)
+    reason = "it is ignored, for one agent or for all; see the check `actions`"
     if not any(map(_judged_groups, trial_sets.values())):
         raise _unjudged(tester, trial_sets[False])
     if not any(_judged_groups(trial_set.without(ignored)) for trial_set in trial_sets.values()):
@@ -51,7 +49,7 @@ def check_routing(tester: EnvTester) -> Plan:
 
 
 def _judge(tester: EnvTester, trial_sets: dict[bool, TrialSet], crowded: bool) -> Iterator[Finding]:
-    """Only the first problem is given, since the rest may follow from it."""
+    """Yield only the first problem, since the rest may follow from it."""
     if (trial_set := crowded_trials(tester) if crowded else usual_trials(tester)) is None:
         yield NotRun("with over ten agents", "the env does not run with so many")
         return
@@ -85,14 +83,14 @@ def _unjudged(tester: EnvTester, trial_set: TrialSet) -> Skip:
 
 
 def _judged_groups(trial_set: TrialSet) -> list[str]:
-    """Those with so many trials that an action which always went to a neighbour would show."""
-    looks = count_effects(trial_set)
+    """The groups with enough trials to show an action that always went to a neighbour."""
+    n_tests = count_effects(trial_set)
     enough = (
         t
         for t in trial_set.trials
         if t.count >= LEAST_AGENTS
         and is_beyond_chance(
-            t.tried.sum(), t.tried.sum(), 1 / (t.count - 1), looks * t.count**t.count
+            t.tried.sum(), t.tried.sum(), 1 / (t.count - 1), n_tests * t.count**t.count
         )
     )
     return list(dict.fromkeys(trials.action.group or "" for trials in enough))
@@ -101,7 +99,7 @@ def _judged_groups(trial_set: TrialSet) -> list[str]:
 def _problems(
     trial_set: TrialSet, group: str, ignored: list[Key], alike: Callable[[], Fact]
 ) -> Iterator[Problem]:
-    """An ignored action's trials may clear an output, but they accuse none."""
+    """The group's problems. Trials of an action that the env ignores cannot be their sole cause."""
     for problem in routing_problems(trial_set, group, alike):
         if not ignored or problem in routing_problems(trial_set.without(ignored), group, alike):
             yield problem

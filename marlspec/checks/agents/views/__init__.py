@@ -1,6 +1,6 @@
-"""Every agent should observe the same moment, the end of the step, and from its own seat.
+"""Every agent should observe the state at the end of the step, and from its own point of view.
 
-The function that works out an observation is called again, so no tape is needed.
+The function that computes an observation is called again, so no tape is needed.
 """
 
 from __future__ import annotations
@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from types import CodeType
 
 from marlspec.checks.agents.views.observers import (
-    Answer,
     Call,
     Observations,
+    Returned,
     noting_calls,
     observers,
 )
@@ -30,9 +30,9 @@ from marlspec.problems import Key, Problem
 
 RAW = Capture(keep="raw")
 ENVS = 61
-STEPS = 6  # in a wide batch; a single env plays as many times more as SINGLE
+STEPS = 6  # for a batch; a single env plays SINGLE times as many
 SINGLE = 10
-MAX_OBSERVERS = 2  # the function that works the values out, and one that may finish them
+MAX_OBSERVERS = 2  # the function that computes the values, and one that may post-process them
 
 
 def check_views(tester: EnvTester) -> Iterator[Finding]:
@@ -53,7 +53,7 @@ def check_views(tester: EnvTester) -> Iterator[Finding]:
         raise Skip("the env failed in a larger batch")
     if not codes:
         raise DoesNotApply(
-            "no function of the env returns an observation, so none can be asked for again"
+            "no function of the env returns an observation, so none can be called again"
         )
     is_in_step = {call.function.__code__ for call in calls if call.caller}
     steps = STEPS * (1 if frame.ended.numel() > 1 else SINGLE)
@@ -72,10 +72,10 @@ def check_views(tester: EnvTester) -> Iterator[Finding]:
 
 @dataclass
 class _Step:
-    """The calls of one step, and what the first would have returned at each later one."""
+    """The observer's calls in one step. The first call is repeated after each later one."""
 
     calls: list[Call] = field(default_factory=list)
-    first_again: list[Answer | None] = field(default_factory=list)
+    first_again: list[Returned | None] = field(default_factory=list)
 
     def note(self, call: Call) -> None:
         self.calls.append(call)
@@ -86,15 +86,15 @@ class _Step:
 def _too_soon(player: Player, code: CodeType, steps: int) -> Iterator[Problem]:
     player.seed()
     player.reset()
-    due: list[Answer | None] = []  # what the last step's calls returned once it was over
+    due: list[Returned | None] = []  # what the last step's calls returned once it was over
     behind, on_time = [], False
     for _ in range(steps):
         with noting_calls((step := _Step()).note, code):
             frame = player.step(RANDOM)
         seen = Observations(player.shown, frame)
-        given = [call for call in step.calls if seen.keys_in(call.answer)]
+        given = [call for call in step.calls if seen.keys_in(call.returned)]
         given = [call for call in given if call.caller == given[0].caller]
-        # The step may clear an agent's news once it has observed, so the second call is the mark.
+        # Observing may clear an agent's messages, so compare from the second call on.
         if len(given) == len(step.calls) > 2 and _names_its_agent(*given[:2]):
             second, last = step.first_again[0], step.first_again[-1]
             if second and last and (key := _changed(seen, given[0], second, last)):
@@ -103,17 +103,17 @@ def _too_soon(player: Player, code: CodeType, steps: int) -> Iterator[Problem]:
                 yield Problem("stale_output", message, key, hint, "warning", given[0].caller)
                 return
         if len(due) == len(given):
-            on_time |= not all(x and same(x, call.answer) for x, call in zip(due, given))
+            on_time |= not all(x and same(x, call.returned) for x, call in zip(due, given))
         due = [] if on_time or frame.ended.any() else [call.again() for call in given]
         behind += [
             (key, x)
             for x, now in zip(given, due)
-            if now and (key := _changed(seen, x, x.answer, now))
+            if now and (key := _changed(seen, x, x.returned, now))
         ][:1]
         if frame.ended.any():
             player.reset(frame.ended)
     if len(behind) > 2 and not on_time:
-        message = "it is one step behind: asked for again after the step, it is the next step's"
+        message = "it is one step behind: computing it after the step gives the next step's value"
         key, call = behind[0]
         yield Problem(
             "stale_output", message, key, "compute it after the update", "warning", call.caller
@@ -121,14 +121,14 @@ def _too_soon(player: Player, code: CodeType, steps: int) -> Iterator[Problem]:
 
 
 def _names_its_agent(first: Call, second: Call) -> bool:
-    """Otherwise the env notes who observes in its state, and asking again asks for another."""
+    """Whether the calls' arguments differ. If not, a repeat may observe for another agent."""
     arguments = zip([*first.args, *first.kwargs.values()], [*second.args, *second.kwargs.values()])
     return any(a is not b for a, b in arguments)
 
 
-def _changed(seen: Observations, call: Call, old: Answer, new: Answer) -> Key | None:
-    """An observation of this call in which two answers differ."""
-    keys = seen.keys_in(call.answer) if len(old) == len(new) == len(call.answer) else {}
+def _changed(seen: Observations, call: Call, old: Returned, new: Returned) -> Key | None:
+    """The key of an observation from this call in which two of its results differ."""
+    keys = seen.keys_in(call.returned) if len(old) == len(new) == len(call.returned) else {}
     return next((key for i, key in keys.items() if not same(old[i], new[i])), None)
 
 

@@ -1,4 +1,4 @@
-"""Finding the user's function that works out an observation, and calling it again."""
+"""Finds the observer, the user's function that computes an observation, and calls it again."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from marlspec.layout.validation.foreign import EnvSpecs
 from marlspec.layout.validation.tolerance import same
 from marlspec.problems import Key
 
-Answer = list[Tensor]  # copies of the tensors and arrays in a result, each flat
+Returned = list[Tensor]  # flat copies of the tensors and arrays that a call returned
 _RESUMED = inspect.CO_GENERATOR | inspect.CO_COROUTINE
 
 
@@ -34,7 +34,7 @@ class Call:
     args: list[Any]
     kwargs: dict[str, Any]
     caller: Location | None
-    answer: Answer = field(default_factory=list)
+    returned: Returned = field(default_factory=list)
 
     @classmethod
     def of(cls, frame: FrameType) -> Call:
@@ -51,10 +51,10 @@ class Call:
         caller = (back.f_code.co_filename, back.f_lineno) if back and is_users(back) else None
         return cls(FunctionType(code, frame.f_globals, closure=cells), args, kwargs, caller)
 
-    def again(self) -> Answer | None:
-        """What it returns now; None if it fails, or asking twice gives two answers."""
+    def again(self) -> Returned | None:
+        """What the function returns now. None if it fails, or if two calls disagree."""
         try:
-            first, second = (answer_of(self.function(*self.args, **self.kwargs)) for _ in range(2))
+            first, second = (tensors_of(self.function(*self.args, **self.kwargs)) for _ in range(2))
         except Exception:
             return None
         return first if same(first, second) else None
@@ -62,7 +62,7 @@ class Call:
 
 @contextmanager
 def noting_calls(note: Callable[[Call], object], only: CodeType | None = None) -> Iterator[None]:
-    """Within it, `note` is given each call that returns tensors or arrays, as it returns."""
+    """A context in which `note` gets each call that returns tensors or arrays, as it returns."""
     running: dict[FrameType, Call] = {}
 
     def handle(frame: FrameType, event: str, result: Any) -> None:
@@ -71,18 +71,18 @@ def noting_calls(note: Callable[[Call], object], only: CodeType | None = None) -
             if not code.co_flags & _RESUMED and ".0" not in code.co_varnames:  # a comprehension
                 running[frame] = Call.of(frame)
         elif event == "return" and (call := running.pop(frame, None)):
-            call.answer = answer_of(result)
-            if call.answer:
+            call.returned = tensors_of(result)
+            if call.returned:
                 note(call)
 
     with on_calls(handle):
         yield
 
 
-def answer_of(result: Any, depth: int = 3) -> Answer:
+def tensors_of(result: Any, depth: int = 3) -> Returned:
     if isinstance(result, dict | list | tuple):
         items = result.values() if isinstance(result, dict) else result
-        return [x for item in items for x in answer_of(item, depth - 1)] if depth else []
+        return [x for item in items for x in tensors_of(item, depth - 1)] if depth else []
     tensor = as_tensor(np.array(result) if isinstance(result, np.ndarray) else result)
     if tensor is None or tensor.is_complex():
         return []
@@ -90,7 +90,7 @@ def answer_of(result: Any, depth: int = 3) -> Answer:
 
 
 class Observations:
-    """Those of one frame, whole and by agent, in the form of answers."""
+    """The observations of one frame, whole and by agent, flattened as in `Returned`."""
 
     def __init__(self, specs: EnvSpecs, frame: Frame) -> None:
         self._by_size: dict[int, list[tuple[Key, Tensor]]] = {}
@@ -101,10 +101,10 @@ class Observations:
                     if (part != part[:1]).any() or (part.numel() == 1 and part.frac().any()):
                         self._by_size.setdefault(part.numel(), []).append((leaf.key, part))
 
-    def keys_in(self, answer: Answer) -> dict[int, Key]:
-        """The key of each part of an answer that is an observation."""
+    def keys_in(self, returned: Returned) -> dict[int, Key]:
+        """The key of each returned tensor that is an observation, by the tensor's index."""
         candidates = (
-            (i, x, known) for i, x in enumerate(answer) for known in self._by_size.get(len(x), ())
+            (i, x, known) for i, x in enumerate(returned) for known in self._by_size.get(len(x), ())
         )
         return {i: key for i, part, (key, value) in candidates if same(part, value)}
 
@@ -114,11 +114,11 @@ def observers(calls: list[Call], seen: Observations) -> list[CodeType]:
     codes = (
         call.function.__code__
         for call in calls
-        if seen.keys_in(call.answer) and not _passes_on(call, seen)
+        if seen.keys_in(call.returned) and not _passes_on(call, seen)
     )
     return list(dict.fromkeys(codes))
 
 
 def _passes_on(call: Call, seen: Observations) -> bool:
-    given = seen.keys_in(answer_of(call.args, 1))
-    return set(seen.keys_in(call.answer).values()) <= set(given.values())
+    given = seen.keys_in(tensors_of(call.args, 1))
+    return set(seen.keys_in(call.returned).values()) <= set(given.values())

@@ -15,7 +15,7 @@ from marlspec._objects import Path
 from marlspec.checks.agents.views.observers import Call, Observations, noting_calls
 from marlspec.harness.agents.sample import choosers, is_per_agent, move_one_at_a_time
 from marlspec.harness.agents.trials import usual_trials
-from marlspec.harness.chance import is_regular
+from marlspec.harness.chance import is_systematic
 from marlspec.harness.plays.actions import RANDOM
 from marlspec.harness.plays.imported import games_of
 from marlspec.harness.plays.play import episode
@@ -38,45 +38,45 @@ def has_turns(tester: EnvTester) -> bool:
 
 
 def late_board(tester: EnvTester) -> Iterator[Problem]:
-    """A move that nobody sees until the next one has been made."""
+    """Find a move that no agent observes until the next move has been made."""
     trial_set = usual_trials(tester)
     views = [x.key for x in trial_set.sample.outputs if x.kind == "observation"]
-    # [trial, lag] for each view: whether it showed the other move to anyone
+    # [trial, lag] for each observation: whether the changed move showed in it, for any agent
     shown = {
         key: torch.cat([x.hits[key][x.watched[:, 1]].flatten(2).any(2) for x in trial_set.trials])
         for key in views
     }
     if shown and not any(x[:, 0].any() for x in shown.values()):
         key = max(views, key=lambda key: int(shown[key][:, 1].sum()))
-        if is_regular(shown[key][:, 1].sum(), len(shown[key]), len(views)):
+        if is_systematic(shown[key][:, 1].sum(), len(shown[key]), len(views)):
             message = "it is one move behind: no observation shows a move until the next is made"
             yield Problem("stale_output", message, key, "compute it after the move", "warning")
 
 
 def movers_view(player: Player, observer: CodeType, steps: int) -> Iterator[Problem]:
-    """All agents see the same, and what they see of the state depends on whose turn it is.
+    """Find that all agents get the same observation, from the current player's point of view.
 
-    The turn alone is put back by a move, and the observation asked for again. A mark of whose
-    turn it is would then change in the same places every time.
+    Only the current player is set back by one move, and the observer is called again. A mere flag
+    for whose turn it is would then change the same elements every time.
     """
-    turns = _turn_holders([_moment(player, *x) for x in _observed(player, observer, steps)])
+    turns = _turn_paths([_movers_and_state(player, *x) for x in _observed(player, observer, steps)])
     is_shared: dict[Key, bool] = {}
     changes: dict[tuple[Any, ...], Tensor] = {}
     earlier: dict[Path, Any] = {}
     found: tuple[Key, Location | None] | None = None
     for call, frame in _observed(player, observer, steps) if turns else ():
         mover = _movers(player, frame)[0]
-        keys = Observations(player.shown, frame).keys_in(call.answer)
+        keys = Observations(player.shown, frame).keys_in(call.returned)
         for key in keys.values():
             is_shared[key] = is_shared.get(key, True) and _is_same_for_all(player.shown, frame, key)
-        snapshot = _holdings(player, call)
+        snapshot = _snapshot(player, call)
         now = {path: x for path, x in snapshot.copied().items() if path in turns}
         with snapshot:
             _put_back(snapshot, earlier)
-            answer = call.again()
-        for i, key in keys.items() if earlier and answer and not found else ():
-            assert answer
-            changed = unequal(answer[i], call.answer[i]).reshape(frame.ended.numel(), -1)[0]
+            returned = call.again()
+        for i, key in keys.items() if earlier and returned and not found else ():
+            assert returned
+            changed = unequal(returned[i], call.returned[i]).reshape(frame.ended.numel(), -1)[0]
             if not torch.equal(changes.setdefault((key, mover), changed), changed):
                 found = key, _first_to_differ(call, snapshot, earlier)
         earlier = now
@@ -98,8 +98,8 @@ def _observed(player: Player, observer: CodeType, steps: int) -> Iterator[tuple[
         yield calls[-1], frame
 
 
-def _holdings(player: Player, call: Call) -> Snapshot:
-    """With any state that the call is handed."""
+def _snapshot(player: Player, call: Call) -> Snapshot:
+    """A snapshot of the env, and of any state that is passed to the call."""
     given = [x for x in call.args if not isinstance(x, PLAIN)]
     return Snapshot({"env": player.own_object, "given": given})
 
@@ -113,17 +113,19 @@ def _movers(player: Player, frame: Frame) -> list[Any]:
     return [tuple(row) for row in choosing.tolist()]
 
 
-def _moment(player: Player, call: Call, frame: Frame) -> tuple[list[Any], dict[Path, Any]]:
-    return _movers(player, frame), _holdings(player, call).copied()
+def _movers_and_state(
+    player: Player, call: Call, frame: Frame
+) -> tuple[list[Any], dict[Path, Any]]:
+    return _movers(player, frame), _snapshot(player, call).copied()
 
 
-def _turn_holders(moments: list[tuple[list[Any], dict[Path, Any]]]) -> list[Path]:
-    """The paths of what has one value for each mover."""
+def _turn_paths(states: list[tuple[list[Any], dict[Path, Any]]]) -> list[Path]:
+    """The paths of the state that has one value for each current player."""
     found = []
-    for path in moments[0][1] if moments else ():
+    for path in states[0][1] if states else ():
         pairs = {
             pair
-            for movers, copy in moments
+            for movers, copy in states
             for pair in zip(movers, _by_row(copy.get(path), len(movers)))
         }
         count = len({mover for mover, _ in pairs})
@@ -144,7 +146,7 @@ def _put_back(snapshot: Snapshot, values: dict[Path, Any]) -> None:
 
 
 def _is_same_for_all(specs: EnvSpecs, frame: Frame, key: Key) -> bool:
-    """Over all groups that have this observation, since each side of a game may be a group."""
+    """Whether all agents of all groups have the same value, since each side may be a group."""
     leaves = [x for x in specs.of("observation") if x.key[1:] == key[1:] and is_per_agent(x)]
     views = [view for x in leaves for view in frame.tensors[x.key].unbind(x.lead - 1)]
     return len(views) > 1 and all(torch.equal(view, views[0]) for view in views)
