@@ -84,9 +84,9 @@ def scheduled(checks, seconds=None):
 
 def test_needed_checks_go_first_and_a_large_experiment_waits_for_the_small_ones(watch):
     made = partial(costing, watch, played := [])
-    checks = [made("other", 2), made("a", 1, 40, is_needed=True), made("b", 3, is_needed=True)]
+    checks = [made("other", 2, 30), made("a", 1, 40, is_needed=True), made("b", 3, is_needed=True)]
     assert scheduled(checks, 100).skipped == {}
-    assert played == [("a", 1), ("b", 3), ("a", 40), ("other", 2)]
+    assert played == [("a", 1), ("b", 3), ("other", 2), ("a", 40), ("other", 30)]
 
 
 @pytest.mark.parametrize(("is_needed", "codes"), [(False, []), (True, ["incomplete"])])

@@ -146,7 +146,7 @@ class MasksOnlyInSteps(Boats):
         (ShortOfRewards, "broken_protocol", "2 values as its rewards, for 3 agents"),
         (ForgetsItsSeed, "seed_ignored", "not the same play after them"),
         (UsesGlobals, "shared_state", "global generator"),
-        (AvoidsLastCells, "episode_leak", "self.cells outlasts the reset"),
+        (AvoidsLastCells, "episode_leak", "self.cells[0] outlasts the reset"),
     ],
 )
 def test_a_fault_is_named(env, code, words):
