@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from numbers import Real
 from typing import Any
@@ -24,7 +25,8 @@ def known_codes(ignore: Collection[str] | str) -> set[str]:
     return chosen
 
 
-def refuse_bad_limits(seed: Any, steps: Any, seconds: Any) -> None:
+def known_limits(seed: Any, steps: Any, seconds: Any) -> float | None:
+    """Refuse a bad limit, and return the seconds; None if they are infinite."""
     are_steps = steps is None or (type(steps) is int and steps > 0)
     if not (type(seed) is int and 0 <= seed < 2**31 and are_steps):
         hint = "pass a seed from 0 to 2**31 - 1, and at least one step"
@@ -33,3 +35,4 @@ def refuse_bad_limits(seed: Any, steps: Any, seconds: Any) -> None:
     if seconds is not None and not (is_number and seconds > 0):
         hint = "pass a positive number, or None for no limit"
         raise bad_argument(f"cannot use seconds={seconds!r}", hint)
+    return None if seconds in (None, math.inf) else float(seconds)

@@ -10,7 +10,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from marlspec.api.arguments import known_codes, refuse_bad_limits
+from marlspec.api.arguments import known_codes, known_limits
 from marlspec.api.diagnose import facts_of
 from marlspec.compare.comparison import RULES, Comparison
 from marlspec.compare.with_original import WithOriginal
@@ -77,7 +77,7 @@ def compare(
         >>> compare(VmapSwarm(horizon=3), Swarm(horizon=3)).problems
         []
     """
-    refuse_bad_limits(seed, None, seconds)
+    seconds = known_limits(seed, None, seconds)
     functions = {"state_of": state_of, "outputs_of": outputs_of, "actions_of": actions_of}
     _refuse_bad_options(functions, rtol, atol)
     ignored, factory = known_codes(ignore), EnvFactory(port, None, kwargs)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from typing import Any
 
-from marlspec.api.arguments import CHECKS, known_codes, refuse_bad_limits
+from marlspec.api.arguments import CHECKS, known_codes, known_limits
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.harness.plays.factory import EnvFactory, Target
 from marlspec.harness.scheduler import Budget, run_checks
@@ -78,7 +78,7 @@ def diagnose(
     Raises:
         SpecError: For a wrong call.
     """
-    refuse_bad_limits(seed, steps, seconds)
+    seconds = known_limits(seed, steps, seconds)
     options = Options(seed, steps, policy, known_promises(promises), _known_rules(rules))
     chosen = None if only is None else _known_checks(only, options)
     factory = EnvFactory(target, sizes, kwargs)

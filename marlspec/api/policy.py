@@ -11,6 +11,7 @@ from torchrl.envs import EnvBase
 
 from marlspec.api.arguments import known_codes
 from marlspec.harness.plays.factory import name_of
+from marlspec.harness.scheduler import Budget
 from marlspec.layout.layout import Layout
 from marlspec.policy.checks import policy_report
 from marlspec.problems import bad_argument
@@ -58,6 +59,5 @@ def check_policy(
         raise bad_argument("only one set of keys is given", "give in_keys and out_keys")
     if in_keys is not None and callable(policy):
         policy = TensorDictModule(policy, in_keys, out_keys)
-    report = replace(policy_report(policy, layout, seed), target=name)
-    report.problems = [problem for problem in report.problems if problem.code not in ignored]
-    return report.raise_errors(strict)
+    report = policy_report(policy, layout, seed, ignored, Budget())
+    return replace(report, target=name).raise_errors(strict)

@@ -11,18 +11,19 @@ from typing import Any
 
 import torch
 
-from marlspec.api.arguments import refuse_bad_limits
+from marlspec.api.arguments import known_limits
 from marlspec.api.diagnose import facts_of
 from marlspec.compare.comparison import start, tester_of
 from marlspec.compare.coverage import Coverage
-from marlspec.compare.recorded_plays import recorded_plays, require_steps
+from marlspec.compare.recorded_plays import MOST_STEPS, recorded_plays, require_steps
 from marlspec.compare.recorded_steps import with_steps
 from marlspec.compare.recording import Recording, write
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.harness.findings import Skip
 from marlspec.harness.plays.factory import EnvFactory, Target
+from marlspec.harness.scheduler import OUT_OF_TIME
 from marlspec.harness.states.hooks import simulator_of
-from marlspec.harness.tester import EnvTester
+from marlspec.harness.tester import STEPS, EnvTester
 from marlspec.problems import Problem, SpecError, bad_argument
 from marlspec.report.report import Report
 
@@ -65,7 +66,7 @@ def record(
         ...     ms.compare(Swarm, f"{folder}/swarm.npz").errors
         []
     """
-    refuse_bad_limits(seed, None, seconds)
+    seconds = known_limits(seed, None, seconds)
     file = Path(path) if isinstance(path, str | os.PathLike) else None
     if file is None or file.is_dir() or not file.parent.is_dir():
         hint = "name a file in a folder that exists"
@@ -83,19 +84,21 @@ def record(
     write(replace(recording, facts=list(facts)), file)
     coverage = _coverage(tester, recording)
     report = Report(factory.name, list(coverage.problems()), ["recording"], facts=facts)
+    untried = (name for name, fact in found.items() if fact.message == OUT_OF_TIME)
+    report.skipped = {f"fact {name}": OUT_OF_TIME for name in untried}
     report.compared = list(coverage.lines())
     return report
 
 
 def _recorded(tester: EnvTester, seconds: float | None, policy: Any) -> Recording:
     if (sim := simulator_of(tester.factory)) is not None:
-        spare = recorded_plays(tester, seconds and seconds / 10, is_spare=True)
+        spare = recorded_plays(tester, STEPS, is_spare=True)
         if (recording := with_steps(spare, sim, policy, seconds)) is not None:
             return recording
     if policy is not None:
         message = "a policy can be recorded only where an env's hooks depend on its state alone"
         raise bad_argument(message, "leave out policy=")
-    recording = recorded_plays(tester, seconds)
+    recording = recorded_plays(tester, MOST_STEPS, seconds)
     require_steps(recording)
     return recording
 

@@ -11,14 +11,14 @@ from marlspec.harness.findings import Skip
 from marlspec.harness.plays.actions import STYLES
 from marlspec.harness.plays.play import Sizes
 from marlspec.harness.search import Search
-from marlspec.harness.tester import EnvTester
+from marlspec.harness.tester import STEPS, EnvTester
 from marlspec.layout.validation.tolerance import Tolerance
 from marlspec.problems import refusal
 
 ALONE_BYTES, SPARE_BYTES = 380_000, 40_000  # compressed; the second if beside transitions
 MOST_ENVS, SPARE_ENVS = 32, 3  # of the batch, which is stored whole
-LEAST_STEPS, MOST_FRAMES = 16, 512  # steps whatever the budget; few frames, to replay quickly
-MOST_STEPS, SPARE_STEPS = 2000, 200  # of the search
+MOST_FRAMES = 512  # so that comparing takes about a second
+MOST_STEPS = 2000  # of the search
 AFTERMATH = 3  # frames that are kept after a new kind of step
 REPEATS = 3  # tries to find plays that repeat, each without the parts that did not
 SAME = Tolerance(1e-6, 1e-7)
@@ -26,8 +26,10 @@ SAME = Tolerance(1e-6, 1e-7)
 Plays = list[tuple[list[StoredFrame], int]]  # each with the number of frames up to its last event
 
 
-def recorded_plays(tester: EnvTester, seconds: float | None, is_spare: bool = False) -> Recording:
-    """A recording of seeded plays.
+def recorded_plays(
+    tester: EnvTester, steps: int, seconds: float | None = None, is_spare: bool = False
+) -> Recording:
+    """A recording of seeded plays. `seconds` limits the search, after a first episode.
 
     With `is_spare` there are few. They go beside a `FunctionalEnv`'s transitions, and are used if
     its state later changes its form.
@@ -37,7 +39,7 @@ def recorded_plays(tester: EnvTester, seconds: float | None, is_spare: bool = Fa
     sizes, most = tester.factory.sizes, SPARE_ENVS if is_spare else MOST_ENVS
     if isinstance(sizes.get("envs"), int) and sizes["envs"] > most:
         sizes = sizes.but({"envs": most})
-    plays, batch = _eventful(tester, sizes, SPARE_STEPS if is_spare else MOST_STEPS, seconds)
+    plays, batch = _eventful(tester, sizes, steps, seconds)
     forms = output_forms(tester), forms_of(tester.specs.actions)
     bare = Recording(*forms, tester.seed, dict(sizes), batch, limits=limits_of(tester))
     limit = SPARE_BYTES if is_spare else ALONE_BYTES
@@ -68,7 +70,7 @@ def _eventful(
                 if search.events and search.events[-1].total == search.steps:
                     last_event[search.subseed] = len(own)
 
-        play(LEAST_STEPS)
+        play(min(steps, STEPS))
         with tester.budget.limited_to(seconds):
             play(steps)
     if player.monitor.faults:

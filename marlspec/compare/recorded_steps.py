@@ -40,10 +40,12 @@ def with_steps(
     seed_globals(recording.seed)
     guided = GuidedPlay(sim, SelfPlay(sim), recording.seed, Budget(), policy)
     guided.starts()
-    kept = guided.round()
+    kept, most = guided.round(), min(MOST_STEPS, guided.most)
+    while not guided.has_played_an_episode:  # whatever the budget
+        kept = _rarest(sim, _both(kept, guided.round()), most)
     with guided.budget.limited_to(seconds):
         while seconds or not guided.is_done:
-            kept = _rarest(sim, _both(kept, guided.round()), min(MOST_STEPS, guided.most))
+            kept = _rarest(sim, _both(kept, guided.round()), most)
     count = min(MOST_STARTS, guided.most)
     drawn = Transitions.of_starts(sim.sample_of_starts(count), {}, count)
     bare = replace(recording, frames=[], state=forms_of(sim.state.values()))

@@ -25,7 +25,7 @@ from marlspec.compare.from_states import LEAST_STARTS, FromStates
 from marlspec.compare.masks import can_be_tried, real_move
 from marlspec.compare.originals import Foreign, Functional, Paired
 from marlspec.compare.pairing import Pairing
-from marlspec.compare.recorded_plays import recorded_plays, require_steps
+from marlspec.compare.recorded_plays import MOST_STEPS, recorded_plays, require_steps
 from marlspec.compare.recording import first_unlike, forms_of
 from marlspec.envs.episodes import Values
 from marlspec.harness.draws import seed_globals
@@ -35,6 +35,7 @@ from marlspec.harness.plays.factory import EnvFactory
 from marlspec.harness.states.guided_play import LEAST_STEPS, ROUND_STEPS, GuidedPlay
 from marlspec.harness.states.hooks import Simulator, simulator_of
 from marlspec.harness.states.transitions import Transitions, joined
+from marlspec.harness.tester import STEPS
 from marlspec.problems import bad_argument, dotted
 
 ROWS = 32  # copies of an original; fewer where episodes are long, so that some reach their end
@@ -76,7 +77,10 @@ class WithOriginal:
     def _steps(self, run: Comparison) -> Plan:
         start(run.tester)
         if (port := simulator_of(run.factory)) is None:
-            yield Experiment("", 0, partial(self._by_seed, run))
+            yield Experiment("of a first episode", 3 * STEPS, partial(self._by_seed, run, STEPS))
+            if not run.report.errors:
+                further = partial(self._by_seed, run, MOST_STEPS)
+                yield Experiment("of further episodes", 2 * MOST_STEPS, further, Priority.OPTIONAL)
             return
         seed_globals(run.seed)
         state_of = self.functions.pop("state_of")
@@ -97,11 +101,12 @@ class WithOriginal:
             while not (from_states.has_differed or is_over()):
                 yield from from_states.through(guided.round())
 
-        yield Experiment("of a first episode", 0, partial(play, lambda: guided.has_begun))
+        first = partial(play, lambda: guided.has_played_an_episode)
+        yield Experiment("of a first episode", guided.episode_steps, first)
         further = partial(play, lambda: guided.is_done)
         yield Experiment("of further episodes", guided.most_steps, further, Priority.OPTIONAL)
         yield Experiment("until time is up", 0, partial(play, lambda: False), Priority.SPARE)
-        if run.agrees:
+        if run.agrees and from_states.coverage.steps:
             yield from self.pairing.gaps(from_states.coverage.keys)
             horizon = original.layout.horizon if original.layout else None
             yield from unlike_horizon(port.layout.horizon, horizon, "the original", _FIX)
@@ -168,7 +173,7 @@ class WithOriginal:
             if found:
                 yield from_states.differences.of_mask(found)
 
-    def _by_seed(self, run: Comparison) -> Iterator[Finding]:
+    def _by_seed(self, run: Comparison, steps: int) -> Iterator[Finding]:
         """Compare a port whose state cannot be set, by giving it the original's seeds."""
         hint = "write the port as a FunctionalEnv or a VmapEnv, with no transform around it"
         tester, given = run.tester, {"policy": self.policy} | self.functions
@@ -177,8 +182,7 @@ class WithOriginal:
             raise bad_argument(message, hint)
         with closing(tester_of(self.other, run.seed, run.budget)) as theirs:
             start(theirs)
-            # The original's plays are then played twice more, to see that they repeat.
-            recording = recorded_plays(theirs, run.budget.seconds and run.budget.seconds / 8)
+            recording = recorded_plays(theirs, steps)
         require_steps(recording)
         if unlike := unlike_layout(tester, recording, batch_counts=True):
             message = (

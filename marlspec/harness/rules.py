@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from tensordict import TensorDictBase
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.rules import rules_of
 from marlspec.harness.draws import seed_globals
-from marlspec.harness.experiments import Experiment, Plan, Priority
+from marlspec.harness.experiments import Experiment, Plan
 from marlspec.harness.findings import NotRun
 from marlspec.harness.plays.actions import STYLES
 from marlspec.harness.plays.factory import authored
@@ -30,7 +30,7 @@ from marlspec.layout.axes import UNBOUNDED
 from marlspec.problems import Problem
 
 STARTS = 4096
-MOST_STEPS = 4000  # for an env that keeps its own state, if new kinds of step never stop coming
+EPISODES = 20  # at most, each of `steps`, for an env that keeps its own state
 
 
 def rule_experiments(tester: EnvTester) -> Plan:
@@ -49,11 +49,10 @@ def rule_experiments(tester: EnvTester) -> Plan:
             search = Search(tester, player, tester.steps, STYLES[1:])
             test = partial(_of_tensordicts, search, rules)
             yield Experiment("in a first episode", tester.steps, partial(test, tester.steps))
-            yield Experiment(
-                "in long play", MOST_STEPS, partial(test, MOST_STEPS), Priority.OPTIONAL
-            )
+            steps = EPISODES * tester.steps
+            yield Experiment("in long play", steps, partial(test, steps))
     if player.monitor.faults:
-        yield from tester.problems_in(player.result(tester.whole_episode(), []))
+        yield from tester.problems_in(player.result(tester.beginning(), []))
         yield NotRun("past the env's failure", "fix that first", is_needed=True)
 
 
@@ -76,13 +75,11 @@ def _of_states(tester: EnvTester, env: FunctionalEnv) -> Plan:
     guided = GuidedPlay(sim, SelfPlay(sim), tester.seed, tester.budget)
     guided.starts()
 
-    def test(is_over: Callable[[], bool]) -> Iterator[Problem]:
-        while rules.open and not is_over():
+    def test() -> Iterator[Problem]:
+        while rules.open and not guided.is_done:
             yield from rules.problems(guided.round())
 
-    yield Experiment("of states in a first episode", 0, partial(test, lambda: guided.has_begun))
-    further = partial(test, lambda: guided.is_done)
-    yield Experiment("of states in long play", guided.most_steps, further, Priority.OPTIONAL)
+    yield Experiment("of states", guided.most_steps, test)
 
 
 def _of_tensordicts(

@@ -32,14 +32,14 @@ from marlspec.report.report import Report
 
 OUT_OF_TIME = "it did not fit in the time budget; raise seconds="
 RAISES_OWN_FAILURES = False  # marlspec's own tests set this, so that no broken check passes them
-# The passes over the checks. In each pass, a check runs until its next experiment has a later
-# priority than the pass, or would take more than the pass's share of the time that is left.
+# The passes over the checks. In each, a check goes on until it yields an experiment of a later
+# priority, or one with which it would have used more than this share of the budget.
 _PASSES = (
     (Priority.NEEDED, 1 / 8),
-    (Priority.OPTIONAL, 1 / 12),
-    (Priority.NEEDED, 1),
     (Priority.OPTIONAL, 1 / 8),
-    (Priority.OPTIONAL, math.inf),
+    (Priority.NEEDED, 1),
+    (Priority.OPTIONAL, 1),
+    (Priority.OPTIONAL, math.inf),  # an estimate may be too high, so the rest are tried anyway
     (Priority.SPARE, math.inf),
 )
 
@@ -56,12 +56,12 @@ class Budget:
         if self.seconds and time.perf_counter() - self._start >= self.seconds:
             raise OutOfTime
 
-    def fits(self, steps: int, share: float) -> bool:
-        """Whether `steps`, at the pace so far, take at most this share of the time left."""
+    def fits(self, steps: int, share: float, used: float) -> bool:
+        """Whether a check that has `used` some seconds has time for these steps, at this pace."""
         if not (self.seconds and self._steps) or share == math.inf:
             return True
         spent = time.perf_counter() - self._start
-        return steps * spent / self._steps <= share * (self.seconds - spent)
+        return steps * spent / self._steps <= min(share * self.seconds - used, self.seconds - spent)
 
     @contextmanager
     def limited_to(self, seconds: float | None) -> Iterator[None]:
@@ -153,10 +153,16 @@ class _Progress:
 
     def advance(self, earlier: list[_Progress], priority: Priority, share: float) -> None:
         start, self.has_started, self.is_over = time.perf_counter(), True, True
+
+        def is_due(experiment: Experiment) -> bool:
+            used = self.seconds + time.perf_counter() - start
+            fits = self.tester.budget.fits(experiment.steps, share, used)
+            return fits and experiment.priority <= priority
+
         try:
             if not self.check.always:
                 self._require_no_blocker(earlier)
-            while self.waiting is None or self._is_due(self.waiting, priority, share):
+            while self.waiting is None or is_due(self.waiting):
                 self.waiting = next(self.experiments)
             self.is_over = False
         except StopIteration:
@@ -169,9 +175,6 @@ class _Progress:
             self.skip = self._own_failure(caught)
         self._take(self.skip.findings if self.skip else ())
         self.seconds += time.perf_counter() - start
-
-    def _is_due(self, experiment: Experiment, priority: Priority, share: float) -> bool:
-        return experiment.priority <= priority and self.tester.budget.fits(experiment.steps, share)
 
     def _experiments(self) -> Generator[Experiment, None, None]:
         """Yield each experiment for the scheduler to see, and run it when resumed."""
@@ -248,7 +251,7 @@ def run_checks(
     report = _report(tester, [x for x in runs if x.check.name in named or x.blocker or x.errors])
     gaps = {run.check.name: run.gaps for run in runs if run.is_needed}
     for name in [name for name in only or () if name not in gaps]:
-        report.skipped[name] = "it does not apply to this env"
+        report.skipped[name] = "it does not apply to this env, or nothing was given for it to check"
     if not (report.ran or report.problems):  # nothing ran, so the report must not pass
         gaps |= {name: [report.skipped[name]] for name in only or ()}
     report.problems = causes_first([x for x in report.problems if x.code not in tester.ignored])

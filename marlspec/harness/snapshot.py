@@ -11,12 +11,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
+from types import CellType
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torchrl.data import TensorSpec
 
 from marlspec._objects import ATOMS, Entries, Held, Item, Path, contents
@@ -149,15 +151,19 @@ def is_instance(value: Any) -> bool:
 
 
 def is_dense(value: Any) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and not value.is_nested and value.layout is torch.strided
+    is_plain = isinstance(value, Tensor) and not (
+        is_lazy(value) or value.is_nested or value.is_meta
+    )
+    return is_plain and value.layout is torch.strided
 
 
 def as_tensor(value: Any) -> Tensor | None:
     """A dense tensor as it is, a writable numeric array as a tensor on its memory, else None."""
     if not isinstance(value, np.ndarray):
         return value if is_dense(value) else None
-    is_usable = value.dtype.kind in "biuf" and value.flags.writeable and value.dtype.isnative
-    if not is_usable or min(value.strides, default=0) < 0:
+    is_number = value.dtype.kind in "biuf" and value.dtype.isnative and value.itemsize <= 8
+    is_regular = all(stride >= 0 and not stride % (value.itemsize or 1) for stride in value.strides)
+    if not (is_number and is_regular and value.flags.writeable):
         return None
     is_wide_unsigned = value.dtype.kind == "u" and value.itemsize > 1  # torch does little with it
     return torch.from_numpy(value.view(f"i{value.itemsize}") if is_wide_unsigned else value)
@@ -207,7 +213,7 @@ def _is_inert(value: Any) -> bool:
 
 
 def _kept_by(function: Any) -> list[Any]:
-    cells = inspect.getclosurevars(function).nonlocals.values() if function.__closure__ else ()
+    cells = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
     return [*cells, *(function.__defaults__ or ())]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from marlspec.harness.draws import noting_draws
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Blocks, Finding, NotRun, Skip
 from marlspec.harness.plays.factory import name_of
-from marlspec.harness.scheduler import run_checks
+from marlspec.harness.scheduler import Budget, run_checks
 from marlspec.harness.tape import finders
 from marlspec.harness.tape.tape import Tape
 from marlspec.harness.tester import EnvTester
@@ -33,7 +33,9 @@ from marlspec.problems import Problem, SpecError, bad_argument
 from marlspec.report.report import Report
 
 
-def policy_report(policy: Any, source: Layout | EnvBase, seed: int) -> Report:
+def policy_report(
+    policy: Any, source: Layout | EnvBase, seed: int, ignored: Collection[str], budget: Budget
+) -> Report:
     if not callable(policy) or not isinstance(source, Layout | EnvBase):
         message = f"cannot check a {type(policy).__name__} against a {type(source).__name__}"
         raise bad_argument(message, "pass a policy, then a Layout or an env")
@@ -45,7 +47,7 @@ def policy_report(policy: Any, source: Layout | EnvBase, seed: int) -> Report:
         weights[0].device if weights else getattr(source, "device", None) or torch.device("cpu")
     )
     try:
-        tester = PolicyTester(policy, modules, Inputs(source, device), seed)
+        tester = PolicyTester(policy, modules, Inputs(source, device), seed, ignored, budget)
     except Skip as reason:
         return Report(name_of(policy), skipped={"acting": str(reason)})
     with guarded(modules):
@@ -80,7 +82,9 @@ def _checks(tester: PolicyTester) -> list[Check]:
         if any(p.severity == "error" and p.code not in mild for p in tester.problems):
             yield Blocks("the errors must be fixed first")
 
-    return [Check(name, partial(attempt, run), needs=()) for name, run in checks.items()]
+    return [
+        Check(name, partial(attempt, run), needs=(), is_needed=True) for name, run in checks.items()
+    ]
 
 
 def _acting(tester: PolicyTester) -> None:
@@ -156,7 +160,9 @@ def _sequences(tester: PolicyTester, envs: int, steps: int) -> None:
 def check_given_policy(tester: EnvTester) -> Iterator[Finding]:
     """Check the policy that was given to `diagnose`, against the env."""
     with tester.player(tester.factory.sizes) as player:
-        inner = policy_report(tester.options.policy, player.env, tester.seed)
+        inner = policy_report(
+            tester.options.policy, player.env, tester.seed, tester.ignored, tester.budget
+        )
         yield from (replace(problem, check="") for problem in inner.problems)
         yield from (NotRun(name, reason) for name, reason in inner.skipped.items())
         if not inner.ran:
@@ -165,7 +171,7 @@ def check_given_policy(tester: EnvTester) -> Iterator[Finding]:
 
 CHECK = Check(
     "policy",
-    one_experiment(check_given_policy, 1),
+    one_experiment(check_given_policy, 50),
     needs=("outputs",),
     applies=lambda tester: tester.options.policy is not None,
     is_needed=True,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from marlspec._compat.tracing import failed_calls, refused_entry
 from marlspec._frames import Location
 from marlspec.harness.draws import seed_globals
 from marlspec.harness.plays.factory import name_of
-from marlspec.harness.scheduler import Tester
+from marlspec.harness.scheduler import Budget, Tester
 from marlspec.harness.tape import finders
 from marlspec.harness.tape.lines import raising_line, user_traceback
 from marlspec.harness.tape.tape import Tape, Value, ancestors
@@ -42,9 +42,15 @@ class PolicyTester(Tester):
     """`memory` maps each key that the policy carries between steps to its shape in one env."""
 
     def __init__(
-        self, policy: Callable[..., Any], modules: dict[nn.Module, str], inputs: Inputs, seed: int
+        self,
+        policy: Callable[..., Any],
+        modules: dict[nn.Module, str],
+        inputs: Inputs,
+        seed: int,
+        ignored: Collection[str],
+        budget: Budget,
     ) -> None:
-        super().__init__(name_of(policy), seed)
+        super().__init__(name_of(policy), seed, ignored, budget)
         self.policy, self.modules, self.inputs = policy, modules, inputs
         self.in_keys, self.out_keys = _keys(policy, "in_keys"), _keys(policy, "out_keys")
         self.problems: list[Problem] = []
@@ -81,6 +87,7 @@ class PolicyTester(Tester):
         tape: Tape | None = None,
     ) -> Values:
         """Call the policy, and return the entries that it wrote or replaced."""
+        self.budget.spend()
         data = self.inputs.pack(values, batch)
         given = flatten(data)
         seed_globals(self.seed + subseed)

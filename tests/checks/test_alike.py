@@ -354,3 +354,36 @@ def test_the_last_line_and_the_summary_of_pytest_say_that_agents_are_not_alike()
     assert 'to keep what holds: promises = ["deterministic"]' in lines
     with pytest.warns(UserWarning, match=r"not alike: .*agent 0 stands apart.*test_alike.py:\d+"):
         Tests().test_alike()
+
+
+def teams(reward, noise=0.0):
+    """Three groups, whose sizes are all set by one keyword."""
+
+    class Teams(ms.FunctionalEnv):
+        def __init__(self, envs=4, size=3):
+            layout = ms.Layout(envs, horizon=3)
+            for name in "abc":
+                layout = layout.group(name, size, observe=ms.Real(1), act=ms.Real(1, -1, 1))
+            super().__init__(layout)
+
+        def initial(self):
+            return {name: torch.rand(*self.shape_of(name), 1) for name in "abc"}
+
+        def transition(self, state, action):
+            state = {k: x + action[k] + noise * torch.randn_like(x) for k, x in state.items()}
+            return ms.Step(state, {name: reward(state, name) for name in "abc"})
+
+        def observe(self, state):
+            return state
+
+    return ms.diagnose(Teams, sizes={"envs": 4, "size": 3}, only="alike").facts
+
+
+def test_groups_of_one_size_are_renumbered_one_at_a_time():
+    facts = teams(lambda state, name: state[name] - state["a"])
+    assert facts["alike:a"].holds is not True
+
+
+def test_noise_in_groups_of_one_size_does_not_make_their_agents_unlike():
+    facts = teams(lambda state, name: state[name], noise=0.1)
+    assert False not in [facts[f"alike:{name}"].holds for name in "abc"]

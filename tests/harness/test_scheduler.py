@@ -256,3 +256,26 @@ def test_env_tests_fail_in_the_check_that_found_the_problem():
     Suite().test_starts()
     with pytest.raises(pytest.fail.Exception, match="envs_mixed"):
         Suite().test_independence()
+
+
+@pytest.mark.parametrize("asked", [{"promises": "alike"}, {"rules": lambda data: True}])
+def test_a_pass_under_any_budget_ran_all_that_was_asked_for(watch, asked):
+    class Slow(Drift):
+        def move(self, x, push):
+            watch.now += 1
+            return super().move(x, push)
+
+    def report(seconds):
+        return ms.diagnose(Slow, steps=4, only="specs", seconds=seconds, **asked)
+
+    assert not report(None).problems
+    assert report(watch.now - 3).errors
+
+
+def test_a_comparison_that_is_cut_off_in_its_first_episode_is_incomplete(watch):
+    class Slow(Plain):
+        def _step(self, tensordict):
+            watch.now += 1
+            return super()._step(tensordict)
+
+    assert [x.code for x in ms.compare(Slow, Slow, seconds=50).errors] == ["incomplete"]

@@ -41,7 +41,8 @@ def _with_other_actions(tester: EnvTester, whole: bool) -> Iterator[tuple[str, P
     def pair(usual: Actions, other: Actions, changed: Rows, steps: int) -> tuple[str, Pair]:
         varied = tester.play(*episode(steps, Actions(usual.style, change=Change(other, changed))))
         name = f"with {other} in {changed}, for {steps} steps"
-        return name, Pair(tester.play(*episode(steps, usual)), varied, ~changed)
+        first = tester.whole_episode(usual) if whole else tester.beginning()
+        return name, Pair(first, varied, ~changed)
 
     if not whole:
         yield pair(RANDOM, Actions(subseed=1), REST, tester.at_most(FEW_STEPS))

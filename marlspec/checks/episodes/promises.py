@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from marlspec.harness.experiments import Check
-from marlspec.harness.findings import Finding
+from marlspec.harness.findings import Facts, Finding, NotRun
+from marlspec.harness.scheduler import OUT_OF_TIME
 from marlspec.harness.tester import EnvTester
 from marlspec.problems import Problem
 from marlspec.report.facts import MEANINGS, fact_in
@@ -19,6 +20,10 @@ def check_promises(tester: EnvTester) -> Iterator[Finding]:
         fact = fact_in(
             report.facts, report.skipped, name if len(groups) == 1 else promise, bool(groups)
         )
+        yield Facts({promise: fact} if promise in report.facts else {})
+        for unrun, reason in list(report.skipped.items()) if fact.holds else ():
+            if name == "alike" == unrun.split()[0] and reason == OUT_OF_TIME:
+                yield NotRun(f"for {unrun}", reason, is_needed=True)
         if fact.holds is None:
             message = f"the promise {promise!r} could not be tried: {fact.message}"
             hint = "remove the cause, or the promise"

@@ -10,7 +10,7 @@ from itertools import cycle, islice
 
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.harness.experiments import Check, Experiment, Plan
-from marlspec.harness.findings import Finding
+from marlspec.harness.findings import Finding, NotRun
 from marlspec.harness.leaks import leaks
 from marlspec.harness.pairs import (
     Difference,
@@ -85,9 +85,9 @@ def check_seeding(tester: EnvTester) -> Plan:
     }
     for name, (run, steps) in experiments.items():
         if tester.has(*_SPOIL_COMPARISON):
-            yield from tester.hidden_by(*_SPOIL_COMPARISON)
-            return
-        yield Experiment(name, steps, partial(run, tester))
+            yield NotRun(name, "it would only repeat the problem that `seeding` has found")
+        else:
+            yield Experiment(name, steps, partial(run, tester))
 
 
 def _at(problem: Problem, found: Difference) -> Problem:
@@ -99,7 +99,8 @@ def _repeats(tester: EnvTester) -> Iterator[Finding]:
     usual, noisy = tester.play(*episode(steps)), tester.play(*episode(steps, noise=1))
     # One instance is seeded twice with the same seed: at once, and after some steps.
     for past in (0, steps):
-        frames = list(tester.stream(tester.play(*episode(past), *noisy.moves)))
+        second = episode(steps if past else tester.at_most(FEW_STEPS), noise=1)
+        frames = list(tester.stream(tester.play(*episode(past), *second)))
         split = next(i for i, frame in enumerate(frames) if i and frame.is_reset)
         instances_differ = difference_in(tester, repetition(tester))
         first = frames[:split] if instances_differ else tester.frames(usual)

@@ -55,7 +55,7 @@ class Trials:
 
     def tally(self, hits: Tensor) -> Tensor:
         """Sum over the trials of each living actor, so that the first axis is the actor."""
-        totals = torch.zeros(self.count, *hits.shape[1:])
+        totals = torch.zeros(self.count, *hits.shape[1:]).float()
         return totals.index_add_(0, self.actor[self.living], hits[self.living].float())
 
     @cached_property
@@ -164,7 +164,9 @@ def _replay(
     steps, rows = sample.ended.shape
     # [step, row, agent, value]. Frames hold masks whole, and a game may have thousands of options.
     usual = {x.key: condensed(sample.by_agent(x, sample.after[x.key]), 3) for x in sample.outputs}
-    changes = {key: torch.zeros(rows, LAGS, *value.shape[2:]) for key, value in usual.items()}
+    changes = {
+        key: torch.zeros(rows, LAGS, *value.shape[2:]).float() for key, value in usual.items()
+    }
     watched = torch.zeros(rows, LAGS, dtype=torch.bool)
 
     def play_round(player: Player, round_: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -66,7 +67,8 @@ def alike_in_rounds(
             return {}
         groups = [played.group(name) for name in played.specs.groups]
         is_whole = not (played.specs.splits or tester.env.split_roles)
-        told = [x.name for x in groups if x.is_resized and is_whole]
+        counts = Counter(group.count for group in groups)  # an axis is told by its size
+        told = [x.name for x in groups if x.is_resized and is_whole and counts[x.count] == 1]
         plain = _plainly_alike(played, told) if len(told) > 2 else []
         return {x.name: ALIKE if x.name in plain else _fact(played, x.name) for x in groups}
 

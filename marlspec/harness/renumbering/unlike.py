@@ -128,7 +128,10 @@ class Asymmetry:
             return f"{hidden} may hold state that cannot be renumbered"
         sources = {source for frame in frames for source, _ in frame.draws}
         # torch's earlier draws were matched to the agents, or the plays would have differed then.
-        if sources and not self._is_beyond_chance(0 if "other" in sources else found.step):
+        # They are matched by the size of an axis, which fails if another group has the same.
+        is_ambiguous = [*played.specs.groups.values()].count(len(self.order)) > 1
+        since = 0 if "other" in sources else found.step
+        if sources and (is_ambiguous or not self._is_beyond_chance(since)):
             return "it draws random numbers that cannot be matched to agents"
         return ""
 

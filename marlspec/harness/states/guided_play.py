@@ -22,6 +22,7 @@ from marlspec.harness.states.hooks import Simulator
 from marlspec.harness.states.traits import state_traits
 from marlspec.harness.states.transitions import NONE, Transitions, joined, take, widened
 from marlspec.harness.tape.lines import users_code
+from marlspec.harness.tester import STEPS
 from marlspec.layout.axes import env_axes
 from marlspec.layout.endings import DONE
 from marlspec.layout.leaves import Leaf
@@ -94,11 +95,12 @@ class GuidedPlay:
         self, sim: Simulator, game: Game, seed: int, budget: Budget, policy: Any = None
     ) -> None:
         self.sim, self.game, self.seed, self.budget = sim, game, seed, budget
-        self.rarity, self.rows, self.has_ended = Rarity(sim.outputs.values()), game.rows, False
+        self.rarity, self.rows, self._has_ended = Rarity(sim.outputs.values()), game.rows, False
         self.age = torch.zeros(self.rows, dtype=torch.long)
         self._policy = None if policy is None else _Policy(self, policy)
         self._least = max(LEAST_STEPS // self.rows, min(sim.layout.horizon or 0, OLDEST))
         self._since_reset, self.most_steps = 0, max(MOST_STEPS, self._least)
+        self.episode_steps = min(sim.layout.horizon or STEPS, STEPS)
         self._steps = itertools.count()
         self._candidates = max(min(self.sim.width // self.rows, CANDIDATES), 1)
         has_inertia = any(leaf.dtype.is_floating_point for leaf in self.sim.state.values())
@@ -117,9 +119,8 @@ class GuidedPlay:
         return max(ROUND_ELEMENTS // self.sim.size, 2 * self.rows)
 
     @property
-    def has_begun(self) -> bool:
-        """Whether an episode has ended, or enough steps were played to say something anyway."""
-        return self.has_ended or self.rarity.steps >= LEAST_STEPS // 8
+    def has_played_an_episode(self) -> bool:
+        return self._has_ended or self._since_reset >= self.episode_steps
 
     @property
     def is_done(self) -> bool:
@@ -156,7 +157,7 @@ class GuidedPlay:
         outputs = _widened(self.game.step(actions, age))
         ended = outputs[DONE].flatten() != 0
         self.age = (age + 1).masked_fill(ended, 0)
-        self.has_ended |= bool(ended.any())
+        self._has_ended |= bool(ended.any())
         return state, actions, outputs, age
 
     def _masks(self, state: Values) -> Values:
