@@ -36,7 +36,7 @@ RAISES_OWN_FAILURES = False  # marlspec's own tests set this, so that no broken 
 # priority, or one with which it would have used more than this share of the budget.
 _PASSES = (
     (Priority.NEEDED, 1 / 8),
-    (Priority.OPTIONAL, 1 / 8),
+    (Priority.OPTIONAL, 1 / 10),
     (Priority.NEEDED, 1),
     (Priority.OPTIONAL, 1),
     (Priority.OPTIONAL, math.inf),  # an estimate may be too high, so the rest are tried anyway

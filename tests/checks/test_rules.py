@@ -161,7 +161,7 @@ def test_rules_that_are_left_out_are_listed_and_compare_tries_them():
 
 
 def test_compare_tries_the_rules_of_an_env_that_keeps_its_own_state():
-    assert [x.code for x in ms.compare(Bounded, Counter, seconds=0.5).errors] == ["broken_rule"]
+    assert [x.code for x in ms.compare(Bounded, Counter).errors] == ["broken_rule"]
 
 
 def test_the_command_takes_rules(capsys):

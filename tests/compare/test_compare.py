@@ -291,8 +291,8 @@ def test_a_port_that_keeps_its_own_state_is_led_by_the_seed():
                 tensordict.clone().set(("team", "action"), 2 * tensordict["team", "action"])
             )
 
-    assert ms.compare(Counter, Counter, seconds=1).errors == []
-    assert found(ms.compare(Doubled, Counter, seconds=1)) == [
+    assert ms.compare(Counter, Counter).errors == []
+    assert found(ms.compare(Doubled, Counter)) == [
         ("differs", ("team", "observation"), "error")
     ]
     with pytest.raises(ms.SpecError, match="keeps its own"):

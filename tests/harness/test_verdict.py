@@ -154,7 +154,7 @@ def test_compare_holds_limits_endings_and_small_differences(
     original = line(**theirs)
     if is_recorded:
         ms.record(original, original := tmp_path / "line.npz", seconds=0.3)
-    report = ms.compare(line(**ours), original, seconds=0.5)
+    report = ms.compare(line(**ours), original)
     assert message in report.errors[0].message
 
 
@@ -195,5 +195,5 @@ def race(win, limit):
 @pytest.mark.parametrize(("win", "severity"), [("terminated", "warning"), ("truncated", "error")])
 def test_a_port_may_truncate_only_at_the_originals_time_limit(win, severity):
     original = race("terminated", "terminated")
-    report = ms.compare(race(win, "truncated"), original, state_of=lambda env: env.state, seconds=1)
+    report = ms.compare(race(win, "truncated"), original, state_of=lambda env: env.state)
     assert [x.severity for x in report.problems if x.code == "differs"] == [severity]

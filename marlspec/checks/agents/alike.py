@@ -14,9 +14,9 @@ from marlspec.report.facts import Fact, named, of_all
 
 
 def check_alike(tester: EnvTester) -> Plan:
-    yield Experiment("with a few agents", SAMPLE_COST // 2, partial(_facts, tester, False))
+    yield Experiment("with a few agents", SAMPLE_COST, partial(_facts, tester, False))
     if any(fact.holds is not False for fact in _by_group(tester).values()) and can_crowd(tester):
-        yield Experiment("with over ten agents", 2 * SAMPLE_COST, partial(_facts, tester, True))
+        yield Experiment("with over ten agents", 3 * SAMPLE_COST, partial(_facts, tester, True))
     untried = {group: x.message for group, x in _by_group(tester).items() if x.holds is None}
     if untried and len(untried) == len(tester.specs.groups):
         raise Skip(tester.report.facts["alike"].message)

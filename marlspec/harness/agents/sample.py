@@ -28,7 +28,7 @@ TRIALS_EACH = 10  # for each action of each agent, in an env so narrow that each
 MAX_ROUNDS = 120
 STEPS = 24
 ROUND_STEPS = 10  # if there are many rounds; enough for three turns each in a turn-based game
-SAMPLE_COST = 4 * STEPS  # a sample is played twice, and a wide step costs about two
+SAMPLE_COST = 3 * STEPS  # a step of a wide batch costs about three usual ones
 
 
 @dataclass

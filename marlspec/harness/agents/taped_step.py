@@ -22,7 +22,7 @@ from marlspec.layout.validation.tolerance import EXACT, same
 from marlspec.problems import Key
 
 CALLS = 4  # a reset and three steps, after which the state is no longer all zeros
-TAPE_COST = 50 * CALLS  # in steps: a tape slows a call fifteenfold, and many agents threefold
+TAPE_COST = 75 * CALLS  # in steps: a tape slows a call fifteenfold, and many agents fivefold
 OUTSIDE_TORCH = "the check follows torch's operations, and this env computes outside torch"
 
 
