@@ -23,12 +23,13 @@ class Experiment(NamedTuple):
 
     Attributes:
         name: It follows the check's name in a report, as in "resets after a whole episode".
-        steps: About how many steps of the env it costs.
+        steps: About how many steps of the env it costs. It is a function if another check may
+            meanwhile have made the same play.
         run: Yields its findings, or raises `Skip`.
     """
 
     name: str
-    steps: int
+    steps: int | Callable[[], int]
     run: Callable[[], Iterable[Finding]]
     priority: Priority = Priority.NEEDED
 

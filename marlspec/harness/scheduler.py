@@ -156,8 +156,8 @@ class _Progress:
 
         def is_due(experiment: Experiment) -> bool:
             used = self.seconds + time.perf_counter() - start
-            fits = self.tester.budget.fits(experiment.steps, share, used)
-            return fits and experiment.priority <= priority
+            steps = experiment.steps() if callable(experiment.steps) else experiment.steps
+            return experiment.priority <= priority and self.tester.budget.fits(steps, share, used)
 
         try:
             if not self.check.always:

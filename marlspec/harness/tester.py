@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -242,8 +242,12 @@ class EnvTester(Tester):
             _ = self.episodes
             return []
 
-        cost = 0 if "episodes" in vars(self) else self.validated_play(whole=True).steps
-        return Experiment("of whole episodes", cost, play)
+        return Experiment("of whole episodes", partial(self.validated_steps, True), play)
+
+    def validated_steps(self, whole: bool) -> int:
+        """The most steps that `validated` still has to play."""
+        play = self.validated_play(whole)
+        return 0 if self._known(play, VALIDATING, True) else play.steps
 
     # How much to play
 

@@ -292,9 +292,7 @@ def test_a_port_that_keeps_its_own_state_is_led_by_the_seed():
             )
 
     assert ms.compare(Counter, Counter).errors == []
-    assert found(ms.compare(Doubled, Counter)) == [
-        ("differs", ("team", "observation"), "error")
-    ]
+    assert found(ms.compare(Doubled, Counter)) == [("differs", ("team", "observation"), "error")]
     with pytest.raises(ms.SpecError, match="keeps its own"):
         ms.compare(Counter, Counter, state_of=dict)
 

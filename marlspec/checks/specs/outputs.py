@@ -13,7 +13,9 @@ from marlspec.report.codes import OWNERSHIP
 
 def check_outputs(tester: EnvTester) -> Plan:
     for name, whole in VALIDATED_PLAYS.items():
-        yield Experiment(name, tester.validated_play(whole).steps, partial(_faults, tester, whole))
+        yield Experiment(
+            name, partial(tester.validated_steps, whole), partial(_faults, tester, whole)
+        )
 
 
 def _faults(tester: EnvTester, whole: bool) -> Iterator[Finding]:
