@@ -109,7 +109,7 @@ def _beyond_chance(
     """
     coarse = None
     shifted_before = any(name.endswith(_SHIFTED.part) for name in tester.report.skipped)
-    for offset in range(SEEDS):
+    for offset in range(2 if shifted_before else SEEDS):
         # Under another seed, the event behind the difference may come a little later.
         watched = _watch(tester, pair.reseeded(offset), index + (8 if offset else 1), info)
         if watched is None:
@@ -118,7 +118,7 @@ def _beyond_chance(
         elif not watched.drew_alike:
             if pair.rows == ALL and _cause(tester, watched):  # as when a start avoids old positions
                 return watched
-            if shifted_before or not watched.drew_by_torch:
+            if not watched.drew_by_torch:
                 return _SHIFTED
         elif watched.drew_by_torch:
             return watched
