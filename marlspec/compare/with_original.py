@@ -86,9 +86,11 @@ class WithOriginal:
         state_of = self.functions.pop("state_of")
         original = run.closing.enter_context(closing(self._original(port, state_of, run.seed)))
         self.pairing = Pairing(port, original.side, **self.functions)
-        yield from (ranges := list(self.pairing.ranges()))
-        if any(problem.severity == "error" for problem in ranges):
-            raise Skip("the two sides take different actions")
+        horizon = original.layout.horizon if original.layout else None
+        yield from unlike_horizon(port.layout.horizon, horizon, "the original", _FIX)
+        yield from self.pairing.ranges()
+        if run.report.errors:
+            raise Skip("the two sides have different limits")
         game = Paired(original, self.pairing)
         self.guided = guided = GuidedPlay(port, game, run.seed, run.budget, self.policy)
         is_exact = isinstance(original, Functional)
@@ -108,8 +110,6 @@ class WithOriginal:
         yield Experiment("until time is up", 0, partial(play, lambda: False), Priority.SPARE)
         if run.agrees and from_states.coverage.steps:
             yield from self.pairing.gaps(from_states.coverage.keys)
-            horizon = original.layout.horizon if original.layout else None
-            yield from unlike_horizon(port.layout.horizon, horizon, "the original", _FIX)
         yield from from_states.leftovers()
 
     def _original(self, port: Simulator, state_of: Any, seed: int) -> Functional | Foreign:

@@ -251,10 +251,16 @@ class Swinging(PendulumEnv):
 
 def test_a_torchrl_original_with_no_agent_axis(monkeypatch):
     monkeypatch.setattr(guided_play.GuidedPlay, "is_done", property(lambda self: True))
+    monkeypatch.setattr(guided_play, "STEPS", 8)
     monkeypatch.setattr(with_original, "ROWS", 4)
+
+    def outputs_of(out):  # TorchRL 0.11 does not wrap the angle
+        th = (out["th"] + torch.pi) % (2 * torch.pi) - torch.pi
+        return {"arm": {"th": th.view(1, 1), "thdot": out["thdot"].view(1, 1)}}
+
     options = {
         "state_of": lambda env: {k: env.latest[k].view(1, 1) for k in ("th", "thdot")},
-        "outputs_of": lambda out: {"arm": {k: out[k].view(1, 1) for k in ("th", "thdot")}},
+        "outputs_of": outputs_of,
     }
     report = ms.compare(varied(Pendulum, gravity=14), Swinging, **options)
     assert [x.key for x in report.errors] == [("arm", "th")]
