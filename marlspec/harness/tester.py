@@ -233,7 +233,7 @@ class EnvTester(Tester):
 
     @cached_property
     def episodes(self) -> list[Episode]:
-        return list(_episodes_in(self.validated(whole=True).frames))
+        return list(episodes_in(self.validated(whole=True).frames))
 
     def finding_length(self) -> Experiment:
         """A check yields this before it reads `length`, so that the scheduler knows the cost."""
@@ -384,7 +384,7 @@ class EnvTester(Tester):
         self._used = None
 
 
-def _episodes_in(frames: list[Frame]) -> Iterator[Episode]:
+def episodes_in(frames: list[Frame]) -> Iterator[Episode]:
     for frame in frames:
         if frame.actions is not None and frame.ended.any():
             ended, ages = frame.ended.flatten(), frame.age.flatten()

@@ -159,6 +159,7 @@ def layout_at(layout: Layout, counts: Counts) -> Any:
         envs=keywords(layout, counts).get("envs"),
         horizon=layout.horizon,
         groups=groups,
+        sizes=sizes,
         all_leaves=leaves,
         leaves=by_key,
         tensors=by_key,

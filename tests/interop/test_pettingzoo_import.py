@@ -232,3 +232,16 @@ def test_a_reward_may_have_several_objectives():
     reward = from_parallel_env(Objectives).rollout(2)["next", "tank", "reward"]
     assert reward[0, :, 0, 1].tolist() == [1, 2]
     assert ms.diagnose(Objectives, only=["outputs", "pettingzoo"]).problems == []
+
+
+def test_layout_of_needs_only_the_spaces():
+    class Game:
+        possible_agents = ["a_0", "a_1"]
+
+        def observation_space(self, agent):
+            return spaces.Box(-1, 1, (2,))
+
+        def action_space(self, agent):
+            return spaces.Discrete(3)
+
+    assert dict(layout_of(Game()).groups) == {"a": 2}

@@ -7,15 +7,15 @@ from itertools import islice
 
 import torch
 
-from marlspec.harness.agents.sample import SAMPLE_COST
+from marlspec.harness.agents.sample import SAMPLE_COST, episode_sample
 from marlspec.harness.agents.trials import usual_trials
 from marlspec.harness.experiments import Check, one_experiment
-from marlspec.harness.findings import DoesNotApply, Finding, Skip
+from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Skip
 from marlspec.harness.pairs import Pair, difference_in, require_repeats
 from marlspec.harness.plays.actions import IDLE, Actions, Change
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import Leaf
-from marlspec.problems import Key, Problem
+from marlspec.problems import Key, Problem, dotted
 
 MAX_AGENTS = 32  # in a larger group, so many evenly spaced agents are tried
 NAMED = 3  # the most agents that a message lists
@@ -34,8 +34,12 @@ def check_effects(tester: EnvTester) -> Iterator[Finding]:
         count = frame.acted[leaf.key].shape[rank] if leaf.lead > rank else 1
         # The first and last agents are included, since a wrong index or slice shows there.
         spread = torch.linspace(0, count - 1, min(count, MAX_AGENTS)).round().long().tolist()
+        is_settled = all((leaf.key, agent) in known for agent in spread)
+        if not is_settled and (absent := _never_alive(tester, leaf)):
+            yield NotRun(f"of {dotted(leaf.key)} for agents {absent}", "they were never alive")
+            spread = [agent for agent in spread if agent not in absent]
         unproven = [agent for agent in spread if (leaf.key, agent) not in known]
-        if unproven == spread and not _matters(tester, leaf, None):
+        if spread and unproven == spread and not _matters(tester, leaf, None):
             yield _ignored(tester, leaf, "this action")
         elif count > 1:
             idle = list(islice((i for i in unproven if not _matters(tester, leaf, i)), NAMED))
@@ -55,6 +59,16 @@ def _known_to_matter(tester: EnvTester) -> set[tuple[Key, int]]:
     return {
         (x.action.key, agent) for x in trial_set.trials for agent in x.actor[x.had_effect].tolist()
     }
+
+
+def _never_alive(tester: EnvTester, action: Leaf) -> list[int]:
+    """The agents whose action must change nothing, since they are absent all through an episode."""
+    try:
+        sample = episode_sample(tester)
+    except Skip:
+        return []
+    was_alive = sample.living(action, sample.before).flatten(0, 1).any(0)  # [agent]
+    return (~was_alive).nonzero().flatten().tolist()
 
 
 def _matters(tester: EnvTester, leaf: Leaf, agent: int | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from marlspec.harness.experiments import Check, Plan
 from marlspec.harness.findings import DoesNotApply, NotRun
@@ -11,6 +12,7 @@ from marlspec.harness.pairs import Pair, require_repeats
 from marlspec.harness.plays.actions import FIRST, IDLE, RANDOM, REST, Actions, Change, Rows
 from marlspec.harness.plays.play import episode, interrupted
 from marlspec.harness.tester import FEW_STEPS, EnvTester
+from marlspec.layout.leaves import public
 
 SHORT = 20  # steps, for the experiments that need not reach the end
 PAST = 3  # steps before some envs are reset
@@ -26,6 +28,11 @@ def check_independence(tester: EnvTester) -> Plan:
     require_repeats(tester)
     if not tester.env.steers:
         yield NotRun("of actions", "the env samples its own actions")
+    levels = {leaf.key[:-1] for leaf in tester.specs.of("flag")}
+    mask = ", ".join(
+        f'"{name}"' for name in (*public(min(sorted(levels), key=len, default=())), "_reset")
+    )
+    disturbed = replace(DISTURBED, hint=DISTURBED.hint.replace('"_reset"', mask))
     for whole in (False, True):
         if whole:
             yield tester.finding_length()
@@ -34,7 +41,7 @@ def check_independence(tester: EnvTester) -> Plan:
         if tester.has_error("envs_mixed"):
             yield from tester.hidden_by("envs_mixed")
             return
-        yield from leak_experiments(tester, DISTURBED, _with_others_reset(tester, whole))
+        yield from leak_experiments(tester, disturbed, _with_others_reset(tester, whole))
 
 
 def _with_other_actions(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Pair]]:

@@ -8,17 +8,19 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
+from marlspec.harness.agents.sizing import with_envs
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Finding, Skip
 from marlspec.harness.pairs import require_repeats
 from marlspec.harness.plays.actions import RANDOM, Actions, Style
 from marlspec.harness.plays.play import Reset, Seed, Steps, episode
 from marlspec.harness.plays.result import Capture, Frame, is_wide
-from marlspec.harness.tester import EnvTester
+from marlspec.harness.tester import EnvTester, Episode, episodes_in
 from marlspec.layout.validation.foreign import public
 from marlspec.layout.validation.tolerance import unequal
 from marlspec.problems import Key, Problem
 
+ENVS = 251  # that show how long episodes can be, where their lengths vary
 CLOCK_STEPS = 12  # in which an observed clock must be seen to change
 TICKS = 0.7  # the least share of steps that change it; a clock in a short float misses a few
 
@@ -34,20 +36,30 @@ def check_endings(tester: EnvTester) -> Iterator[Finding]:
         yield from _last_observation(tester)
 
 
-def _time_limit(tester: EnvTester) -> Iterator[Problem]:
-    """Find a time limit that is reported as a termination, with no clock to observe.
+def _limit_of(episodes: list[Episode]) -> int | None:
+    """A length at which episodes are terminated as by a time limit.
 
     At a limit, many episodes in several styles have the greatest length, and few are one step
     shorter.
     """
-    limit = max(episode.length for episode in tester.episodes)
-    longest = [episode for episode in tester.episodes if episode.length == limit]
-    nearly = sum(episode.length == limit - 1 for episode in tester.episodes)
+    limit = max(episode.length for episode in episodes)
+    longest = [episode for episode in episodes if episode.length == limit]
+    nearly = sum(episode.length == limit - 1 for episode in episodes)
     styles = {episode.style for episode in longest}
     is_limit = limit > 2 and len(longest) > max(2, 2 * nearly) and len(styles) > 1
-    if not is_limit or styles.isdisjoint(("random", "zigzag", "held")):
-        return
-    if all(episode.terminated for episode in longest) and not _shows_clock(tester):
+    is_random = not styles.isdisjoint(("random", "zigzag", "held"))
+    return limit if is_limit and is_random and all(x.terminated for x in longest) else None
+
+
+def _time_limit(tester: EnvTester) -> Iterator[Problem]:
+    """Find a time limit that is reported as a termination, with no clock to observe."""
+    limit = _limit_of(tester.episodes)
+    if limit and any(episode.length < limit for episode in tester.episodes):
+        # Where lengths vary, a few episodes may not include the longest that the game has.
+        moves = Seed(3), Reset(), Steps(2 * limit, RANDOM, "reset")
+        wide = tester.run(tester.play(*moves, sizes=with_envs(tester, tester.sizes, ENVS)))
+        limit = _limit_of([*tester.episodes, *episodes_in(wide.frames)])
+    if limit and not _shows_clock(tester):
         message = f"every episode that lasts {limit} steps is terminated then, and no observation "
         message += "tells the time, so the value of what would follow is lost"
         hint = "report a time limit as truncated, or let the agents observe the clock"

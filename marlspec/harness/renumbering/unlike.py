@@ -71,14 +71,17 @@ class Asymmetry:
 
     def _difference(self) -> str:
         leaf, order = self.played.specs.leaves[self.found.key or ()], self.order.tolist()
-        kind, is_own = leaf.kind.replace("_", " "), leaf.group == self.group and is_per_agent(leaf)
-        for number in self._differing_agents() if is_own else ():
+        kind = leaf.kind.replace("_", " ")
+        for number in self._differing_agents():
             if order[number] != number:
                 return f"agent {order[number]} gets another {kind} when it is numbered {number}"
         return f"the {kind} changes when the agents are renumbered"
 
     def _differing_agents(self) -> list[int]:
-        return self.found.wrong.any(-1).any(0).nonzero().flatten().tolist()
+        """Those of the renumbered group. There are none if the output is not that group's."""
+        leaf = self.played.specs.leaves[self.found.key or ()]
+        is_own = leaf.group == self.group and is_per_agent(leaf)
+        return self.found.wrong.any(-1).any(0).nonzero().flatten().tolist() if is_own else []
 
     def _agrees(self, order: Tensor, guess: Guess) -> bool:
         """Whether the play in this order agrees with the usual one, up to the differing step."""

@@ -100,7 +100,8 @@ def spaces_of(env: Any) -> dict[Any, AgentSpaces]:
         hint = "list there every agent that can appear, since a layout has a fixed number"
         raise bad_argument("the env has no possible_agents", hint)
     # MOMAland's envs have this method. PettingZoo's wrappers do not all pass it on.
-    holders = (x for x in (env, env.unwrapped) if callable(getattr(x, "reward_space", None)))
+    layers = env, getattr(env, "unwrapped", env)
+    holders = (x for x in layers if callable(getattr(x, "reward_space", None)))
     paying = next(holders, None)
     return {
         agent: AgentSpaces(

@@ -129,7 +129,10 @@ def _flags(specs: EnvSpecs) -> Iterator[Problem]:
             message = "there is no done flag at the root, so agents are reset one by one"
             yield Problem("misplaced_flag", message, leaf.key, hint, "warning")
     for leaf in specs.of("observation"):
-        if POSES_AS_FLAG.fullmatch(leaf.key[-1]) and leaf.key not in specs.declared:
+        is_statistic = leaf.dtype.is_floating_point and len(leaf.key) > 1 and leaf.group is None
+        if POSES_AS_FLAG.fullmatch(leaf.key[-1]) and not (
+            is_statistic or leaf.key in specs.declared
+        ):
             message = "it is named like a flag, but TorchRL ends no episode on an observation"
             hint = "declare done, terminated and truncated in the done spec"
             yield Problem("misplaced_flag", message, leaf.key, hint, "warning")
