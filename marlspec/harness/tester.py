@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,7 +17,7 @@ from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.harness.draws import seed_globals
-from marlspec.harness.experiments import Experiment
+from marlspec.harness.experiments import Experiment, Plan
 from marlspec.harness.findings import Blocks, Finding, Skip, if_time
 from marlspec.harness.plays.actions import ALL, RANDOM, STYLES, Actions, Style
 from marlspec.harness.plays.factory import (
@@ -52,7 +52,6 @@ STEPS = 200  # the most in one episode, unless the user says otherwise
 FEW_STEPS = 8  # of a play that only has to show how episodes begin
 ENDLESS_STEPS = 20  # of a play of an env whose episodes never end
 MAX_KEPT_BYTES = 2**27
-VALIDATED_PLAYS = {"of the first steps": False, "of whole episodes": True}  # whether each is whole
 
 
 @dataclass(frozen=True)
@@ -243,6 +242,11 @@ class EnvTester(Tester):
             return []
 
         return Experiment("of whole episodes", partial(self.validated_steps, True), play)
+
+    def validated_experiments(self, judge: Callable[[bool], Iterable[Finding]]) -> Plan:
+        """One for each validated play. `judge` is told whether it is that of whole episodes."""
+        for name, whole in (("of the first steps", False), ("of whole episodes", True)):
+            yield Experiment(name, partial(self.validated_steps, whole), partial(judge, whole))
 
     def validated_steps(self, whole: bool) -> int:
         """The most steps that `validated` still has to play."""

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from functools import partial
 
-from marlspec.harness.experiments import Check, Experiment, Plan
-from marlspec.harness.tester import VALIDATED_PLAYS, EnvTester
+from marlspec.harness.experiments import Check, Plan
+from marlspec.harness.tester import EnvTester
 from marlspec.problems import Problem
 from marlspec.report.codes import OWNERSHIP
 
 
 def check_ownership(tester: EnvTester) -> Plan:
-    for name, whole in VALIDATED_PLAYS.items():
-        yield Experiment(
-            name, partial(tester.validated_steps, whole), partial(_faults, tester, whole)
-        )
+    return tester.validated_experiments(partial(_faults, tester))
 
 
 def _faults(tester: EnvTester, whole: bool) -> list[Problem]:
