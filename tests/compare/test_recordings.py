@@ -174,20 +174,7 @@ def test_the_commands(tmp_path, capsys):
     assert main(["compare", swarm, path, "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["problems"][0]["key"] == ["truncated"]
     assert main(["compare", swarm, path + "x"]) == 2
-    assert (
-        main(
-            [
-                "compare",
-                "marlspec.examples:VmapSwarm",
-                swarm,
-                "--seconds",
-                "1",
-                "--ignore",
-                "incomplete",
-            ]
-        )
-        == 0
-    )
+    assert main(["compare", "marlspec.examples:VmapSwarm", swarm]) == 0
 
 
 def test_hooks_with_a_setting_for_each_env_are_recorded_by_seed(saved):
