@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from marlspec._compat.tracing import Operation, Watching
+from marlspec._compat.tracing import Operation, watching
 from marlspec.harness.snapshot import Snapshot
 
 Draw = tuple[str, int]  # "torch" or "other", and a fingerprint
@@ -45,7 +45,7 @@ def noting_draws(env: object, into: list[Draw]) -> Iterator[None]:
         return result
 
     before = other_states(env)
-    with Watching(note):
+    with watching(note):
         yield
     into.extend(("other", state) for state in sorted(other_states(env) - before))
 

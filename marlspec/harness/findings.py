@@ -85,11 +85,13 @@ def if_time(find: Callable[..., Result], *arguments: Any) -> Result | None:
 
 # Different problems with one of these codes may have the same key, or none.
 _TOLD_APART_BY_MESSAGE = ("broken_promise", "broken_rule", "checker_failed")
+_AMONG_ENVS = ("envs_mixed", "reset_disturbs_others")
 _WEIGHT = {None: 0, True: 1, False: 2}  # one counterexample outweighs any number of agreements
 
 
 def enter(report: Report, check: str, finding: Finding) -> None:
     if isinstance(finding, Problem):
+        report.independent &= finding.code not in _AMONG_ENVS
         _enter_problem(report, replace(finding, check=finding.check or check))
     elif isinstance(finding, NotRun):
         report.skipped[f"{check} {finding.part}"] = finding.reason

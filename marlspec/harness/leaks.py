@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -17,30 +18,28 @@ from marlspec._frames import Location
 from marlspec._objects import Path, spelt
 from marlspec.harness.experiments import Experiment
 from marlspec.harness.findings import Finding, NotRun, if_time
+from marlspec.harness.labelled import Leak, labelled
+from marlspec.harness.labels.store import is_mixed
 from marlspec.harness.pairs import Difference, Pair, difference_in, first_difference
-from marlspec.harness.plays.actions import ALL
-from marlspec.harness.plays.play import Steps
+from marlspec.harness.plays.actions import ALL, Change, Given, Rows
+from marlspec.harness.plays.play import Move, Play, Steps
 from marlspec.harness.plays.result import Capture, Frame, last_calls
 from marlspec.harness.reset_lines import disturbing_line, skipped_assignment
 from marlspec.harness.snapshot import OWN, OWN_ENV, Link, name_in
-from marlspec.harness.tape import finders
-from marlspec.harness.tape.tape import Op
 from marlspec.harness.tester import EnvTester
+from marlspec.layout.leaves import public
 from marlspec.layout.validation.tolerance import same
 from marlspec.problems import Problem
 
 SEEDS = 5  # that are tried, as long as chance may explain a difference
+LAST_STEPS = 4  # before a difference, in which its line is looked for
 MAX_SUSPECTS = 6  # attributes that are tested as the cause of a leak; each costs one play
 MIXED = Problem(
     "envs_mixed",
     "it changed in {row} when only other envs acted differently",
     hint="reduce over the agent or feature axis, and swap axes with permute, not reshape",
 )
-DISTURBED = Problem(
-    "reset_disturbs_others",
-    "it changed in {row} when only other envs were reset",
-    hint='restart only the rows in tensordict["_reset"], and keep each counter per env',
-)
+DISTURBED = Problem("reset_disturbs_others", "it changed in {row} when only other envs were reset")
 LEAK = Problem(
     "episode_leak",
     "after a reset it depends on the last episode, in {row}",
@@ -132,10 +131,26 @@ def _watch(tester: EnvTester, pair: Pair, count: int, info: bool) -> _Watched | 
     runs = []
     capture = Capture(draws=True, state=not pair.steps_only)
     for play in (pair.first, pair.second):  # one after the other, as they share global generators
+        if runs and not tester.env.steers:
+            play = _with_actions_of(runs[0], play, pair.rows)
         with closing(tester.stream(play, capture)) as frames:
             runs.append(list(islice(pair.compared(frames), count)))
     found = first_difference(tester.specs, runs[0], runs[1], pair.rows, info)
     return _Watched(pair, found, [run[: found.index + 1] for run in runs]) if found else None
+
+
+def _with_actions_of(frames: list[Frame], play: Play, rows: Rows) -> Play:
+    """The play, with these frames' actions in `rows`. An env's own sampler may share a stream."""
+    acted = (frame.acted for frame in frames if not frame.is_reset)
+    moves: list[Move] = []
+    for move in play.moves:
+        if not isinstance(move, Steps):
+            moves.append(move)
+            continue
+        for values in islice(acted, move.count):
+            change = Change(Given(values=values, vetted=True), rows)
+            moves.append(Steps(1, replace(move.actions, change=change), move.at_end))
+    return play.but(moves=tuple(moves))
 
 
 def _explained(tester: EnvTester, problem: Problem, watched: _Watched) -> Problem:
@@ -154,35 +169,56 @@ def _explained(tester: EnvTester, problem: Problem, watched: _Watched) -> Proble
             line = if_time(skipped_assignment, tester, pair.second, name_in(survivors[0]))
             problem = replace(problem, location=line)
     elif problem.code == "envs_mixed":
-        op = if_time(_mixing_op, tester, pair, found)
-        problem = replace(problem, location=op.location if op else None)
+        problem = replace(problem, location=if_time(_mixing_line, tester, pair, found))
     elif problem.code == "reset_disturbs_others":
-        if not tester.specs.is_info(problem.key):
-            problem = replace(problem, location=if_time(_disturbing_line, tester, pair, found))
-        op = if_time(_mixing_op, tester, pair, found)
-        if op and op.call in (frame.call for frame in found.frames):  # a step mixes, not the reset
+        if line := if_time(_mixing_line, tester, pair, found):  # a step mixes, not the reset
             message = f"it changed in {found.row} when only other envs were in another state"
             problem = replace(problem, code="envs_mixed", message=message, hint=MIXED.hint)
-            problem = replace(problem, location=op.location)
+        elif not tester.specs.is_info(problem.key):
+            line = if_time(_disturbing_line, tester, pair, found)
+        problem = replace(problem, location=line)
     if tester.specs.is_info(problem.key):
         problem = replace(problem, severity="warning")
     return tester.found_at(pair.first.sizes, problem, pair.first.seed)
 
 
-def _mixing_op(tester: EnvTester, pair: Pair, found: Difference) -> Op | None:
-    """The operation through which the changed envs affected the others."""
-    runs = [
-        tester.run(play, Capture(keep="flags", tape=last_calls(frame.call)))
-        for play, frame in zip((pair.first, pair.second), found.frames)
-    ]
-    if any(x.faults or x.frames[-1].call != y.call for x, y in zip(runs, found.frames)):
-        return None
-    changed = (~pair.rows).mask(found.frames[0].ended.shape)
-    for run, other in (runs[::-1], runs):
-        value = run.frames[-1].values.get(found.keys[0])
-        if op := value and finders.mixing_op(run.tape, other.tape, value, changed):
-            return op
+def _mixing_line(tester: EnvTester, pair: Pair, found: Difference) -> Location | None:
+    """The line of the last few steps through which the changed envs affected the others."""
+    runs = []
+    for play, frame in zip((pair.first, pair.second), found.frames):
+        calls = last_calls(frame.call, found.index + pair.steps_only or 1)[-LAST_STEPS:]
+        if (run := labelled(tester, play, calls)) is None:
+            return None
+        if run.leak and run.leak.location:
+            return run.leak.location
+        runs.append(run.tracker.reads)
+    # Else the change went through Python, in a number that was read differently. A loop that
+    # reads each env in turn is no fault.
+    envs = found.frames[0].ended.numel()
+    single = Counter(line for line, _ in {x[:2] for x in runs[0] if not is_mixed(x.label)})
+    for first, second in zip(*map(reversed, runs)):
+        if first.location != second.location:
+            return None
+        if first.value != second.value and single[first.location] < envs:
+            return first.location
     return None
+
+
+def mixed_by_labels(tester: EnvTester, play: Play, leak: Leak) -> Problem:
+    message = f"in env {leak.row} it is computed from other envs' values"
+    problem = replace(MIXED, key=leak.key, message=message, context=leak.when)
+    if leak.is_by_reset:
+        message = f"in env {leak.row} it is computed from what a reset did with other envs"
+        problem = replace(problem, code=DISTURBED.code, message=message, hint=reset_hint(tester))
+    severity: Any = "warning" if tester.specs.is_info(leak.key) else "error"
+    return tester.found_at(play.sizes, replace(problem, severity=severity, location=leak.location))
+
+
+def reset_hint(tester: EnvTester) -> str:
+    """How to reset only some envs. TorchRL puts its mask beside the outermost flags."""
+    level = min(sorted({x.key[:-1] for x in tester.specs.of("flag")}), key=len, default=())
+    mask = ", ".join(f'"{name}"' for name in (*public(level), "_reset"))
+    return f"restart only the rows in tensordict[{mask}], and keep each counter per env"
 
 
 def _disturbing_line(tester: EnvTester, pair: Pair, found: Difference) -> Location | None:

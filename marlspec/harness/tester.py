@@ -76,6 +76,7 @@ class Traits:
     resets_itself: bool
     validates_itself: bool
     takes_turns: bool
+    takes_any_batch: bool
     split_roles: set[str]
     promises: list[str]
     has_rules: bool
@@ -95,6 +96,7 @@ class Traits:
             resets_itself=any(isinstance(x, AutoResetTransform) for x in transforms_of(env)),
             validates_itself=isinstance(env, Env) and driver_of(env).plan.level == "full",
             takes_turns=any(game.turns for game in games_of(base)),
+            takes_any_batch=not env.batch_locked,
             split_roles=base.split_roles() if games_of(base) else set(),
             promises=promises,
             has_rules=has_rules,

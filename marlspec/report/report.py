@@ -25,6 +25,7 @@ class Report:
         ran: The checks that ran to their end.
         skipped: Each check that could not run, with the reason. It never counts as passed.
         proved: Whether the shapes were proved for all sizes.
+        independent: Whether the envs of a batch were proved independent, on the paths that ran.
         seconds: The time that each check took.
         facts: The game's facts, by name, and by `"name:group"` if it has several groups.
         influence: Which agent's action changes which agent's output, and after how many steps.
@@ -42,6 +43,7 @@ class Report:
     influence: Influence = field(default_factory=Influence)
     unseen: list[str] = field(default_factory=list)
     compared: list[str] = field(default_factory=list)
+    independent: bool = False
 
     @property
     def errors(self) -> list[Problem]:
@@ -100,6 +102,7 @@ class Report:
             lines.append(
                 f"to keep what holds: promises = {json.dumps(promises, ensure_ascii=False)}"
             )
+        lines += ["the envs are proved independent, on the paths that ran"] * self.independent
         lines += [f"compared: {line}" for line in self.compared]
         return [*lines, *(f"never seen: {line}" for line in self.unseen)]
 

@@ -1,5 +1,6 @@
 """An operation across the env axis must affect no env's outputs, even in a rare event.
 
+This finds what labels cannot: a result that Python reads, or that is written under an empty mask.
 The tape gives the suspects. Each is then fed other values for all envs but one, whose outputs
 must not change. So `if mask.any():` passes where it only skips work.
 """
@@ -47,6 +48,8 @@ class _Misleading:
 
 
 def check_reductions(tester: EnvTester) -> Iterator[Finding]:
+    if tester.report.independent:  # so no operation across the env axis reaches an output
+        return
     if (keyword := keywords(tester).envs) is None:
         raise Skip("pass the number of envs in sizes=, so that their axis can be told by its size")
     taped = taped_step(tester)
@@ -163,6 +166,7 @@ def _is_torch_batch(tester: EnvTester) -> bool:
 CHECK = Check(
     "reductions",
     one_experiment(check_reductions, TAPE_COST),
+    needs=("independence",),
     applies=_is_torch_batch,
     waits_for_fixes=True,
 )

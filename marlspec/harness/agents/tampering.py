@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-from marlspec._compat.tracing import Operation, Watching
+from marlspec._compat.tracing import Operation, watching
 from marlspec.harness.draws import Draw, noting_draws
 from marlspec.harness.plays.actions import RANDOM
 from marlspec.harness.plays.player import Player
@@ -25,8 +25,8 @@ def tampered(
     player.reset()
     frames: list[Frame] = []
     while len(frames) < steps + after and not (frames and frames[-1].ended.any()):
-        watching = Watching(handle) if handle and len(frames) < steps else nullcontext()
-        with noting_draws(player.env, draws := list[Draw]()), watching:
+        tampering = watching(handle) if handle and len(frames) < steps else nullcontext()
+        with noting_draws(player.env, draws := list[Draw]()), tampering:
             frames.append(replace(player.step(RANDOM), draws=draws))
     return frames
 

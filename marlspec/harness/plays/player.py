@@ -18,7 +18,7 @@ from marlspec.envs.env import Env, legal_action
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.harness.draws import noting_draws, seed_globals, shift_globals
 from marlspec.harness.findings import Skip
-from marlspec.harness.plays.actions import Actions
+from marlspec.harness.plays.actions import Actions, Given
 from marlspec.harness.plays.factory import EnvFactory, close, layers, pools_rows
 from marlspec.harness.plays.imported import games_of, written_by_user
 from marlspec.harness.plays.monitor import Halt, Monitor
@@ -236,13 +236,23 @@ class Player:
             with keeping_random_state(), self._guarded():
                 seed_globals(hash((self._seed, step, actions.subseed)) % 2**32)
                 if self._samples_itself:
-                    return self.env.rand_action(given)
+                    return self._sampled(self.env.rand_action(given), actions)
                 chosen = self.env.full_action_spec.rand()
         slots = self.specs.read(chosen)
         for i, leaf in enumerate(self.specs.actions):
             slots[leaf.key].copy_(actions.choose(leaf, self._observed, hash((self._seed, i)), step))
         self.acted = {leaf.key: slots[leaf.key] for leaf in self.specs.actions}
         return given.update(chosen)
+
+    def _sampled(self, given: TensorDictBase, actions: Actions) -> TensorDictBase:
+        """The env's own sample. Only actions that it has sampled before may take its place."""
+        slots, change = self.specs.read(given), actions.change
+        self.acted = {x.key: slots[x.key] for x in self.specs.actions if x.key in slots}
+        for key, own in self.acted.items():
+            if change and isinstance(change.to, Given):
+                rows = align(change.rows.mask(given.shape), own).to(own.device)
+                own.copy_(change.to.values[key].to(own).where(rows, own))
+        return given
 
     @cached_property
     def _samples_itself(self) -> bool:

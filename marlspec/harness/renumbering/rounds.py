@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marlspec._compat.tracing import Operation, Watching
+from marlspec._compat.tracing import Operation, watching
 from marlspec._frames import Location
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
@@ -307,7 +307,7 @@ class Rounds:
         return changes[0].guess.choose(Question(OF_DRAWS, None), ways)
 
     def _note_draws(self, round_: Round) -> None:
-        def noting(step: int) -> Watching:
+        def noting(step: int) -> AbstractContextManager[None]:
             round_.draws.append(defaultdict(list))
             return _on_draws(lambda _, line, drawn: round_.draws[step][line].append(drawn.clone()))
 
@@ -334,7 +334,9 @@ def _trust_actions(player: Player) -> None:
             driver_of(layer).plan = plan.but(level="shapes")
 
 
-def _on_draws(handle: Callable[[Operation, Location, Tensor], object]) -> Watching:
+def _on_draws(
+    handle: Callable[[Operation, Location, Tensor], object],
+) -> AbstractContextManager[None]:
     """A context in which each of torch's draws in the user's code is passed to `handle`."""
 
     def run(operation: Operation) -> Any:
@@ -343,10 +345,12 @@ def _on_draws(handle: Callable[[Operation, Location, Tensor], object]) -> Watchi
             handle(operation, line, drawn)
         return drawn
 
-    return Watching(run)
+    return watching(run)
 
 
-def _redrawing(draws: Draws, changes: Sequence[Renumbering], way: str) -> Watching:
+def _redrawing(
+    draws: Draws, changes: Sequence[Renumbering], way: str
+) -> AbstractContextManager[None]:
     """A context that gives each agent its draws from the usual play, by axis or in a loop."""
     due = {line: deque(made) for line, made in draws.items()}
     for line, new in ((line, x) for line in due for x in changes if way == "loop"):

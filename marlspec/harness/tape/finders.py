@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import linecache
-import math
 import re
 from collections.abc import Callable, Collection, Sequence
 
@@ -13,7 +12,6 @@ from torch import Tensor
 from marlspec._compat.tracing import storage_id
 from marlspec.harness.tape.tape import Op, Tape, Value, ancestors, origin
 from marlspec.layout.leaves import Leaf
-from marlspec.layout.validation.tolerance import unequal
 
 _MOVES = {
     *("clone", "_to_copy", "copy_", "detach", "alias", "view", "_unsafe_view", "reshape", "cat"),
@@ -98,53 +96,6 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
     cells = torch.arange(a.untyped_storage().nbytes() // a.element_size())
     held = [cells.as_strided(t.shape, t.stride(), t.storage_offset()) for t in (a, b)]
     return bool(torch.isin(*held).any())
-
-
-def mixing_op(tape: Tape, other: Tape, value: Value, changed: Tensor) -> Op | None:
-    """The operation that spread a change in the `changed` rows to the other rows.
-
-    `other` is the same run without that change. The rows may lie along any axis.
-    """
-
-    def spreads(op: Op, i: int, data: Tensor) -> bool:
-        other_op = other.counterpart(op)
-        if other_op is None:
-            return i < 0  # it ran in this run alone, so a branch is to blame
-        before = other_op.inputs[i].data if i >= 0 else other_op.outputs[-1 - i]
-        return before.shape == data.shape and not _confined(unequal(data, before), changed)
-
-    op = origin(value, spreads)
-    while op is not None and (op.mark not in other.marked or _inputs_agree(op, other)):
-        # The change came through Python: follow the last number that was read differently.
-        reads = (x for x in reversed(tape.ops[: op.index]) if x.scalar is not None)
-        read = next((x for x in reads if other.marked.get(x.mark, x).scalar != x.scalar), None)
-        op = origin(read.inputs[0], spreads) if read and read.call == op.call else None
-    if op is not None and op.name in ("select", "unbind"):
-        again = sum(x.mark[:3] == op.mark[:3] for x in tape.ops)
-        if op.name == "unbind" or again >= changed.numel():
-            return None  # a loop over the rows: taking one out is no fault
-    return op
-
-
-def _inputs_agree(op: Op, other: Tape) -> bool:
-    pairs = zip(op.inputs, other.marked[op.mark].inputs)
-    return all(a.data.shape == b.data.shape and not unequal(a.data, b.data).any() for a, b in pairs)
-
-
-def _confined(differs: Tensor, changed: Tensor) -> bool:
-    """Whether some way of reading the rows out of `differs` finds only the changed ones."""
-    if not differs.any():
-        return True
-    count, kept, shape = changed.numel(), ~changed.flatten().to(differs.device), differs.shape
-    for start in range(len(shape)):
-        for stop in range(start + 1, len(shape) + 1):
-            merged = stop == start + 1 and shape[start] % count == 0  # as in [env * agent]
-            if merged or math.prod(shape[start:stop]) == count:
-                outer, size = math.prod(shape[:start]), math.prod(shape[start:stop])
-                for before in {outer, outer * size // count}:
-                    if not differs.reshape(before, count, -1)[:, kept].any():
-                        return True
-    return False
 
 
 def size_mistake(

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from marlspec._compat.tracing import Operation, Watching, storage_id, tensors_in
+from marlspec._compat.tracing import Operation, storage_id, tensors_in, watching
 from marlspec._frames import Location
 from marlspec.harness.tape.lines import current_line
 
@@ -65,8 +66,8 @@ class Tape:
     def full(self) -> bool:
         return self._bytes > MAX_BYTES
 
-    def watching(self) -> Watching:
-        return Watching(self._log)
+    def watching(self) -> AbstractContextManager[None]:
+        return watching(self._log)
 
     def value(self, tensor: Tensor) -> Value:
         made = self._made.get(id(tensor))

@@ -1,0 +1,90 @@
+"""A label for each element of each tensor: an integer, whose bits say where its value came from.
+
+Zero is a constant. A value that was computed from several others has all their bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Labels = NDArray[np.int64]
+MAX_ENVS = 24  # each has a bit; in a larger batch, envs share bits
+ENV_BITS = (1 << MAX_ENVS) - 1
+VARIES = 1 << MAX_ENVS  # it is no constant, though it may be no env's: a random draw, say
+FIRST_LINE = VARIES << 1  # each higher bit stands for a line at which a value left its env
+MAX_LINES = 63 - FIRST_LINE.bit_length()
+_BYTES = np.dtype(np.int64).itemsize
+
+
+def is_mixed(labels: Any) -> Any:
+    """Where a label has the bits of two envs or more."""
+    envs = labels & ENV_BITS
+    return envs & (envs - 1) != 0
+
+
+def across(labels: Labels, axes: Iterable[int] | None = None) -> Labels:
+    """The labels joined along these axes, or along all. Each stays as an axis of size 1."""
+    chosen = None if axes is None or not labels.ndim else tuple(axes)
+    return np.asarray(np.bitwise_or.reduce(labels, chosen, keepdims=True))
+
+
+class LabelStore:
+    """Keeps the labels by memory, so that a view has those of its base.
+
+    Attributes:
+        batch: The env axes.
+    """
+
+    def __init__(self, batch: torch.Size) -> None:
+        self.batch = tuple(batch)
+        self._own = (1 << np.arange(batch.numel()) % MAX_ENVS).reshape(self.batch)
+        self._stored = WeakKeyDictionary[Any, dict[int, Labels]]()  # by the size of an element
+
+    def has(self, tensor: Tensor) -> bool:
+        return tensor.layout is torch.strided and tensor.untyped_storage() in self._stored
+
+    def of(self, value: Any) -> Labels:
+        """The labels of a tensor or a number, to read."""
+        if isinstance(value, Tensor) and self.has(value):
+            return self.writable(value)
+        return np.zeros(getattr(value, "shape", ()), np.int64)
+
+    def writable(self, tensor: Tensor) -> Labels:
+        if not tensor.numel():
+            return np.zeros(tensor.shape, np.int64)
+        storage, size = tensor.untyped_storage(), tensor.element_size()
+        by_size = self._stored.setdefault(storage, {})
+        if len(by_size.get(size, ())) < (count := storage.nbytes() // size):
+            by_size[size] = np.zeros(count, np.int64)
+        start, strides = _BYTES * int(tensor.storage_offset()), tensor.stride()
+        return np.ndarray(
+            tensor.shape, np.int64, by_size[size], start, [_BYTES * n for n in strides]
+        )
+
+    def is_batched(self, value: Tensor | Labels) -> bool:
+        return value.shape[: len(self.batch)] == self.batch
+
+    def own(self, ndim: int) -> Labels:
+        """Each env's bit, shaped to broadcast against a batched tensor with so many axes."""
+        return self._own.reshape(*self.batch, *(1,) * (ndim - len(self.batch)))
+
+    def foreign(self, labels: Labels) -> Labels:
+        """For a batched tensor's labels, the bits of other envs than each row's own."""
+        return labels & (ENV_BITS & ~self.own(labels.ndim))
+
+    def label_rows(self, tensor: Tensor) -> None:
+        """Give each element that belongs to no env yet the bit of its row."""
+        if self.is_batched(tensor) and all(tensor.stride()[: len(self.batch)]):
+            labels = self.writable(tensor)
+            labels |= np.where(labels & ENV_BITS, 0, self.own(labels.ndim))
+
+    def may_span_envs(self, size: int) -> bool:
+        """Whether an axis of this size may be an env axis, alone or merged with another."""
+        return any(n > 1 and size % n == 0 for n in self.batch)

@@ -1,0 +1,173 @@
+"""Labels the result of each operation that an env runs, and notes what the labels cannot follow."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marlspec._compat.tracing import Exports, Operation, tensors_in, watching, whole_of
+from marlspec._frames import Location, owner, users_line
+from marlspec.harness.findings import own_work
+from marlspec.harness.labels.rules import rule_for
+from marlspec.harness.labels.store import (
+    ENV_BITS,
+    FIRST_LINE,
+    MAX_LINES,
+    VARIES,
+    Labels,
+    LabelStore,
+    across,
+    is_mixed,
+)
+from marlspec.harness.snapshot import is_dense
+from marlspec.harness.tape.lines import current_line
+
+_LEAVES = "a value leaves the tensors"
+
+
+class Read(NamedTuple):
+    """A number that Python read from a tensor, with its label and the line that read it."""
+
+    location: Location | None
+    label: int
+    value: Any
+
+
+class Tracker:
+    """Follows the operations within `following`.
+
+    Attributes:
+        labels_draws: Whether each row of a batched random draw gets the bit of its env.
+        doubts: Why the labels may lack a dependence, each with the first line at which it showed.
+        lines: The line for each of a label's line bits, in the order in which they first ran.
+    """
+
+    def __init__(self, batch: torch.Size) -> None:
+        self.store, self.labels_draws = LabelStore(batch), False
+        self.doubts: dict[str, Location | None] = {}
+        self.reads: list[Read] = []
+        self.lines: list[Location | None] = [None]
+        self._exports = Exports(self._export)
+        self._decomposing: list[str] = []
+        self._is_working = False
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        with self._exports, watching(self._run):
+            yield
+
+    def line_in(self, label: int) -> Location | None:
+        """The first line at which a value with this label left its env."""
+        lines = (x for i, x in enumerate(self.lines) if x and label & FIRST_LINE << i)
+        return next(lines, None)
+
+    def _run(self, operation: Operation) -> Any:
+        is_labelled = any(map(self.store.has, operation.inputs))
+        if not (is_labelled or operation.is_random or operation.calls_functions):
+            return operation.run()
+        was_working, self._is_working = self._is_working, True
+        try:
+            # An operation may overwrite its operands, so their labels are read first.
+            is_passive = operation.is_view or operation.reads_scalar
+            labels = [] if is_passive else self._labels_of(operation)
+            result = operation.run()
+            with own_work():
+                self._note(operation, result, labels)
+            return result
+        finally:
+            self._is_working = was_working
+
+    def _labels_of(self, operation: Operation) -> list[Labels]:
+        """The labels of each result, or one array for all. Empty if they cannot be told."""
+        with suppress(Exception):  # operands that torch will refuse too, or that no rule expects
+            if rule := rule_for(operation):
+                return [x for x in [rule(operation, self.store, self._doubt)] if x is not None]
+            if operation.name not in self._decomposing and not operation.calls_functions:
+                self._decomposing.append(operation.name)
+                try:
+                    with watching(self._run):
+                        parts = operation.run_in_parts()
+                finally:
+                    self._decomposing.pop()
+                return [self.store.of(x) for x in tensors_in(parts)]
+        return []
+
+    def _note(self, operation: Operation, result: Any, labels: list[Labels]) -> None:
+        store, results = self.store, tensors_in(result) or operation.written
+        if operation.reads_scalar:
+            self._read(operation.inputs, result)
+        elif operation.is_view:
+            old = operation.inputs[0]
+            for view in (x for x in results if store.is_batched(x)):
+                if not store.is_batched(old) or view.stride(0) != old.stride(0):
+                    self._note_line(store.writable(view))
+        else:
+            for tensor, own in zip(results, labels * len(results) or [None] * len(results)):
+                self._assign(operation, tensor, own)
+
+    def _assign(self, operation: Operation, tensor: Tensor, labels: Labels | None) -> None:
+        store, fitted = self.store, None
+        if labels is not None and is_dense(tensor):
+            with suppress(ValueError):
+                fitted = _fitted(labels, tuple(tensor.shape))
+        if fitted is None:
+            self._doubt(f"no rule follows the operation {(*self._decomposing, operation.name)[0]}")
+        if not is_dense(tensor):
+            return
+        own = store.writable(tensor)
+        own[...] = VARIES if fitted is None else fitted
+        if operation.is_random and self.labels_draws and operation.name != "randperm":
+            store.label_rows(tensor)
+        is_part = not store.is_batched(tensor) and store.is_batched(whole := whole_of(tensor))
+        self._note_line(store.writable(whole) if is_part else own)
+
+    def _note_line(self, labels: Labels) -> None:
+        """Add the running line's bit where envs have just met, or have moved to another row."""
+        strays = self.store.foreign(labels) if self.store.is_batched(labels) else is_mixed(labels)
+        if self._decomposing or not strays.any():
+            return
+        if (is_new := (strays != 0) & (labels < FIRST_LINE)).any():
+            if (line := current_line()) not in self.lines and len(self.lines) < MAX_LINES:
+                self.lines.append(line)
+            labels[is_new] |= FIRST_LINE << (self.lines.index(line) if line in self.lines else 0)
+
+    def _export(self, tensor: Tensor) -> None:
+        if not self._is_working:
+            self._read([tensor], None)
+
+    def _read(self, tensors: list[Tensor], value: Any) -> None:
+        label = 0
+        for tensor in tensors:
+            label |= across(self.store.of(tensor)).item()
+        if label & ENV_BITS and not (self._exports.is_validating or _is_trusted()):
+            self.doubts.setdefault(_LEAVES, line := current_line())
+            self.reads.append(Read(line, label, value))
+
+    def _doubt(self, reason: str) -> None:
+        if reason not in self.doubts and not _is_trusted():
+            self.doubts[reason] = users_line()
+
+
+def _fitted(labels: Labels, shape: tuple[int, ...]) -> Labels:
+    if labels.shape == shape or labels.size == np.prod(shape):
+        return labels.reshape(shape)
+    return np.broadcast_to(labels, shape)
+
+
+def _is_trusted() -> bool:
+    """Whether the running code is marlspec's own, or torch's validation of a distribution."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module, whose = frame.f_globals.get("__name__", ""), owner(frame.f_code.co_filename)
+        if module == "torch.distributions.distribution":
+            return True
+        is_torch = module.partition(".")[0] in ("torch", "tensordict")
+        if not (is_torch or whose == "checker" or module == watching.__module__):
+            return whose != "user" and module.startswith("marlspec.")
+    return False
