@@ -149,9 +149,9 @@ def untap(env: EnvBase, method: str) -> None:
         vars(env)[method] = original
 
 
-def complete_flags(env: EnvBase, output: TensorDictBase) -> None:
-    """Fill in the flags that `_step` left out, as `step` does."""
-    env._complete_done(env.full_done_spec, output)
+def mend_outputs(env: EnvBase, output: TensorDictBase) -> None:
+    """Reshape the rewards and flags of `_step`, and fill in missing flags, as `step` does."""
+    env._step_proc_data(output)
 
 
 def unspecified_outputs(env: EnvBase) -> Any:

@@ -15,6 +15,7 @@ class Priority(enum.IntEnum):
 
     NEEDED = enum.auto()  # the report is incomplete without it, if its check is needed
     OPTIONAL = enum.auto()  # the report lists it, if it does not fit in the time budget
+    LATE = enum.auto()  # the same, for a long play that should hold up no other check
     SPARE = enum.auto()  # it runs only under a time budget, in the time that is left over
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from marlspec.problems import Problem
@@ -92,7 +91,7 @@ _WEIGHT = {None: 0, True: 1, False: 2}  # one counterexample outweighs any numbe
 def enter(report: Report, check: str, finding: Finding) -> None:
     if isinstance(finding, Problem):
         report.independent &= finding.code not in _AMONG_ENVS
-        _enter_problem(report, replace(finding, check=finding.check or check))
+        _enter_problem(report, finding)
     elif isinstance(finding, NotRun):
         report.skipped[f"{check} {finding.part}"] = finding.reason
     elif isinstance(finding, Facts):

@@ -50,6 +50,12 @@ INCOMPLETE = Problem(
     "after a reset it depends on the episode that it cut short, in {row}",
     hint="write to every row of the mask; x[mask].copy_() writes to a temporary copy",
 )
+LATER_UNSEEDED = Problem(
+    "seed_ignored",
+    "one seed gives the same first steps, but not the same play after them",
+    hint="draw only from the seeded generator, also after a reset with no seed; sort any set first",
+    severity="warning",
+)
 _SHIFTED = NotRun(
     "past a shifted random stream",
     "how many random numbers the env draws depends on the play, so two plays differ by chance",
@@ -307,6 +313,8 @@ def _is_cause(tester: EnvTester, pair: Pair, found: Difference, paths: list[Path
         list(model.perform(replace(first, moves=())))
         list(player.perform(replace(second, moves=())))
         state, wanted = player.snapshot(), model.snapshot()
+        if state.handles:
+            return False
         for path in paths:
             state.copy_from(wanted, path)
         frames = list(islice(player.perform(replace(second, past=())), found.index + 1))

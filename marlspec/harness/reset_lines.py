@@ -67,7 +67,8 @@ def disturbing_line(
             reset, *rest = _up_to_reset(player, play)
             old = player.snapshot().copied()
             list(player.make(reset))
-            new = player.snapshot()
+            if (new := player.snapshot()).handles:
+                return False
             for path in paths:
                 if isinstance(value := new.places[path].value, Tensor):
                     new.overwrite(path, value.detach().index_put((kept,), kept_part(old[path])))

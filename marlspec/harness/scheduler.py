@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from marlspec.harness.findings import (
 )
 from marlspec.problems import Problem, SpecError, describe
 from marlspec.report.causes import causes_first
-from marlspec.report.codes import OF_RESETS
+from marlspec.report.codes import HARMLESS
 from marlspec.report.report import Report
 
 OUT_OF_TIME = "it did not fit in the time budget; raise seconds="
@@ -40,6 +41,7 @@ _PASSES = (
     (Priority.NEEDED, 1),
     (Priority.OPTIONAL, 1),
     (Priority.OPTIONAL, math.inf),  # an estimate may be too high, so the rest are tried anyway
+    (Priority.LATE, math.inf),
     (Priority.SPARE, math.inf),
 )
 
@@ -113,6 +115,10 @@ class Tester:
         if isinstance(made := self._shared[key], Skip):
             raise made
         return made  # type: ignore[no-any-return]
+
+    def is_harmless(self, problem: Problem) -> bool:
+        """Whether the other checks can go on as if the env did not have this error."""
+        return problem.code in HARMLESS or problem.code in self.ignored
 
     def completed(self, problem: Problem) -> Problem:
         """The problem that a check yielded, with the details that every problem should have."""
@@ -201,7 +207,9 @@ class _Progress:
 
     def _take(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
-            finding = self.tester.completed(finding) if isinstance(finding, Problem) else finding
+            if isinstance(finding, Problem):
+                finding = replace(finding, check=finding.check or self.check.name)
+                finding = self.tester.completed(finding)
             enter(self.tester.report, self.check.name, finding)
             self.findings.append(finding)
 
@@ -212,8 +220,8 @@ class _Progress:
             if codes and all(code in ignored for code in codes):
                 raise Skip(f"no play gets past {' and '.join(codes)}, though that is ignored")
             raise Skip(other.blocker)
-        found = {problem.code for other in earlier for problem in other.errors}
-        if self.check.waits_for_fixes and found.difference(OF_RESETS, ignored):
+        found = (problem for other in earlier for problem in other.errors)
+        if self.check.waits_for_fixes and not all(map(self.tester.is_harmless, found)):
             raise Skip("the errors must be fixed first")
 
     def _own_failure(self, caught: BaseException) -> Skip:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -67,6 +68,17 @@ class Rarity:
             self._counts = torch.zeros(traits.shape[1], KINDS)
         return self._counts.gather(1, traits.T)
 
+    def new_kinds(self, traits: Tensor) -> set[str]:
+        """The kinds of output whose traits have a value that has not been counted yet."""
+        kinds = ["", *["reward"] * 2 * len(self._rewards)]
+        for leaf in self._flags:
+            kinds += [leaf.kind] * (
+                min(leaf.shape[-1], OPTIONS) if leaf.kind == "action_mask" else 1
+            )
+        return {
+            kind for kind, known in zip(kinds, self.counts(traits).all(1).tolist()) if not known
+        }
+
     def note(self, traits: Tensor) -> int | None:
         """Count these steps. If any of them is new, return the row of the rarest."""
         is_new = not self.counts(traits).all()
@@ -94,6 +106,7 @@ class Event(NamedTuple):
         total: The steps of all rounds up to this one.
         age: The steps of that env's episode.
         calm: The steps since any env was reset.
+        kinds: The kinds of output that had a new value, such as "reward" or "alive".
     """
 
     subseed: int
@@ -102,6 +115,7 @@ class Event(NamedTuple):
     total: int
     age: int
     calm: int
+    kinds: set[str]
 
     def moves(self, steps: int) -> Moves:
         return Seed(self.subseed), Reset(), Steps(steps, Actions(subseed=self.subseed), "reset")
@@ -152,9 +166,10 @@ class Search:
                 if not frame.is_reset:
                     rarity = rarity or Rarity(self._countable(frame))
                     step, self.steps, ages = step + 1, self.steps + 1, frame.age.flatten()
-                    if (row := rarity.note(rarity.traits(frame.tensors, len(ages)))) is not None:
-                        age = int(ages[row])
-                        self.events.append(Event(self.subseed, step, row, self.steps, age, calm))
+                    kinds = rarity.new_kinds(traits := rarity.traits(frame.tensors, len(ages)))
+                    if (row := rarity.note(traits)) is not None:
+                        place = (self.subseed, step, row, self.steps, int(ages[row]), calm)
+                        self.events.append(Event(*place, kinds))
                     if ages.max() >= 2 * longest:  # an episode twice as long is new too
                         longest, rarity.latest = int(ages.max()), rarity.steps
                 yield frame
@@ -166,5 +181,6 @@ class Search:
 
     def _countable(self, frame: Frame) -> list[Leaf]:
         """The outputs that have a row for each env, unlike those of envs whose specs differ."""
-        leaves, rows = self.player.shown.leaves, frame.ended.numel()
-        return [leaves[key] for key, x in frame.tensors.items() if not x.numel() % rows]
+        specs, rows = self.player.shown, frame.ended.numel()
+        leaves = (specs.leaves[key] for key, x in frame.tensors.items() if not x.numel() % rows)
+        return [replace(x, kind="alive") if specs.is_alive_flag(x.key) else x for x in leaves]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import enum
 import inspect
 import logging
@@ -11,7 +12,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
-from types import CellType
+from types import CellType, MethodType
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -21,6 +22,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torchrl.data import TensorSpec
 
+from marlspec._frames import owner
 from marlspec._objects import ATOMS, Entries, Held, Item, Path, contents
 from marlspec.envs.drivers.eager import Driver
 from marlspec.layout.layout import Layout
@@ -35,6 +37,8 @@ CONTAINERS = (list, tuple, deque, dict, TensorDictBase)
 _INERT = (TensorSpec, Layout, Leaf, Driver, logging.Logger, range, slice)
 # An object from these modules with no attributes, such as a dtype or a lock, holds no game state.
 _PLAIN_MODULES = {*sys.stdlib_module_names, "numpy", "torch"} - {"builtins", "itertools"}
+_C_DATA: Any = ctypes.Array.__base__
+_PLUMBING = ("cell_contents", "__self__", "__defaults__", "__kwdefaults__")
 
 
 class Link(NamedTuple):
@@ -49,23 +53,28 @@ class Snapshot:
     Attributes:
         places: Each value by its path, after its holder. An array is a tensor on the same memory.
         unreadable: The paths of objects that may hide state, such as a physics engine's.
+        handles: The paths of `ctypes` objects. C checks no size or pointer that it is given, so a
+            change to the state around them may corrupt the process.
     """
 
     def __init__(self, root: dict[str, Any], avoid: Collection[int] = ()) -> None:
         self.places: dict[Path, Held] = {}
         self.unreadable: list[Path] = []
+        self.handles: list[Path] = []
         self._rebuilt: dict[Path, Any] = {}
         self._undo: list[Callable[[], object]] = []
         first_paths: dict[int, Path] = {}
-        queue, later = deque([Held((), root, None)]), deque[Held]()
-        while queue or later:
-            path, value, holder = held = (queue or later).popleft()
+        queue, later, last = deque([Held((), root, None)]), deque[Held](), deque[Held]()
+        while queue or later or last:
+            path, value, holder = held = (queue or later or last).popleft()
             if isinstance(value, PLAIN):
                 self.places[path] = held
             elif (tensor := as_tensor(value)) is not None:
                 self.places[path] = Held(path, tensor, holder)
             elif id(value) in first_paths and not isinstance(value, tuple):
                 self.places[path] = Held(path, Link(first_paths[id(value)]), holder)
+            elif isinstance(value, _C_DATA):
+                self.handles.append(path)
             elif _is_unreadable(value) or len(first_paths) >= MAX_OBJECTS:
                 self.unreadable.append(path)
             elif not (_is_inert(value) or id(value) in avoid):
@@ -74,6 +83,7 @@ class Snapshot:
                 for name, item in (*contents(value), *defaults):
                     is_near = isinstance(value, CONTAINERS) or not is_instance(item)
                     (queue if is_near else later).append(Held((*path, name), item, value))
+                last.extend(Held((*path, name), item, value) for name, item in _captured(value))
 
     def copied(self) -> dict[Path, Any]:
         """By path: each plain value, tensor or link, a container's length, an object's class."""
@@ -89,14 +99,13 @@ class Snapshot:
 
     def entries(self, path: Path) -> dict[Any, Any]:
         """The current entries of the container or instance at this path."""
-        return dict(contents(self.object_at(path)))
+        return dict((*contents(held := self.object_at(path)), *_captured(held)))
 
     def put(self, path: Path, value: Any) -> None:
         holder = self.object_at(path[:-1])
         name: Any = path[-1].position if isinstance(path[-1], Item) else path[-1]
-        if isinstance(holder, tuple):
-            items = [*holder[:name], value, *holder[name + 1 :]]
-            self._rebuilt[path[:-1]] = getattr(holder, "_make", type(holder))(items)
+        if isinstance(holder, tuple | MethodType | partial):
+            self._rebuilt[path[:-1]] = _rebuilt(holder, name, value)
             self.put(path[:-1], self._rebuilt[path[:-1]])
         elif not is_instance(holder):
             self._undo.append(partial(holder.__setitem__, name, holder[name]))
@@ -145,6 +154,39 @@ class Snapshot:
         return ((path, held.value) for path, held in self.places.items())
 
 
+def _rebuilt(holder: Any, name: Any, value: Any) -> Any:
+    """An object that cannot be changed, made again with another value under this name."""
+    if isinstance(holder, MethodType):
+        return MethodType(holder.__func__, value)
+    if isinstance(holder, partial):
+        parts = {"func": holder.func, "args": holder.args, name: value}
+        return partial(parts["func"], *parts["args"], **holder.keywords)
+    return getattr(holder, "_make", type(holder))([*holder[:name], value, *holder[name + 1 :]])
+
+
+def _is_users_function(value: Any) -> bool:
+    function = getattr(value, "func", value) if isinstance(value, partial) else value
+    return inspect.isroutine(function) and owner(_file_of(function)) == "user"
+
+
+def _file_of(function: Any) -> str:
+    return str(getattr(getattr(function, "__code__", None), "co_filename", "<string>"))
+
+
+def _captured(value: Any) -> Entries:
+    """The values that a user's function, method or partial holds, or a closure's cell."""
+    if isinstance(value, CellType):
+        return [("cell_contents", value.cell_contents)] if value != CellType() else []
+    if not _is_users_function(value):
+        return []
+    if isinstance(value, partial):
+        return [(name, getattr(value, name)) for name in ("func", "args", "keywords")]
+    if isinstance(value, MethodType):
+        return [("__self__", value.__self__)]
+    cells = zip(value.__code__.co_freevars, value.__closure__ or ())
+    return [*cells, ("__defaults__", value.__defaults__), ("__kwdefaults__", value.__kwdefaults__)]
+
+
 def is_instance(value: Any) -> bool:
     """Whether the value is an object with attributes, and no plain value, container or array."""
     return not isinstance(value, (*PLAIN, *CONTAINERS, set, frozenset, Tensor, np.ndarray))
@@ -172,7 +214,8 @@ def as_tensor(value: Any) -> Tensor | None:
 def name_in(path: Path) -> str:
     """What the env's author calls the value at this path."""
     names = [x for part in path for x in (part if type(part) is tuple else [part])]
-    return next((name for name in reversed(names) if isinstance(name, str)), "state")
+    own = (x for x in reversed(names) if isinstance(x, str) and x not in _PLUMBING)
+    return next(own, "state")
 
 
 def _overwrite(tensor: Tensor, value: Tensor) -> None:
@@ -199,7 +242,7 @@ def _copy_of(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return frozenset(value)
     if inspect.isfunction(value):
-        return value.__code__, *(x for x in _kept_by(value) if isinstance(x, PLAIN))
+        return value.__code__
     if inspect.isroutine(value):
         return getattr(value, "__qualname__", "").encode()
     return type(value).__qualname__.encode()
@@ -218,6 +261,8 @@ def _kept_by(function: Any) -> list[Any]:
 
 
 def _is_unreadable(value: Any) -> bool:
+    if isinstance(value, CellType) or _is_users_function(value):
+        return False
     if inspect.isfunction(value):
         return any(isinstance(x, Tensor | np.ndarray | list) for x in _kept_by(value))
     if isinstance(value, Tensor | np.ndarray):  # sparse, read-only, or of objects

@@ -140,8 +140,6 @@ class EnvTester(Tester):
     ) -> None:
         super().__init__(factory.name, options.seed, ignored, budget)
         self.factory, self.options = factory, options
-        if "out_of_range" in ignored:  # then only the monitor checks values, and play goes on
-            factory.game_validation = "shapes"
         self.traits: Traits | None = None
         self.sizes, self.unseen = factory.sizes, Unseen()
         self._results: dict[tuple[Play, Capture, bool], PlayResult] = {}
@@ -189,6 +187,10 @@ class EnvTester(Tester):
     def promises(self) -> list[str]:
         own = self.traits.promises if self.traits else []
         return list(dict.fromkeys([*own, *self.options.promises]))
+
+    def is_harmless(self, problem: Problem) -> bool:
+        is_spare = self.traits is not None and self.specs.is_spare(problem.key)
+        return super().is_harmless(problem) or (is_spare and problem.check in ("outputs", "sizes"))
 
     def completed(self, problem: Problem) -> Problem:
         if not problem.reproduce:

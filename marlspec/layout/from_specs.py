@@ -22,7 +22,7 @@ from marlspec.layout.features import Feature, Flag
 from marlspec.layout.groups import Entry, Group, can_name_group, read_agents, read_key
 from marlspec.layout.leaves import SPECS, Kind, Leaf, public
 from marlspec.layout.nesting import Branch, Nesting
-from marlspec.layout.reading import group_map_of, read_feature, read_leaf
+from marlspec.layout.reading import group_map_of, read_feature, read_leaf, unmarked_axis
 from marlspec.problems import Key, about
 
 Place = tuple[str, Key]  # one of the five specs, and a key in it
@@ -94,7 +94,8 @@ class SpecReader:
             # A nested Composite that only observes is more likely a list of things than of agents.
             if not key or is_taken or (len(key) > 1 and key not in played):
                 continue
-            if size := self._agent_axis(key) or self._unmarked_axis(key, children.get(key, [])):
+            shapes = [(name, spec.shape[self.rank :]) for name, spec in children.get(key, [])]
+            if size := self._agent_axis(key) or unmarked_axis(shapes, self._listed(key)):
                 sizes[key] = size
         names: set[str] = set()
         for key, size in sizes.items():
@@ -119,16 +120,6 @@ class SpecReader:
         found = (self._composites.get((name, key)) for name in ("action", *SPECS))
         shapes = (spec.shape[self.rank :] for spec in found if spec is not None)
         return next((max(shape[0], 0) for shape in shapes if shape), 0)
-
-    def _unmarked_axis(self, key: Key, children: list[tuple[str, TensorSpec]]) -> int:
-        """The size of an agent axis that a Composite's leaves have, and it lacks; or else 0."""
-        shapes = [(name, spec.shape[self.rank :]) for name, spec in children]
-        for wanted in ("action", "reward", "done"):
-            for size in (shape[0] for name, shape in shapes if name == wanted and shape):
-                is_shown = any(len(shape) > 1 and shape[0] == size for _, shape in shapes)
-                if size > 0 and (is_shown or len(self._listed(key)) == size):
-                    return size
-        return 0
 
     def _group_at(self, key: Key) -> Group | None:
         return next((group for group in self.groups if group.holds(key)), None)

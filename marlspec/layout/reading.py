@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -52,13 +52,31 @@ def base_of(env: EnvBase) -> EnvBase:
 
 
 def group_sizes(env: EnvBase) -> dict[str, int]:
-    """The root entries whose specs carry an agent axis after the batch."""
+    """The root entries whose Composites, or else whose leaves, have an agent axis."""
     rank, sizes = len(env.batch_size), {}
-    for spec in (env.full_reward_spec, env.full_observation_spec, env.full_action_spec):
-        for name, child in spec.items():
+    shapes: dict[str, list[tuple[str, torch.Size]]] = {}
+    for kind in ("reward", "observation", "action"):
+        for name, child in getattr(env, f"full_{kind}_spec").items():
             if isinstance(child, Composite) and len(child.shape) > rank:
                 sizes[name] = child.shape[rank]
-    return sizes
+            elif type(child) is Composite:
+                leaves = (x for x in child.values() if not isinstance(x, Composite))
+                shapes.setdefault(name, []).extend((kind, x.shape[rank:]) for x in leaves)
+    unmarked = {name: unmarked_axis(own, ()) for name, own in shapes.items()}
+    return sizes | {name: size for name, size in unmarked.items() if size and name not in sizes}
+
+
+def unmarked_axis(shapes: Sequence[tuple[str, torch.Size]], listed: Sized) -> int:
+    """The size of an agent axis that a Composite's leaves have, and it lacks; or else 0.
+
+    Each leaf is its spec's name and its shape past the batch. `listed` is from `group_map`.
+    """
+    for wanted in ("action", "reward", "done"):
+        for size in (shape[0] for name, shape in shapes if name == wanted and shape):
+            is_shown = any(len(shape) > 1 and shape[0] == size for _, shape in shapes)
+            if size > 0 and (is_shown or len(listed) == size):
+                return size
+    return 0
 
 
 def group_map_of(env: EnvBase) -> Mapping[str, Any]:

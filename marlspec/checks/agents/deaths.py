@@ -131,7 +131,8 @@ def _with_dead_exchanged(
         for earlier in range(step):
             player.step(sample.given(sample.acted, earlier))
             sample.reset_as_sampled(player, earlier)
-        state = player.snapshot()
+        if (state := player.snapshot()).handles:
+            return None
         held = {
             path: x.detach().index_put((marks,), x.detach()[marks].roll(1, 0))
             for path, x in state.tensors().items()

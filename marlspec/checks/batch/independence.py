@@ -52,7 +52,7 @@ def check_independence(tester: EnvTester) -> Plan:
     if () in tester.specs.splits:
         raise DoesNotApply("the envs in the batch have different specs")
     if not tester.env.library:
-        yield Experiment("by labels", LABEL_COST * len(_CALLS) // 2, partial(_at_start, tester))
+        yield Experiment("by labels", LABEL_COST * len(_CALLS), partial(_at_start, tester))
     disturbed = replace(DISTURBED, hint=reset_hint(tester))
     for whole in (False, True):
         if tester.has_error("envs_mixed"):
@@ -107,7 +107,9 @@ def _by_labels(tester: EnvTester, play: Play, calls: range, by_size: bool) -> It
         found = result.tracker.doubts.items()
         doubts = [f"{why}, at {place_of(*line)}" if line else why for why, line in found]
     if not by_size:
-        doubts.append("the env axis cannot be told by its size; pass a factory and sizes=")
+        doubts.append(
+            "the env axis cannot be told by its size, which takes one env count in sizes="
+        )
     if doubts:
         yield Sets("independent", False)
         yield NotRun(_PROOF, "; ".join(doubts))

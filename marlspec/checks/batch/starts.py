@@ -8,14 +8,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from marlspec._frames import Location
 from marlspec._objects import Path
 from marlspec.harness.agents.sizing import with_envs
 from marlspec.harness.experiments import Check, one_experiment
-from marlspec.harness.findings import Finding
+from marlspec.harness.findings import Finding, if_time
 from marlspec.harness.plays.play import Move, Play, Reset, Seed, Sizes
 from marlspec.harness.plays.player import Player
-from marlspec.harness.plays.result import VALIDATING
+from marlspec.harness.plays.result import VALIDATING, Capture
 from marlspec.harness.snapshot import name_in
+from marlspec.harness.tape.tape import ancestors
 from marlspec.harness.tester import EnvTester
 from marlspec.problems import Problem
 
@@ -76,17 +78,33 @@ def _shared_draws(
         return
     outputs, states = ([start[part] for start in starts] for part in (0, 1))
     seen = [rows for key in outputs[0] if (rows := _by_row(outputs, key, batch)) is not None]
-    subject = ""
+    subject, drawn = "", (x for x in states[0] if _is_shared(states, x, batch))
     if any(map(_goes_by_seed, seen)) and all(map(_has_equal_rows, seen)):
         subject = "starts are"
-    for path in () if subject else states[0]:
-        rows = _by_row(states, path, batch)
-        if rows is not None and _goes_by_seed(rows) and _has_equal_rows(rows):
-            subject = f"{name_in(path)} is"
-            break
+    if (path := next(drawn, None)) and not subject:
+        subject = f"{name_in(path)} is"
     if subject:
         message = f"{subject} random, but always the same in every env of the batch"
-        yield tester.found_at(sizes, Problem("envs_identical", message, None, _HINT, "warning"))
+        line = if_time(_drawing_line, tester, path) if path else None
+        yield tester.found_at(
+            sizes, Problem("envs_identical", message, None, _HINT, "warning", line)
+        )
+
+
+def _is_shared(starts: list[State], path: Path, batch: torch.Size) -> bool:
+    rows = _by_row(starts, path, batch)
+    return rows is not None and _goes_by_seed(rows) and _has_equal_rows(rows)
+
+
+def _drawing_line(tester: EnvTester, path: Path) -> Location | None:
+    """The latest of torch's draws from which a reset computes the state at this path."""
+    with tester.player(tester.sizes, Capture(keep="flags", tape=range(1, 2))) as player:
+        player.seed()
+        player.reset()
+        if (tensor := player.snapshot().tensors().get(path)) is not None:
+            draws = [op for op in ancestors([player.monitor.tape.value(tensor)]) if op.is_random]
+            return max(draws, key=lambda op: op.index).location if draws else None
+    return None
 
 
 def _by_row(starts: list[State], path: tuple[object, ...], batch: torch.Size) -> Tensor | None:

@@ -36,7 +36,7 @@ def check_endings(tester: EnvTester) -> Iterator[Finding]:
         yield from _last_observation(tester)
 
 
-def _limit_of(episodes: list[Episode]) -> int | None:
+def _limit_of(episodes: list[Episode], least: int = 3) -> int | None:
     """A length at which episodes are terminated as by a time limit.
 
     At a limit, many episodes in several styles have the greatest length, and few are one step
@@ -46,16 +46,17 @@ def _limit_of(episodes: list[Episode]) -> int | None:
     longest = [episode for episode in episodes if episode.length == limit]
     nearly = sum(episode.length == limit - 1 for episode in episodes)
     styles = {episode.style for episode in longest}
-    is_limit = limit > 2 and len(longest) > max(2, 2 * nearly) and len(styles) > 1
+    is_limit = limit > 2 and len(longest) >= max(least, 2 * nearly + 1) and len(styles) > 1
     is_random = not styles.isdisjoint(("random", "zigzag", "held"))
     return limit if is_limit and is_random and all(x.terminated for x in longest) else None
 
 
 def _time_limit(tester: EnvTester) -> Iterator[Problem]:
     """Find a time limit that is reported as a termination, with no clock to observe."""
-    limit = _limit_of(tester.episodes)
-    if limit and any(episode.length < limit for episode in tester.episodes):
-        # Where lengths vary, a few episodes may not include the longest that the game has.
+    limit = _limit_of(tester.episodes, least=2)  # an env with no batch has played few episodes
+    is_short = len(tester.episodes) < 3
+    if limit and (is_short or any(episode.length < limit for episode in tester.episodes)):
+        # A few episodes may not include the longest that the game has.
         moves = Seed(3), Reset(), Steps(2 * limit, RANDOM, "reset")
         wide = tester.run(tester.play(*moves, sizes=with_envs(tester, tester.sizes, ENVS)))
         limit = _limit_of([*tester.episodes, *episodes_in(wide.frames)])

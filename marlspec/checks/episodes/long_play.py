@@ -11,20 +11,23 @@ from marlspec.harness.agents.sample import require_control, sample_of
 from marlspec.harness.agents.sizing import with_envs
 from marlspec.harness.experiments import Check, Experiment, Plan, Priority
 from marlspec.harness.findings import Facts, Finding, NotRun, Skip, if_time
-from marlspec.harness.leaks import INCOMPLETE, LEAK, MIXED, leaks
-from marlspec.harness.pairs import Pair
+from marlspec.harness.leaks import INCOMPLETE, LATER_UNSEEDED, LEAK, MIXED, leaks
+from marlspec.harness.pairs import Pair, difference_in
 from marlspec.harness.plays.actions import Actions, Change, Rows
 from marlspec.harness.plays.play import Play, Reset, Seed, Sizes, Steps, episode
 from marlspec.harness.plays.result import VALIDATING, Capture
 from marlspec.harness.renumbering.alike import alike_in_rounds
 from marlspec.harness.search import OLDEST, Event, Search
 from marlspec.harness.tester import EnvTester
+from marlspec.report.codes import OF_RESETS
 from marlspec.report.facts import Fact, named, of_all
 
 ENVS = 31  # so many envs cost little more than one
 # Multiples of `tester.steps`. Either takes about as long as the other checks together.
 BATCHED_LENGTH, UNBATCHED_LENGTH = 1.5, 6
 LEAD = 3  # steps before an event, in which its env gets other actions
+KINDS = ("alive", "reward", "flag")
+_REPEATED = (*OF_RESETS, "envs_mixed", "seed_ignored")  # the experiments here would find them again
 AFTER = 6  # steps that are compared after the reset of an event's env
 
 
@@ -42,12 +45,21 @@ def check_long_play(tester: EnvTester) -> Plan:
             yield Experiment(f"of {steps} steps", steps, partial(_play_on, search, steps), priority)
             # The other checks have played one episode in each env, so they saw any earlier event.
             ordinary = tester.length * envs / player.env.batch_size.numel() if search.events else 0
-            if search.events and search.events[-1].total > ordinary and not player.monitor.halted:
-                at_event = partial(_repeated_at, tester, sizes, event := search.events.pop())
-                yield Experiment("around a rare event", 6 * event.step, at_event, priority)
+            rare = [x for x in search.events if x.total > ordinary and not player.monitor.halted]
+            search.events.clear()
+            for event in _chosen(rare):
+                at_event = partial(_repeated_at, tester, sizes, event)
+                yield Experiment("around a rare event", 7 * event.step, at_event, priority)
             if search.steps < steps:
                 return
             steps, priority = 2 * steps, Priority.SPARE
+
+
+def _chosen(events: list[Event]) -> list[Event]:
+    """The latest event, and the first death, reward and ending of any other round."""
+    firsts = (next((x for x in events if kind in x.kinds), None) for kind in KINDS)
+    by_round = {x.subseed: x for x in (*filter(None, firsts), *events[-1:])}
+    return sorted(by_round.values(), key=lambda event: -event.total)
 
 
 def _play_on(search: Search, steps: int) -> Iterator[Finding]:
@@ -65,23 +77,30 @@ def _play_on(search: Search, steps: int) -> Iterator[Finding]:
 
 def _repeated_at(tester: EnvTester, sizes: Sizes, event: Event) -> Iterator[Finding]:
     """Repeat the facts and the experiments of `independence` and `resets`, up to the event."""
-    if tester.report.errors:
-        yield from tester.hidden_by(*(problem.code for problem in tester.report.errors))
+    if errors := [
+        x.code for x in tester.report.errors if x.code in _REPEATED or not tester.is_harmless(x)
+    ]:
+        yield from tester.hidden_by(*errors)
         return
     play = tester.play(*event.moves(event.step), sizes=sizes).but(past=episode(0))
     row, used = Rows((event.row,)), play.but(past=play.moves)
     try:
         require_control(tester)
         is_batched = tester.frames(play)[0].ended.numel() > 1
+        again = play.but(past=(Seed(), *play.past))  # or it would get the cached result
+        if not tester.report.independent and (found := difference_in(tester, Pair(play, again))):
+            problem = replace(LATER_UNSEEDED, key=found.keys[0], context=found.when)
+            yield tester.found_at(sizes, problem)
+            return
         yield Facts(_refuted(tester, play, event))
-        if not (tester.env.carries_state or tester.has("episode_leak")):
+        if not tester.has("episode_leak"):
             # State that the event leaves behind shows best when the event happens again.
             yield from leaks(tester, LEAK, Pair(play, used))
         if is_batched:
             yield from leaks(tester, MIXED, _with_other_actions(play, event, row))
-        if is_batched and not (tester.env.is_functional or tester.report.errors):
-            again = (Seed(1), Reset(row), Seed(2), Steps(AFTER))
-            pair = Pair(used.but(moves=again), play.but(moves=again), row)
+        if is_batched and not (tester.env.is_functional or tester.has_error(*_REPEATED)):
+            moves = (Seed(1), Reset(row), Seed(2), Steps(AFTER))
+            pair = Pair(used.but(moves=moves), play.but(moves=moves), row)
             yield from leaks(tester, INCOMPLETE, pair)
     except Skip as reason:
         yield from (*reason.findings, NotRun("around a rare event", str(reason)))

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
 
-from marlspec.harness.experiments import Check, Plan
-from marlspec.harness.findings import DoesNotApply, NotRun
+from torch import Tensor
+
+from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.packing.dicts import own
+from marlspec.harness.experiments import Check, Experiment, Plan
+from marlspec.harness.findings import NotRun
 from marlspec.harness.leaks import INCOMPLETE, LEAK, leak_experiments
-from marlspec.harness.pairs import Pair, require_repeats
+from marlspec.harness.pairs import Pair, first_difference, require_repeats
 from marlspec.harness.plays.actions import ALL, FIRST, IDLE, RANDOM, REST, Actions, Rows
 from marlspec.harness.plays.play import Play, Reset, Seed, Steps, episode, interrupted
+from marlspec.harness.plays.result import Frame
 from marlspec.harness.tester import EnvTester
-from marlspec.problems import Problem
+from marlspec.layout.flat import nest
+from marlspec.layout.reading import base_of
+from marlspec.problems import Key, Problem, dotted
 
 SHORT = 10  # steps after the reset, for the experiments that need not reach the end
 PAST = 3  # steps before a reset that cuts an episode short
@@ -24,10 +33,11 @@ _STALE = Problem(
 
 
 def check_resets(tester: EnvTester) -> Plan:
-    if tester.env.carries_state:
-        raise DoesNotApply("the env defines restart(), which may keep values across episodes")
     require_repeats(tester)
     is_batched = tester.frames(tester.beginning())[0].ended.numel() > 1
+    if tester.env.carries_state:  # the other pairs seed it, so it goes back to `initial`
+        is_batched = False
+        yield Experiment("by restart()", 4 * SHORT, partial(_forgotten, tester))
     if is_batched and tester.has_error("envs_mixed"):
         yield NotRun("of some envs", "the envs must be independent first")
     for whole in (False, True):
@@ -43,6 +53,62 @@ def check_resets(tester: EnvTester) -> Plan:
             yield from leak_experiments(tester, _STALE, [("after another first seed", pair)])
         if is_batched and not tester.has_error("envs_mixed"):
             yield from leak_experiments(tester, INCOMPLETE, _after_some_steps(tester, whole))
+
+
+class _Reading(dict[str, Any]):
+    """A state that notes which entries are asked for by name."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        super().__init__(state)
+        self.names: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.names.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.names.add(name)
+        return super().get(name, default)
+
+
+def _passed_on(env: Any) -> list[Key]:
+    """The entries of the state that `restart` hands on untouched, without naming them."""
+    driver, passed = driver_of(env), list[Key]()
+
+    def restart(state: dict[Key, Tensor]) -> tuple[dict[Key, Tensor]]:
+        new = driver.plan.plain.read(env.restart(given := _Reading(nest(state))), {})
+        passed.extend(k for k, x in state.items() if new.get(k) is x and k[0] not in given.names)
+        return (state,)
+
+    dynamics: Any = driver.dynamics(env, driver.plan)
+    dynamics.for_every_env(restart, own(driver.carry.state))
+    return passed
+
+
+def _forgotten(tester: EnvTester) -> Iterator[Problem]:
+    """What `restart` names it means to keep. Other entries must not bring along an agent's play."""
+    past = min(tester.steps_before_an_end(tester.beginning()), PAST)
+
+    def after(actions: Actions, taken: dict[Key, Tensor]) -> tuple[dict[Key, Tensor], list[Frame]]:
+        """What is passed on after these actions, and the next episode with entries `taken`."""
+        with tester.player(tester.sizes) as player:
+            if list(player.perform(tester.play(*episode(past, actions))))[-1].ended.any():
+                return {}, []  # what changes as an episode ends may be a tally, such as of wins
+            driver = driver_of(env := base_of(player.env))
+            passed = {key: driver.carry.state[key] for key in _passed_on(env)}
+            driver.carry = driver.carry._replace(state=driver.carry.state | taken)
+            return passed, list(player.perform(tester.play(Reset(), Steps(tester.at_most(SHORT)))))
+        return {}, []
+
+    passed, usual = after(RANDOM, {})
+    for key, value in after(Actions(subseed=1), {})[0].items() if passed else ():
+        if found := first_difference(tester.specs, usual, after(RANDOM, {key: value})[1]):
+            message = (
+                f"after a reset it depends on the last episode: restart() passes on {dotted(key)}"
+            )
+            hint = f"start it anew or, to keep it, name it: state[{key[0]!r}]"
+            yield Problem("episode_leak", message, found.keys[0], hint, "warning")
+            return
 
 
 def _second_episode(tester: EnvTester, rows: Rows | None, then: Actions, steps: int) -> Play:

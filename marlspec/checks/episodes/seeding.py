@@ -9,9 +9,9 @@ from functools import partial
 from itertools import cycle, islice
 
 from marlspec.envs.preflight import keeping_random_state
-from marlspec.harness.experiments import Check, Experiment, Plan
+from marlspec.harness.experiments import Check, Experiment, Plan, Priority
 from marlspec.harness.findings import Finding, NotRun
-from marlspec.harness.leaks import leaks
+from marlspec.harness.leaks import LATER_UNSEEDED, leaks
 from marlspec.harness.pairs import (
     Difference,
     Pair,
@@ -54,12 +54,6 @@ _REPEATS = Problem(
     "seeds differ, but under one seed every episode is the same",
     hint="seed only when a seed is given, not at every reset",
 )
-_LATER_UNSEEDED = Problem(
-    "seed_ignored",
-    "one seed gives the same first steps, but not the same play after them",
-    hint="keep the seeded generator when reset() is given no seed",
-    severity="warning",
-)
 _OWN_COPY = "create it in __init__, not as a class attribute, a global or a default argument"
 _SHARED = Problem("shared_state", "it changes when another instance runs", hint=_OWN_COPY)
 _SHARED_STREAM = Problem(
@@ -88,6 +82,20 @@ def check_seeding(tester: EnvTester) -> Plan:
             yield NotRun(name, "it would only repeat the problem that `seeding` has found")
         else:
             yield Experiment(name, steps, partial(run, tester))
+    # Where no value leaves the tensors, an event can lead to no other draw.
+    if not (tester.has(*_SPOIL_COMPARISON) or tester.report.independent):
+        steps = tester.validated_play(whole=True).steps
+        yield Experiment(
+            "through whole episodes", steps, partial(_repeats_late, tester), Priority.LATE
+        )
+
+
+def _repeats_late(tester: EnvTester) -> Iterator[Problem]:
+    """The validated play has the deaths, rare rewards and last steps that any style reaches."""
+    first = tester.validated(whole=True)
+    with closing(tester.stream(first.play, Capture(keep="sums"))) as frames:
+        if found := first_difference(tester.specs, first.frames, frames):
+            yield tester.found_at(first.play.sizes, _at(LATER_UNSEEDED, found))
 
 
 def _at(problem: Problem, found: Difference) -> Problem:
@@ -110,7 +118,7 @@ def _repeats(tester: EnvTester) -> Iterator[Finding]:
             yield _at(_UNSEEDED, found)
             return
         rerun = noisy.but(past=episode(past))
-        if not (tester.env.carries_state or tester.has("episode_leak")):
+        if not tester.has("episode_leak"):
             remembered = leaks(tester, _REMEMBERS, Pair(usual, rerun))
             yield from (finding for finding in remembered if isinstance(finding, Problem))
         drew_alike = draws(tester, usual, again.index) == draws(tester, rerun, again.index)
@@ -174,7 +182,7 @@ def _keeps_off_globals(tester: EnvTester) -> Iterator[Problem]:
         # This play seeds twice, or it would get the first play's cached result.
         again = pair.first.but(moves=(Seed(), *pair.first.moves))
         differs_anyway = difference_in(tester, Pair(pair.first, again))
-        yield _at(_LATER_UNSEEDED if differs_anyway else _GLOBAL_STREAM, found)
+        yield _at(LATER_UNSEEDED if differs_anyway else _GLOBAL_STREAM, found)
 
 
 CHECK = Check(

@@ -3,16 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from marlspec.harness.experiments import Check, Plan
+from torchrl import logger
+from torchrl.envs import check_env_specs
+
+from marlspec._compat.env_base import tap
+from marlspec.harness.experiments import Check, Experiment, Plan
 from marlspec.harness.findings import Blocks, Finding, NotRun, Skip
+from marlspec.harness.plays.actions import RANDOM
+from marlspec.harness.tape.lines import raising_line
 from marlspec.harness.tester import EnvTester
+from marlspec.problems import Problem, describe
 from marlspec.report.codes import OWNERSHIP
 
 
 def check_outputs(tester: EnvTester) -> Plan:
-    return tester.validated_experiments(partial(_faults, tester))
+    first, whole = tester.validated_experiments(partial(_faults, tester))
+    yield first
+    if not (tester.report.errors or tester.env.library):
+        yield Experiment("by TorchRL's own check", 5, partial(_refusals, tester))
+    yield whole
+
+
+def _refusals(tester: EnvTester) -> Iterator[Problem]:
+    """What `check_env_specs` finds. It would sample past the masks, so it gets legal actions."""
+
+    def legal(sample: Any, *given: Any) -> Any:
+        values = player.specs.read(data := sample(*given))
+        for leaf in (x for x in player.specs.actions if x.mask):
+            values[leaf.key].copy_(RANDOM.choose(leaf, values, tester.seed, 0))
+        return data
+
+    with tester.player(tester.factory.sizes) as player:
+        player.seed()
+        tap(player.env, "rand_action", legal)
+        logger.addFilter(hush := lambda record: False)  # it logs its success
+        try:
+            check_env_specs(player.env)
+        except Exception as error:
+            message = f"TorchRL's check_env_specs fails, with {describe(error)}"
+            problem = Problem("torchrl_refuses", message, None, "run it, to see all that it says")
+            problem = replace(problem, location=raising_line(error))
+            yield tester.found_at(tester.factory.sizes, problem)
+        finally:
+            logger.removeFilter(hush)
 
 
 def _faults(tester: EnvTester, whole: bool) -> Iterator[Finding]:

@@ -9,9 +9,11 @@ from functools import partial
 from marlspec.harness.experiments import Check, Experiment, Plan
 from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Skip
 from marlspec.harness.plays.actions import Style
+from marlspec.harness.plays.locating import replay
 from marlspec.harness.plays.play import STAGGERED, Sizes, in_styles
 from marlspec.harness.plays.result import VALIDATING, PlayResult
 from marlspec.harness.resizing import explained, is_refused, unused_primes
+from marlspec.harness.tape.tape import Op
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.spec_problems import spec_problems
 from marlspec.problems import describe
@@ -52,6 +54,33 @@ def check_sizes(tester: EnvTester) -> Plan:
         if size != one and not set(tester.report.errors) - before:
             lone = partial(_with_one, tester, accepted.but({name: one}))
             yield Experiment(f"with {name}={one}", STEPS, lone)
+    taken = {n for x in tester.specs_at_sizes.leaves.values() for n in x.shape}
+    for name, size in tester.factory.named_sizes.items():
+        other = next(unused_primes(taken, size))
+        yield Experiment(f"with {name}={other}", STEPS, partial(_with_named, tester, name, other))
+
+
+def _with_named(tester: EnvTester, name: str, size: int) -> Iterator[Finding]:
+    """A failure counts only if the env has made a tensor of the new size: "xy=2" is just a name."""
+    result = _tried(tester, tester.sizes.but({name: size}), "random")
+    if not result.halted:
+        return
+    fault = result.faults[-1]
+    made = (
+        op for op in replay(tester.player, result.play, fault)[0].monitor.tape.ops if op.location
+    )
+    if is_refused(result) or not any(_gives_size(op, size) for op in made):
+        yield NotRun(f"with {name}={size}", "the env takes only the size that it declares")
+        return
+    (problem,) = tester.problems_in(replace(result, faults=[fault]))
+    message = f"only a part of the env follows the size {name}={size}: {problem.message}"
+    hint = f'derive each size from it, as in ms.Choice("{name}+1"), or refuse it in the constructor'
+    yield replace(problem, code="size_dependent", message=message, hint=hint, severity="warning")
+
+
+def _gives_size(op: Op, size: int) -> bool:
+    is_given = any(size in value.data.shape for value in op.inputs)
+    return not is_given and any(size in output.shape for output in op.outputs)
 
 
 def _adopt(tester: EnvTester, sizes: Sizes, *styles: Style) -> Iterator[Finding]:

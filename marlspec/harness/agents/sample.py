@@ -200,9 +200,8 @@ def sample_of(result: PlayResult, rounds: int = 1) -> Sample:
 
 def is_declared_alive(specs: EnvSpecs, key: Key) -> bool:
     """Whether the layout calls it an alive flag or, with no layout, its key is a usual one."""
-    if key in specs.declared:
-        return specs.declared[key].kind == "alive"
-    return key[1:] in (("alive",), ("done",), ("terminated",))
+    is_ending = key not in specs.declared and key[1:] in (("done",), ("terminated",))
+    return specs.is_alive_flag(key) or is_ending
 
 
 def _alive_flag(sample: Sample, group: str) -> tuple[Key, bool] | None:

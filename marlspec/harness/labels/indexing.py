@@ -59,7 +59,7 @@ def _choice(operation: Operation, store: LabelStore) -> _Choice:
             numbers.append(slice(None))
         elif index.dtype in (torch.bool, torch.uint8):
             numbers += (found := index.numpy(force=True).nonzero())
-            each.append(labels[found])
+            each.append(np.full(len(found[0]), VARIES * labels.any()))
             masks = masks | labels.reshape(*labels.shape, *(1,) * (cells.ndim - len(numbers)))
         else:
             varied += [len(numbers)] * bool(labels.any())

@@ -143,10 +143,11 @@ def _lookup(operation: Operation, store: LabelStore, doubt: Doubt) -> Labels | N
 
 
 def _nonzero(operation: Operation, store: LabelStore, doubt: Doubt) -> Labels:
-    labels = store.of(operand := operation.inputs[0])
+    """Positions are no env's values: they may rightly be compared with every env's number."""
+    labels = store.of(operation.inputs[0])
     if (labels & ENV_BITS).any():
         doubt(SIZED_BY_VALUES)
-    return labels[operand.bool().numpy(force=True)].reshape(-1, 1)
+    return _CONSTANT | VARIES * labels.any()
 
 
 def _drawing(operation: Operation, store: LabelStore, doubt: Doubt) -> Labels:
@@ -169,7 +170,7 @@ _NAMES: dict[Rule, str] = {
     _nonzero: "nonzero",
     _by_sample: """convolution grid_sampler_2d grid_sampler_3d max_pool2d_with_indices avg_pool2d
         max_pool3d_with_indices avg_pool3d linalg_inv_ex _linalg_solve_ex linalg_cholesky_ex
-        _linalg_det""",
+        linalg_solve_triangular        _linalg_det""",
     indexing.read: "index _unsafe_index gather index_select masked_select",
     indexing.write: """index_put _index_put_impl scatter scatter_add scatter_reduce index_add
         index_copy index_fill index_reduce masked_scatter""",

@@ -107,7 +107,7 @@ class EnvFactory:
         resizable: The groups that `build` can resize though `sizes=` does not name them.
         disowned: Observations that were presumed to be masks, and have turned out not to be.
         heeds_lookalikes: Whether any flags shaped like an action mask are treated as one.
-        game_validation: An imported game's level of validation. It raises at a fault that it finds.
+        named_sizes: The layout's other named sizes, which `build` can change too.
     """
 
     def __init__(self, target: Target, sizes: Keywords | None, kwargs: Keywords | None) -> None:
@@ -116,7 +116,7 @@ class EnvFactory:
         self.resizable: Collection[str] = ()
         self.disowned: set[Key] = set()
         self.heeds_lookalikes = False
-        self.game_validation = "full"
+        self.named_sizes: dict[str, int] = {}
         self.given_game: Any = None
         self._make: Callable[..., Any] = target
         self._usual: dict[str, Any] = {}  # the sizes that `build` can change though not given
@@ -175,6 +175,9 @@ class EnvFactory:
         if varies and all(name == "envs" or name in groups for name in self.sizes):
             self.resizable = [name for name in groups if name not in self.sizes]
             self._usual |= {name: env.layout.groups[name] for name in self.resizable}
+            known = {"envs", *groups}
+            self.named_sizes = {k: n for k, n in env.layout.sizes.items() if k not in known}
+            self._usual |= self.named_sizes
         return env
 
     def build(self, sizes: Keywords, first_seed: int = 0) -> EnvBase:
@@ -259,7 +262,8 @@ class EnvFactory:
     def _call(self, sizes: Keywords, first_seed: int = 0) -> EnvBase:
         env = self._make(**(self.kwargs | dict(sizes)))
         if is_game(env):
-            return _imported(env, first_seed, self.game_validation)
+            # Values are left to the monitor, so that play goes on after one that does no harm.
+            return _imported(env, first_seed, "shapes")
         if not isinstance(env, EnvBase):
             message = f"{self.name} returned {type(env).__name__}, which is no env"
             raise _wrong_call(message, "return a TorchRL, PettingZoo or Gymnasium env")

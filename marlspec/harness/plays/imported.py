@@ -9,8 +9,12 @@ from torchrl.envs import EnvBase
 
 
 def _is_pettingzoo(env: Any) -> bool:
+    """By its base class, or else by its interface."""
     library = sys.modules.get("pettingzoo")
-    return library is not None and isinstance(env, library.ParallelEnv | library.AECEnv)
+    if library is not None and isinstance(env, library.ParallelEnv | library.AECEnv):
+        return True
+    is_own = isinstance(env, type | EnvBase)
+    return not is_own and hasattr(env, "possible_agents") and callable(getattr(env, "step", None))
 
 
 def is_game(env: Any) -> bool:
@@ -42,4 +46,4 @@ def games_of(env: EnvBase) -> list[Any]:
 def written_by_user(env: EnvBase) -> Any:
     """The object whose class the env's author wrote."""
     games = games_of(env)
-    return games[0].env.unwrapped if games else env
+    return games[0].unwrapped if games else env

@@ -13,6 +13,7 @@ from marlspec.harness.plays.result import Capture, Fault, last_calls
 from marlspec.harness.tape import finders
 from marlspec.harness.tape.aliases import handed_out
 from marlspec.harness.tape.lines import raising_line
+from marlspec.harness.tape.tape import copies_behind
 from marlspec.problems import Problem
 from marlspec.report.codes import OWNERSHIP
 
@@ -61,6 +62,10 @@ def _taped_line(new_player: NewPlayer, play: Play, fault: Fault) -> Location | N
     elif same and same.value and same.leaf:
         op = finders.lone_match([same.value]) if misshapen else None
         op = op or finders.wrong_value(code, same.value, same.leaf)
+        # State may rightly be kept in another form than the output's.
+        is_made = op and code == "wrong_dtype" and not op.inputs
+        if is_made and op in map(tape.maker, player.snapshot().tensors().values()):
+            op = next(reversed(copies_behind(same.value)), op)
         if op and op.call < fault.call and code != "non_finite":
-            op = None  # state may rightly be kept in another form than the output's
+            op = None
     return op.location if op else None

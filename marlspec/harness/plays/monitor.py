@@ -26,17 +26,13 @@ from marlspec.layout.validation.forms import form_problem
 from marlspec.layout.validation.outputs import OutputValidator
 from marlspec.layout.validation.tolerance import EXACT, same
 from marlspec.problems import Key, Problem, SpecError, describe
-from marlspec.report.codes import OWNERSHIP
+from marlspec.report.codes import SURVIVABLE
 
-# Play goes on after these errors. After any other, later faults would only be its effects.
-_SURVIVABLE = {
-    *OWNERSHIP,
+_PAID_AT_RESET = Problem(
     "unknown_key",
-    "wrong_dtype",
-    "out_of_range",
-    "done_mismatch",
-    "empty_mask",
-}
+    "a reset pays no reward, and TorchRL cannot stack this step with the next",
+    hint="leave it out of what a reset returns",
+)
 _CHANGED = {
     "input_mutated": (
         "the caller's tensor was changed in place, so the rollout records it wrong",
@@ -126,10 +122,15 @@ class Monitor:
                 self._held.append(held | {("output_overwritten", k): v for k, v in values.items()})
             if layer.validator is not None:
                 rows = reset_rows(inputs, specs.batch_size) if phase == "reset" else None
+                for leaf in specs.of("reward") if phase == "reset" and layer.is_outermost else ():
+                    if leaf.key in values:
+                        self._found(replace(_PAID_AT_RESET, key=leaf.key), f"returned by {name}")
                 for problem in layer.validator.problems(output, values, phase, rows):
                     key, who = problem.key or (), f"returned by {name}"
+                    if _is_mended(problem, specs.leaves.get(key)):
+                        problem = replace(problem, severity="warning")
                     self._found(problem, who, specs.leaves.get(key), values.get(key))
-        if any(map(_is_fatal, self.faults[count:])):
+        if any(_is_fatal(x) and not specs.is_spare(x.problem.key) for x in self.faults[count:]):
             self.halted = True
             raise Halt
         return output
@@ -166,9 +167,14 @@ class Monitor:
             fault.value = self.tape.value(tensor) if self.capture.tape else None
         self.faults.append(fault)
 
-    def crashed(self, error: BaseException) -> None:
+    def state_failed(self, error: Exception) -> None:
+        """An imported game's `state()` has raised. Play goes on without that output."""
+        if self.capture.outputs:
+            self.crashed(error, ("state",))
+
+    def crashed(self, error: BaseException, output: Key | None = None) -> None:
         """Turn an exception into faults, naming the key and the mistake where it tells them."""
-        self.halted, count, leaves = True, len(self.faults), self._leaves
+        self.halted, count, leaves = output is None, len(self.faults), self._leaves
         if isinstance(error, SpecError):
             for problem in error.problems:
                 key = problem.key or ()
@@ -176,9 +182,9 @@ class Monitor:
                 self._found(problem, "", leaf and leaf.frame(), error.values.get(key))
         elif (refused := refused_entry(error)) and (named := _named(leaves, *refused)):
             self._found(named[0], "put in a TensorDict", named[1], refused[1])
-        elif not any(f.call == self.calls and f.problem.severity == "error" for f in self.faults):
+        elif not any(f.call == self.calls and _is_cause(f) for f in self.faults):
             message, hint = f"it raised {describe(error)}", "see the traceback"
-            problem = Problem("crash", message, None, hint, traceback=user_traceback(error))
+            problem = Problem("crash", message, output, hint, traceback=user_traceback(error))
             self._found(problem, "" if self.when else "while building the env")
         for fault in self.faults[count:]:
             fault.error = error
@@ -193,6 +199,16 @@ def problems_of(error: BaseException, context: str = "") -> list[Problem]:
     return [replace(x, location=x.location or raising_line(error)) for x in problems]
 
 
+def _is_mended(problem: Problem, leaf: Leaf | None) -> bool:
+    """TorchRL's `step` adds the trailing axis to a reward or a flag, which moves no value."""
+    return problem.code == "missing_trailing_one" and bool(leaf and leaf.kind in ("reward", "flag"))
+
+
+def _is_cause(fault: Fault) -> bool:
+    """Whether a crash in the same call may follow from this fault."""
+    return fault.problem.severity == "error" and fault.error is None
+
+
 def _is_fatal(fault: Fault) -> bool:
     problem, leaf, tensor = fault.problem, fault.leaf, fault.tensor
     if leaf and leaf.kind == "flag":  # TorchRL fills in a missing one, and reshapes the rest
@@ -201,7 +217,7 @@ def _is_fatal(fault: Fault) -> bool:
             shape != leaf.shape and shape.numel() == leaf.shape.numel()
         ):
             return False
-    return problem.severity == "error" and problem.code not in _SURVIVABLE
+    return problem.severity == "error" and problem.code not in SURVIVABLE
 
 
 def _named(

@@ -12,7 +12,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marlspec._compat.env_base import complete_flags, key_cache
+from marlspec._compat.env_base import key_cache, mend_outputs
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env, legal_action
 from marlspec.envs.preflight import keeping_random_state
@@ -107,6 +107,8 @@ class Player:
             for layer in layers(env):
                 known = self.specs if layer is env else self.shown if layer is shown else None
                 self.monitor.watch(layer, known or EnvSpecs(layer), layer is env, layer is shown)
+        if games_of(base := base_of(env)):
+            base.batch.on_state_error = self.monitor.state_failed
         self.is_built = True
         return env
 
@@ -222,10 +224,11 @@ class Player:
         return self.capture.state and not self._in_past
 
     def _bare_step(self, given: TensorDictBase) -> TensorDictBase:
-        """Like `env.step`, but without reshaping the outputs, which were already validated."""
+        """Like `env.step`, but quicker where the outputs need no mending."""
         output = self.env._step(given)
-        if any(output.get(key, None) is None for key in self.env.done_keys):
-            complete_flags(self.env, output)
+        values, leaves = self.specs.read(output), (*self.specs.of("flag"), *self.specs.of("reward"))
+        if any(getattr(values.get(x.key), "shape", None) != x.shape for x in leaves):
+            mend_outputs(self.env, output)
         return given.set("next", output)
 
     def _act(self, actions: Actions) -> TensorDictBase:
@@ -293,9 +296,12 @@ class Player:
         keep = "flags" if self._in_past else self.capture.keep
         for key, leaf in self.shown.leaves.items():
             value = shown.get(key)
-            if not is_dense(value) or (keep == "flags" and leaf.kind not in BRIEF):
+            is_brief = leaf.kind in BRIEF or self.shown.is_alive_flag(key)
+            if not is_dense(value) or (keep == "flags" and not is_brief):
                 continue
             value = value.detach()
+            if keep == "sums" and not is_brief:
+                value = value.sum()
             # Masks stay as they are, since other actions are drawn from them.
             if keep == "condensed" and leaf.kind != "action_mask" and value.shape == leaf.shape:
                 value = condensed(value, leaf.lead)
@@ -308,11 +314,8 @@ class Player:
     def _require_sizes(self, values: dict[Key, Any], is_reset: bool) -> None:
         """A quick stand-in for validation, so that no check reads an output that has gone wrong."""
         for key, leaf in self.shown.leaves.items():
-            if (
-                UNBOUNDED in leaf.shape
-                or leaf.kind == "flag"
-                or (is_reset and leaf.kind == "reward")
-            ):
+            is_unread = self.shown.is_spare(key) or (is_reset and leaf.kind == "reward")
+            if is_unread or UNBOUNDED in leaf.shape or leaf.kind == "flag":
                 continue
             value = values.get(key)
             if value is None or (is_dense(value) and value.numel() != leaf.shape.numel()):

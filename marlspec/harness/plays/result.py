@@ -30,22 +30,23 @@ class Capture:
 
     Attributes:
         outputs: Whether raw outputs are validated, and watched for being overwritten.
-        keep: The outputs that a frame holds. "flags" is the flags, rewards and masks. "condensed"
-            is all outputs, with the wide ones reduced to sums. "raw" is all, as they are.
+        keep: The outputs that a frame holds. "flags" is the flags, rewards and masks. "sums"
+            adds one number for each other output. "condensed" is all outputs, with the wide ones
+            reduced to sums. "raw" is all, as they are.
         draws: Whether frames list the random numbers that their call used.
         state: Whether the frame of a reset holds the env's attributes before and after it.
         tape: The numbers of the calls whose operations are taped. The run ends after the last.
     """
 
     outputs: bool = False
-    keep: Literal["flags", "condensed", "raw"] = "condensed"
+    keep: Literal["flags", "sums", "condensed", "raw"] = "condensed"
     draws: bool = False
     state: bool = False
     tape: range = range(0)
 
 
 USUAL = Capture()
-VALIDATING = Capture(outputs=True, keep="flags")
+VALIDATING = Capture(outputs=True, keep="sums")
 
 
 def last_calls(call: int, count: int = 4) -> range:

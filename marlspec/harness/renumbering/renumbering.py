@@ -168,7 +168,11 @@ class Renumbering:
         if (positions := self._ask(rank, path, 0, options)) is None:
             return []
         keys = sorted(items)
-        return [[(*path, keys[position]) for position in block] for block in positions.tolist()]
+        blocks = [[(*path, keys[position]) for position in block] for block in positions.tolist()]
+        if any(len({_buffers(snapshot, x) for x in paths}) > 1 for paths in blocks):
+            self.guess.caveats.append(f"the arrays in {name_in(path)} differ in shape")
+            return []
+        return blocks
 
     def _unless_views(self, snapshot: Snapshot, paths: list[Path]) -> list[list[Path]]:
         """The entries as one block, or none: arrays by name may be rows of a reordered array."""
@@ -324,6 +328,16 @@ def renumber(snapshot: Snapshot, changes: Sequence[Renumbering]) -> None:
                 tensors[path] = tensor = tensor.index_select(axis, change.order.to(tensor.device))
     for path, tensor in tensors.items():
         snapshot.overwrite(path, tensor)
+
+
+def _buffers(snapshot: Snapshot, path: Path) -> tuple[Any, ...]:
+    """The shapes of the arrays in plain containers here. Compiled code may rely on them."""
+    if path not in snapshot.places or isinstance(held := snapshot.places[path].value, Link):
+        return ()
+    if isinstance(held, Tensor):
+        return (held.shape,)
+    names = snapshot.entries(path) if isinstance(held, dict | list | tuple) else ()
+    return tuple(x for name in names for x in _buffers(snapshot, (*path, name)))
 
 
 def _is_blank(tensor: Tensor) -> bool:

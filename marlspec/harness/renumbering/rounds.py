@@ -17,6 +17,7 @@ from marlspec._frames import Location
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.env import Env
 from marlspec.harness.agents.sample import is_per_agent, move_one_at_a_time
+from marlspec.harness.findings import Skip
 from marlspec.harness.plays.actions import Actions, Given
 from marlspec.harness.plays.factory import layers
 from marlspec.harness.plays.play import Sizes
@@ -27,6 +28,7 @@ from marlspec.harness.renumbering.matching import Output
 from marlspec.harness.renumbering.numbers import renumbered_action
 from marlspec.harness.renumbering.renumbering import Renumbering, renumber
 from marlspec.harness.renumbering.survey import Survey
+from marlspec.harness.snapshot import name_in
 from marlspec.harness.tape.lines import current_line
 from marlspec.harness.tester import MAX_KEPT_BYTES, EnvTester
 from marlspec.layout.leaves import Leaf
@@ -100,6 +102,10 @@ class Rounds:
             self.width = player.env.batch_size.numel()
             self.specs, self.actions = player.shown, player.specs.actions
             self._resized = player.specs
+            player.seed()
+            player.reset()
+            for path in player.snapshot().handles:
+                raise Skip(f"{name_in(path)} belongs to a C library, whose state cannot be moved")
         if player.monitor.faults:
             return
         names = {str(name) for group in self.specs.group_map.values() for name in group}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import linecache
 import math
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -22,6 +24,7 @@ from marlspec.harness.renumbering.lines import Evidence, line_behind
 from marlspec.harness.renumbering.rounds import RAW, Mismatch, Rounds
 from marlspec.harness.renumbering.starts import has_fixed_places
 from marlspec.harness.snapshot import name_in
+from marlspec.harness.tape.following import on_lines
 from marlspec.layout.validation.tolerance import REORDERING, same, unequal
 from marlspec.report.facts import Fact
 
@@ -29,6 +32,7 @@ MAX_CONSTANTS = 6  # constants that are tested as the cause; each costs one play
 # By chance, REDRAWS values are all greater or all less than as many others once in 6,435 times.
 REDRAWS, WATCHED_VALUES = 8, 32
 REPEATS = 5  # by chance, two plays each repeat their own value so often once in 1,024 at most
+_SEEDING = re.compile(r"\b(default_rng|RandomState|Random|np_random|seed)\(")
 
 
 @dataclass
@@ -129,6 +133,8 @@ class Asymmetry:
         without, hidden = self._again(hiding=True)
         if not without:
             return f"{hidden} may hold state that cannot be renumbered"
+        if self._makes_generator():
+            return "a step seeds a generator, whose numbers cannot be matched to agents"
         sources = {source for frame in frames for source, _ in frame.draws}
         # torch's earlier draws were matched to the agents, or the plays would have differed then.
         # They are matched by the size of an axis, which fails if another group has the same.
@@ -137,6 +143,17 @@ class Asymmetry:
         if sources and (is_ambiguous or not self._is_beyond_chance(since)):
             return "it draws random numbers that cannot be matched to agents"
         return ""
+
+    def _makes_generator(self) -> bool:
+        """Whether a step seeds a generator. No state shows its draws, and no seed changes them."""
+        lines: set[Location] = set()
+
+        def around(step: int) -> AbstractContextManager[None]:
+            return on_lines(lambda frame, *_: lines.add((frame.f_code.co_filename, frame.f_lineno)))
+
+        with self.played.player() as player:
+            self.played.frames(player, self.found, around=around)
+        return any(_SEEDING.search(linecache.getline(*line)) for line in lines)
 
     def _are_the_rest_alike(self) -> bool:
         played = self.played
@@ -178,7 +195,7 @@ class Asymmetry:
             with player.snapshot(whole=True) as snapshot:
                 for path in snapshot.unreadable:
                     names.append(name_in(path))
-                    snapshot.put(path, None)
+                    snapshot.put(path, object())  # None might pass for a null pointer
                 yield
 
         with played.tester.player(played.sizes, replace(RAW, draws=True)) as player:

@@ -47,6 +47,7 @@ class Op:
     failed: bool = False
     index: int = 0
     is_pointwise: bool = False
+    is_random: bool = False
     numbers: list[float] = field(default_factory=list)  # the operands that are no tensors
 
 
@@ -114,6 +115,7 @@ class Tape:
         op = Op(name, place[1], mark, self.call, inputs, options, written, earlier, failed=True)
         op.index, self.marked[mark] = len(self.ops), op
         op.is_pointwise, op.numbers = operation.is_pointwise, operation.numbers
+        op.is_random = operation.is_random
         self.ops.append(op)
         result = operation.run()
         op.failed, op.scalar = False, result if operation.reads_scalar else None

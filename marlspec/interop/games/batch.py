@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,13 @@ _SHAPE_HINTS = {
 
 
 class Batch:
-    """Each array has one env axis, whatever the layout's batch size."""
+    """Each array has one env axis, whatever the layout's batch size.
+
+    Attributes:
+        on_state_error: If set, it is given any error from `state()`, and the last state stays.
+    """
+
+    on_state_error: Callable[[Exception], object] | None = None
 
     def __init__(self, mapped: MappedLayout) -> None:
         self.groups, self.state = mapped.groups, mapped.state
@@ -62,9 +69,14 @@ class Batch:
                     self.arrays[group.name, TURN][place] = agent in acting
                 may_choose = agent in alive and (agent in acting or not game.turns)
                 self._write_agent(group, place, agent, game, agent in present, may_choose)
-        state = game.env.state() if self.state else None
-        for part in self.state:
-            self._put(part.key, (row,), part_of(state, part, "state()"), "state()")
+        try:
+            state = game.env.state() if self.state else None
+            for part in self.state:
+                self._put(part.key, (row,), part_of(state, part, "state()"), "state()")
+        except Exception as error:
+            if self.on_state_error is None:
+                raise
+            self.on_state_error(error)
 
     def _write_agent(
         self,

@@ -130,7 +130,7 @@ class ImportedEnv(Env):
 
     def close(self, **options: Any) -> None:
         for game in self.games:
-            game.env.close()
+            getattr(game.env, "close", lambda: None)()
         super().close(**options)
 
 
@@ -139,7 +139,7 @@ def _new_games(make: Callable[[], Any], as_game: Callable[[Any], Game], count: i
     if not callable(make):
         raise bad_argument(f"cannot call a {type(make).__name__}", hint)
     games = [as_game(make()) for _ in range(count)]
-    if len({id(game.env.unwrapped) for game in games}) < count:
+    if len({id(game.unwrapped) for game in games}) < count:
         raise bad_argument("the same env was returned twice", hint)
     return games
 

@@ -53,6 +53,11 @@ class Game:
         self.living: list[Any] = []
         self.arrange: Callable[[dict[Any, Any]], dict[Any, Any]] = dict
 
+    @property
+    def unwrapped(self) -> Any:
+        """The env beneath its library's wrappers, if it is of that library's classes."""
+        return getattr(self.env, "unwrapped", self.env)
+
     def spaces(self) -> dict[Any, AgentSpaces]:
         """Of every agent that can appear."""
         raise NotImplementedError

@@ -23,13 +23,17 @@ class ParallelGame(Game):
         return spaces_of(self.env)
 
     def state_space(self) -> Any:
-        if not callable(self.env.unwrapped.state):  # many envs keep their own data under the name
+        if not callable(getattr(self.unwrapped, "state", None)):  # it may be the env's own data
             return None
+        declared = getattr(self.env, "state_space", None)
         try:
             state = self.env.state()
         except NotImplementedError:
             return None
-        declared = getattr(self.env, "state_space", None)
+        except Exception:  # it will raise again at the first reset, as a fault of that output
+            if declared is None:
+                raise
+            return declared
         if declared is not None or state is None:
             return declared
         is_array = isinstance(state, np.ndarray) and state.dtype.kind in "biuf"
@@ -85,12 +89,14 @@ class TurnBasedGame(ParallelGame):
 
 
 def game_of(env: Any) -> Game:
-    if isinstance(env, pettingzoo.ParallelEnv):
-        return ParallelGame(env)
-    if not isinstance(env, pettingzoo.AECEnv):
+    """The env needs PettingZoo's interface, and not its base class."""
+    is_derived = isinstance(env, pettingzoo.ParallelEnv | pettingzoo.AECEnv)
+    if not (is_derived or (hasattr(env, "possible_agents") and hasattr(env, "step"))):
         message = f"expected a PettingZoo env, got {type(env).__name__}"
         raise bad_argument(message, "return a ParallelEnv or an AECEnv")
-    if getattr(env, "metadata", {}).get("is_parallelizable"):
+    if isinstance(env, pettingzoo.ParallelEnv) or not hasattr(env, "last"):
+        return ParallelGame(env)
+    if is_derived and getattr(env, "metadata", {}).get("is_parallelizable"):
         return ParallelGame(conversions.aec_to_parallel(env))
     return TurnBasedGame(env)
 

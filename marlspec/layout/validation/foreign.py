@@ -97,6 +97,14 @@ class EnvSpecs:
     def is_info(self, key: Key | None) -> bool:
         return key in self.leaves and self.leaves[key].kind == "info"
 
+    def is_spare(self, key: Key | None) -> bool:
+        """Whether the agents can play without this output: it is info, or a critic's state."""
+        return self.is_info(key) or bool(key and key[0] == "state" and self.groups)
+
+    def is_alive_flag(self, key: Key) -> bool:
+        declared = self.declared.get(key)
+        return declared.kind == "alive" if declared else key[1:] == ("alive",)
+
     def _observed_kind(self, leaf: Leaf) -> Kind:
         """A layout says what is info. Other envs keep it in their own or a group's "info"."""
         if leaf.key in self.declared:

@@ -82,7 +82,8 @@ class OutputValidator:
             )
         rank = len(self.specs.batch_size)
         for group in self.specs.groups if self.specs.layout is None else ():
-            if isinstance(part := output.get(group, None), TensorDictBase) and part.ndim <= rank:
+            part, spec = output.get(group, None), self.specs.roots["observation"].get(group, None)
+            if isinstance(part, TensorDictBase) and part.ndim <= rank < getattr(spec, "ndim", 0):
                 message = f"its batch size, {list(part.shape)}, lacks the agent axis of its spec"
                 hint = "build it as TensorDict(..., batch_size=[*env.batch_size, n_agents])"
                 yield Problem("group_shape", message, (group,), hint, "warning")

@@ -112,6 +112,9 @@ def _trailing_ones(specs: EnvSpecs) -> Iterator[Problem]:
 def _flags(specs: EnvSpecs) -> Iterator[Problem]:
     flags = specs.of("flag")
     for leaf in flags:
+        if leaf.dtype.is_floating_point and leaf.key[-1] not in FLAGS:
+            message = f"it is {leaf.dtype}, but TorchRL reads each entry of the done spec as a flag"
+            yield Problem("misplaced_flag", message, leaf.key, "declare it as an observation")
         if leaf.dtype is not torch.bool and leaf.key[-1] in FLAGS:
             message = f"the flag is declared as {leaf.dtype}"
             yield Problem("wrong_dtype", message, leaf.key, "declare it with dtype=torch.bool")

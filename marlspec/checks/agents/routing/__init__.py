@@ -11,12 +11,13 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from marlspec.checks.agents.routing.after_death import misrouted_after_death
 from marlspec.checks.agents.routing.problems import count_effects, routing_problems
 from marlspec.harness.agents.sample import SAMPLE_COST
 from marlspec.harness.agents.sizing import FEW_GROUPS, keywords, many_agents
 from marlspec.harness.agents.trials import TrialSet, crowded_trials, usual_trials
 from marlspec.harness.chance import is_beyond_chance
-from marlspec.harness.experiments import Check, Experiment, Plan
+from marlspec.harness.experiments import Check, Experiment, Plan, Priority
 from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Sets, Skip, if_time
 from marlspec.harness.renumbering.alike import alike_facts
 from marlspec.harness.tester import EnvTester, has_groups
@@ -45,6 +46,10 @@ def check_routing(tester: EnvTester) -> Plan:
     if not any(_judged_groups(trial_set.without(ignored)) for trial_set in trial_sets.values()):
         raise Skip(f"{dotted(ignored[0])} cannot be judged: {reason}")
     yield from (NotRun(f"of {dotted(key)}", reason) for key in ignored)
+    usual = trial_sets[False].without(ignored)
+    if usual.sample.alive_flags and not tester.has(*CODES):
+        late = partial(misrouted_after_death, tester, usual)
+        yield Experiment("after a death", 4 * tester.steps, late, Priority.LATE)
     yield from tester.hidden_by(*CODES)
 
 
