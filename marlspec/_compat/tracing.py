@@ -42,6 +42,13 @@ def _schema(operator: Any) -> _Schema:
     )
 
 
+@cache
+def _is_composite(operator: Any) -> bool:
+    """Whether torch defines it by other operators. Only without autograd is it seen whole."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
+
+
 class Operation:
     """One call of an ATen operator, not yet run."""
 
@@ -68,6 +75,7 @@ class Operation:
     def run_in_parts(self) -> Any:
         """Through simpler operators, on copies of what it writes. None if torch knows no way."""
         parts = decomposition_table.get(self._operator, getattr(self._operator, "impl_aten", None))
+        parts = self._operator.decompose if _is_composite(self._operator) else parts
 
         def spared(x: Any) -> Any:
             return x.clone() if any(x is target for target in self.written) else x
@@ -109,7 +117,9 @@ class Operation:
     @property
     def is_view(self) -> bool:
         """Whether it gives another view of its first operand's elements."""
-        if self.calls_functions or self.name.startswith("view_as_"):  # complex as real, or back
+        if self.calls_functions or _is_composite(self._operator):  # `reshape` may copy
+            return False
+        if self.name in ("view_as_real", "view_as_complex"):
             return False
         if self._operator is torch.ops.aten.view.dtype:
             return bool(self._args[0].element_size() == self._args[1].itemsize)

@@ -13,7 +13,7 @@ from marlspec._compat.env_base import tap
 from marlspec._frames import Location
 from marlspec._objects import Path
 from marlspec.harness.findings import own_work
-from marlspec.harness.labels.store import across
+from marlspec.harness.labels.store import MAY_CANCEL
 from marlspec.harness.labels.tracker import Tracker
 from marlspec.harness.plays.factory import pools_rows
 from marlspec.harness.plays.play import Play
@@ -35,6 +35,7 @@ class Leak:
 
     Attributes:
         is_by_reset: Whether the `location` first ran in a reset of only some envs.
+        may_cancel: Whether those values may have dropped out again.
     """
 
     key: Key
@@ -42,6 +43,12 @@ class Leak:
     when: str
     location: Location | None
     is_by_reset: bool
+    may_cancel: bool
+    is_info: bool
+
+    @property
+    def rank(self) -> tuple[bool, bool]:
+        return self.may_cancel, self.is_info
 
 
 class Labelled:
@@ -51,7 +58,7 @@ class Labelled:
     whose env axes are known only by their sizes.
 
     Attributes:
-        leak: The first that was found. One into info counts only if there is no other.
+        leak: The first of the lowest rank.
     """
 
     def __init__(self, player: Player, calls: range, by_size: bool) -> None:
@@ -82,7 +89,7 @@ class Labelled:
         with own_work():
             self._reset_lines += [] if rows is None else tracker.lines[known:]
             for leak in self._leaks(specs.read(output), rows):
-                if self.leak is None or specs.is_info(self.leak.key) > specs.is_info(leak.key):
+                if self.leak is None or leak.rank < self.leak.rank:
                     self.leak = leak
         return output
 
@@ -107,9 +114,12 @@ class Labelled:
             if rows is not None:
                 is_stray &= rows.numpy(force=True)[..., None]
             if is_stray.any():
-                line = self.tracker.line_in(across(labels[is_stray]).item())
+                may_cancel = bool((labels[is_stray] & MAY_CANCEL).all())
+                line = self.tracker.line_in(labels[is_stray])
                 row, when = int(is_stray.any(-1).argmax()), self.player.monitor.when
-                yield Leak(key, row, when, line, line in self._reset_lines)
+                yield Leak(
+                    key, row, when, line, line in self._reset_lines, may_cancel, specs.is_info(key)
+                )
 
 
 def labelled(tester: EnvTester, play: Play, calls: range, by_size: bool = True) -> Labelled | None:
@@ -117,8 +127,7 @@ def labelled(tester: EnvTester, play: Play, calls: range, by_size: bool = True) 
     with tester.player(play.sizes, Capture(keep="flags"), play.seed) as player:
         result = Labelled(player, calls, by_size)
         for frame in player.perform(play):
-            is_settled = result.leak and not tester.specs.is_info(result.leak.key)
-            if is_settled or frame.call >= calls[-1]:
+            if (result.leak and not any(result.leak.rank)) or frame.call >= calls[-1]:
                 break
         return None if player.monitor.halted else result
     return None

@@ -24,7 +24,7 @@ from marlspec.harness.pairs import Difference, Pair, difference_in, first_differ
 from marlspec.harness.plays.actions import ALL, Change, Given, Rows
 from marlspec.harness.plays.play import Move, Play, Steps
 from marlspec.harness.plays.result import Capture, Frame, last_calls
-from marlspec.harness.reset_lines import disturbing_line, skipped_assignment
+from marlspec.harness.reset_lines import disturbing_line, fixed_entry_at_start, skipped_assignment
 from marlspec.harness.snapshot import OWN, OWN_ENV, Link, name_in
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.leaves import public
@@ -134,7 +134,7 @@ def _beyond_chance(
 
 def _watch(tester: EnvTester, pair: Pair, count: int, info: bool) -> _Watched | None:
     """Run up to `count` frames of both plays on fresh envs. None if they do not differ."""
-    runs = []
+    runs: list[list[Frame]] = []
     capture = Capture(draws=True, state=not pair.steps_only)
     for play in (pair.first, pair.second):  # one after the other, as they share global generators
         if runs and not tester.env.steers:
@@ -171,8 +171,8 @@ def _explained(tester: EnvTester, problem: Problem, watched: _Watched) -> Proble
         elif names:
             message += f": {names[0]} outlasts the reset"
         problem = replace(problem, message=message)
-        if len(names) == 1 and pair.rows == ALL and not tester.specs.is_info(problem.key):
-            line = if_time(skipped_assignment, tester, pair.second, name_in(survivors[0]))
+        if len(names) == 1 and not tester.specs.is_info(problem.key):
+            line = if_time(_unreset_line, tester, pair, name_in(survivors[0]))
             problem = replace(problem, location=line)
     elif problem.code == "envs_mixed":
         problem = replace(problem, location=if_time(_mixing_line, tester, pair, found))
@@ -186,6 +186,12 @@ def _explained(tester: EnvTester, problem: Problem, watched: _Watched) -> Proble
     if tester.specs.is_info(problem.key):
         problem = replace(problem, severity="warning")
     return tester.found_at(pair.first.sizes, problem, pair.first.seed)
+
+
+def _unreset_line(tester: EnvTester, pair: Pair, name: str) -> Location | None:
+    """The line that should reset this attribute, but is skipped, or resets only one agent's."""
+    line = skipped_assignment(tester, pair.second, name) if pair.rows == ALL else None
+    return line or fixed_entry_at_start(tester, tester.sizes, tester.specs_at_sizes, name)
 
 
 def _mixing_line(tester: EnvTester, pair: Pair, found: Difference) -> Location | None:
@@ -216,7 +222,7 @@ def mixed_by_labels(tester: EnvTester, play: Play, leak: Leak) -> Problem:
     if leak.is_by_reset:
         message = f"in env {leak.row} it is computed from what a reset did with other envs"
         problem = replace(problem, code=DISTURBED.code, message=message, hint=reset_hint(tester))
-    severity: Any = "warning" if tester.specs.is_info(leak.key) else "error"
+    severity: Any = "warning" if leak.is_info else "error"
     return tester.found_at(play.sizes, replace(problem, severity=severity, location=leak.location))
 
 

@@ -11,12 +11,15 @@ from torch import Tensor
 
 from marlspec._frames import Location
 from marlspec._objects import Path
-from marlspec.harness.plays.play import Move, Play, Reset
+from marlspec.harness.plays.actions import FIRST
+from marlspec.harness.plays.play import Move, Play, Reset, Seed, Sizes
 from marlspec.harness.plays.player import Player
 from marlspec.harness.plays.result import Frame
 from marlspec.harness.snapshot import PLAIN, as_tensor, name_in
 from marlspec.harness.tape.following import on_lines
+from marlspec.harness.tape.subscripts import FixedEntries
 from marlspec.harness.tester import EnvTester
+from marlspec.layout.validation.foreign import EnvSpecs
 from marlspec.layout.validation.tolerance import equal
 
 MAX_CAUSES = 6  # attributes that are tested by restoring them; each costs one play
@@ -46,6 +49,22 @@ def skipped_assignment(tester: EnvTester, play: Play, name: str) -> Location | N
     ((code, offset),) = stores
     line = next(line for start, stop, line in code.co_lines() if start <= offset < stop)
     return (code.co_filename, line) if line else None
+
+
+def agent_counts(specs: EnvSpecs) -> set[int]:
+    """The lengths of a list of a group's agents or of all agents, with or without one of them."""
+    counts = (*specs.groups.values(), sum(specs.groups.values()))
+    return {n - less for n in counts for less in (0, 1) if n - less > 1} or {0}
+
+
+def fixed_entry_at_start(
+    tester: EnvTester, sizes: Sizes, specs: EnvSpecs, attribute: str | None = None
+) -> Location | None:
+    """The line of the build or of a reset that takes one fixed agent, and uses this attribute."""
+    entries = FixedEntries(agent_counts(specs))
+    with entries.noting():
+        tester.run(tester.play(Seed(), Reset(), Reset(FIRST), sizes=sizes))
+    return entries.line(attribute)
 
 
 def disturbing_line(

@@ -13,13 +13,12 @@ import torch
 from torch import nn
 from torchrl.envs import EnvBase
 
-from marlspec.harness.draws import noting_draws
+from marlspec.harness.draws import Draw, noting_draws
 from marlspec.harness.experiments import Check, one_experiment
 from marlspec.harness.findings import Blocks, Finding, NotRun, Skip
+from marlspec.harness.labels.tracker import Tracker
 from marlspec.harness.plays.factory import name_of
 from marlspec.harness.scheduler import Budget, run_checks
-from marlspec.harness.tape import finders
-from marlspec.harness.tape.tape import Tape
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.axes import Axis, env_axes
 from marlspec.layout.layout import Layout
@@ -128,20 +127,21 @@ def _independence(tester: PolicyTester, batch: Batch, sequence: bool = False) ->
         a, b = (tester.call(values, batch, sequence=sequence) for values in both)
         if not (mixed := changed(*({k: v[~rows] for k, v in out.items()} for out in (a, b)))):
             continue
-        tapes, draws, outs = (Tape(), Tape()), ([], []), []  # type: ignore[var-annotated]
-        for values, tape, drawn in zip(both, tapes, draws):
+        draws: tuple[list[Draw], list[Draw]] = ([], [])
+        for values, drawn in zip(both, draws):
             with noting_draws(tester.policy, drawn):
                 tester.call(values, batch, sequence=sequence)
-            outs.append(tester.call(values, batch, sequence=sequence, tape=tape))
         if draws[0] != draws[1]:
             raise Skip("the random numbers that one sample gets depend on the others")
-        op = finders.mixing_op(tapes[1], tapes[0], tapes[1].value(outs[1][mixed[0]]), rows)
+        tracker = Tracker(rows.shape)
+        for value in usual.values():
+            tracker.store.label_rows(value)
+        with tracker.following():
+            output = tester.call(usual, batch, sequence=sequence)[mixed[0]]
+        line = tracker.line_in(tracker.store.of(output))
         message = "it changed for one sample when only the others' inputs did"
         hint = "normalise, pool and attend within each sample, not along the batch axis"
-        tester.add(
-            Problem("samples_mixed", message, mixed[0], hint, location=op.location if op else None),
-            batch,
-        )
+        tester.add(Problem("samples_mixed", message, mixed[0], hint, location=line), batch)
         return
 
 

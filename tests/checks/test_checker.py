@@ -131,7 +131,7 @@ def test_codes_can_be_ignored_and_warnings_made_fatal():
     assert (
         ms.check(plane.PlaneEnv(2, 3), strict=True, steps=2, ignore="nested_flags").problems == []
     )
-    flat = ms.diagnose(plane.FlatReward, sizes=SIZES, ignore="missing_trailing_one")
+    flat = ms.diagnose(plane.AgentMajorObservation, sizes=SIZES, ignore="swapped_axes")
     assert codes(flat) == ["incomplete"]  # no play gets past it
     with pytest.raises(ms.SpecError, match="flags below the root"):
         ms.check(plane.PlaneEnv(2, 3), strict=True, steps=2)

@@ -98,14 +98,16 @@ def _at_end(tester: EnvTester) -> Iterator[Finding]:
 
 def _by_labels(tester: EnvTester, play: Play, calls: range, by_size: bool) -> Iterator[Finding]:
     result = labelled(tester, play, calls, by_size)
-    if result and result.leak:
+    if result and result.leak and not result.leak.may_cancel:
         yield mixed_by_labels(tester, play, result.leak)
         return
     if result is None:
         doubts = [f"the env fails with {play.sizes or 'labels'}"]
     else:
-        found = result.tracker.doubts.items()
-        doubts = [f"{why}, at {place_of(*line)}" if line else why for why, line in found]
+        found = result.tracker.doubts
+        if result.leak:  # the pairs of plays will tell
+            found["the envs' values meet, and may cancel"] = result.leak.location
+        doubts = [f"{why}, at {place_of(*line)}" if line else why for why, line in found.items()]
     if not by_size:
         doubts.append(
             "the env axis cannot be told by its size, which takes one env count in sizes="

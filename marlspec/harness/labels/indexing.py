@@ -44,7 +44,7 @@ def _choice(operation: Operation, store: LabelStore) -> _Choice:
     masks = np.zeros((), np.int64)
     if operation.name.startswith(("gather", "scatter")):
         axis, labels = given["dim"] % cells.ndim, store.of(given["index"])
-        grid = list(np.indices(labels.shape or (1,), sparse=True))
+        grid: list[Any] = list(np.indices(labels.shape or (1,), sparse=True))
         grid[axis] = given["index"].numpy(force=True)
         return _Choice(cells[tuple(grid)], labels, [axis] * bool(labels.any()), masks)
     if "index" in given:

@@ -18,7 +18,8 @@ Labels = NDArray[np.int64]
 MAX_ENVS = 24  # each has a bit; in a larger batch, envs share bits
 ENV_BITS = (1 << MAX_ENVS) - 1
 VARIES = 1 << MAX_ENVS  # it is no constant, though it may be no env's: a random draw, say
-FIRST_LINE = VARIES << 1  # each higher bit stands for a line at which a value left its env
+MAY_CANCEL = VARIES << 1  # other envs' values may have dropped out, as a shift does in a softmax
+FIRST_LINE = MAY_CANCEL << 1  # each higher bit stands for a line at which a value left its env
 MAX_LINES = 63 - FIRST_LINE.bit_length()
 _BYTES = np.dtype(np.int64).itemsize
 

@@ -20,6 +20,7 @@ from marlspec.harness.labels.store import (
     ENV_BITS,
     FIRST_LINE,
     MAX_LINES,
+    MAY_CANCEL,
     VARIES,
     Labels,
     LabelStore,
@@ -29,7 +30,10 @@ from marlspec.harness.labels.store import (
 from marlspec.harness.snapshot import is_dense
 from marlspec.harness.tape.lines import current_line
 
+MAX_DEPTH = 8  # of decompositions within decompositions, since one may call its own operator
 _LEAVES = "a value leaves the tensors"
+# What envs have in common may drop out of these, if it is in so many of their operands.
+_CANCELLING = {"_softmax": 1, "_log_softmax": 1, "sub": 2, "div": 2}
 
 
 class Read(NamedTuple):
@@ -63,8 +67,9 @@ class Tracker:
         with self._exports, watching(self._run):
             yield
 
-    def line_in(self, label: int) -> Location | None:
-        """The first line at which a value with this label left its env."""
+    def line_in(self, labels: Labels) -> Location | None:
+        """The first line at which a value with one of these labels left its env."""
+        label = across(labels).item()
         lines = (x for i, x in enumerate(self.lines) if x and label & FIRST_LINE << i)
         return next(lines, None)
 
@@ -89,7 +94,7 @@ class Tracker:
         with suppress(Exception):  # operands that torch will refuse too, or that no rule expects
             if rule := rule_for(operation):
                 return [x for x in [rule(operation, self.store, self._doubt)] if x is not None]
-            if operation.name not in self._decomposing and not operation.calls_functions:
+            if len(self._decomposing) < MAX_DEPTH and not operation.calls_functions:
                 self._decomposing.append(operation.name)
                 try:
                     with watching(self._run):
@@ -109,8 +114,8 @@ class Tracker:
                 if not store.is_batched(old) or view.stride(0) != old.stride(0):
                     self._note_line(store.writable(view))
         else:
-            for tensor, own in zip(results, labels * len(results) or [None] * len(results)):
-                self._assign(operation, tensor, own)
+            for i, tensor in enumerate(results):
+                self._assign(operation, tensor, labels[i % len(labels)] if labels else None)
 
     def _assign(self, operation: Operation, tensor: Tensor, labels: Labels | None) -> None:
         store, fitted = self.store, None
@@ -125,6 +130,9 @@ class Tracker:
         own[...] = VARIES if fitted is None else fitted
         if operation.is_random and self.labels_draws and operation.name != "randperm":
             store.label_rows(tensor)
+        if (count := _CANCELLING.get(operation.name)) and is_mixed(own).any():
+            mixed = [x for x in operation.inputs if is_mixed(store.of(x)).any()]
+            own[is_mixed(own)] |= MAY_CANCEL * (len(mixed) >= count)
         is_part = not store.is_batched(tensor) and store.is_batched(whole := whole_of(tensor))
         self._note_line(store.writable(whole) if is_part else own)
 

@@ -127,7 +127,7 @@ class Monitor:
                         self._found(replace(_PAID_AT_RESET, key=leaf.key), f"returned by {name}")
                 for problem in layer.validator.problems(output, values, phase, rows):
                     key, who = problem.key or (), f"returned by {name}"
-                    if _is_mended(problem, specs.leaves.get(key)):
+                    if _is_mended(problem, specs.leaves.get(key), layer.is_outermost):
                         problem = replace(problem, severity="warning")
                     self._found(problem, who, specs.leaves.get(key), values.get(key))
         if any(_is_fatal(x) and not specs.is_spare(x.problem.key) for x in self.faults[count:]):
@@ -199,9 +199,10 @@ def problems_of(error: BaseException, context: str = "") -> list[Problem]:
     return [replace(x, location=x.location or raising_line(error)) for x in problems]
 
 
-def _is_mended(problem: Problem, leaf: Leaf | None) -> bool:
-    """TorchRL's `step` adds the trailing axis to a reward or a flag, which moves no value."""
-    return problem.code == "missing_trailing_one" and bool(leaf and leaf.kind in ("reward", "flag"))
+def _is_mended(problem: Problem, leaf: Leaf | None, is_outermost: bool) -> bool:
+    """TorchRL adds the trailing axis to a flag. A reward gets it only after any wrapper."""
+    kinds = ("flag", "reward") if is_outermost else ("flag",)
+    return problem.code == "missing_trailing_one" and leaf is not None and leaf.kind in kinds
 
 
 def _is_cause(fault: Fault) -> bool:

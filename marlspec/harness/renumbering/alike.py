@@ -18,6 +18,7 @@ from marlspec.harness.renumbering.lines import Evidence, line_behind
 from marlspec.harness.renumbering.rounds import Lengths, Mismatch, Rounds
 from marlspec.harness.renumbering.starts import unequal_start
 from marlspec.harness.renumbering.unlike import Asymmetry
+from marlspec.harness.reset_lines import fixed_entry_at_start
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.foreign import EnvSpecs
 from marlspec.report.facts import MEANINGS, Fact
@@ -114,7 +115,8 @@ def _fact(played: Rounds, group: str) -> Fact:
     if (group,) in specs.splits:
         return Fact(False, "its agents have different specs", (group,))
     if group in played.tester.env.split_roles:
-        return Fact(False, "other agents of its role have different spaces", (group,))
+        line = if_time(played.tester.shared, fixed_entry_at_start, played.sizes, specs)
+        return Fact(False, "other agents of its role have different spaces", (group,), line)
     if () in specs.splits:
         return Fact(None, "the envs in the batch have different specs")
     if specs.groups[group] == 1:
@@ -156,11 +158,16 @@ def _best_guess(played: Rounds, group: str) -> tuple[Guess, list[Mismatch]]:
             break
     else:
         return guess, []
-    # A wrong answer may correct a few values by luck, but hardly a whole step.
-    guess, found = max(outcomes, key=lambda x: (played.rounds.index(x[1][0].round), x[1][0].step))
+    guess, found = max(outcomes, key=lambda outcome: _progress(played, outcome[1][0]))
     if len(tried) >= MAX_GUESSES and found[0].step == 0:
         guess.caveats.append("there are too many ways in which the env may store its agents")
     return guess, found
+
+
+def _progress(played: Rounds, first: Mismatch) -> tuple[int, int, int]:
+    """How far the plays agree. Luck may correct a few values, but hardly a whole output."""
+    keys = [None, *(output.leaf.key for output in played.outputs)]
+    return played.rounds.index(first.round), first.step, keys.index(first.key)
 
 
 def _other_answers(guess: Guess, is_placed: bool) -> Iterator[tuple[Question, int]]:

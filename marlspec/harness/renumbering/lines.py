@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,8 +16,10 @@ from marlspec.harness.plays.result import last_calls
 from marlspec.harness.renumbering.guesses import Guess, renumbered
 from marlspec.harness.renumbering.renumbering import Renumbering
 from marlspec.harness.renumbering.rounds import RAW, Mismatch, Rounds
+from marlspec.harness.reset_lines import agent_counts, fixed_entry_at_start
 from marlspec.harness.snapshot import Snapshot, is_instance
 from marlspec.harness.tape.lookups import Lookups, Site
+from marlspec.harness.tape.subscripts import FixedEntries
 from marlspec.harness.tape.tape import Op, origin
 from marlspec.layout.validation.tolerance import REORDERING, same, unequal
 
@@ -58,7 +60,21 @@ def line_behind(evidence: Evidence) -> Location | None:
         members or played.tester.env.library or may_be_the_turn or not evidence.found.key
     )
     line = _first_to_differ(evidence) if is_taped else None
-    return line or _fixed_number(evidence, change, {type(x).__qualname__ for x in members})
+    classes = {type(x).__qualname__ for x in members}
+    return line or _fixed_number(evidence, change, classes) or _fixed_entry(evidence)
+
+
+def _fixed_entry(evidence: Evidence) -> Location | None:
+    """A line that takes one fixed agent from a list, in the step that differs or at the start."""
+    played, found = evidence.played, evidence.found
+    late = FixedEntries(agent_counts(played.specs))
+
+    def around(step: int) -> AbstractContextManager[None]:
+        return late.noting() if step == found.step else nullcontext()
+
+    with played.player() as player:
+        played.frames(player, found, around=around)
+    return late.line() or fixed_entry_at_start(played.tester, played.sizes, played.specs)
 
 
 def _fixed_number(evidence: Evidence, where: Renumbering, classes: set[str]) -> Location | None:

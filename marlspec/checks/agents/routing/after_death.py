@@ -6,6 +6,8 @@ An env that pairs a list of the living with a list of all agents is right until 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import cycle
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +22,8 @@ from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.tolerance import unequal
 from marlspec.problems import Key, Problem
 
-EPISODES = 3  # in which a death is looked for
-TRIES = 8  # steps after the death, at each of which the action is changed in another play
+EPISODES = 4  # in which a death is looked for
+TRIES = 10  # plays, in each of which one action after the death is drawn anew
 STRAYS = 3  # changes that must reach another agent, while none reaches the actor
 
 
@@ -36,8 +38,9 @@ def misrouted_after_death(tester: EnvTester, trial_set: TrialSet) -> Iterator[Pr
             if (result := tester.result(play)).faults:
                 return
             sample = sample_of(result)
-            if place := _survivor(sample, trials):
-                yield from _strayed(tester, play, sample, trials, own, place)
+            if gap := _gap(sample, trials):
+                for actor in gap.agents:
+                    yield from _strayed(tester, play, sample, trials, own, gap, actor)
                 break
 
 
@@ -55,16 +58,22 @@ def _own(sample: Sample, trials: Trials) -> dict[Key, Tensor]:
     return found
 
 
-def _survivor(sample: Sample, trials: Trials) -> tuple[int, int, int] | None:
-    """A step, a row and a living agent that is numbered after a dead one, and has company."""
+class _Gap(NamedTuple):
+    """In this `row` and these `steps`, two living `agents` are numbered after a dead one."""
+
+    steps: range
+    row: int
+    agents: list[int]
+
+
+def _gap(sample: Sample, trials: Trials) -> _Gap | None:
     living = sample.living(trials.action, sample.before)  # [step, row, agent]
-    follows = living & ((~living).cumsum(-1) > 0) & (living.sum(-1, keepdim=True) > 1)
-    stays = follows & sample.living(trials.action, sample.after) & ~sample.ended.unsqueeze(-1)
-    lasts = torch.nn.functional.pad(stays, (0, 0, 0, 0, 0, TRIES - 1)).unfold(0, TRIES, 1)
-    # The longest run of steps counts, and then the most agents after the dead one.
-    merit = lasts.cumprod(-1).sum(-1) * (trials.count + 1) + follows.sum(-1, keepdim=True) * stays
-    step, row, agent = map(int, torch.unravel_index(merit.argmax(), merit.shape))
-    return (step, row, agent) if lasts[step, row, agent, :STRAYS].all() else None
+    follows = living & ((~living).cumsum(-1) > 0)
+    is_steady = (living == sample.living(trials.action, sample.after)).all(-1) & ~sample.ended
+    for step, row in (is_steady & (follows.sum(-1) > 1)).nonzero()[:1].tolist():
+        steps = range(step, step + int(is_steady[step:, row].cumprod(0).sum()))
+        return _Gap(steps, row, follows[step, row].nonzero().flatten().tolist()[:2])
+    return None
 
 
 def _strayed(
@@ -73,12 +82,13 @@ def _strayed(
     sample: Sample,
     trials: Trials,
     own: dict[Key, Tensor],
-    place: tuple[int, int, int],
+    gap: _Gap,
+    actor: int,
 ) -> Iterator[Problem]:
-    (first, row, actor), (*start, steps), receivers = place, play.moves, []
+    row, (*start, steps), receivers = gap.row, play.moves, []
     assert isinstance(steps, Steps)
-    change = Change(Actions(subseed=-1), Rows((row,)), trials.action.key, actor)
-    for step in range(first, min(first + TRIES, len(sample.ended))):
+    for subseed, step in zip(range(EPISODES, EPISODES + TRIES), cycle(gap.steps)):
+        change = Change(Actions(subseed=subseed), Rows((row,)), trials.action.key, actor)
         changed = Steps(1, Actions(subseed=steps.actions.subseed, change=change))
         result = tester.run(play.but(moves=(*start, Steps(step, steps.actions, "reset"), changed)))
         if result.faults:

@@ -1,0 +1,139 @@
+"""Proofs that envs keep apart, and leaks that no play would show."""
+
+import linecache
+
+import pytest
+import torch
+from cases import lines
+from torchrl.envs import PendulumEnv
+
+import marlspec as ms
+from marlspec import examples
+from marlspec.examples import Swarm
+
+
+def report_of(env, **options):
+    return ms.diagnose(env, **{"only": "independence", "steps": 8} | options)
+
+
+def source_of(problem):
+    return linecache.getline(*problem.location)
+
+
+@pytest.mark.parametrize("env", [*(getattr(examples, x) for x in examples.__all__), PendulumEnv])
+def test_an_env_of_tensors_is_proved_independent(env):
+    report = report_of(env)
+    assert report.independent and not report.problems
+    assert "proved independent" in str(report)
+
+
+def paying(extra, base=Swarm):
+    class Paid(base):
+        def transition(self, state, action):
+            step = super().transition(state, action)
+            return step._replace(reward={"agents": step.reward["agents"] + extra(step.state)})
+
+    return Paid
+
+
+def never(state):
+    return state["pos"].std(-2, keepdim=True).sum(-1, keepdim=True) < 1e-4
+
+
+def test_a_leak_is_found_though_its_event_never_happens():
+    report = report_of(paying(lambda state: never(state) * state["vel"].mean()))
+    (problem,) = report.problems
+    assert (problem.code, problem.key) == ("envs_mixed", ("agents", "reward"))
+    assert '["vel"].mean()' in source_of(problem) and not report.independent
+
+
+def test_a_leak_on_a_path_that_only_the_last_step_takes_is_found():
+    class Late(Swarm):
+        calls = 0
+
+        def initial(self):
+            self.calls = 0
+            return super().initial()
+
+        def observe(self, state):
+            self.calls += 1
+            if self.calls > 7:
+                state = state | {"pos": state["pos"] + never(state) * state["pos"].mean(0)}
+            return super().observe(state)
+
+    (problem,) = report_of(Late, kwargs={"horizon": 7}).problems
+    assert problem.code == "envs_mixed" and ".mean(0)" in source_of(problem)
+
+
+def test_a_start_that_is_scaled_by_all_envs_is_a_leak():
+    class Scaled(Swarm):
+        def initial(self):
+            state = super().initial()
+            return state | {"pos": state["pos"] / state["pos"].abs().max()}
+
+    (problem,) = report_of(Scaled).problems
+    assert problem.code == "envs_mixed" and ".max()" in source_of(problem)
+
+
+def test_a_value_that_python_reads_leaves_the_proof_open_and_says_where():
+    report = report_of(paying(lambda state: 1.0 if never(state).any() else 0.0))
+    assert not report.independent and not report.problems
+    assert f"leaves the tensors, at {__file__}" in report.skipped["independence as a proof"]
+
+
+def test_a_leak_through_python_is_found_by_play_at_its_line():
+    (problem,) = report_of(paying(lambda state: state["vel"].mean().item())).problems
+    assert problem.code == "envs_mixed" and ".item()" in source_of(problem)
+
+
+def test_values_that_may_cancel_are_judged_by_play():
+    def standard(state):
+        return ((state["vel"] - state["vel"].mean()) / (1 + state["vel"].std()))[..., :1]
+
+    def shifted(state):
+        return (state["vel"] - state["vel"].max()).softmax(-1)[..., :1]
+
+    assert [x.code for x in report_of(paying(standard)).problems] == ["envs_mixed"]
+    report = report_of(paying(shifted))
+    assert not report.problems and not report.independent
+
+
+def test_an_instance_whose_env_axis_is_in_doubt_is_not_proved():
+    report = report_of(lines.Line(4, 4))
+    assert not report.problems and "sizes=" in report.skipped["independence as a proof"]
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_an_env_that_takes_any_batch_is_given_one(faulty):
+    report = report_of(lines.Race, kwargs={"faulty": faulty})
+    assert [x.code for x in report.problems] == ["envs_mixed"] * faulty
+    assert report.independent is not faulty
+
+
+def test_an_envs_own_sampler_raises_no_alarm_and_hides_no_fault():
+    class Refilled(lines.Pile):
+        def _reset(self, td, **_):
+            return super()._reset(None)
+
+    options = {"sizes": {"envs": 4}, "only": ["independence", "resets"]}
+    assert report_of(lines.Pile, **options).problems == []
+    assert [x.code for x in report_of(Refilled, **options).problems] == ["reset_disturbs_others"]
+
+
+def test_compiled_functions_and_cond_work_as_before_after_a_check():
+    runs = []
+
+    @torch.compile(backend=lambda graph, _: lambda *x: runs.append(True) or graph(*x))
+    def joined(pos, vel):
+        return torch.cat([pos, vel], -1)
+
+    class Quick(Swarm):
+        def observe(self, state):
+            seen = joined(state["pos"], state["vel"])
+            return {"agents": torch.cond(torch.tensor(True), torch.sin, torch.cos, (seen,))}
+
+    assert report_of(Quick, kwargs={"envs": 3, "horizon": 2}).independent
+    runs.clear()
+    Quick(envs=3).rollout(2)
+    torch.compiler.reset()
+    assert runs
