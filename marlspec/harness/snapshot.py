@@ -248,9 +248,13 @@ def _copy_of(value: Any) -> Any:
     return type(value).__qualname__.encode()
 
 
+def _package_of(value: Any) -> str:
+    return str(getattr(type(value), "__module__", "")).partition(".")[0]  # SWIG's types have none
+
+
 def _is_inert(value: Any) -> bool:
     """Whether the value holds no game state, like a class. TorchRL's envs and transforms may."""
-    if type(value).__module__.startswith("torchrl."):
+    if _package_of(value) == "torchrl":
         return not isinstance(value, torch.nn.Module)
     return inspect.isclass(value) or inspect.ismodule(value) or isinstance(value, _INERT)
 
@@ -270,4 +274,4 @@ def _is_unreadable(value: Any) -> bool:
     if isinstance(value, (*CONTAINERS, *_INERT, set, frozenset)) or callable(value):
         return False
     has_attributes = hasattr(value, "__dict__") or hasattr(value, "__slots__")
-    return not has_attributes and type(value).__module__.partition(".")[0] not in _PLAIN_MODULES
+    return not has_attributes and _package_of(value) not in _PLAIN_MODULES

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,8 +28,18 @@ def check_outputs(tester: EnvTester) -> Plan:
 
 
 def _refusals(tester: EnvTester) -> Iterator[Problem]:
-    """What `check_env_specs` finds. It would sample past the masks, so it gets legal actions."""
+    """What `check_env_specs` finds. If it samples past a mask, it is given legal actions."""
+    error = _refusal(tester, heeds_masks=False)
+    if error and any(leaf.mask for leaf in tester.specs.actions):
+        error = _refusal(tester, heeds_masks=True)
+    if error:
+        message = f"TorchRL's check_env_specs fails, with {describe(error)}"
+        hint, line = "run it, to see its whole message", raising_line(error)
+        problem = Problem("torchrl_refuses", message, None, hint, location=line)
+        yield tester.found_at(tester.factory.sizes, problem)
 
+
+def _refusal(tester: EnvTester, heeds_masks: bool) -> Exception | None:
     def legal(sample: Any, *given: Any) -> Any:
         values = player.specs.read(data := sample(*given))
         for leaf in (x for x in player.specs.actions if x.mask):
@@ -39,17 +48,16 @@ def _refusals(tester: EnvTester) -> Iterator[Problem]:
 
     with tester.player(tester.factory.sizes) as player:
         player.seed()
-        tap(player.env, "rand_action", legal)
+        if heeds_masks:
+            tap(player.env, "rand_action", legal)
         logger.addFilter(hush := lambda record: False)  # it logs its success
         try:
             check_env_specs(player.env)
         except Exception as error:
-            message = f"TorchRL's check_env_specs fails, with {describe(error)}"
-            problem = Problem("torchrl_refuses", message, None, "run it, to see all that it says")
-            problem = replace(problem, location=raising_line(error))
-            yield tester.found_at(tester.factory.sizes, problem)
+            return error
         finally:
             logger.removeFilter(hush)
+    return None
 
 
 def _faults(tester: EnvTester, whole: bool) -> Iterator[Finding]:
