@@ -1,4 +1,4 @@
-"""watching torch's operations, and reading what a failed tensordict write was given."""
+"""Watching torch's operations, and reading what a failed tensordict write was given."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # These hand a tensor's values to Python or to another library, and dispatch no operator.
 _EXPORTS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
+_EXPORTS |= {Tensor.__reduce_ex__}
 _FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
 
@@ -119,10 +120,6 @@ class Operation:
         """Whether it gives another view of its first operand's elements."""
         if self.calls_functions or _is_composite(self._operator):  # `reshape` may copy
             return False
-        if self.name in ("view_as_real", "view_as_complex"):
-            return False
-        if self._operator is torch.ops.aten.view.dtype:
-            return bool(self._args[0].element_size() == self._args[1].itemsize)
         is_in_place = torch.Tag.inplace_view in _schema(self._operator).tags
         is_unmarked = self.name in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
         return bool(self._operator.is_view or is_in_place or is_unmarked)

@@ -13,7 +13,7 @@ from marlspec._compat.env_base import tap
 from marlspec._frames import Location
 from marlspec._objects import Path
 from marlspec.harness.findings import own_work
-from marlspec.harness.labels.store import MAY_CANCEL
+from marlspec.harness.labels.store import UNSURE
 from marlspec.harness.labels.tracker import Tracker
 from marlspec.harness.plays.factory import pools_rows
 from marlspec.harness.plays.play import Play
@@ -35,7 +35,7 @@ class Leak:
 
     Attributes:
         is_by_reset: Whether the `location` first ran in a reset of only some envs.
-        may_cancel: Whether those values may have dropped out again.
+        is_unsure: Whether those values may have dropped out again.
     """
 
     key: Key
@@ -43,12 +43,12 @@ class Leak:
     when: str
     location: Location | None
     is_by_reset: bool
-    may_cancel: bool
+    is_unsure: bool
     is_info: bool
 
     @property
     def rank(self) -> tuple[bool, bool]:
-        return self.may_cancel, self.is_info
+        return self.is_unsure, self.is_info
 
 
 class Labelled:
@@ -65,8 +65,11 @@ class Labelled:
         env = base_of(player.env) if pools_rows(player.env) else player.env
         self.player, self.calls, self.by_size = player, calls, by_size
         self.tracker = Tracker(env.batch_size)
+        self.tracker.labels_draws = by_size
+        if env is not player.env:
+            self.tracker.doubts["a transform pools the envs by design"] = None
         self.leak: Leak | None = None
-        self._first_state: dict[Path, Tensor] = {}
+        self._first_state: dict[Path, Any] = {}
         self._reset_lines: list[Location | None] = []
         for method in ("_reset", "_step"):
             tap(env, method, self._call)
@@ -75,15 +78,15 @@ class Labelled:
         tracker, specs, call = self.tracker, self.player.shown, self.player.monitor.calls
         with own_work():
             if self.by_size and call == 2:
-                self._first_state = {path: x.detach().clone() for path, x in self._state()}
+                self._first_state = self.player.snapshot().copied()
             inputs = specs.read(given) if given is not None and call in self.calls else {}
-            for tensor in filter(is_dense, (*inputs.values(), *self._varying_state(call))):
+            for tensor in filter(is_dense, inputs.values()):
                 tracker.store.label_rows(tensor)
+            if self.by_size and call > 2 and call in self.calls:
+                self._label_state()
         if call not in self.calls:
             return method(given, **options)
         rows, known = reset_rows(inputs, specs.batch_size), len(tracker.lines)
-        # A reset of some envs may rightly hand them the first rows of a draw.
-        tracker.labels_draws = self.by_size and rows is None
         with tracker.following():
             output = method(given, **options)
         with own_work():
@@ -93,15 +96,12 @@ class Labelled:
                     self.leak = leak
         return output
 
-    def _state(self) -> Iterator[tuple[Path, Tensor]]:
-        tensors = self.player.snapshot().tensors().items()
-        return ((path, x) for path, x in tensors if self.tracker.store.is_batched(x))
-
-    def _varying_state(self, call: int) -> Iterator[Tensor]:
-        """The state that differs between envs and over time, unlike a list of the envs' numbers."""
-        for path, x in self._state() if self.by_size and call > 2 and call in self.calls else ():
-            if not (equal(x, self._first_state.get(path)) or equal(x, x.roll(1, 0))):
-                yield x
+    def _label_state(self) -> None:
+        """Label what differs between envs and over time, unlike a list of the envs' numbers."""
+        for path, x in self.player.snapshot().tensors().items():
+            is_shared = self.tracker.store.is_batched(x) and equal(x, x.roll(1, 0))
+            if not (is_shared or equal(x, self._first_state.get(path))):
+                self.tracker.store.label_state(x.detach())
 
     def _leaks(self, outputs: dict[Key, Any], rows: Tensor | None) -> Iterator[Leak]:
         """Of a reset's outputs, TorchRL keeps only the `rows` that it restarts."""
@@ -114,11 +114,13 @@ class Labelled:
             if rows is not None:
                 is_stray &= rows.numpy(force=True)[..., None]
             if is_stray.any():
-                may_cancel = bool((labels[is_stray] & MAY_CANCEL).all())
+                is_unsure = bool((labels[is_stray] & UNSURE).all())
                 line = self.tracker.line_in(labels[is_stray])
                 row, when = int(is_stray.any(-1).argmax()), self.player.monitor.when
+                # Python may have chosen rows of a pool of starts, which belong to no env.
+                is_unsure |= line in self._reset_lines and bool(self.tracker.reads)
                 yield Leak(
-                    key, row, when, line, line in self._reset_lines, may_cancel, specs.is_info(key)
+                    key, row, when, line, line in self._reset_lines, is_unsure, specs.is_info(key)
                 )
 
 

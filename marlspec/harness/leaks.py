@@ -219,8 +219,8 @@ def _mixing_line(tester: EnvTester, pair: Pair, found: Difference) -> Location |
 def mixed_by_labels(tester: EnvTester, play: Play, leak: Leak) -> Problem:
     message = f"in env {leak.row} it is computed from other envs' values"
     problem = replace(MIXED, key=leak.key, message=message, context=leak.when)
-    if leak.is_by_reset:
-        message = f"in env {leak.row} it is computed from what a reset did with other envs"
+    if leak.is_by_reset and not tester.env.is_functional:  # whose partial resets are marlspec's
+        message = f"in env {leak.row} it depends on which other envs were reset, or on their values"
         problem = replace(problem, code=DISTURBED.code, message=message, hint=reset_hint(tester))
     severity: Any = "warning" if leak.is_info else "error"
     return tester.found_at(play.sizes, replace(problem, severity=severity, location=leak.location))

@@ -5,7 +5,7 @@ import linecache
 import pytest
 import torch
 from cases import lines
-from torchrl.envs import PendulumEnv
+from torchrl.envs import PendulumEnv, TrajCounter
 
 import marlspec as ms
 from marlspec import examples
@@ -93,14 +93,77 @@ def test_values_that_may_cancel_are_judged_by_play():
     def shifted(state):
         return (state["vel"] - state["vel"].max()).softmax(-1)[..., :1]
 
-    assert [x.code for x in report_of(paying(standard)).problems] == ["envs_mixed"]
+    rare = paying(lambda state: never(state) * standard(state))
+    assert [x.code for x in report_of(rare).problems] == ["envs_mixed"]
     report = report_of(paying(shifted))
     assert not report.problems and not report.independent
 
 
+def starting(draw):
+    class Drawn(Swarm):
+        def initial(self):
+            state = super().initial()
+            return state | {"pos": draw(*state["pos"].shape[:2])}
+
+    return Drawn
+
+
+def by_rejection(envs, agents):
+    drawn = torch.rand(4 * envs, agents, 2)
+    return drawn[drawn[:, 0, 0] > 0.1][:envs]
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        by_rejection,
+        lambda envs, agents: torch.rand(envs, agents, 2)[torch.randperm(envs)],
+        lambda envs, agents: torch.rand(17, envs, agents, 2).mean(0),  # as long as one batch
+    ],
+)
+def test_envs_may_share_out_random_draws_in_any_way(draw):
+    assert report_of(starting(draw)).problems == []
+
+
+def test_a_draw_that_is_pooled_over_the_envs_is_found_on_any_axis():
+    def centred(envs, agents):
+        drawn = torch.rand(agents, envs, 2)
+        return (drawn - drawn.mean(1, keepdim=True)).transpose(0, 1)
+
+    (problem,) = report_of(starting(centred)).problems
+    assert problem.code == "envs_mixed" and "drawn.mean(1" in source_of(problem)
+
+
+def by_block_attention(state):
+    envs, agents, _ = state["pos"].shape
+    flat, owner = state["pos"].flatten(0, 1), torch.arange(envs).repeat_interleave(agents)
+    weights = (flat @ flat.T).masked_fill(owner[:, None] != owner, -torch.inf).softmax(-1)
+    return (weights @ flat).view(envs, agents, 2)[..., :1]
+
+
+def by_packing(state):
+    env, agent = (state["pos"][..., 0] > 0).nonzero().T
+    sums = torch.nn.functional.one_hot(env, len(state["pos"])).float().T @ state["vel"][env, agent]
+    return sums[:, None, :1]
+
+
+def by_guard(state):
+    return torch.where(never(state).any(), never(state).float(), 0)
+
+
+@pytest.mark.parametrize("extra", [by_block_attention, by_packing, by_guard])
+def test_envs_that_meet_and_come_apart_by_their_values_raise_no_alarm(extra):
+    report = report_of(paying(extra))
+    assert not report.problems and not report.independent
+
+
+def test_a_transform_that_pools_the_envs_leaves_no_proof():
+    assert not report_of(lambda: Swarm().append_transform(TrajCounter())).independent
+
+
 def test_an_instance_whose_env_axis_is_in_doubt_is_not_proved():
     report = report_of(lines.Line(4, 4))
-    assert not report.problems and "sizes=" in report.skipped["independence as a proof"]
+    assert not report.problems and "cannot be varied" in report.skipped["independence as a proof"]
 
 
 @pytest.mark.parametrize("faulty", [False, True])

@@ -170,7 +170,7 @@ def restarting(restart):
     return partial(type("Restarting", (Swarm,), hooks), horizon=5)
 
 
-def test_restart_keeps_what_it_names_and_what_no_action_changes():
+def test_restart_may_keep_what_it_lists_and_what_no_action_changes():
     named = restarting(lambda self, state: self.initial() | {"vel": state["vel"]})
     assert codes(named, "resets") == []
     assert codes(restarting(lambda self, state: state | Swarm.initial(self)), "resets") == []

@@ -1,5 +1,6 @@
 """Each rule for labels, on expressions that keep the envs apart and on those that mix them."""
 
+import copy
 import linecache
 
 import numpy as np
@@ -64,6 +65,10 @@ APART = [
     lambda x: x.mean(0).expand_as(x).clone().copy_(x) + torch.zeros_like(x.mean(0)),
     lambda x: torch.cond(torch.tensor(True), torch.sin, torch.cos, (x,)),
     torch.inference_mode()(lambda x: functional.pad(x.mT.reshape(ENVS, -1), (1, 1)).double()),
+    lambda x: (
+        copy.deepcopy(x)
+        + torch.view_as_real(torch.view_as_complex(x.view(-1, 6, 2)) * 1j).view_as(x)
+    ),
     # A constant that keeps only each env's own part of a table of all envs.
     lambda x: ((x[:, None] - x[None]) * torch.eye(ENVS)[..., None, None]).sum(1),
     lambda x: torch.eye(ENVS) @ x.flatten(1),
@@ -85,6 +90,7 @@ MIXING = [
     lambda x: torch.where(torch.rand(ENVS, 1, 1) > 9, x.amax(0), x),
     lambda x: written(x, x > 9, x.sum()),
     lambda x: x.roll(1, 0),
+    lambda x: (x > 9) * copy.deepcopy(x).mean(),
     lambda x: x.transpose(0, 1).reshape(ENVS, 3, 4),
     lambda x: x[0].expand(ENVS, 3, 4),
     lambda x: x.sort(0).values,

@@ -11,7 +11,8 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from marlspec.harness.agents.sizing import ENV_COUNTS, keywords
+from marlspec._frames import Location
+from marlspec.harness.agents.sizing import keywords
 from marlspec.harness.experiments import Check, Experiment, Plan
 from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Sets, Skip
 from marlspec.harness.labelled import LABEL_COST, labelled
@@ -27,13 +28,13 @@ from marlspec.harness.pairs import Pair, require_repeats
 from marlspec.harness.plays.actions import FIRST, IDLE, RANDOM, REST, Actions, Change, Rows
 from marlspec.harness.plays.factory import EnvFactory
 from marlspec.harness.plays.in_batch import InBatch
-from marlspec.harness.plays.play import Play, Reset, Seed, Sizes, Steps, episode, interrupted
+from marlspec.harness.plays.play import Moves, Reset, Seed, Sizes, Steps, episode, interrupted
 from marlspec.harness.tester import FEW_STEPS, EnvTester
-from marlspec.problems import place_of
+from marlspec.problems import Problem, place_of
 
 SHORT = 20  # steps, for the experiments that need not reach the end
 PAST = 3  # steps before some envs are reset
-ENVS = ENV_COUNTS[0]  # of a labelled play; a prime that seldom is the size of another axis
+ENVS = (17, 19, 23)  # of a labelled play; primes that seldom are the size of another axis
 _STEPS = Steps(2, at_end="reset")
 # The first reset is not followed. It shows which parts of the state are constants.
 _LABELLED = (Seed(1), Reset(), Seed(), Reset(), _STEPS, Reset(Rows((1,))), _STEPS)
@@ -52,7 +53,9 @@ def check_independence(tester: EnvTester) -> Plan:
     if () in tester.specs.splits:
         raise DoesNotApply("the envs in the batch have different specs")
     if not tester.env.library:
-        yield Experiment("by labels", LABEL_COST * len(_CALLS), partial(_at_start, tester))
+        yield Experiment(
+            "by labels", LABEL_COST * len(_CALLS), partial(_at_start, tester, _env_counts(tester))
+        )
     disturbed = replace(DISTURBED, hint=reset_hint(tester))
     for whole in (False, True):
         if tester.has_error("envs_mixed"):
@@ -72,49 +75,52 @@ def check_independence(tester: EnvTester) -> Plan:
     yield from tester.hidden_by("envs_mixed")
 
 
-def _labelled_sizes(tester: EnvTester) -> tuple[Sizes, bool]:
-    """The sizes of a labelled play, and whether only the env axis has the size that it has."""
+def _env_counts(tester: EnvTester) -> list[Sizes]:
+    """Sizes at which no axis of the specs is as long as the batch. Empty if none can be built."""
     known = keywords(tester)
-    leaves = (*known.specs.leaves.values(), *known.specs.actions)
-    is_free = not any(ENVS in leaf.shape[1:] for leaf in leaves)
-    if known.envs is None or len(known.specs.batch_size) > 1 or not is_free:
-        return tester.sizes, False
-    return tester.sizes.but({known.envs: ENVS}), True
+    if known.envs is None or len(known.specs.batch_size) > 1:
+        return []
+    taken = {n for leaf in (*known.specs.leaves.values(), *known.specs.actions) for n in leaf.shape}
+    return [tester.sizes.but({known.envs: n}) for n in ENVS if n not in taken][:2]
 
 
-def _at_start(tester: EnvTester) -> Iterator[Finding]:
-    sizes, by_size = _labelled_sizes(tester)
+def _at_start(tester: EnvTester, counts: list[Sizes]) -> Iterator[Finding]:
     yield Sets("independent", True)
-    yield from _by_labels(tester, tester.play(*_LABELLED, sizes=sizes), _CALLS, by_size)
+    yield from _by_labels(tester, counts, _LABELLED, _CALLS)
 
 
 def _at_end(tester: EnvTester) -> Iterator[Finding]:
     """The step in which the longest episode ends, and the calls after it, may take other paths."""
-    (sizes, by_size), length = _labelled_sizes(tester), max(x.length for x in tester.episodes)
+    length = max(x.length for x in tester.episodes)
     moves = Seed(1), Reset(), Seed(), Reset(), Steps(length + 1, IDLE, "reset")
-    play = tester.play(*moves, sizes=sizes)
-    yield from _by_labels(tester, play, range(length + 2, length + 5), by_size)
+    return _by_labels(tester, _env_counts(tester), moves, range(length + 2, length + 5))
 
 
-def _by_labels(tester: EnvTester, play: Play, calls: range, by_size: bool) -> Iterator[Finding]:
-    result = labelled(tester, play, calls, by_size)
-    if result and result.leak and not result.leak.may_cancel:
+def _by_labels(
+    tester: EnvTester, counts: list[Sizes], moves: Moves, calls: range
+) -> Iterator[Finding]:
+    """A leak must show at each env count, since another axis may be as long as the batch."""
+    for sizes in counts or [tester.sizes]:
+        result = labelled(tester, play := tester.play(*moves, sizes=sizes), calls, bool(counts))
+        if not (result and result.leak and not result.leak.is_unsure):
+            break
+    else:
+        assert result and result.leak
         yield mixed_by_labels(tester, play, result.leak)
         return
-    if result is None:
-        doubts = [f"the env fails with {play.sizes or 'labels'}"]
-    else:
-        found = result.tracker.doubts
-        if result.leak:  # the pairs of plays will tell
-            found["the envs' values meet, and may cancel"] = result.leak.location
-        doubts = [f"{why}, at {place_of(*line)}" if line else why for why, line in found.items()]
-    if not by_size:
-        doubts.append(
-            "the env axis cannot be told by its size, which takes one env count in sizes="
-        )
-    if doubts:
+    failure: dict[str, Location | None] = {f"the env fails with {sizes or 'labels'}": None}
+    found = result.tracker.doubts if result else failure
+    if result and result.leak:
+        found["the envs' values meet, and may come apart again"] = result.leak.location
+    if len(tester.specs.batch_size) > 1:
+        found["the batch has several axes"] = None
+    elif not counts:
+        found["the number of envs cannot be varied, so their axis is not known"] = None
+    earlier = tester.report.skipped.get(f"independence {_PROOF}", "").split("; ")
+    reasons = (f"{why}, at {place_of(*line)}" if line else why for why, line in found.items())
+    if found:
         yield Sets("independent", False)
-        yield NotRun(_PROOF, "; ".join(doubts))
+        yield NotRun(_PROOF, "; ".join(filter(None, dict.fromkeys((*earlier, *reasons)))))
 
 
 def _in_a_batch(tester: EnvTester) -> Iterator[Finding]:
@@ -123,17 +129,18 @@ def _in_a_batch(tester: EnvTester) -> Iterator[Finding]:
     def make(envs: int) -> InBatch:
         return InBatch(tester.factory.build(tester.sizes), envs)
 
-    factory = EnvFactory(make, {"envs": ENVS}, None)
+    factory = EnvFactory(make, {"envs": ENVS[0]}, None)
     with closing(EnvTester(factory, tester.options, tester.ignored, tester.budget)) as wide:
         try:
             wide.start()
             require_repeats(wide)
-            yield Sets("independent", True)
-            yield from _by_labels(wide, wide.play(*_LABELLED), _CALLS, True)
+            yield from _at_start(wide, [Sizes(envs=n) for n in ENVS[:2]])
             for _, pair in _with_other_actions(wide, False) if wide.env.steers else ():
                 yield from leaks(wide, MIXED, pair)
         except Skip as reason:
-            raise DoesNotApply(f"its batch_locked is False, but in a batch {reason}") from None
+            causes = (x.headline for x in reason.findings if isinstance(x, Problem))
+            message = f"its batch_locked is False, but it fails in a batch: {next(causes, reason)}"
+            raise DoesNotApply(message) from None
 
 
 def _with_other_actions(tester: EnvTester, whole: bool) -> Iterator[tuple[str, Pair]]:

@@ -56,7 +56,7 @@ def check_long_play(tester: EnvTester) -> Plan:
 
 
 def _chosen(events: list[Event]) -> list[Event]:
-    """The latest event, and the first death, reward and ending of any other round."""
+    """The latest event, the first death, the first reward and the first ending; one a round."""
     firsts = (next((x for x in events if kind in x.kinds), None) for kind in KINDS)
     by_round = {x.subseed: x for x in (*filter(None, firsts), *events[-1:])}
     return sorted(by_round.values(), key=lambda event: -event.total)
@@ -88,7 +88,7 @@ def _repeated_at(tester: EnvTester, sizes: Sizes, event: Event) -> Iterator[Find
         require_control(tester)
         is_batched = tester.frames(play)[0].ended.numel() > 1
         again = play.but(past=(Seed(), *play.past))  # or it would get the cached result
-        if not tester.report.independent and (found := difference_in(tester, Pair(play, again))):
+        if found := difference_in(tester, Pair(play, again)):
             problem = replace(LATER_UNSEEDED, key=found.keys[0], context=found.when)
             yield tester.found_at(sizes, problem)
             return

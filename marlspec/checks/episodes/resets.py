@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.gate import Gate
 from marlspec.envs.packing.dicts import own
 from marlspec.harness.experiments import Check, Experiment, Plan
 from marlspec.harness.findings import NotRun
@@ -18,12 +19,13 @@ from marlspec.harness.plays.actions import ALL, FIRST, IDLE, RANDOM, REST, Actio
 from marlspec.harness.plays.play import Play, Reset, Seed, Steps, episode, interrupted
 from marlspec.harness.plays.result import Frame
 from marlspec.harness.tester import EnvTester
-from marlspec.layout.flat import nest
 from marlspec.layout.reading import base_of
+from marlspec.layout.validation.tolerance import equal
 from marlspec.problems import Key, Problem, dotted
 
 SHORT = 10  # steps after the reset, for the experiments that need not reach the end
 PAST = 3  # steps before a reset that cuts an episode short
+_UNKNOWN = ("an entry that no hook knows",)
 _STALE = Problem(
     "episode_leak",
     "after a reset it depends on an earlier reset, in {row}",
@@ -55,38 +57,20 @@ def check_resets(tester: EnvTester) -> Plan:
             yield from leak_experiments(tester, INCOMPLETE, _after_some_steps(tester, whole))
 
 
-class _Reading(dict[str, Any]):
-    """A state that notes which entries are asked for by name."""
-
-    def __init__(self, state: Mapping[str, Any]) -> None:
-        super().__init__(state)
-        self.names: set[str] = set()
-
-    def __getitem__(self, name: str) -> Any:
-        self.names.add(name)
-        return super().__getitem__(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        self.names.add(name)
-        return super().get(name, default)
-
-
-def _passed_on(env: Any) -> list[Key]:
-    """The entries of the state that `restart` hands on untouched, without naming them."""
-    driver, passed = driver_of(env), list[Key]()
-
-    def restart(state: dict[Key, Tensor]) -> tuple[dict[Key, Tensor]]:
-        new = driver.plan.plain.read(env.restart(given := _Reading(nest(state))), {})
-        passed.extend(k for k, x in state.items() if new.get(k) is x and k[0] not in given.names)
-        return (state,)
-
+def _passed_on(env: Any) -> dict[Key, Tensor]:
+    """The entries that `restart` leaves as they are, if it does that even to an unknown one."""
+    driver = driver_of(env)
     dynamics: Any = driver.dynamics(env, driver.plan)
-    dynamics.for_every_env(restart, own(driver.carry.state))
-    return passed
+    old = driver.carry.state | {_UNKNOWN: driver.plan.episodes.false}
+    try:
+        new = dynamics.restart(Gate(dynamics, 0), own(old))
+    except Exception:  # it takes only the entries that it knows
+        return {}
+    return {k: x for k, x in driver.carry.state.items() if _UNKNOWN in new and equal(x, new.get(k))}
 
 
 def _forgotten(tester: EnvTester) -> Iterator[Problem]:
-    """What `restart` names it means to keep. Other entries must not bring along an agent's play."""
+    """A `restart` that keeps every entry by default may keep one by oversight."""
     past = min(tester.steps_before_an_end(tester.beginning()), PAST)
 
     def after(actions: Actions, taken: dict[Key, Tensor]) -> tuple[dict[Key, Tensor], list[Frame]]:
@@ -94,8 +78,7 @@ def _forgotten(tester: EnvTester) -> Iterator[Problem]:
         with tester.player(tester.sizes) as player:
             if list(player.perform(tester.play(*episode(past, actions))))[-1].ended.any():
                 return {}, []  # what changes as an episode ends may be a tally, such as of wins
-            driver = driver_of(env := base_of(player.env))
-            passed = {key: driver.carry.state[key] for key in _passed_on(env)}
+            driver, passed = driver_of(env := base_of(player.env)), _passed_on(env)
             driver.carry = driver.carry._replace(state=driver.carry.state | taken)
             return passed, list(player.perform(tester.play(Reset(), Steps(tester.at_most(SHORT)))))
         return {}, []
@@ -106,7 +89,7 @@ def _forgotten(tester: EnvTester) -> Iterator[Problem]:
             message = (
                 f"after a reset it depends on the last episode: restart() passes on {dotted(key)}"
             )
-            hint = f"start it anew or, to keep it, name it: state[{key[0]!r}]"
+            hint = "return self.initial() | {...}, with only the entries that you mean to keep"
             yield Problem("episode_leak", message, found.keys[0], hint, "warning")
             return
 

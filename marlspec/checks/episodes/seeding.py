@@ -82,8 +82,7 @@ def check_seeding(tester: EnvTester) -> Plan:
             yield NotRun(name, "it would only repeat the problem that `seeding` has found")
         else:
             yield Experiment(name, steps, partial(run, tester))
-    # Where no value leaves the tensors, an event can lead to no other draw.
-    if not (tester.has(*_SPOIL_COMPARISON) or tester.report.independent):
+    if not tester.has(*_SPOIL_COMPARISON):
         steps = tester.validated_play(whole=True).steps
         yield Experiment(
             "through whole episodes", steps, partial(_repeats_late, tester), Priority.LATE

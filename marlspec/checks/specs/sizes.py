@@ -9,11 +9,9 @@ from functools import partial
 from marlspec.harness.experiments import Check, Experiment, Plan
 from marlspec.harness.findings import DoesNotApply, Finding, NotRun, Skip
 from marlspec.harness.plays.actions import Style
-from marlspec.harness.plays.locating import replay
 from marlspec.harness.plays.play import STAGGERED, Sizes, in_styles
 from marlspec.harness.plays.result import VALIDATING, PlayResult
 from marlspec.harness.resizing import explained, is_refused, unused_primes
-from marlspec.harness.tape.tape import Op
 from marlspec.harness.tester import EnvTester
 from marlspec.layout.validation.spec_problems import spec_problems
 from marlspec.problems import describe
@@ -61,26 +59,20 @@ def check_sizes(tester: EnvTester) -> Plan:
 
 
 def _with_named(tester: EnvTester, name: str, size: int) -> Iterator[Finding]:
-    """A failure counts only if the env has made a tensor of the new size: "xy=2" is just a name."""
-    result = _tried(tester, tester.sizes.but({name: size}), "random")
-    if not result.halted:
-        return
-    fault = result.faults[-1]
-    made = (
-        op for op in replay(tester.player, result.play, fault)[0].monitor.tape.ops if op.location
-    )
-    if is_refused(result) or not any(_gives_size(op, size) for op in made):
-        yield NotRun(f"with {name}={size}", "the env takes only the size that it declares")
-        return
-    (problem,) = tester.problems_in(replace(result, faults=[fault]))
-    message = f"only a part of the env follows the size {name}={size}: {problem.message}"
-    hint = f'derive each size from it, as in ms.Choice("{name}+1"), or refuse it in the constructor'
-    yield replace(problem, code="size_dependent", message=message, hint=hint, severity="warning")
-
-
-def _gives_size(op: Op, size: int) -> bool:
-    is_given = any(size in value.data.shape for value in op.inputs)
-    return not is_given and any(size in output.shape for output in op.outputs)
+    """An env need not follow a name such as "xy=2". But if it does, its layout must do so too."""
+    result = _tried(tester, sizes := tester.sizes.but({name: size}), "random")
+    for fault in result.faults[:1] if result.halted else ():
+        key, usual = fault.problem.key or (), tester.specs_at_sizes.leaves
+        is_fixed = (
+            result.specs and key in usual and result.specs.leaves[key].shape == usual[key].shape
+        )
+        if not (is_fixed and fault.problem.code == "wrong_shape"):
+            yield NotRun(f"with {name}={size}", "the env takes only the size that it declares")
+            return
+        message = f"the env follows {name}={size} here, and its layout does not"
+        hint = f'declare that size by its name, as in "{name}+1", or refuse it in the constructor'
+        problem = replace(fault.problem, code="size_dependent", message=message, hint=hint)
+        yield tester.found_at(sizes, replace(problem, severity="warning"))
 
 
 def _adopt(tester: EnvTester, sizes: Sizes, *styles: Style) -> Iterator[Finding]:

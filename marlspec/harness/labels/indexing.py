@@ -1,7 +1,7 @@
 """The labels that a read or a write by index gives.
 
 An index that varies might have chosen any place along its axis, so all those places count. If they
-belong to several envs, only the chosen place counts, and the result proves nothing.
+belong to several envs, only the chosen place counts, and the result is unsure.
 """
 
 from __future__ import annotations
@@ -14,7 +14,16 @@ import numpy as np
 import torch
 
 from marlspec._compat.tracing import Operation
-from marlspec.harness.labels.store import ENV_BITS, VARIES, Labels, LabelStore, across, is_mixed
+from marlspec.harness.labels.store import (
+    ENV_BITS,
+    UNSURE,
+    VARIES,
+    Labels,
+    LabelStore,
+    across,
+    is_mixed,
+    values_of,
+)
 
 Doubt = Callable[[str], None]  # is told why the labels may lack a dependence
 SIZED_BY_VALUES = "a tensor's shape depends on the envs' values"
@@ -45,7 +54,7 @@ def _choice(operation: Operation, store: LabelStore) -> _Choice:
     if operation.name.startswith(("gather", "scatter")):
         axis, labels = given["dim"] % cells.ndim, store.of(given["index"])
         grid: list[Any] = list(np.indices(labels.shape or (1,), sparse=True))
-        grid[axis] = given["index"].numpy(force=True)
+        grid[axis] = values_of(given["index"])
         return _Choice(cells[tuple(grid)], labels, [axis] * bool(labels.any()), masks)
     if "index" in given:
         indices = [None] * (given["dim"] % cells.ndim) + [given["index"].reshape(-1)]
@@ -58,12 +67,12 @@ def _choice(operation: Operation, store: LabelStore) -> _Choice:
         if index is None:
             numbers.append(slice(None))
         elif index.dtype in (torch.bool, torch.uint8):
-            numbers += (found := index.numpy(force=True).nonzero())
+            numbers += (found := values_of(index).nonzero())
             each.append(np.full(len(found[0]), VARIES * labels.any()))
             masks = masks | labels.reshape(*labels.shape, *(1,) * (cells.ndim - len(numbers)))
         else:
             varied += [len(numbers)] * bool(labels.any())
-            numbers.append(index.numpy(force=True))
+            numbers.append(values_of(index))
             each.append(labels)
     # NumPy decides where the indexed axes go, so the labels are indexed in the same way.
     joined = reduce(np.bitwise_or, each)
@@ -79,19 +88,21 @@ def _unmixed(labels: Labels) -> Labels:
 
 
 def _spans_envs(store: LabelStore, labels: Labels, axes: list[int]) -> bool:
-    if not (axes and (labels & ENV_BITS).any()):
+    if not (axes and labels.any()):
         return False
     is_long = any(store.may_span_envs(labels.shape[axis]) for axis in axes)
-    return is_long or bool(is_mixed(across(_unmixed(labels), axes)).any())
+    return is_long or bool(is_mixed(across(labels, axes)).any())
 
 
 def read(operation: Operation, store: LabelStore, doubt: Doubt) -> Labels:
     choice, source = _choice(operation, store), np.atleast_1d(store.of(operation.inputs[0]))
     if (choice.masks & ENV_BITS).any():
         doubt(SIZED_BY_VALUES)
-    if _spans_envs(store, source, choice.varied):
+        if not operation.inputs[0].is_floating_point():  # the envs' numbers, to tell them apart by
+            source = np.where(source & ENV_BITS, source, UNSURE)
+    if _spans_envs(store, _unmixed(source), choice.varied):
         doubt(_AMONG_ENVS)
-        return source.ravel()[choice.places] | _unmixed(choice.indices)  # type: ignore[no-any-return]
+        return source.ravel()[choice.places] | _unmixed(choice.indices) | UNSURE  # type: ignore[no-any-return]
     possible = np.broadcast_to(across(source, choice.varied), source.shape)
     return possible.ravel()[choice.places] | choice.indices  # type: ignore[no-any-return]
 
@@ -112,9 +123,9 @@ def write(operation: Operation, store: LabelStore, doubt: Doubt) -> Labels:
         return new.reshape(old.shape)
 
     new = scattered(choice.indices)
-    if _spans_envs(store, old | new, choice.varied):
+    if _spans_envs(store, _unmixed(old) | _unmixed(new), choice.varied):
         doubt(_AMONG_ENVS)
-        new = scattered(_unmixed(choice.indices)) | VARIES
+        new = scattered(_unmixed(choice.indices) | UNSURE) | VARIES
     else:
         new = across(new, choice.varied)
     adds = given.get("accumulate") or given.get("reduce") or "_add" in operation.name

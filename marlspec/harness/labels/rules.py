@@ -13,7 +13,17 @@ from torch import Tensor
 from marlspec._compat.tracing import Operation
 from marlspec.harness.labels import indexing
 from marlspec.harness.labels.indexing import SIZED_BY_VALUES, Doubt
-from marlspec.harness.labels.store import ENV_BITS, VARIES, Labels, LabelStore, across, is_mixed
+from marlspec.harness.labels.store import (
+    ENV_BITS,
+    UNSURE,
+    VARIES,
+    WHOLE_DRAW,
+    Labels,
+    LabelStore,
+    across,
+    is_mixed,
+    values_of,
+)
 
 # The labels broadcast against each result, or have its size. None means that the rule cannot tell.
 Rule = Callable[[Operation, LabelStore, Doubt], Labels | None]
@@ -36,7 +46,7 @@ def _is_constant(store: LabelStore, operand: Any, truth: bool) -> Any:
         return np.bool_(bool(operand) == truth)
     if (labels := store.of(operand)).all():
         return np.False_
-    return (labels == 0) & (operand.bool().numpy(force=True) == truth)
+    return (labels == 0) & (values_of(operand.bool()) == truth)
 
 
 def _elementwise(operation: Operation, store: LabelStore, doubt: Doubt) -> Labels:
@@ -66,8 +76,10 @@ def _where(operation: Operation, store: LabelStore, doubt: Doubt) -> Labels:
     given = operation.arguments
     names = ("mask", "value", "self") if "mask" in given else ("condition", "self", "other")
     condition, if_true, if_false = (given[name] for name in names)
+    # One condition for all envs may only skip work, as `if mask.any():` does.
+    is_guard = condition.numel() == 1 and is_mixed(store.of(condition)).all()
     return (
-        store.of(condition)
+        (store.of(condition) | UNSURE * is_guard)
         | np.where(_is_constant(store, condition, False), 0, store.of(if_true))
         | np.where(_is_constant(store, condition, True), 0, store.of(if_false))
     )
@@ -92,7 +104,8 @@ def _reducing(operation: Operation, store: LabelStore, doubt: Doubt) -> Labels:
 def _along(operation: Operation, store: LabelStore, doubt: Doubt) -> Labels | None:
     """Along an axis into which the envs are merged, a sort or a running sum may keep them apart."""
     labels = store.of(operation.inputs[0])
-    joined = across(labels, _axes(operation) or [-1])
+    # To sort a random draw is a usual way to shuffle the envs.
+    joined = across(labels, _axes(operation) or [-1]) & ~WHOLE_DRAW
     if labels.size == joined.size * np.prod(store.batch):
         return joined
     return _unless_mixing(joined, [labels])
@@ -147,7 +160,7 @@ def _nonzero(operation: Operation, store: LabelStore, doubt: Doubt) -> Labels:
     labels = store.of(operation.inputs[0])
     if (labels & ENV_BITS).any():
         doubt(SIZED_BY_VALUES)
-    return _CONSTANT | VARIES * labels.any()
+    return _CONSTANT | (VARIES | UNSURE) * labels.any()
 
 
 def _drawing(operation: Operation, store: LabelStore, doubt: Doubt) -> Labels:
@@ -180,7 +193,7 @@ _RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()
 
 def rule_for(operation: Operation) -> Rule | None:
     name = operation.name
-    if operation.is_random:
+    if operation.is_random and "attention" not in name:  # which is random only with dropout
         return _drawing
     if rule := _RULES.get(name, _RULES.get(name.removesuffix("_"))):
         return rule

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import traceback
 from collections.abc import Iterator
@@ -13,15 +14,16 @@ import torch
 from torch import Tensor
 
 from marlspec._compat.tracing import Exports, Operation, tensors_in, watching, whole_of
-from marlspec._frames import Location, owner, users_line
+from marlspec._frames import Location, owner
 from marlspec.harness.findings import own_work
 from marlspec.harness.labels.rules import rule_for
 from marlspec.harness.labels.store import (
     ENV_BITS,
     FIRST_LINE,
     MAX_LINES,
-    MAY_CANCEL,
+    UNSURE,
     VARIES,
+    WHOLE_DRAW,
     Labels,
     LabelStore,
     across,
@@ -48,7 +50,7 @@ class Tracker:
     """Follows the operations within `following`.
 
     Attributes:
-        labels_draws: Whether each row of a batched random draw gets the bit of its env.
+        labels_draws: Whether the env axis of a random draw can be told by its size.
         doubts: Why the labels may lack a dependence, each with the first line at which it showed.
         lines: The line for each of a label's line bits, in the order in which they first ran.
     """
@@ -60,6 +62,7 @@ class Tracker:
         self.lines: list[Location | None] = [None]
         self._exports = Exports(self._export)
         self._decomposing: list[str] = []
+        self._decomposed_line: Location | None = None
         self._is_working = False
 
     @contextmanager
@@ -92,9 +95,12 @@ class Tracker:
     def _labels_of(self, operation: Operation) -> list[Labels]:
         """The labels of each result, or one array for all. Empty if they cannot be told."""
         with suppress(Exception):  # operands that torch will refuse too, or that no rule expects
+            if operation.name == "_foreach_copy_":  # as in a tensordict's `update_`
+                return list(map(self.store.of, operation.arguments["src"]))
             if rule := rule_for(operation):
                 return [x for x in [rule(operation, self.store, self._doubt)] if x is not None]
             if len(self._decomposing) < MAX_DEPTH and not operation.calls_functions:
+                self._decomposed_line = self._line()
                 self._decomposing.append(operation.name)
                 try:
                     with watching(self._run):
@@ -129,22 +135,38 @@ class Tracker:
         own = store.writable(tensor)
         own[...] = VARIES if fitted is None else fitted
         if operation.is_random and self.labels_draws and operation.name != "randperm":
-            store.label_rows(tensor)
-        if (count := _CANCELLING.get(operation.name)) and is_mixed(own).any():
-            mixed = [x for x in operation.inputs if is_mixed(store.of(x)).any()]
-            own[is_mixed(own)] |= MAY_CANCEL * (len(mixed) >= count)
+            store.label_draw(tensor)
+        elif (is_pooled := own & WHOLE_DRAW == WHOLE_DRAW).any():
+            own[is_pooled] |= ENV_BITS
+        if operation.written and not tensor.untyped_storage().resizable() and own.any():
+            self._doubt("a tensor shares its memory with NumPy")
+        if store.is_batched(own):
+            own[own & ENV_BITS == store.own(own.ndim)] &= ~UNSURE  # back in its own row
+        if is_mixed(own).any() and self._may_unmix(operation, own):
+            own[is_mixed(own)] |= UNSURE
         is_part = not store.is_batched(tensor) and store.is_batched(whole := whole_of(tensor))
         self._note_line(store.writable(whole) if is_part else own)
+
+    def _may_unmix(self, operation: Operation, result: Labels) -> bool:
+        """Whether the envs that meet in this result may yet come apart, by their values."""
+        store = self.store
+        mixed = [x for x in operation.inputs if is_mixed(store.of(x)).any()]
+        if not mixed:  # in one list of all envs' agents, weights of zero may keep the envs apart
+            is_merged = result.ndim > 0 and len(result) % math.prod(store.batch) == 0
+            return is_merged and not store.is_batched(result)
+        # A statistic of the whole batch cancels only from values that are each env's own.
+        return sum(map(store.is_batched, mixed)) >= _CANCELLING.get(operation.name, math.inf)
 
     def _note_line(self, labels: Labels) -> None:
         """Add the running line's bit where envs have just met, or have moved to another row."""
         strays = self.store.foreign(labels) if self.store.is_batched(labels) else is_mixed(labels)
-        if self._decomposing or not strays.any():
-            return
-        if (is_new := (strays != 0) & (labels < FIRST_LINE)).any():
-            if (line := current_line()) not in self.lines and len(self.lines) < MAX_LINES:
+        if strays.any() and (is_new := (strays != 0) & (labels < FIRST_LINE)).any():
+            if (line := self._line()) not in self.lines and len(self.lines) < MAX_LINES:
                 self.lines.append(line)
             labels[is_new] |= FIRST_LINE << (self.lines.index(line) if line in self.lines else 0)
+
+    def _line(self) -> Location | None:
+        return self._decomposed_line if self._decomposing else current_line()
 
     def _export(self, tensor: Tensor) -> None:
         if not self._is_working:
@@ -155,12 +177,12 @@ class Tracker:
         for tensor in tensors:
             label |= across(self.store.of(tensor)).item()
         if label & ENV_BITS and not (self._exports.is_validating or _is_trusted()):
-            self.doubts.setdefault(_LEAVES, line := current_line())
+            self.doubts.setdefault(_LEAVES, line := self._line())
             self.reads.append(Read(line, label, value))
 
     def _doubt(self, reason: str) -> None:
         if reason not in self.doubts and not _is_trusted():
-            self.doubts[reason] = users_line()
+            self.doubts[reason] = self._line()
 
 
 def _fitted(labels: Labels, shape: tuple[int, ...]) -> Labels:

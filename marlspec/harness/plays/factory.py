@@ -266,7 +266,10 @@ class EnvFactory:
             return _imported(env, first_seed, "shapes")
         if not isinstance(env, EnvBase):
             message = f"{self.name} returned {type(env).__name__}, which is no env"
-            raise _wrong_call(message, "return a TorchRL, PettingZoo or Gymnasium env")
+            raise _wrong_call(
+                message,
+                "return a TorchRL or Gymnasium env, or a PettingZoo one with possible_agents",
+            )
         return env
 
 

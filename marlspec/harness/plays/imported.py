@@ -13,8 +13,9 @@ def _is_pettingzoo(env: Any) -> bool:
     library = sys.modules.get("pettingzoo")
     if library is not None and isinstance(env, library.ParallelEnv | library.AECEnv):
         return True
-    is_own = isinstance(env, type | EnvBase)
-    return not is_own and hasattr(env, "possible_agents") and callable(getattr(env, "step", None))
+    if isinstance(env, type | EnvBase) or not hasattr(env, "possible_agents"):
+        return False
+    return callable(getattr(env, "observation_space", None))
 
 
 def is_game(env: Any) -> bool:

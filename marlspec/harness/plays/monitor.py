@@ -1,4 +1,4 @@
-"""watching an env's raw `_reset` and `_step` calls, and keeping the evidence of each fault."""
+"""Watching an env's raw `_reset` and `_step` calls, and keeping the evidence of each fault."""
 
 from __future__ import annotations
 

@@ -31,9 +31,7 @@ class ParallelGame(Game):
         except NotImplementedError:
             return None
         except Exception:  # it will raise again at the first reset, as a fault of that output
-            if declared is None:
-                raise
-            return declared
+            return spaces.Box(-np.inf, np.inf, (1,)) if declared is None else declared
         if declared is not None or state is None:
             return declared
         is_array = isinstance(state, np.ndarray) and state.dtype.kind in "biuf"
@@ -94,7 +92,7 @@ def game_of(env: Any) -> Game:
     if not (is_derived or (hasattr(env, "possible_agents") and hasattr(env, "step"))):
         message = f"expected a PettingZoo env, got {type(env).__name__}"
         raise bad_argument(message, "return a ParallelEnv or an AECEnv")
-    if isinstance(env, pettingzoo.ParallelEnv) or not hasattr(env, "last"):
+    if isinstance(env, pettingzoo.ParallelEnv) or not callable(getattr(env, "last", None)):
         return ParallelGame(env)
     if is_derived and getattr(env, "metadata", {}).get("is_parallelizable"):
         return ParallelGame(conversions.aec_to_parallel(env))
