@@ -61,7 +61,8 @@ WARNINGS |= {"dead_agent_acts", "dead_agent_earns", "dead_agent_seen", "mask_mis
 
 def expected(case):
     code = CODES.get(case.name) or CODES[case.kind]
-    return code, "warning" if code in WARNINGS else "error"
+    is_mended = case.name == "flat_reward"  # by TorchRL's step
+    return code, "warning" if code in WARNINGS or is_mended else "error"
 
 
 # The check that finds a code, where it is neither "specs" nor "outputs".

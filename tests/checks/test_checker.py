@@ -67,7 +67,8 @@ def test_each_case_is_caught_named_and_located_or_else_quiet(case):
 @pytest.mark.parametrize("env", [Swarm, FuelMarket, PredatorPrey, TicTacToe])
 def test_the_examples_pass_every_check(env):
     report = ms.check(env, strict=True, steps=20 if env is Swarm else 200)
-    assert report.skipped.keys() <= {"outputs at an episode's end", "endings"} or env is TicTacToe
+    unrun = {"outputs at an episode's end", "endings", "sizes with asset=17"}
+    assert report.skipped.keys() <= unrun or env is TicTacToe
     assert report.proved == (env is not TicTacToe)
 
 

@@ -125,7 +125,7 @@ def write(operation: Operation, store: LabelStore, doubt: Doubt) -> Labels:
     new = scattered(choice.indices)
     if _spans_envs(store, _unmixed(old) | _unmixed(new), choice.varied):
         doubt(_AMONG_ENVS)
-        new = scattered(_unmixed(choice.indices) | UNSURE) | VARIES
+        new = scattered(_unmixed(choice.indices)) | VARIES | UNSURE
     else:
         new = across(new, choice.varied)
     adds = given.get("accumulate") or given.get("reduce") or "_add" in operation.name

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from marlspec._compat.tracing import Exports, Operation, tensors_in, watching, whole_of
 from marlspec._frames import Location, owner
@@ -61,6 +62,8 @@ class Tracker:
         self.reads: list[Read] = []
         self.lines: list[Location | None] = [None]
         self._exports = Exports(self._export)
+        self._picks = WeakIdKeyDictionary()
+        self._picked_rows: dict[Location | None, set[int]] = {}
         self._decomposing: list[str] = []
         self._decomposed_line: Location | None = None
         self._is_working = False
@@ -116,12 +119,29 @@ class Tracker:
             self._read(operation.inputs, result)
         elif operation.is_view:
             old = operation.inputs[0]
+            self._note_picks(operation, results)
             for view in (x for x in results if store.is_batched(x)):
                 if not store.is_batched(old) or view.stride(0) != old.stride(0):
-                    self._note_line(store.writable(view))
+                    self._note_line(operation, store.writable(view))
         else:
+            self._note_picks(operation, results)
             for i, tensor in enumerate(results):
                 self._assign(operation, tensor, labels[i % len(labels)] if labels else None)
+
+    def _note_picks(self, operation: Operation, results: list[Tensor]) -> None:
+        """Remember the line that took one env's row, as `x[0]` does, for what is made of it."""
+        if len(results) != 1 or self.store.is_batched(result := results[0]):
+            return
+        if operation.name in ("select", "slice") and self.store.is_batched(operation.inputs[0]):
+            self._picks[result] = line = self._line()
+            self._picked_rows.setdefault(line, set()).add(int(result.storage_offset()))
+        elif line := self._pick_in(operation):
+            self._picks[result] = line
+
+    def _pick_in(self, operation: Operation) -> Location | None:
+        """The line that took an operand from one fixed env, and not from each in a loop."""
+        lines = (self._picks[x] for x in operation.inputs if x in self._picks)
+        return next((line for line in lines if len(self._picked_rows[line]) == 1), None)
 
     def _assign(self, operation: Operation, tensor: Tensor, labels: Labels | None) -> None:
         store, fitted = self.store, None
@@ -145,7 +165,7 @@ class Tracker:
         if is_mixed(own).any() and self._may_unmix(operation, own):
             own[is_mixed(own)] |= UNSURE
         is_part = not store.is_batched(tensor) and store.is_batched(whole := whole_of(tensor))
-        self._note_line(store.writable(whole) if is_part else own)
+        self._note_line(operation, store.writable(whole) if is_part else own)
 
     def _may_unmix(self, operation: Operation, result: Labels) -> bool:
         """Whether the envs that meet in this result may yet come apart, by their values."""
@@ -157,11 +177,12 @@ class Tracker:
         # A statistic of the whole batch cancels only from values that are each env's own.
         return sum(map(store.is_batched, mixed)) >= _CANCELLING.get(operation.name, math.inf)
 
-    def _note_line(self, labels: Labels) -> None:
+    def _note_line(self, operation: Operation, labels: Labels) -> None:
         """Add the running line's bit where envs have just met, or have moved to another row."""
         strays = self.store.foreign(labels) if self.store.is_batched(labels) else is_mixed(labels)
         if strays.any() and (is_new := (strays != 0) & (labels < FIRST_LINE)).any():
-            if (line := self._line()) not in self.lines and len(self.lines) < MAX_LINES:
+            line = self._pick_in(operation) or self._line()
+            if line not in self.lines and len(self.lines) < MAX_LINES:
                 self.lines.append(line)
             labels[is_new] |= FIRST_LINE << (self.lines.index(line) if line in self.lines else 0)
 

@@ -182,7 +182,7 @@ class Monitor:
                 self._found(problem, "", leaf and leaf.frame(), error.values.get(key))
         elif (refused := refused_entry(error)) and (named := _named(leaves, *refused)):
             self._found(named[0], "put in a TensorDict", named[1], refused[1])
-        elif not any(f.call == self.calls and _is_cause(f) for f in self.faults):
+        elif not any(_may_crash(fault, self.calls) for fault in self.faults):
             message, hint = f"it raised {describe(error)}", "see the traceback"
             problem = Problem("crash", message, output, hint, traceback=user_traceback(error))
             self._found(problem, "" if self.when else "while building the env")
@@ -205,9 +205,10 @@ def _is_mended(problem: Problem, leaf: Leaf | None, is_outermost: bool) -> bool:
     return problem.code == "missing_trailing_one" and leaf is not None and leaf.kind in kinds
 
 
-def _is_cause(fault: Fault) -> bool:
-    """Whether a crash in the same call may follow from this fault."""
-    return fault.problem.severity == "error" and fault.error is None
+def _may_crash(fault: Fault, call: int) -> bool:
+    """Whether a crash in this call may follow from the fault."""
+    is_near = fault.call == call or _is_fatal(fault)
+    return is_near and fault.problem.severity == "error" and fault.error is None
 
 
 def _is_fatal(fault: Fault) -> bool:

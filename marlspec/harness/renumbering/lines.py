@@ -61,7 +61,8 @@ def line_behind(evidence: Evidence) -> Location | None:
     )
     line = _first_to_differ(evidence) if is_taped else None
     classes = {type(x).__qualname__ for x in members}
-    return line or _fixed_number(evidence, change, classes) or _fixed_entry(evidence)
+    line = line or _fixed_number(evidence, change, classes)
+    return line if line or may_be_the_turn else _fixed_entry(evidence)
 
 
 def _fixed_entry(evidence: Evidence) -> Location | None:
