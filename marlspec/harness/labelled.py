@@ -117,11 +117,10 @@ class Labelled:
                 is_unsure = bool((labels[is_stray] & UNSURE).all())
                 line = self.tracker.line_in(labels[is_stray])
                 row, when = int(is_stray.any(-1).argmax()), self.player.monitor.when
+                is_by_reset = line in self._reset_lines
                 # Python may have chosen rows of a pool of starts, which belong to no env.
-                is_unsure |= line in self._reset_lines and bool(self.tracker.reads)
-                yield Leak(
-                    key, row, when, line, line in self._reset_lines, is_unsure, specs.is_info(key)
-                )
+                is_unsure |= is_by_reset and bool(self.tracker.reads)
+                yield Leak(key, row, when, line, is_by_reset, is_unsure, specs.is_info(key))
 
 
 def labelled(tester: EnvTester, play: Play, calls: range, by_size: bool = True) -> Labelled | None:

@@ -9,7 +9,9 @@ from torchrl.envs import PendulumEnv, TrajCounter
 
 import marlspec as ms
 from marlspec import examples
+from marlspec.checks.batch import independence
 from marlspec.examples import Swarm
+from marlspec.harness.findings import OutOfTime
 
 
 def report_of(env, **options):
@@ -155,6 +157,15 @@ def by_guard(state):
 def test_envs_that_meet_and_come_apart_by_their_values_raise_no_alarm(extra):
     report = report_of(paying(extra))
     assert not report.problems and not report.independent
+
+
+def test_labels_that_are_cut_off_prove_nothing(monkeypatch):
+    def out_of_time(*arguments):
+        raise OutOfTime
+
+    monkeypatch.setattr(independence, "labelled", out_of_time)
+    report = report_of(Swarm)
+    assert not report.independent and [x.code for x in report.problems] == ["incomplete"]
 
 
 def test_a_transform_that_pools_the_envs_leaves_no_proof():

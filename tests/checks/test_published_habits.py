@@ -14,6 +14,7 @@ import marlspec as ms
 from marlspec.examples import Swarm
 
 pytest.importorskip("pettingzoo")
+import boats
 from cases import tracks
 
 SIZES = {"envs": 4, "agents": 3}
@@ -116,6 +117,29 @@ class NeedsInput(lines.Line):
 )
 def test_what_fails_torchrls_own_check_fails_here(env, code):
     assert codes(env, "outputs") == [code]
+
+
+def line_of(env, only, code):
+    problems = ms.diagnose(env, sizes=SIZES, only=only, steps=8).problems
+    return next(linecache.getline(*x.location) for x in problems if x.code == code)
+
+
+def test_integer_state_is_blamed_where_it_becomes_an_output():
+    class Keyed(lines.Line):
+        def seen(self):
+            self.key = torch.randint(2, (self.e, self.a, 1))
+            return torch.cat([self.key, self.key], -1)
+
+    assert "torch.cat" in line_of(Keyed, "outputs", "wrong_dtype")
+
+
+def test_a_start_that_all_envs_share_is_blamed_on_its_draw():
+    class Shared(lines.Line):
+        def _reset(self, td, **_):
+            self.x = torch.rand(self.a, 2) + torch.zeros_like(self.x)
+            return self.out(torch.zeros(self.e, 1, dtype=torch.bool))
+
+    assert "torch.rand(" in line_of(Shared, "starts", "envs_identical")
 
 
 def test_a_time_limit_is_found_without_a_batch():
@@ -244,6 +268,17 @@ def carts(sensor):
 )
 def test_functions_that_hold_their_agent_leave_the_agents_alike(sensor):
     assert alike(carts(sensor)).holds
+
+
+def test_a_fixed_agent_in_a_comparison_is_found_at_its_line():
+    class Crowded(boats.Boats):
+        def pay(self, boat):
+            return -sum(
+                abs(boat.place - x.place) + x.place for x in self.boats if x is not self.boats[0]
+            )
+
+    fact = alike(Crowded)
+    assert fact.holds is False and "self.boats[0]" in linecache.getline(*fact.location)
 
 
 def test_a_generator_that_a_step_seeds_leaves_alike_untried():

@@ -53,9 +53,8 @@ def check_independence(tester: EnvTester) -> Plan:
     if () in tester.specs.splits:
         raise DoesNotApply("the envs in the batch have different specs")
     if not tester.env.library:
-        yield Experiment(
-            "by labels", LABEL_COST * len(_CALLS), partial(_at_start, tester, _env_counts(tester))
-        )
+        at_start = partial(_at_start, tester, _env_counts(tester))
+        yield Experiment("by labels", LABEL_COST * len(_CALLS), at_start)
     disturbed = replace(DISTURBED, hint=reset_hint(tester))
     for whole in (False, True):
         if tester.has_error("envs_mixed"):
@@ -85,19 +84,19 @@ def _env_counts(tester: EnvTester) -> list[Sizes]:
 
 
 def _at_start(tester: EnvTester, counts: list[Sizes]) -> Iterator[Finding]:
-    yield Sets("independent", True)
-    yield from _by_labels(tester, counts, _LABELLED, _CALLS)
+    return _by_labels(tester, counts, _LABELLED, _CALLS, True)
 
 
 def _at_end(tester: EnvTester) -> Iterator[Finding]:
     """The step in which the longest episode ends, and the calls after it, may take other paths."""
     length = max(x.length for x in tester.episodes)
     moves = Seed(1), Reset(), Seed(), Reset(), Steps(length + 1, IDLE, "reset")
-    return _by_labels(tester, _env_counts(tester), moves, range(length + 2, length + 5))
+    calls = range(length + 2, length + 5)
+    return _by_labels(tester, _env_counts(tester), moves, calls, tester.report.independent)
 
 
 def _by_labels(
-    tester: EnvTester, counts: list[Sizes], moves: Moves, calls: range
+    tester: EnvTester, counts: list[Sizes], moves: Moves, calls: range, may_prove: bool
 ) -> Iterator[Finding]:
     """A leak must show at each env count, since another axis may be as long as the batch."""
     for sizes in counts or [tester.sizes]:
@@ -118,8 +117,8 @@ def _by_labels(
         found["the number of envs cannot be varied, so their axis is not known"] = None
     earlier = tester.report.skipped.get(f"independence {_PROOF}", "").split("; ")
     reasons = (f"{why}, at {place_of(*line)}" if line else why for why, line in found.items())
+    yield Sets("independent", may_prove and not found)
     if found:
-        yield Sets("independent", False)
         yield NotRun(_PROOF, "; ".join(filter(None, dict.fromkeys((*earlier, *reasons)))))
 
 

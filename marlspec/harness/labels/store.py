@@ -104,9 +104,8 @@ class LabelStore:
             self.label_rows(tensor.movedim(tensor.shape.index(self.batch[0]), 0))
 
     def label_draw(self, tensor: Tensor) -> None:
-        for axis in [i for i, size in enumerate(tensor.shape) if size and self.may_span_envs(size)][
-            :1
-        ]:
+        axes = [i for i, size in enumerate(tensor.shape) if size and self.may_span_envs(size)]
+        for axis in axes[:1]:
             rows = np.moveaxis(self.writable(tensor), axis, 0)
             for row, bit in zip((0, len(rows) // 2, -1), DRAW_BITS):
                 rows[row] |= bit

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from marlspec._compat.tracing import storage_id
 from marlspec._frames import Location
 from marlspec.harness.findings import if_time
 from marlspec.harness.plays.play import Play, Sizes
@@ -13,7 +14,7 @@ from marlspec.harness.plays.result import Capture, Fault, last_calls
 from marlspec.harness.tape import finders
 from marlspec.harness.tape.aliases import handed_out
 from marlspec.harness.tape.lines import raising_line
-from marlspec.harness.tape.tape import copies_behind
+from marlspec.harness.tape.tape import Op, Value, ancestors
 from marlspec.problems import Problem
 from marlspec.report.codes import OWNERSHIP
 
@@ -63,9 +64,16 @@ def _taped_line(new_player: NewPlayer, play: Play, fault: Fault) -> Location | N
         op = finders.lone_match([same.value]) if misshapen else None
         op = op or finders.wrong_value(code, same.value, same.leaf)
         # State may rightly be kept in another form than the output's.
-        is_made = op and code == "wrong_dtype" and not op.inputs
-        if is_made and op in map(tape.maker, player.snapshot().tensors().values()):
-            op = next(reversed(copies_behind(same.value)), op)
+        if op and code == "wrong_dtype" and not op.inputs:
+            op = _reader_of_state(player, same.value) or op
         if op and op.call < fault.call and code != "non_finite":
             op = None
     return op.location if op else None
+
+
+def _reader_of_state(player: Player, output: Value) -> Op | None:
+    """The user's operation that puts state of the output's dtype into the output."""
+    tensors = player.snapshot().tensors().values()
+    held = {storage_id(x) for x in tensors if x.dtype == output.data.dtype}
+    ops = (op for op in ancestors([output]) if op.location and not op.written)
+    return next((op for op in ops if any(x.memory in held for x in op.inputs)), None)
