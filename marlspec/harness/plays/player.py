@@ -301,7 +301,7 @@ class Player:
                 continue
             value = value.detach()
             if keep == "sums" and not is_brief:
-                value = value.sum()
+                value = condensed(value, 0).sum()
             # Masks stay as they are, since other actions are drawn from them.
             if keep == "condensed" and leaf.kind != "action_mask" and value.shape == leaf.shape:
                 value = condensed(value, leaf.lead)

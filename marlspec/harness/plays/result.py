@@ -21,6 +21,7 @@ from marlspec.problems import Key, Problem
 
 WIDE = 256  # values for one agent, above which an output is condensed; pictures have more
 SUMS = 64  # enough to tell which part of a picture has changed
+BLOCK = 2**16  # values widened at a time; large temporaries between kept frames fragment the heap
 BRIEF = ("flag", "reward", "action_mask")  # the kinds of output that every frame holds
 
 
@@ -129,14 +130,17 @@ def is_wide(leaf: Leaf) -> bool:
 def condensed(value: Tensor, lead: int) -> Tensor:
     """A wide value as `[*lead, SUMS]` weighted sums of its parts. Others are left as they are.
 
-    A change in any element changes its sum. Unequal weights keep a move from cancelling out.
+    The sums are on the CPU, since not every device has float64. A change in any element changes
+    its sum. Unequal weights keep a move from cancelling out.
     """
     width = value.shape[lead:].numel()
     if width <= WIDE:
         return value
     stretch = -(-width // SUMS)
-    flat = torch.nn.functional.pad(value.flatten(lead), (0, SUMS * stretch - width))
-    sums = flat.unflatten(-1, (SUMS, stretch)).double() @ _weights(stretch).to(value.device)
+    flat = torch.nn.functional.pad(value.flatten(lead).cpu(), (0, SUMS * stretch - width))
+    blocks = flat.reshape(-1, stretch).split(max(BLOCK // stretch, 1))
+    sums = torch.cat([block.double() @ _weights(stretch) for block in blocks])
+    sums = sums.reshape(*value.shape[:lead], SUMS)
     return sums if value.is_floating_point() else sums.long()
 
 

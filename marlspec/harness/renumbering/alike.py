@@ -69,8 +69,9 @@ def alike_in_rounds(
         groups = [played.group(name) for name in played.specs.groups]
         is_whole = not (played.specs.splits or tester.env.split_roles)
         counts = Counter(group.count for group in groups)  # an axis is told by its size
-        told = [x.name for x in groups if x.is_resized and is_whole and counts[x.count] == 1]
-        plain = _plainly_alike(played, told) if len(told) > 2 else []
+        # At an event, the groups have already been found alike one by one.
+        told = [x.name for x in groups if ends_in_event or (x.is_resized and counts[x.count] == 1)]
+        plain = _plainly_alike(played, told) if is_whole and len(told) > 2 else []
         return {x.name: ALIKE if x.name in plain else _fact(played, x.name) for x in groups}
 
 
