@@ -21,7 +21,8 @@ _LIBRARIES["pettingzoo"] = "utils"
 @functools.cache
 def _library_folders() -> list[Path]:
     specs = filter(None, map(importlib.util.find_spec, _LIBRARIES))
-    folders = (Path(spec.origin or "").resolve().parent / _LIBRARIES[spec.name] for spec in specs)
+    # A mere folder of a library's name is a package with no origin.
+    folders = (Path(x.origin).resolve().parent / _LIBRARIES[x.name] for x in specs if x.origin)
     return [_PACKAGE, *folders]
 
 

@@ -45,7 +45,10 @@ def compile_after_warmup(function: Any, warmup: int | None = None, **options: An
 
 def _guards_to_keep(first: str, guards: Sequence[Any]) -> list[bool]:
     """Every guard stays but those on what is reached through the first argument."""
-    from torch._dynamo.source import get_local_source_name
+    try:
+        from torch._dynamo.source import get_local_source_name
 
-    sources = (guard.orig_guard.originating_source for guard in guards)
-    return [get_local_source_name(source) != first for source in sources]
+        sources = (guard.orig_guard.originating_source for guard in guards)
+        return [get_local_source_name(source) != first for source in sources]
+    except (ImportError, AttributeError):  # with every guard, a call is only slower
+        return [True] * len(guards)

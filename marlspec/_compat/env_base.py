@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copyreg
 import sys
+import traceback
 from abc import ABCMeta
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial, partialmethod, update_wrapper
 from types import MethodType
 from typing import Any
@@ -16,6 +17,8 @@ from tensordict import TensorDictBase
 from torch import nn
 from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
 from torchrl.envs.utils import _make_compatible_policy
+
+_WRAPPER_FRAMES = 12  # enough for several layers of wrappers
 
 
 class _Finishing(ABCMeta):
@@ -57,14 +60,33 @@ class MergingHook:
         return super()._reset_proc_data(tensordict, tensordict_reset)  # type: ignore[misc]
 
 
-class HookedEnv(MergingHook, EnvBase, metaclass=_Portable):
+class StoppingHook:
+    """For a subclass of `EnvBase` that is a marlspec env, or may wrap one."""
+
+    def _rollout_stop_early(self, **given: Any) -> Any:
+        base: Any = self
+        while isinstance(base, TransformedEnv | WrappingEnv):
+            base = base.base_env
+        usual = super()._rollout_stop_early  # type: ignore[misc]
+        if not isinstance(base, HookedEnv):
+            return usual(**given)
+        return base.__marlspec_early_stop__(self, usual, **given)
+
+
+class HookedEnv(MergingHook, StoppingHook, EnvBase, metaclass=_Portable):
     """An `EnvBase` that turns private methods of TorchRL and torch into hooks for `Env`."""
 
     def __marlspec_after_init__(self) -> None:
         """The last chance to add to the specs."""
 
-    def __marlspec_early_stop__(self, waits_for_all: bool) -> Callable[..., Any] | None:
-        """The loop to use for a rollout that stops as envs end, if not TorchRL's."""
+    def __marlspec_early_stop__(
+        self, outer: EnvBase, usual: Callable[..., Any], **given: Any
+    ) -> list[TensorDictBase]:
+        """The steps of a rollout of `outer` that stops as envs end. `usual` is TorchRL's loop."""
+        raise NotImplementedError
+
+    def __marlspec_left_out__(self) -> None:
+        """Is told that a wrapper has loaded a `state_dict` with nothing of this env."""
         raise NotImplementedError
 
     def __marlspec_check_batch__(self, tensordict: TensorDictBase) -> None:
@@ -74,9 +96,6 @@ class HookedEnv(MergingHook, EnvBase, metaclass=_Portable):
     def _assert_tensordict_shape(self, tensordict: TensorDictBase) -> None:
         self.__marlspec_check_batch__(tensordict)
 
-    def _rollout_stop_early(self, **given: Any) -> Any:
-        return _stopping_early(self, self, given)
-
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         """An env that holds its own state once saved no extra state, and that must still load."""
         super()._load_from_state_dict(state_dict, prefix, *args)
@@ -85,12 +104,36 @@ class HookedEnv(MergingHook, EnvBase, metaclass=_Portable):
             missing.remove(key)
 
 
-def _stopping_early(env: EnvBase, base: EnvBase, given: dict[str, Any]) -> Any:
-    waits_for_all = bool(given["break_when_all_done"])
-    if isinstance(base, HookedEnv) and (loop := base.__marlspec_early_stop__(waits_for_all)):
-        arguments = (given[name] for name in ("max_steps", "policy", "tensordict", "callback"))
-        return loop(env, *arguments, waits_for_all)
-    return EnvBase._rollout_stop_early(env, **given)
+def calling_wrappers() -> Iterator[EnvBase]:
+    """TorchRL's wrappers that are stepping or resetting the caller's env, which they never tell."""
+    frame: Any = sys._getframe(1)
+    for _ in range(_WRAPPER_FRAMES):
+        if (frame := frame.f_back) is None:
+            return
+        if frame.f_code.co_name in ("_step", "_reset"):
+            env = frame.f_locals.get("self")
+            yield from [env] if isinstance(env, TransformedEnv | SerialEnv) else ()
+
+
+def is_waiting_for_all() -> bool:
+    """Whether the caller runs within TorchRL's own loop for `break_when_all_done=True`."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "_rollout_stop_early":
+            given = frame.f_locals
+            is_ours = isinstance(given["self"], StoppingHook)
+            return bool(given.get("break_when_all_done")) and not is_ours
+    return False
+
+
+def has_statistics(normaliser: Any) -> bool:
+    """Whether a `VecNorm` or a `VecNormV2` has seen data. Frozen without, it would give NaN."""
+    sums = getattr(normaliser, "_td", getattr(normaliser, "_count", None))
+    return sums is not None and bool(sums.any())
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises at each write in place, except under `inference_mode`."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def sample_actions_with(env: EnvBase, sampler: Callable[..., Any]) -> None:
@@ -191,6 +234,7 @@ def _inherited_attributes() -> set[str]:
         _step = _reset = _set_seed = None
 
     caches = {"_step_mdp_value", "_simple_done_value", "_input_spec", "_output_spec", "_cache"}
+    caches |= {"_collector", "_state_keys"}
     ours = {"__marlspec__", "__marlspec_arguments__"}
     return (vars(Bare()).keys() | caches | ours) - vars(nn.Module()).keys()
 
@@ -239,7 +283,7 @@ def _of_base(name: str) -> property:
     return property(lambda env: getattr(env.base_env, name), assign)
 
 
-class WrappingEnv(EnvBase, metaclass=_Portable):
+class WrappingEnv(StoppingHook, EnvBase, metaclass=_Portable):
     """An env that stands for another: the same specs, seeds, hooks and attributes.
 
     A subclass writes `around_step` and `around_reset`, which see each call of the base env's
@@ -334,9 +378,6 @@ class WrappingEnv(EnvBase, metaclass=_Portable):
         return EnvBase.input_spec.fget(self)
 
     output_spec, input_spec = EnvBase.output_spec.getter(_output), EnvBase.input_spec.getter(_input)
-
-    def _rollout_stop_early(self, **given: Any) -> Any:
-        return _stopping_early(self, self.base_env, given)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """What is read from the base env is written there too."""

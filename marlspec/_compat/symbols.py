@@ -9,22 +9,15 @@ from typing import Any
 
 import sympy
 from torch import Tensor
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensorMode,
-)
-from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.overrides import TorchFunctionMode
 
 from marlspec._compat.versions import needs_torch_internals
 
-# What fake tensors raise where code needs their values.
-NEEDS_VALUES = (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    GuardOnDataDependentSymNode,
-)
+
+def needs_values(error: BaseException) -> bool:
+    """Whether it is what fake tensors raise where code needs their values."""
+    kinds = ("DataDependentOutput", "DynamicOutputShape", "GuardOnDataDependent")
+    return any(cls.__name__.startswith(kinds) for cls in type(error).__mro__)
 
 
 class NeedsNumpy(Exception):
@@ -38,11 +31,6 @@ class _OnFakeTensors(TorchFunctionMode):
         if func is Tensor.clone and not kwargs:  # there are no values to copy, and this is faster
             return args[0].detach()
         return func(*args, **(kwargs or {}))
-
-
-class _Shapes(ShapeEnv):
-    def _get_user_frame(self) -> None:
-        """Only torch's logs want it, and finding it imports the exporter, which takes a second."""
 
 
 class _Guards(list[Any]):
@@ -63,7 +51,11 @@ def symbolic(hints: Mapping[str, int], on_guard: Callable[[Any], None]) -> Itera
     """
     with needs_torch_internals("prove"):
         from torch._dynamo.source import ConstantSource
-    shapes = _Shapes(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+    shapes: Any = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+    # Only torch's logs want the frame, and finding it imports the exporter, which takes a second.
+    shapes._get_user_frame = lambda: None
     sizes: dict[str, Any] = dict(hints)
     names: dict[Any, Any] = {}
     for name, hint in hints.items():

@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -30,9 +28,14 @@ class _Schema(NamedTuple):
     tags: Any
 
 
+def _calls_functions(operator: Any) -> bool:
+    """Whether it is a higher-order operator, which belongs to no family of overloads."""
+    return not hasattr(operator, "overloadpacket")
+
+
 @cache  # reading it takes longer than most operations do
 def _schema(operator: Any) -> _Schema:
-    if isinstance(operator, HigherOrderOperator):
+    if _calls_functions(operator):
         return _Schema(operator.name(), {}, [], ())
     declared, name = operator._schema.arguments, operator.overloadpacket.__name__
     return _Schema(
@@ -46,8 +49,7 @@ def _schema(operator: Any) -> _Schema:
 @cache
 def _is_composite(operator: Any) -> bool:
     """Whether torch defines it by other operators. Only without autograd is it seen whole."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key))
+    return bool(operator.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd))
 
 
 class Operation:
@@ -75,6 +77,8 @@ class Operation:
 
     def run_in_parts(self) -> Any:
         """Through simpler operators, on copies of what it writes. None if torch knows no way."""
+        from torch._decomp import decomposition_table
+
         parts = decomposition_table.get(self._operator, getattr(self._operator, "impl_aten", None))
         parts = self._operator.decompose if _is_composite(self._operator) else parts
 
@@ -127,7 +131,7 @@ class Operation:
     @property
     def calls_functions(self) -> bool:
         """Whether it runs the caller's functions unwatched, as `torch.while_loop` does."""
-        return isinstance(self._operator, HigherOrderOperator)
+        return _calls_functions(self._operator)
 
     @property
     def is_random(self) -> bool:
@@ -151,7 +155,7 @@ class _Dispatching(TorchDispatchMode):
         return False  # else the first operation imports the compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(func, HigherOrderOperator) and func.name() == "cond":
+        if _calls_functions(func) and func.name() == "cond":
             condition, if_true, if_false, operands = args
             with self:
                 return (if_true if condition else if_false)(*operands)
@@ -209,7 +213,7 @@ def tensors_in(nested: Any) -> list[Tensor]:
 
 def storage_id(tensor: Tensor) -> int:
     """The same for a tensor and its views."""
-    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+    return id(tensor.untyped_storage()) if tensor.layout is torch.strided else id(tensor)
 
 
 def failed_calls(error: BaseException) -> list[tuple[torch.nn.Module, list[Tensor]]]:

@@ -17,13 +17,14 @@ from marlspec.compare.comparison import start, tester_of
 from marlspec.compare.coverage import Coverage
 from marlspec.compare.recorded_plays import MOST_STEPS, recorded_plays, require_steps
 from marlspec.compare.recorded_steps import with_steps
-from marlspec.compare.recording import Recording, write
+from marlspec.compare.recording import Recording, read, write
 from marlspec.envs.preflight import keeping_random_state
 from marlspec.harness.findings import Skip
 from marlspec.harness.plays.factory import EnvFactory, Target
 from marlspec.harness.scheduler import OUT_OF_TIME
 from marlspec.harness.states.hooks import simulator_of
 from marlspec.harness.tester import STEPS, EnvTester
+from marlspec.layout.files import require_own_kind
 from marlspec.problems import Problem, SpecError, bad_argument
 from marlspec.report.report import Report
 
@@ -55,7 +56,8 @@ def record(
         A report of what the file covers, with a warning for each output that never varied.
 
     Raises:
-        SpecError: If the env fails, if it does not repeat under one seed, or for a wrong call.
+        SpecError: If the env fails, if it does not repeat under one seed, if the file exists
+            and is no recording, or for a wrong call.
         OSError: If the file cannot be written.
 
     Examples:
@@ -71,6 +73,7 @@ def record(
     if file is None or file.is_dir() or not file.parent.is_dir():
         hint = "name a file in a folder that exists"
         raise bad_argument(f"cannot write to {path!r}", hint)
+    require_own_kind(file, "recording", read)
     factory = EnvFactory(target, None, kwargs)
     try:
         with keeping_random_state(), closing(tester_of(factory, seed)) as tester:

@@ -30,13 +30,14 @@ MAX_BYTES = 2**28  # unpacked
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
+    AttributeError,  # a member that is no array
     EOFError,
     ValueError,
     LookupError,
     RuntimeError,
     TypeError,
 )
-_DAMAGE_HINT = "restore it from git, or record it again; git must treat it as binary"
+_DAMAGE_HINT = "restore it from git, or delete it and record it again; git must treat it as binary"
 
 Form = tuple[Key, str, tuple[int, ...]]  # one env's entry: its key, dtype and shape
 
@@ -188,7 +189,9 @@ def read(path: Path) -> Recording:
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
         if size > MAX_BYTES:
-            raise _refusal(path, f"unpacks to over {MAX_BYTES:,} bytes", "record it again")
+            raise _refusal(
+                path, f"unpacks to over {MAX_BYTES:,} bytes", "delete it, and record it again"
+            )
         with np.load(path, allow_pickle=False) as arrays:
             return _unpacked(path, arrays)
     except SpecError:

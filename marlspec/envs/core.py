@@ -63,7 +63,7 @@ class Dynamics(Producer):
         return None
 
     def try_out(self, carry: Carry, actions: Values) -> None:
-        """Warn, in the preflight, of what only this kind of env can get wrong."""
+        """Refuse, in the preflight, what only this kind of env can get wrong."""
 
     def check_loaded(self, carry: Carry) -> Carry:
         """A saved carry, ready to go on from, or a `SpecError` if its state does not fit."""

@@ -14,16 +14,18 @@ from torchrl.envs import EnvBase
 from marlspec._compat.compiling import compile_after_warmup
 from marlspec._compat.env_base import (
     HookedEnv,
+    calling_wrappers,
     sample_actions_with,
     through_wrappers,
 )
+from marlspec.envs.attributes import Changes
 from marlspec.envs.by_hand import refuse_specs_set_by_hand, specs_of
 from marlspec.envs.core import Dynamics
 from marlspec.envs.drivers import saving
 from marlspec.envs.drivers.collecting import batches, warn_of_lost_state
 from marlspec.envs.drivers.eager import Driver, driver_of
 from marlspec.envs.drivers.resetting import mark_ended, merge_outside_flags
-from marlspec.envs.drivers.rollouts import run_until_done
+from marlspec.envs.drivers.rollouts import guarded_policy, run_until_done, without_repeats
 from marlspec.envs.env_mask import grow
 from marlspec.envs.episodes import TRACKED
 from marlspec.envs.packing.trees import loose_tensordict
@@ -31,6 +33,7 @@ from marlspec.envs.plan import StepPlan
 from marlspec.envs.ported import PortedDynamics, validate_calls, written
 from marlspec.envs.preflight import preflight
 from marlspec.envs.random_policy import needs_own_sampler
+from marlspec.envs.read_only import refuse_write
 from marlspec.envs.rendering import takes
 from marlspec.layout.axes import whole
 from marlspec.layout.flat import nest
@@ -41,7 +44,16 @@ from marlspec.layout.specs import Device, build_specs
 from marlspec.problems import bad_argument, refusal
 
 
+def _refuse_stray_state(env: Env) -> None:
+    """`wrapper.state = {...}` only sets an attribute of the wrapper."""
+    for wrapper in calling_wrappers() if driver_of(env).plan.holds_state else ():
+        if isinstance(vars(wrapper).get("state"), Mapping | TensorDictBase):
+            del wrapper.state
+            refuse_write()
+
+
 def _checked_step(env: Env, tensordict: TensorDictBase) -> TensorDictBase:
+    _refuse_stray_state(env)
     return driver_of(env).step(env, tensordict)
 
 
@@ -52,6 +64,7 @@ def _checked_reset(env: Env, tensordict: Any = None, **options: Any) -> TensorDi
             "pass layout= or sizes to the constructor; rename any attribute of yours called layout"
         )
         raise bad_argument("the layout was replaced after the env was built", hint)
+    _refuse_stray_state(env)
     if driver_of(env).untried:
         preflight(env, options)
     return driver_of(env).reset(env, tensordict, options)
@@ -188,6 +201,7 @@ class Env(HookedEnv):
         fits = plan.is_regular and (dynamics.holds_state or layout.endings.is_usual)
         direct = fits and _keeps_the_loop(type(self))
         self.__marlspec__ = Driver(plan, dynamics, preflight, direct, self.own_random_stream)
+        driver_of(self).changes = Changes(self)  # until the subclass has set its attributes
         specs = build_specs(plan.leaves, layout.nesting, {}, device)
         self.full_observation_spec, self.full_action_spec = specs.observation, specs.action
         self.full_reward_spec, self.full_done_spec = specs.reward, specs.done
@@ -201,6 +215,7 @@ class Env(HookedEnv):
     def __marlspec_after_init__(self) -> None:
         if (built := self.__dict__.pop("__marlspec_specs__", None)) is not None:
             refuse_specs_set_by_hand(self, built)
+            driver_of(self).changes = Changes(self, self.__marlspec_arguments__)
 
     # For subclasses
 
@@ -318,10 +333,11 @@ class Env(HookedEnv):
             **options: The other arguments of `EnvBase.rollout`.
 
         Returns:
-            An `[env, time]` tensordict.
+            An `[env, time]` tensordict. With `break_when_all_done=True`, an env that has ended
+            repeats its last step with no reward, and `("collector", "mask")` is False there.
 
         Raises:
-            SpecError: At a bad action or output.
+            SpecError: At a bad action or output, or if the policy changes its input in place.
         """
         if options.get("auto_reset", True):
             warn_of_lost_state(self, "rollout", "pass auto_reset=False and tensordict=, or collect")
@@ -343,7 +359,7 @@ class Env(HookedEnv):
         As in a `Collector`, the policy runs without gradients, and explores unless an
         exploration type is set. Changes to its weights take effect in the next batch. If the env
         is played, seeded or loaded between two batches, the next one starts with a reset. What is
-        assigned to `env.state`, before the first batch or between two, is played from.
+        given to `assign_state`, before the first batch or between two, is played from.
 
         Args:
             policy: A TorchRL policy; by default, random legal actions.
@@ -397,7 +413,14 @@ class Env(HookedEnv):
     # Copying, moving and saving
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "__marlspec__": _eager_driver(self)}  # compiled code does not pickle
+        driver = _eager_driver(self)  # compiled code does not pickle
+        if not driver.random.is_seeded:
+            driver.random.states = []
+        return {**vars(self), "__marlspec__": driver}
+
+    def register_collector(self, collector: Any) -> None:
+        super().register_collector(collector)
+        driver_of(self).is_collected = True
 
     def to(self, device: Device) -> Env:  # type: ignore[override]
         """Move the env, with its state and clocks. A move undoes `compile`.
@@ -416,12 +439,13 @@ class Env(HookedEnv):
         return self
 
     def get_extra_state(self) -> dict[str, Any]:
-        """Makes `state_dict` hold the state, the clocks and the random stream."""
+        """Makes `state_dict` hold the state, the clocks, the random stream and the attributes."""
         driver_of(self).settle(self)
-        return saving.save(driver_of(self))
+        return saving.save(driver_of(self), self)
 
     def set_extra_state(self, saved: dict[str, Any]) -> None:
-        saving.load(driver_of(self), self, saved)
+        saves_more = type(self).set_extra_state is not Env.set_extra_state
+        saving.load(driver_of(self), self, saved, saves_more)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -440,7 +464,11 @@ class Env(HookedEnv):
             SpecError: If the state has other sizes, or a later release's format.
         """
         # A Collector saves no state for a bare env, and then hands it an empty dict.
-        return super().load_state_dict(state_dict, strict and bool(state_dict), assign)
+        is_idle = not state_dict and driver_of(self).is_collected
+        return super().load_state_dict(state_dict, strict and not is_idle, assign)
+
+    def __marlspec_left_out__(self) -> None:
+        driver_of(self).lacks = f"{type(self).__name__}, but only its transforms"
 
     # Hooks into TorchRL's own step, reset and rollout
 
@@ -467,11 +495,16 @@ class Env(HookedEnv):
             fresh[key] = grow(fresh[key], old[key].shape)
             old[key] = grow(old[key], fresh[key].shape)
 
-    def __marlspec_early_stop__(self, waits_for_all: bool) -> Callable[..., Any] | None:
-        """TorchRL's loop cannot wait with axes that grow, flags below the root or text."""
-        plan = driver_of(self).plan
-        cannot_wait = waits_for_all and (
-            plan.episodes.unbounded or plan.flags.lasting or not plan.is_regular
-        )
-        is_needed = cannot_wait or plan.flags.endings.needs_all
-        return functools.partial(run_until_done, plan.ended) if is_needed else None
+    def __marlspec_early_stop__(
+        self, outer: EnvBase, usual: Callable[..., Any], **given: Any
+    ) -> list[TensorDictBase]:
+        plan, waits_for_all = driver_of(self).plan, bool(given["break_when_all_done"])
+        given["policy"] = guarded_policy(outer, given["policy"], True)
+        # TorchRL's loop cannot wait with axes that grow, flags below the root or text.
+        cannot_wait = plan.episodes.unbounded or plan.flags.lasting or not plan.is_regular
+        if (waits_for_all and cannot_wait) or plan.flags.endings.needs_all:
+            arguments = (given[name] for name in ("max_steps", "policy", "tensordict", "callback"))
+            steps = run_until_done(plan.ended, outer, *arguments, waits_for_all)  # type: ignore[call-arg]
+        else:
+            steps = usual(**given)
+        return without_repeats(plan.ended, outer, steps) if waits_for_all else steps

@@ -11,6 +11,7 @@ from torch import Tensor
 from marlspec.envs.env_mask import EnvMask, grow
 from marlspec.envs.flags import Flags
 from marlspec.layout.axes import UNBOUNDED, Axis, env_axes
+from marlspec.layout.bounds import sum_dtype
 from marlspec.layout.keys import episode_key
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import GAME_STATE, Leaf
@@ -34,10 +35,8 @@ def tracked_leaves(layout: Layout, track: Collection[str], state: Iterable[Leaf]
         leaves.append(Leaf(IS_INIT, "observation", axes, torch.bool))
     for leaf in layout.tensors.values():
         if leaf.kind == "reward" and "episode_reward" in track:
-            key = episode_key(leaf.key)
-            leaves.append(
-                replace(leaf, key=key, kind="observation", low=None, high=None, written_as=None)
-            )
+            total = replace(leaf, key=episode_key(leaf.key), dtype=sum_dtype(leaf.dtype))
+            leaves.append(replace(total, kind="observation", low=None, high=None, written_as=None))
     for tracked in [*(leaf.key for leaf in leaves), *[(GAME_STATE,)] * (GAME_STATE in track)]:
         if any(key[: len(tracked)] == tracked for key in layout.tensors):
             raise refusal("this key is both declared and tracked", "drop one of the two", tracked)
@@ -63,6 +62,7 @@ class Episodes:
             for leaf in leaves
             if leaf.kind == "reward" and "episode_reward" in track
         ]
+        self.total_dtypes = {key: sum_dtype(leaf.dtype) for leaf, key in self.totals}
         # Tensors, since torch wraps a Python number anew at every call.
         self.one = torch.ones((), dtype=torch.int64, device=device)
         self.horizon = None if layout.horizon is None else self.one * layout.horizon
@@ -120,7 +120,7 @@ class Episodes:
             frame = out[key].unsqueeze(axis)
             kept[key] = grow(frame, (*frame.shape[:axis], length, *frame.shape[axis + 1 :]))
         for leaf, key in self.totals:
-            kept[key] = self.one.new_zeros(leaf.shape, dtype=leaf.dtype)
+            kept[key] = self.one.new_zeros(leaf.shape, dtype=self.total_dtypes[key])
         if chosen is None:
             kept[CLOCK] = torch.zeros_like(self.false, dtype=torch.int64)
         else:

@@ -7,13 +7,17 @@ from typing import Any
 
 from tensordict import TensorDictBase
 
+from marlspec._compat.versions import needs_torch_internals
+from marlspec.envs.attributes import keeping_attributes
 from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.drivers.random_state import default_device
 from marlspec.envs.env import Env
 from marlspec.envs.gate import Gate
 from marlspec.envs.hooks import HookDynamics, Step, start_anew
-from marlspec.envs.one_env import form_of, read_actions, read_state
+from marlspec.envs.one_env import form_of, read_actions, read_state, row_picker
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.plan import StepPlan
+from marlspec.envs.read_only import read_only, refuse_write
 from marlspec.envs.rendering import by_index
 from marlspec.layout.flat import nest
 from marlspec.layout.leaves import GAME_STATE
@@ -114,15 +118,25 @@ class FunctionalEnv(Env):
 
     @property
     def state(self) -> State:
-        """A copy of the current state; empty before the first reset.
-
-        Assigning to it replaces the entries that are given, and leaves the clock as it is. The
-        masks, the `alive` flags and the newest frame of a history follow at once.
-        """
-        return nest(own(driver_of(self).carry.state))
+        """A read-only copy of the current state; empty before the first reset."""
+        return read_only(nest(driver_of(self).carry.state))  # type: ignore[no-any-return]
 
     @state.setter
-    def state(self, given: Mapping[str, Any]) -> None:
+    def state(self, given: Any) -> None:
+        refuse_write()
+
+    def assign_state(self, given: Mapping[str, Any]) -> None:
+        """Replace some entries of the state, and leave the episodes' step counts as they are.
+
+        The masks, the `alive` flags and the newest frame of a history follow at once. It can be
+        called on a wrapper too, such as a `TransformedEnv`.
+
+        Args:
+            given: The new entries, with the shapes and dtypes of the old ones.
+
+        Raises:
+            SpecError: If an entry does not fit, or the env has not been reset.
+        """
         driver = driver_of(self)
         carry, plan = driver.carry, driver.plan
         if not carry.episode:
@@ -140,21 +154,24 @@ class FunctionalEnv(Env):
             carry, [k for k in entries if k not in old or not old[k].equal(carry.state[k])]
         )
 
-    def replay(self, state: Any, action: Any) -> Step:
+    def replay(self, state: Any, action: Any, index: Any = None) -> Step:
         """Call `transition` on one env's tensors, in plain Python, so that `print` and pdb work.
 
-        The env's own state and random stream are left alone. Random draws come from torch's
-        default generator, so they are not those of the rollout. The actions may be illegal ones.
+        The env's state, attributes, buffers and random stream are left alone. Random draws come
+        from torch's default generator, so they are not those of the rollout. The actions may be
+        illegal ones.
 
         Args:
             state: One env's state, such as `data[3, 17]["game_state"]`.
             action: Its actions, as `transition` takes them, or the tensordict `data[3, 17]`.
+            index: The env that took the step, here 3. It is needed if the rules differ between
+                envs, as with a table that has a row for each.
 
         Returns:
             The hook's `Step`, with no env axis.
 
         Raises:
-            SpecError: If a key, a shape or a dtype is not that of one env.
+            SpecError: If a key, a shape or a dtype is not that of one env, or `index` is needed.
 
         Examples:
             >>> from marlspec.examples import Swarm
@@ -167,7 +184,9 @@ class FunctionalEnv(Env):
         driver = driver_of(self)
         dynamics: Any = driver.dynamics(self, driver.plan)
         given = read_state(self, state, "replay"), read_actions(self, action, "replay")
-        return Step(*dynamics.for_one_env(dynamics.call_transition, *given))
+        with keeping_attributes(self), default_device(self.device):
+            pick = row_picker(self, index)
+            return Step(*dynamics.for_one_env(dynamics.call_transition, *given, pick=pick))
 
     def compile(  # type: ignore[override]
         self,
@@ -192,7 +211,8 @@ class FunctionalEnv(Env):
             The env itself. The compiling is done at the first step or rollout, which raises a
             `SpecError` with the code "untraceable" for what a `policy`'s graph cannot follow.
         """
-        from marlspec.compile import compiled_driver  # that layer builds on this one
+        with needs_torch_internals():
+            from marlspec.compile import compiled_driver  # that layer builds on this one
 
         self.__marlspec__ = compiled_driver(self, cuda_graph, check_every, policy, options)
         return self

@@ -122,15 +122,22 @@ class HookDynamics(Dynamics):
         """Call a function that is written as the hooks are, on a batch."""
         return hook(*inputs)
 
-    def for_one_env(self, hook: Hook, *inputs: Values) -> tuple[Any, ...]:
-        """The same on one env's values. The function wants a batch, so each env gets a copy."""
+    def for_one_env(
+        self, hook: Hook, *inputs: Values, pick: Callable[[Tensor], Tensor] | None = None
+    ) -> tuple[Any, ...]:
+        """The same on one env's values. The function wants a batch, so each env gets a copy.
+
+        `pick` takes one env's row from each result; by default, the first.
+        """
         batch = self.plan.layout.batch_size
 
         def spread(values: Values) -> Values:
             return {key: x.expand(*batch, *x.shape).clone() for key, x in values.items()}
 
         def first(value: Tensor) -> Tensor:
-            return value[(0,) * len(batch)] if value.shape[: len(batch)] == batch else value
+            if value.shape[: len(batch)] != batch:
+                return value
+            return pick(value) if pick else value[(0,) * len(batch)]
 
         return tuple(map_tensors(first, part) for part in hook(*map(spread, inputs)))
 

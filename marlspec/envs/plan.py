@@ -99,7 +99,7 @@ class StepPlan:
             self.action_paths[self.acted.sole[prefix]] = prefix
 
         def validator(leaves: list[Leaf], *rules: Any, optional: Collection[Key]) -> Validator:
-            checked = [*value_rules(leaves, device), *rules] if level == "full" else []
+            checked = [*value_rules(leaves, device, True), *rules] if level == "full" else []
             return (Validator if self.checks_forms else Trusting)(leaves, checked, device, optional)
 
         flags, masks = self.flags.written, list(mask_rules(of("action_mask", "flag")))

@@ -13,6 +13,7 @@ from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate, Raw
 from marlspec.envs.plan import StepPlan
+from marlspec.envs.waiting import step_some
 from marlspec.problems import Key, refusal
 
 Method = Callable[..., Any]
@@ -67,8 +68,13 @@ class PortedDynamics(Dynamics):
             given = self.plan.action_tree.carry(source, actions, None, source.device)
         else:
             given = source.clone()
-        step = self.compiled_step or written(type(self.env)._step)
-        return {}, self._flat(gate, step(self.env, given), "step")
+        step = written(type(self.env)._step)
+        if chosen is None or chosen.mask.all():
+            output = (self.compiled_step or step)(self.env, given)
+        else:
+            ended = self.plan.ended(carry.shown) if carry.shown else self.plan.episodes.false
+            output = step_some(self.env, step, given, chosen, ended)
+        return {}, self._flat(gate, output, "step")
 
     def hook(self, phase: str, key: Key | None) -> str:
         return f"_{phase}"

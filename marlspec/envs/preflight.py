@@ -8,7 +8,7 @@ import itertools
 import random
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,13 +16,26 @@ import numpy as np
 import torch
 
 from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.drivers.random_state import (
+    GENERATOR_LOCK,
+    accelerator_states,
+    default_device,
+    set_accelerator_states,
+)
 from marlspec.problems import SpecError, refusal
 
 
-def keeping_torch_state() -> AbstractContextManager[None]:
-    """Leave torch's default generators as they were."""
-    in_use = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    return torch.random.fork_rng(in_use)
+@contextmanager
+def keeping_torch_state() -> Iterator[None]:
+    """Leave torch's default generators as they were. It starts no accelerator."""
+    with GENERATOR_LOCK:
+        on_cpu, others = torch.get_rng_state(), accelerator_states()
+    try:
+        yield
+    finally:
+        with GENERATOR_LOCK:
+            torch.set_rng_state(on_cpu)
+            set_accelerator_states(others)
 
 
 @contextmanager
@@ -41,7 +54,7 @@ def preflight(env: Any, reset_options: dict[str, Any]) -> None:
     """Raise what a first step would. The preflight runs again until it has passed."""
     driver = driver_of(env)
     try:
-        with keeping_random_state():
+        with GENERATOR_LOCK if env.own_random_stream else nullcontext(), keeping_random_state():
             _try_copy(env, reset_options)
             _try_other_count(env)
     except BaseException:
@@ -64,7 +77,7 @@ def _try_copy(env: Any, reset_options: dict[str, Any]) -> None:
 
 def _try(env: Any, reset_options: dict[str, Any]) -> None:
     driver_of(env).untried = False
-    with torch.no_grad():
+    with torch.no_grad(), default_device(env.device):
         data, driver = env.rand_action(env._reset(None, **reset_options)), driver_of(env)
         env._step(data)
         actions = driver.plan.action_tree.read(data, {})

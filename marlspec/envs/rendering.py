@@ -12,6 +12,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.drivers.random_state import default_device
 from marlspec.envs.episodes import Values
 from marlspec.envs.one_env import read_state
 from marlspec.envs.preflight import keeping_random_state
@@ -63,7 +64,7 @@ def _draw_env(env: Any, hook: Callable[..., Any], index: Any = 0, **options: Any
 def _draw(
     env: Any, hook: Callable[..., Any], state: Values, /, *args: Any, **options: Any
 ) -> Tensor:
-    with keeping_random_state():
+    with keeping_random_state(), default_device(env.device):
         image = hook(env, nest(state), *args, **options)
     if hasattr(image, "__array_interface__"):
         image = torch.from_numpy(image.__array__().copy())

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from marlspec.envs.attributes import digest, generator_states, keeping_attributes, tree_of
 from marlspec.envs.core import Carry
 from marlspec.envs.episodes import Values
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.gate import Gate, Raw
-from marlspec.envs.hooks import Hook, HookDynamics
+from marlspec.envs.hooks import Hook, HookDynamics, start_anew
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.preflight import keeping_torch_state
 from marlspec.envs.untraceable import LastCall, untraceable
 from marlspec.layout.endings import DONE, TERMINATED, TRUNCATED
 from marlspec.layout.validation.rules import align
 from marlspec.layout.validation.validator import Validator
-from marlspec.problems import Key
+from marlspec.problems import Key, refusal
 
 
 class VmapDynamics(HookDynamics):
@@ -49,7 +50,7 @@ class VmapDynamics(HookDynamics):
                 results[key] = align(flag, like).expand_as(like)
         return new, results
 
-    def for_one_env(self, hook: Hook, *inputs: Values) -> tuple[Any, ...]:
+    def for_one_env(self, hook: Hook, *inputs: Values, pick: Any = None) -> tuple[Any, ...]:
         return hook(*inputs)
 
     def flag(self, value: bool) -> Tensor:
@@ -70,21 +71,27 @@ class VmapDynamics(HookDynamics):
         gate = Gate(self, carry.steps)
         calls: dict[str, Callable[[], Any]] = {
             "initial": lambda: self.initial(gate),
+            "restart": lambda: self.restart(gate, own(carry.state)),
             "transition": lambda: self.transition(gate, own(carry.state), own(actions)),
             "observe": lambda: self.observe(gate, own(carry.state)),
         }
+        if type(self.env).restart is start_anew:
+            del calls["restart"]
         for name, call in calls.items():
-            with keeping_torch_state():
-                first = call()
-            try:
-                torch.testing.assert_close(first, call(), equal_nan=True)
-            except AssertionError:
-                warnings.warn(
-                    f"{type(self.env).__name__}.{name} varies in a way that torch's default "
-                    "generator does not explain. Under vmap, every env gets the same such value. "
-                    "Draw with torch.rand and its kin, and keep what changes in the state.",
-                    stacklevel=2,
+            results: list[int | None] = []
+            before = generator_states(self.env, with_torch=False)
+            # A `restart` may fail on this state, which no episode ends in.
+            for _ in range(2):
+                with keeping_torch_state(), keeping_attributes(self.env), suppress(Exception):
+                    results.append(digest(tree_of(call())))
+                    results += [None] * (generator_states(self.env, with_torch=False) != before)
+            if len(set(results)) > 1:
+                message = (
+                    f"{type(self.env).__name__}.{name} uses a number that torch did not draw, "
                 )
+                message += "and under vmap every env gets the same one"
+                hint = "draw with torch.rand and its kin, and keep what changes in the state"
+                raise refusal(message, hint, code="envs_identical")
 
     def _mapped(self, name: str, hook: Hook, *inputs: Values) -> tuple[Raw, ...]:
         rank = len(self.plan.layout.batch_size)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from marlspec._compat.tracing import Operation, watching
+from marlspec.envs.drivers.random_state import accelerator_states, seed_torch
 from marlspec.harness.snapshot import Snapshot
 
 Draw = tuple[str, int]  # "torch" or "other", and a fingerprint
@@ -21,9 +22,7 @@ _SHIFT = 101  # a prime, so that no random number is put to the same use one ste
 
 
 def seed_globals(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+    seed_torch(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 
@@ -37,8 +36,8 @@ def noting_draws(env: object, into: list[Draw]) -> Iterator[None]:
         if operation.is_random:
             generator = operation.arguments.get("generator")
             state = torch.get_rng_state() if generator is None else generator.get_state()
-            if generator is None and torch.cuda.is_initialized():
-                state = torch.cat([state, *torch.cuda.get_rng_state_all()])
+            if generator is None and (others := accelerator_states()):
+                state = torch.cat([state, *others])
             rates = operation.inputs if operation.name in _REJECTING else []
             seen = [tuple(rate.flatten().tolist()) for rate in rates]
             into.append(("torch", hash((state.numpy().tobytes(), *seen))))

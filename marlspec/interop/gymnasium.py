@@ -34,7 +34,8 @@ def from_gymnasium(make: Callable[[], Any], envs: Envs = 1, **options: Any) -> E
         make: A function or class that builds a new env, whose observation and action spaces are
             each a `Tuple` or a list with an entry for each agent.
         envs: A count, a tuple, or None for one env with no env axis.
-        **options: `horizon`, and the `device`, `validate` and `track` of `Env`.
+        **options: `horizon` and `flags`, as for `from_parallel_env`, and the `device`,
+            `validate` and `track` of `Env`.
 
     Returns:
         An `Env` whose groups each have an `alive` flag.

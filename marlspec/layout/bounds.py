@@ -26,6 +26,11 @@ def limits(dtype: torch.dtype) -> tuple[float, float]:
     return info.min, info.max
 
 
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """One that holds a return. A narrower one would stop growing, or would wrap."""
+    return torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int32)
+
+
 def open_at_extremes(bound: Tensor | None, sign: int) -> Tensor | None:
     """A spec's bound at half the dtype's range or beyond stands for an open side."""
     if bound is None or (
@@ -40,12 +45,13 @@ def open_at_extremes(bound: Tensor | None, sign: int) -> Tensor | None:
 
 def moved(constant: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """A tensor that never changes, copied to a device once: a CUDA graph cannot hold a copy."""
+    dtype = dtype or constant.dtype
     if constant.device == device:
-        return constant.to(dtype or constant.dtype)
+        return constant.to(dtype)
     copies = _COPIES.setdefault(constant, {})
-    if device not in copies:
-        copies[device] = constant.to(device)
-    return copies[device].to(dtype or constant.dtype)  # type: ignore[no-any-return]
+    if (device, dtype) not in copies:
+        copies[device, dtype] = constant.to(dtype).to(device)  # MPS has no float64
+    return copies[device, dtype]  # type: ignore[no-any-return]
 
 
 def read_bounds(low: Any, high: Any, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:

@@ -165,6 +165,17 @@ def write_file(path: Path, data: Any) -> None:
     replace_file(path, content)
 
 
+def require_own_kind(path: Path, kind: str, read: Callable[[Path], object]) -> None:
+    """Refuse to write over a file unless it is empty, or `read` takes it."""
+    if not (path.is_file() and path.stat().st_size):
+        return
+    try:
+        read(path)
+    except SpecError as error:
+        message = f"{path} is left as it is, since it is no {kind}: {error.problems[0].headline}"
+        raise bad_file(message, "name another file, or delete that one first") from None
+
+
 def replace_file(path: Path, content: bytes) -> None:
     """If writing fails, the old file stays whole."""
     path = path.resolve()

@@ -28,7 +28,7 @@ from marlspec.layout.entries import (
     resized,
 )
 from marlspec.layout.features import Real
-from marlspec.layout.files import read_file, write_file
+from marlspec.layout.files import read_file, require_own_kind, write_file
 from marlspec.layout.from_specs import SpecReader
 from marlspec.layout.groups import (
     Entry,
@@ -554,9 +554,11 @@ class Layout:
             path: A file whose name ends in .yaml, .yml or .json.
 
         Raises:
-            SpecError: If the suffix is another, or the file would be too large to load.
+            SpecError: If the suffix is another, if the file exists and is no layout file, or if
+                it would be too large to load.
             OSError: If the file cannot be written.
         """
+        require_own_kind(Path(path), "layout file", type(self).load)
         write_file(Path(path), self.to_dict())
 
     @classmethod

@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marlspec.layout.bounds import moved
 from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import Leaf, public
@@ -95,9 +96,9 @@ class Rewards:
 
     def _weighted(self, leaf: Leaf, after: TensorDictBase) -> Tensor:
         reward: Tensor = after[leaf.key]
-        reward = reward if reward.is_floating_point() else reward.float()
+        reward = reward.to(torch.promote_types(reward.dtype, torch.float32))
         if leaf.key in self.weights:
-            reward = reward * self.weights[leaf.key].to(reward)
+            reward = reward * moved(self.weights[leaf.key], reward.device, reward.dtype)
         lead = reward.shape[: reward.ndim - len(leaf.axes) + leaf.lead]
         return reward.reshape(*lead, -1).sum(-1, keepdim=True)
 
@@ -118,7 +119,7 @@ def _read_weight(weight: Any, leaf: Leaf) -> Tensor:
     hint = f"give one finite number, or one for each element of {list(own)}"
     error = bad_argument(f"{weight!r} cannot be its weight", hint, leaf.key)
     try:
-        values = torch.as_tensor(weight, dtype=torch.float64)
+        values = torch.as_tensor(weight, dtype=torch.float64, device="cpu")
     except (TypeError, ValueError, RuntimeError):
         raise error from None
     if values.shape not in ((), own) or not values.isfinite().all():

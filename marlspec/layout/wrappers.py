@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torchrl.envs import Compose, EnvBase, SerialEnv, Transform, TransformedEnv
 
-from marlspec._compat.env_base import WrappingEnv, workers_of
+from marlspec._compat.env_base import HookedEnv, WrappingEnv, workers_of
 
 BASE = "base_env."  # before the keys of what a TransformedEnv wraps
 
@@ -38,6 +37,12 @@ def transforms_of(env: EnvBase) -> list[Transform]:
     """Those of every layer, in the order in which they see an output."""
     layers = [layer for layer in layers_of(env) if isinstance(layer, TransformedEnv)]
     return [part for layer in reversed(layers) for part in _unnested(layer.transform)]
+
+
+def all_transforms(env: EnvBase) -> list[Transform]:
+    """The same, and then those of each worker of a `SerialEnv`."""
+    workers = workers_of(base) if isinstance(base := innermost(env), SerialEnv) else ()
+    return [*transforms_of(env), *(part for x in workers for part in all_transforms(x))]
 
 
 def _unnested(transform: Transform) -> list[Transform]:
@@ -84,10 +89,8 @@ def load_whole_state(env: EnvBase, state: Mapping[str, Any], **options: Any) -> 
     inner = OrderedDict((k.removeprefix(BASE), v) for k, v in state.items() if k.startswith(BASE))
     if inner:  # first, since it is the likelier to refuse
         load_whole_state(env.base_env, inner, **options)
-    elif whole_state(env.base_env):
-        name = type(innermost(env)).__name__
-        warnings.warn(
-            f"this state_dict holds only transforms: {name} is left as it is", stacklevel=3
-        )
+    elif env.collector is None:  # a collector saves only the transforms, and plays new episodes
+        for base in (x for x in base_envs(env) if isinstance(x, HookedEnv)):
+            base.__marlspec_left_out__()
     own = OrderedDict((k, v) for k, v in state.items() if not k.startswith(BASE))
     return env.transform.load_state_dict(copy.deepcopy(own), **options)  # some keep what they get

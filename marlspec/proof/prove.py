@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 
-from marlspec._compat.symbols import NEEDS_VALUES, NeedsNumpy
+from marlspec._compat.symbols import NeedsNumpy, needs_values
 from marlspec._compat.versions import UnsupportedTorch
 from marlspec._frames import Location
 from marlspec.envs.drivers.eager import driver_of
@@ -286,7 +286,7 @@ class Proof:
         if isinstance(error, Untraceable):
             return str(error)
         cause = describe(error)
-        if isinstance(error, NEEDS_VALUES):
+        if needs_values(error):
             cause = "it branches on a tensor's values, or takes a size from them"
         elif isinstance(error, NeedsNumpy):
             cause = "it goes through NumPy"

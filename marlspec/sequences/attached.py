@@ -10,7 +10,13 @@ from tensordict import TensorDictBase
 from torchrl.data import Categorical, Composite
 from torchrl.envs import Compose, EnvBase, InitTracker, TensorDictPrimer, TransformedEnv
 
-from marlspec._compat.env_base import MergingHook, holder_of, rollout_policy, through_wrappers
+from marlspec._compat.env_base import (
+    MergingHook,
+    StoppingHook,
+    holder_of,
+    rollout_policy,
+    through_wrappers,
+)
 from marlspec.envs.drivers.collecting import batches
 from marlspec.envs.drivers.resetting import mark_ended, merge_outside_flags
 from marlspec.envs.env import Env
@@ -79,7 +85,7 @@ class _MarkingStarts:
         return self.policy(td)  # type: ignore[no-any-return]
 
 
-class SavedWhole(SavesWholeState, MergingHook, TransformedEnv):
+class SavedWhole(SavesWholeState, MergingHook, StoppingHook, TransformedEnv):
     """It restarts whole envs as the layout `ends_as` says, where the root lacks the usual flags."""
 
     ends_as: Layout
@@ -91,7 +97,7 @@ class SavedWhole(SavesWholeState, MergingHook, TransformedEnv):
         merge_outside_flags(self, self.ends_as, old, fresh)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "state":
+        if name == "state":  # the base env's to take, or to refuse
             setattr(holder_of(self.base_env, name), name, value)
         else:
             super().__setattr__(name, value)

@@ -138,7 +138,7 @@ class Memory(TensorDictModuleBase):
             The same tensordict, with the output, and the new state under "next".
 
         Raises:
-            SpecError: If the input has the wrong shape, or `is_init` is missing.
+            SpecError: If the input has the wrong shape, or `is_init` or the state is missing.
         """
         x, rank = tensordict.get(self.in_keys[0]), tensordict.ndim
         if x is None or x.ndim != rank + 2 or x.shape[-1] != self.input_size:
@@ -147,8 +147,13 @@ class Memory(TensorDictModuleBase):
             hint = "pass the root tensordict, with one vector per agent under this key"
             raise refusal(message, hint, self.in_keys[0], "wrong_shape")
         if (starts := tensordict.get("is_init", None)) is None:
-            hint = 'use memory.attach(env), or build the env with track="is_init"'
+            hint = "play memory.attach(env), which also carries the memory from step to step"
             raise refusal("episode starts are not marked", hint, ("is_init",), "missing_key")
+        is_stored = tensordict.get(self.state_keys[0], None) is not None
+        if not (is_stored or self.core.recurrent_mode or starts.all()):
+            message = "the memory of the last step is missing in the middle of an episode"
+            hint = "play memory.attach(env), which carries it from step to step"
+            raise refusal(message, hint, self.state_keys[0], "memory_not_carried")
         alive = tensordict.get(self.alive, None) if self.alive else None
         starts = starts.unsqueeze(-2).expand(*x.shape[:-1], 1)
         if self.core.recurrent_mode and rank:
@@ -166,7 +171,7 @@ class Memory(TensorDictModuleBase):
             out = self.core(steps.reshape(-1, steps.shape[-1])).reshape(steps.shape)
             out = out.transpose(-1, -2) if rank else out.squeeze(-1)
         else:
-            out = self.core(rows)
+            out = self._step(rows)
         tensordict.set(self.out_keys[0], _living(out["y"], alive))
         prefix = self.state_keys[0][:-1]
         if tensordict.get(("next", *prefix), None) is None:
@@ -176,6 +181,17 @@ class Memory(TensorDictModuleBase):
             if not self.core.recurrent_mode or ("next", *key) not in tensordict.keys(True):
                 tensordict.set(("next", *key), _living(out["next", part], alive))
         return tensordict
+
+    def _step(self, rows: TensorDictBase) -> dict[Any, Tensor]:
+        """Past TorchRL's module, which before 0.15 branches on `is_init` and cannot be traced."""
+        cleared = (rows[x].masked_fill(rows["is_init"].unsqueeze(-1), 0) for x in self.parts)
+        # [layer, row, hidden]
+        states = [x.reshape(-1, *self.state_shape).transpose(0, 1).contiguous() for x in cleared]
+        is_lstm = isinstance(self.core, LSTMModule)
+        x = rows["x"].reshape(-1, 1, self.input_size)
+        y, new = self.core.lstm(x, tuple(states)) if is_lstm else self.core.gru(x, states[0])
+        new = [x.transpose(0, 1).reshape(rows["hidden"].shape) for x in (new if is_lstm else [new])]
+        return {"y": y.reshape(*rows.shape, -1)} | {("next", k): x for k, x in zip(self.parts, new)}
 
 
 def memories(network: Any) -> list[Memory]:

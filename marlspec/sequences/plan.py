@@ -16,6 +16,7 @@ from marlspec.layout.flat import flatten
 from marlspec.problems import Problem, SpecError, bad_argument, refusal
 from marlspec.sequences.padding import pad_rollout
 
+EPISODES = ("collector", "traj_ids")
 _BATCHES = itertools.count()  # keeps the episodes of one flattened batch from those of the next
 
 
@@ -178,14 +179,14 @@ class SequencePlan:
         ends[:, -1] = True
         ends = ends.flatten().long()
         numbers = ends.cumsum(0) - ends + next(_BATCHES) * 2**32
-        return rows.reshape(-1).set(("collector", "traj_ids"), numbers)
+        return rows.reshape(-1).set(EPISODES, numbers)
 
     def sampler(self, replacement: bool = True, **options: Any) -> SliceSampler:
         """A slice sampler for a replay buffer whose `batch_size` is `minibatch_frames`.
 
         It draws only from episodes of `length` steps or more, which it tells apart by a
-        collector's `("collector", "traj_ids")`. A rollout has none, and nothing marks where one
-        env's steps end once it is flattened: pass it through `flatten` before storing it.
+        collector's `("collector", "traj_ids")`. A rollout gets those from `flatten`. Flat frames
+        without them are refused, since nothing marks where one env's steps end.
 
         Args:
             replacement: Whether a sequence may be drawn again before all have been.
@@ -197,9 +198,28 @@ class SequencePlan:
         marks: dict[str, Any] = {}
         if not options.keys() & {"traj_key", "end_key", "end_keys", "ends", "trajectories"}:
             # TorchRL turns to the end flags where the data has no episode numbers.
-            marks = {"traj_key": ("collector", "traj_ids"), "end_key": ("next", "done")}
-        kind = SliceSampler if replacement else SliceSamplerWithoutReplacement
+            marks = {"traj_key": EPISODES, "end_key": ("next", "done")}
+            kind: Any = _Sampler if replacement else _SamplerWithoutReplacement
+        else:
+            kind = SliceSampler if replacement else SliceSamplerWithoutReplacement
         return kind(slice_len=self.length, **{"strict_length": True, **marks, **options})
+
+
+class _KeepingEnvsApart:
+    def sample(self, storage: Any, batch_size: int) -> Any:
+        if len(storage) and storage.ndim == 1 and storage[0].get(EPISODES, None) is None:
+            message = "the stored frames have no episode numbers, so a sequence could join two envs"
+            hint = "store SequencePlan.flatten(batch), or a collector's batch"
+            raise refusal(message, hint, EPISODES, "missing_key")
+        return super().sample(storage, batch_size)  # type: ignore[misc]
+
+
+class _Sampler(_KeepingEnvsApart, SliceSampler):
+    pass
+
+
+class _SamplerWithoutReplacement(_KeepingEnvsApart, SliceSamplerWithoutReplacement):
+    pass
 
 
 def _multiples(near: int, of: int) -> str:

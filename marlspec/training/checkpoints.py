@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,12 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
-from marlspec._compat.env_base import own_attributes, replaces_seeding
+from marlspec._compat.env_base import replaces_seeding
+from marlspec.envs.attributes import Changes, holds
 from marlspec.envs.env import Env
 from marlspec.envs.functional import FunctionalEnv
-from marlspec.layout.wrappers import base_envs, transforms_of, whole_state
+from marlspec.layout.wrappers import all_transforms, base_envs, whole_state
+from marlspec.problems import refusal
 
 Plain = tuple[torch.Size, dict[str, Any]]
 TENSORDICT, ARRAY = "marlspec.tensordict", "marlspec.array"
@@ -63,7 +65,10 @@ class EnvSaver:
 
     def __init__(self, env: EnvBase) -> None:
         self.env, self.bases = env, base_envs(env)
-        self._attributes, self._said = dict(self._plain_attributes()), set[str]()
+        # A marlspec env saves its own attributes, and TorchRL's classes what they need.
+        owners = (x for x in (*self.bases, *all_transforms(env)) if not isinstance(x, Env))
+        self._changes = [(x, Changes(x)) for x in owners if _is_the_users(x)]
+        self._said = set[str]()
 
     def save(self, last: TensorDictBase | None) -> dict[str, Any]:
         """With the `last` step only if the running episodes can go on from it."""
@@ -72,9 +77,7 @@ class EnvSaver:
         saved = {"env": {k: v for k, v in state.items() if k not in lost}, "is_whole": not lost}
         # An env that seeds a generator of its own may not save it.
         saved["holds_draws"] = not any(replaces_seeding(x, Env) for x in self.bases)
-        for name, value in self._plain_attributes():
-            if value != self._attributes.get(name):
-                self._say(f"{name}, which has changed; make it a buffer or a part of the state")
+        saved["attributes"] = [changes.save(owner) for owner, changes in self._changes]
         # Only a FunctionalEnv's state_dict is sure to hold all of its state.
         lost += [type(x).__name__ for x in self.bases if not isinstance(x, FunctionalEnv)][:1]
         if not lost and last is not None and not _loads(to_plain(last)):
@@ -91,23 +94,24 @@ class EnvSaver:
             self._said.add(what)
             warnings.warn(f"the checkpoint cannot hold {what}", stacklevel=2)
 
-    def _plain_attributes(self) -> Iterator[tuple[str, Any]]:
-        """What users' classes keep outside their `state_dict`, in a form that can be compared."""
-        pure = [x for x in self.bases if isinstance(x, FunctionalEnv)]
-        for owner in (*pure[:1], *transforms_of(self.env)):
-            cls = type(owner)
-            saves_more = cls.get_extra_state not in (nn.Module.get_extra_state, Env.get_extra_state)
-            if saves_more or cls.__module__.partition(".")[0] in ("torchrl", "marlspec"):
-                continue
-            for name, value in own_attributes(owner).items():
-                if name in vars(nn.Module()):
-                    continue
-                if isinstance(value, Tensor):
-                    value = value.detach().cpu().double().numpy()
-                if isinstance(value, np.ndarray):
-                    yield f"{cls.__name__}.{name}", value.tobytes()
-                elif isinstance(value, int | float | str | list | tuple | dict | set):
-                    yield f"{cls.__name__}.{name}", repr(value)
+    def load(self, attributes: list[dict[str, Any]]) -> None:
+        """Put back the plain attributes that had changed, less those that hold a simulator."""
+        for (owner, changes), saved in zip(self._changes, attributes):
+            is_transform = not isinstance(owner, EnvBase)
+            trees = saved["trees"].items()
+            readable = {k: x for k, x in trees if is_transform or not holds(x, "unreadable")}
+            restorer, lost = changes.read(owner, saved | {"trees": readable})
+            if lost and is_transform:
+                message = f"{type(owner).__name__}.{lost[0]} had changed to an object that it lacks"
+                raise refusal(message, "assign that object before resuming", code="bad_state")
+            restorer.apply()
+
+
+def _is_the_users(owner: nn.Module) -> bool:
+    """Whether its class is a user's, and leaves its saving to torch."""
+    cls = type(owner)
+    is_library = cls.__module__.partition(".")[0] in ("torchrl", "marlspec")
+    return not is_library and cls.get_extra_state is nn.Module.get_extra_state
 
 
 def _loads(value: Any) -> bool:

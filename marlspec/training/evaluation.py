@@ -15,6 +15,8 @@ from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_explora
 from marlspec._compat.env_base import HookedEnv
 from marlspec.envs.drivers.collecting import batches, carry_of, reseed, warn_of_lost_state
 from marlspec.envs.drivers.eager import driver_of
+from marlspec.envs.drivers.random_state import seed_torch
+from marlspec.envs.preflight import keeping_torch_state
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.layout.axes import whole
 from marlspec.layout.layout import Layout
@@ -24,6 +26,7 @@ from marlspec.layout.wrappers import innermost
 from marlspec.problems import bad_argument
 from marlspec.sequences.memory import with_memory
 from marlspec.sequences.padding import pad_rollout
+from marlspec.training.frozen import not_learning
 from marlspec.training.reading import marking_absent
 
 MOST_STEPS = 32  # of one batch, so that pictures fit in memory and few steps are played in vain
@@ -55,7 +58,7 @@ class Tally:
         after, steps = pad_rollout(batch["next"]), batch.shape[-1]
         done = _ended(after, next(iter(self.rewards.values())).layout).view(-1, steps).cpu()
         paid = [x.per_agent(after).reshape(*done.shape, -1).cpu() for x in self.rewards.values()]
-        gains = torch.cat([torch.ones(*done.shape, 1), *paid], -1).double()
+        gains = torch.cat([torch.ones(*done.shape, 1, device="cpu"), *paid], -1).double()
         totals: Any = 0 if self.totals is None else self.totals
         ended = []
         for t in range(steps):
@@ -91,7 +94,8 @@ def evaluate(
     """Play whole episodes from a reset, the same number in each env.
 
     So short episodes count no more than long ones. The policy runs without gradients, and does
-    not explore unless an exploration type is set. Each `Memory` in it is carried.
+    not explore unless an exploration type is set. Each `Memory` in it is carried. Its modules and
+    the env's transforms are in eval mode, and a normaliser such as `VecNormV2` is frozen.
 
     Args:
         env: Any multi-agent TorchRL env.
@@ -127,17 +131,17 @@ def evaluate(
     if (carry := carry_of(env)) is not None:
         driver_of(base).carry = carry._replace(assigned=())
     stream = collect(with_memory(marking_absent(env), policy), policy, min(limit, MOST_STEPS))
-    with nullcontext() if seed is None else _seeded(env, seed):
+    with nullcontext() if seed is None else _seeded(env, seed), not_learning(env, policy):
         return _first_episodes(stream, tally, envs, share, limit)
 
 
 @contextmanager
 def _seeded(env: EnvBase, seed: int) -> Iterator[None]:
-    later = int(torch.randint(2**31, ()))
-    with torch.random.fork_rng():
+    later = int(torch.randint(2**31, (), device="cpu"))
+    with keeping_torch_state():
         try:
             reseed(env, seed, keep=True)
-            torch.manual_seed(seed)
+            seed_torch(seed)
             yield
         finally:
             reseed(env, later, keep=True)
@@ -146,7 +150,7 @@ def _seeded(env: EnvBase, seed: int) -> Iterator[None]:
 def _first_episodes(
     stream: Iterator[TensorDictBase], tally: Tally, envs: int, share: int, limit: int
 ) -> Evaluation:
-    counts, played = torch.zeros(envs, dtype=torch.int64), []
+    counts, played = torch.zeros(envs, dtype=torch.int64, device="cpu"), []
     while (counts < share).any():
         with set_exploration_type(exploration_type() or ExplorationType.DETERMINISTIC):
             played.append(tally.add(next(stream)))
@@ -158,7 +162,9 @@ def _first_episodes(
             raise bad_argument(f"an episode has not ended after {limit} steps", hint)
     # Sorted by env, each env's episodes lie together and in their order.
     by_env = torch.cat([rows for rows, _ in played]).argsort(stable=True)
-    chosen = by_env[(counts.cumsum(0) - counts + torch.arange(share)[:, None]).flatten()]
+    chosen = by_env[
+        (counts.cumsum(0) - counts + torch.arange(share, device="cpu")[:, None]).flatten()
+    ]
     returns = {g: torch.cat([x.returns[g] for _, x in played])[chosen] for g in tally.rewards}
     return Evaluation(returns, torch.cat([x.lengths for _, x in played])[chosen])
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from torchrl.objectives.value import ValueEstimatorBase
 from marlspec.layout.layout import Layout
 from marlspec.problems import Key, bad_argument, dotted, refusal
 from marlspec.sequences.memory import Memory, memories
+from marlspec.training.averaging import leave_out_absent
 
 TEAM_REWARD = ("team_reward",)
 TEAM_DONE, TEAM_TERMINATED = ("team_done",), ("team_terminated",)  # where the root has no flags
@@ -63,10 +63,8 @@ def configure(module: Any, layout: Layout, group: str, action: Key, reward: Key)
             module.forward, module.deactivate_vmap = set_recurrent_mode(True)(module.forward), True
     if isinstance(module, LossModule) and _memories_of(module):
         module.register_forward_pre_hook(_mark_jumps)
-    for option in ("normalize_advantage", "average_gae"):
-        if keys.alive and getattr(module, option, False):
-            message = f"{option}=True counts the dead of {group!r}: use Wiring.normalize_advantage"
-            warnings.warn(message, stacklevel=3)
+    if not isinstance(module, QMixerLoss):
+        leave_out_absent(module, layout, group)
 
 
 def _refuse_misfits(loss: Any, layout: Layout, group: str) -> None:

@@ -30,7 +30,11 @@ def living(data: TensorDictBase, layout: Layout, group: str) -> Tensor | None:
     """`[..., agent, 1]`, at a step's root or under its "next"; None if nobody can leave."""
     keys = layout.keys(group)
     if keys.alive:
-        return data[keys.alive]  # type: ignore[no-any-return]
+        alive, is_root = data[keys.alive], "next" in data.keys()
+        # An agent that was truncated alone is alive in its last observation, and acts no more.
+        done = data.get(keys.done, None) if is_root and keys.done in layout.leaves else None
+        is_own = done is not None and done.numel() == alive.numel()
+        return alive & ~done.bool().view_as(alive) if is_own else alive  # type: ignore[no-any-return,union-attr]
     if (done := data.get(keys.done, None)) is None:
         return None
     # A PettingZooWrapper lists the agents that act. In a game of turns the others only wait.

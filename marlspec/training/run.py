@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +19,9 @@ from torchrl.envs import EnvBase, ExplorationType, TransformedEnv, set_explorati
 
 from marlspec._compat.env_base import tap, untap
 from marlspec.envs.drivers.collecting import carry_of, caught_up, reseed, warn_of_lost_state
+from marlspec.envs.drivers.random_state import accelerator_states, set_accelerator_states
 from marlspec.layout.axes import whole
+from marlspec.layout.files import replace_file
 from marlspec.layout.reading import base_of
 from marlspec.layout.wrappers import base_envs, innermost, load_whole_state
 from marlspec.problems import SpecError, bad_argument, dotted, refusal
@@ -27,7 +30,7 @@ from marlspec.training.evaluation import Tally, collect
 from marlspec.training.wiring import Wiring
 
 Callback = Callable[[int, Any], object]
-FORMAT = 2
+FORMAT = 3  # format 2 lacks the plain attributes of the env and its transforms
 
 
 class Run:
@@ -156,12 +159,11 @@ class Run:
             "seed": self.seed,
             "settled": self.settled,
             "start": self.start,
-            "random": (torch.get_rng_state(), torch.cuda.get_rng_state_all()),
+            "random": (torch.get_rng_state(), accelerator_states()),
         }
         path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_name(f"{path.name}.part")  # a crash must not cost the last one
-        torch.save(saved, unfinished)
-        unfinished.replace(path)
+        torch.save(saved, file := io.BytesIO())
+        replace_file(path, file.getvalue())
         if not saved["goes_on"]:  # a resumed run can only start anew, so this one does too
             self.last = None
         if not (saved["goes_on"] and saved["holds_draws"]):
@@ -209,13 +211,15 @@ class Run:
             self.env.reset()  # many transforms make their buffers only then
             options = {} if saved["is_whole"] else {"strict": False}
             load_whole_state(self.env, restored(saved["env"]), **options)
+        assert self.saver is not None
+        self.saver.load(saved.get("attributes", []))
         if saved["last"] is not None:
             self.last = from_plain(saved["last"], self.env.device)
             self.tally.totals = saved.get("totals", torch.tensor(torch.nan))
         holds_draws = saved["goes_on"] and saved.get("holds_draws", True)
         if holds_draws and saved.get("seed", self.seed) == self.seed:
             torch.set_rng_state(saved["random"][0])
-            torch.cuda.set_rng_state_all(saved["random"][1])
+            set_accelerator_states(saved["random"][1])
         else:
             self._seed()
 

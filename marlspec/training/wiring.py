@@ -19,8 +19,9 @@ from marlspec.layout.layout import Layout
 from marlspec.layout.rewards import Rewards, RewardWeights
 from marlspec.layout.specs import leaf_spec
 from marlspec.layout.validation.rules import align
-from marlspec.problems import bad_argument, dotted, refusal
+from marlspec.problems import bad_argument, dotted
 from marlspec.sequences.padding import pad_transitions
+from marlspec.training.averaging import AVERAGED, Averages
 from marlspec.training.distribution import Joint, width
 from marlspec.training.inputs import Vector
 from marlspec.training.losses import PER_TEAM, TEAM_DONE, TEAM_REWARD, TEAM_TERMINATED, configure
@@ -216,6 +217,8 @@ class Wiring:
     def configure(self, module: T) -> T:
         """Set the keys of a loss or a value estimator to those that `prepare` writes.
 
+        Its own averages and normalisations then leave out dead agents and padded frames.
+
         Args:
             module: A TorchRL loss or value estimator.
 
@@ -280,16 +283,7 @@ class Wiring:
         Raises:
             SpecError: If there is something to leave out, and `values` lacks those axes.
         """
-        counts = torch.ones_like(values, dtype=torch.bool)
-        alive = living(batch, self.layout, self.group)
-        for mask in (real_frames(batch, self.layout), None if alive is None else alive.squeeze(-1)):
-            if mask is not None:
-                if values.shape[: mask.ndim] != mask.shape:
-                    message = f"values of {list(values.shape)} do not start with {list(mask.shape)}"
-                    hint = "give one value for each frame and agent of this batch"
-                    raise refusal(message, hint, code="wrong_shape")
-                counts = counts & align(mask, values)
-        return values.masked_fill(~counts, 0).sum() / counts.sum().clamp(min=1)
+        return Averages(self.layout, self.group, batch).reduced(values)
 
     def normalize_advantage(self, batch: TensorDictBase) -> TensorDictBase:
         """Give the advantage mean 0 and deviation 1 over living agents and real frames.
@@ -300,16 +294,14 @@ class Wiring:
         Returns:
             The same batch, with `keys.advantage` replaced.
         """
-        advantage = batch[self.keys.advantage]
-        centred = advantage - self.mean(advantage, batch)
-        deviation = self.mean(centred.square(), batch).sqrt()
-        return batch.set(self.keys.advantage, centred / deviation.clamp(min=1e-6))
+        averages, key = Averages(self.layout, self.group, batch), self.keys.advantage
+        return batch.set(key, averages.standardized(batch[key]))
 
     def total_loss(self, losses: TensorDictBase, batch: TensorDictBase) -> Tensor:
         """Sum a loss's terms, each averaged over living agents and real frames.
 
         Args:
-            losses: What a loss built with `reduction="none"` returned.
+            losses: What a configured loss returned.
             batch: What that loss was given.
 
         Returns:
@@ -319,7 +311,7 @@ class Wiring:
             SpecError: If a term has already been averaged over dead agents or padding.
         """
         frames, terms = real_frames(batch, self.layout), []
-        alive = living(batch, self.layout, self.group)
+        averages = Averages(self.layout, self.group, batch)
         for name, loss in losses.items():
             if not name.startswith("loss"):  # how TorchRL tells terms from statistics
                 continue
@@ -328,11 +320,13 @@ class Wiring:
                     hint = "draw whole sequences with SequencePlan.sampler(), which pads none"
                     raise bad_argument("QMixerLoss averages padding in", hint)
                 terms.append(loss)
-            elif not loss.ndim and (alive is not None or frames is not None):
+            elif AVERAGED in losses.keys():
+                terms.append(loss)
+            elif not loss.ndim and averages.masks:
                 message = f"{name} is already averaged over dead agents or padding"
-                raise bad_argument(message, 'build the loss with reduction="none"')
+                raise bad_argument(message, "pass the loss through configure first")
             else:
-                terms.append(self.mean(loss, batch))
+                terms.append(averages.reduced(loss))
         return torch.stack(terms).sum()
 
     def _sample_spec(self) -> Composite:

@@ -37,7 +37,7 @@ def both(value):
 def test_the_masks_follow(compiled):
     env = Door().compile(backend="eager") if compiled else Door()
     data = env.reset()
-    env.state = {"open": both(False)}
+    env.assign_state({"open": both(False)})
     with pytest.raises(ms.SpecError, match="mask forbids"):
         env.step(data.set(ACTION, torch.ones(2, 1, dtype=torch.int64)))
     assert not env.rand_step(data)[ACTION].any()
@@ -46,12 +46,12 @@ def test_the_masks_follow(compiled):
 def test_the_history_the_totals_and_a_waiting_env_follow():
     env = Door(track=["episode_reward", "game_state"])
     data = env.step_mdp(env.rand_step(env.reset()))
-    env.state = {"t": both(10.0)}
+    env.assign_state({"t": both(10.0)})
     after = env.rand_step(data.set("_step", torch.tensor([True, False])))["next"]
     assert after[SEEN].flatten(1).tolist() == [[11, 10, 1], [10, 1, 0]]
     assert after["game_state", "t"].tolist() == [11, 10]
-    env.state = {"open": both(False)}
-    env.state = {"open": both(True)}  # a birth
+    env.assign_state({"open": both(False)})
+    env.assign_state({"open": both(True)})  # a birth
     after = env.rand_step(env.step_mdp(data).exclude("_step"))["next"]
     assert after[SEEN].flatten(1).tolist() == [[12, 11, 0], [11, 10, 0]]
     assert (after["team", "episode_reward"] == 1).all()
@@ -66,7 +66,7 @@ def test_the_random_stream_is_left_as_it_is():
         (env := Noisy()).set_seed(0)
         data = env.reset()
         if assigns:
-            env.state = env.state
+            env.assign_state(env.state)
         return env.step(data.update(env.full_action_spec.zero()))["next"][SEEN]
 
     assert played(True).equal(played(False))
@@ -77,7 +77,7 @@ def test_collect_plays_from_it_or_says_why_not():
     for transform, goes_on in ((StepCounter(), True), (ObservationNorm(0.0, 2.0, [SEEN]), False)):
         env = Drift()
         next(batches := TransformedEnv(env, transform).collect(steps=2))
-        env.state = far
+        env.assign_state(far)
         if goes_on:
             first = next(batches)[:, 0]
             assert (first[SEEN] == 50).all() and (first["step_count"] == 2).all()
@@ -85,10 +85,10 @@ def test_collect_plays_from_it_or_says_why_not():
             with pytest.warns(UserWarning, match="new episodes start"):
                 assert (next(batches)[SEEN][:, 0] == 100).all()
     next(batches := env.collect(steps=6))
-    env.state = far
+    env.assign_state(far)
     with pytest.warns(UserWarning, match="initial\\(\\) replaces it"):
         next(batches)
-    env.state = far
+    env.assign_state(far)
     with pytest.warns(UserWarning, match="rollout replaces the state"):
         env.rollout(1)
 
@@ -99,7 +99,7 @@ def test_a_wrapper_passes_it_on_or_is_refused():
     passing.reset()
     passing.state = far
     assert (env.state["x"] == 50).all()
-    passing.base_env.state = far
+    passing.base_env.assign_state(far)
     with pytest.raises(ms.SpecError, match="base_env"):
         next(passing.base_env.collect(steps=1))
 

@@ -87,12 +87,12 @@ def test_a_network_in_the_transition_leaves_no_graph_in_the_state():
 def test_the_state_can_be_replaced_between_steps():
     env = Drift()
     with pytest.raises(ms.SpecError, match="no state to replace"):
-        env.state = {}
+        env.assign_state({})
     env.reset()
-    env.state = {"x": torch.zeros(4, 3, 2)}
+    env.assign_state({"x": torch.zeros(4, 3, 2)})
     assert (env.step(push(env))["next"][SEEN] == 0.1).all()
     with pytest.raises(ms.SpecError, match="env axis is missing"):
-        env.state = {"x": torch.zeros(3, 2)}
+        env.assign_state({"x": torch.zeros(3, 2)})
 
 
 def test_a_shallow_copy_steps_itself():
@@ -251,7 +251,7 @@ def test_collect_never_goes_on_from_an_observation_that_is_out_of_date():
     first = next(batches)
     env.set_seed(0)
     assert_same(next(batches), first)
-    env.state = {"x": torch.full((4, 3, 2), -50.0)}
+    env.assign_state({"x": torch.full((4, 3, 2), -50.0)})
     batch = next(batches)
     assert (batch[SEEN][:, 0] == -50).all()
     torch.testing.assert_close(batch["next"][SEEN], batch[SEEN] + 0.1)

@@ -268,7 +268,7 @@ def test_a_bare_done_at_the_horizon_is_a_truncation():
 def test_flags_follow_an_assigned_state(name):
     env = Candles(HABITS[name])
     next(stream := env.collect(steps=2))
-    env.state = {"wax": torch.tensor([5.0, 0, 5]).view(1, 3, 1).repeat(2, 1, 1)}
+    env.assign_state({"wax": torch.tensor([5.0, 0, 5]).view(1, 3, 1).repeat(2, 1, 1)})
     assert next(stream)["a", "done"][:, 0, :, 0].tolist() == [[False, True, False]] * 2
 
 

@@ -171,5 +171,5 @@ def test_their_number_is_fixed():
 def test_collect_goes_on_from_an_assigned_state():
     env = Pair()
     next(stream := env.collect(steps=1))
-    env.state = {"t": torch.full((3, 1), -7.0)}
+    env.assign_state({"t": torch.full((3, 1), -7.0)})
     assert (next(stream)["a"][..., 1]["x"] == -7).all()

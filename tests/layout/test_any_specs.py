@@ -418,7 +418,7 @@ def test_text_waits_follows_an_assignment_and_is_cut_into_sequences():
     batch = env.rollout(9, break_when_any_done=False, break_when_all_done=True)
     assert batch[0]["next", "task"] == ["step 1", "step 2", "step 2"]
     next(stream := env.collect(steps=1))
-    env.state = {"t": torch.tensor([[0.0], [2]])}
+    env.assign_state({"t": torch.tensor([[0.0], [2]])})
     assert next(stream)["task"] == [["step 0"], ["step 2"]]
     batch = env.rollout(4, break_when_any_done=False)
     assert ms.SequencePlan(2, 4).flatten(batch)["task"] == [*batch[0]["task"], *batch[1]["task"]]

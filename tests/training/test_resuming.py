@@ -171,7 +171,7 @@ def test_an_assigned_state_is_trained_on_before_between_and_after_checkpoints(wr
 
         def raise_level(done, policy):
             evaluate(env, episodes=4, seed=0) if done == 3 else None
-            (wrapped if wrap is not stacked else env).state = level(done)
+            (wrapped if wrap is not stacked else env).assign_state(level(done))
 
         return ppo(
             wrapped := wrap(env), iterations, callback=raise_level, checkpoint=tmp_path / "run.pt"

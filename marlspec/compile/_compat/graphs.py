@@ -14,9 +14,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from marlspec._compat.tracing import storage_id
+from marlspec._compat.tracing import storage_id, tensors_in
 from marlspec._compat.versions import needs_torch_internals
 from marlspec._frames import Location, users_line
 from marlspec.compile._compat.operands import SafeOperands
@@ -104,17 +103,20 @@ class Tracer(TorchDispatchMode):
             with _disable_current_modes():
                 return args[0].item()
         given = args
-        args, kwargs = tree_map_only(Tensor, self._stand_in, (args, kwargs or {}))
+        args = tuple(map(self._stand_in, args))
+        kwargs = {name: self._stand_in(value) for name, value in (kwargs or {}).items()}
         for tensor in _written(func, args, kwargs):
             self._note_write(func, tensor)
         result = self.operands.call(func, args, kwargs) if self.operands else func(*args, **kwargs)
         return given[0] if args and result is args[0] else result
 
-    def _stand_in(self, tensor: Tensor) -> Tensor:
-        if not _is_real(tensor):
-            return tensor
-        self.met.add(id(tensor))
-        return self.find(tensor).fake
+    def _stand_in(self, value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(self._stand_in, value))
+        if not _is_real(value):
+            return value
+        self.met.add(id(value))
+        return self.find(value).fake
 
     def _note_write(self, func: Any, tensor: Tensor) -> None:
         if (found := self.by_memory.get(storage_id(tensor))) is None:
@@ -141,7 +143,7 @@ class _Calls(TorchFunctionMode):
         tracer, kwargs = self.tracer, kwargs or {}
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             raise Untraceable("a graph cannot assign to a tensor's data", "use tensor.copy_(value)")
-        if func in (torch._is_all_true, Tensor._is_all_true):  # how a distribution validates
+        if getattr(func, "__name__", "") == "_is_all_true":  # how a distribution validates
             tracer.check(~args[0], "a distribution's parameter or value is outside its range")
             return True
         if func is torch.nn.functional.one_hot:  # on fakes it checks nothing
@@ -152,8 +154,8 @@ class _Calls(TorchFunctionMode):
         result = func(*args, **kwargs)
         # `torch.tensor([x])` reads the numbers in a list without dispatching.
         listed = (x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple))
-        for leaf in tree_leaves(list(listed)):
-            if isinstance(leaf, Tensor) and _is_real(leaf) and id(leaf) not in tracer.met:
+        for leaf in tensors_in(list(listed)):
+            if _is_real(leaf) and id(leaf) not in tracer.met:
                 tracer.freeze(tracer.find(leaf))
         return result
 
@@ -231,8 +233,8 @@ def shares_memory(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
 
 def _is_real(tensor: Tensor) -> bool:
     is_plain = type(tensor) is Tensor or isinstance(tensor, torch.nn.Parameter)
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return is_plain and not is_wrapped and tensor.layout is torch.strided
+    is_bare = is_plain and torch.func.debug_unwrap(tensor, recurse=False) is tensor  # not of vmap
+    return is_bare and tensor.layout is torch.strided
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
@@ -245,4 +247,4 @@ def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator
     info.add_argument_values({name: x for name, x in values.items() if isinstance(x, bool)})
     for name, value in values.items():
         if info.is_mutable(name):
-            yield from (x for x in tree_leaves(value) if isinstance(x, Tensor))
+            yield from tensors_in(value)

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import io
 import operator
-import os
 import platform
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from torch.fx import Graph, GraphModule
 
 from marlspec._compat.versions import needs_torch_internals
 from marlspec.compile._compat import cpu_tuning
+from marlspec.layout.files import replace_file
 
 aten = torch.ops.aten
 Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # the shape, the strides and the dtype
@@ -196,10 +198,10 @@ def _key(step: GraphModule, forms: Sequence[Form], settings: dict[str, Any]) -> 
 
 
 def _store(path: Path, compiled: Any) -> None:
+    """After its SHA-256, since `torch.load` does not notice a changed byte."""
+    torch.save((compiled.source_code, dict(compiled.constants or {})), file := io.BytesIO())
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_suffix(f".{os.getpid()}")
-    torch.save((compiled.source_code, dict(compiled.constants or {})), unfinished)
-    unfinished.replace(path)
+    replace_file(path, hashlib.sha256(file.getvalue()).digest() + file.getvalue())
 
 
 def _stored(path: Path, settings: dict[str, Any]) -> Any:
@@ -208,6 +210,10 @@ def _stored(path: Path, settings: dict[str, Any]) -> Any:
 
     if not path.exists() or torch._inductor.config.force_disable_caches:
         return None
-    source, constants = torch.load(path, weights_only=True)
-    with torch._inductor.config.patch(settings):
-        return PyCodeCache.load_by_key_path(*PyCodeCache.write(source), attrs=constants).call
+    # Whatever is wrong with a stored loop, compiling anew replaces it.
+    with suppress(Exception), torch._inductor.config.patch(settings):
+        checksum, content = (stored := path.read_bytes())[:32], stored[32:]
+        if hashlib.sha256(content).digest() == checksum:
+            source, constants = torch.load(io.BytesIO(content), weights_only=True)
+            return PyCodeCache.load_by_key_path(*PyCodeCache.write(source), attrs=constants).call
+    return None

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrl.envs import exploration_type
 from torchrl.modules import recurrent_mode
 
-from marlspec._compat.env_base import rollout_policy
+from marlspec._compat.versions import needs_torch_internals
 from marlspec.compile._compat.loops import has_cpp_compiler
 from marlspec.compile.marking import explain_reset, explain_step
 from marlspec.compile.rollouts.loop import FAILED, Loop, empty_frames, identity_of, loop_for
@@ -20,6 +20,8 @@ from marlspec.compile.rollouts.step import RolloutStep, keeping_values
 from marlspec.compile.rollouts.values import ENDED, Named, flat, named, nested, part
 from marlspec.compile.steps import CompiledDriver
 from marlspec.envs.core import Carry
+from marlspec.envs.drivers.random_state import default_device
+from marlspec.envs.drivers.rollouts import guarded_policy
 from marlspec.envs.hooks import start_anew
 from marlspec.problems import Problem, SpecError, bad_argument, refusal
 
@@ -49,7 +51,7 @@ class FusedDriver(CompiledDriver):
             )
             raise bad_argument("compiling needs a C++ compiler, and none was found", hint)
         cuda_graph = cuda_graph or options.get("mode") == "reduce-overhead"
-        self.policy, self.act = policy, rollout_policy(env, policy, False)
+        self.policy, self.act = policy, guarded_policy(env, policy)
         self.cuda_graph, self.options = cuda_graph, options
         self.traced: list[tuple[Any, RolloutStep, Loop]] = []
         self.traces = 0
@@ -63,7 +65,7 @@ class FusedDriver(CompiledDriver):
         if not is_fused or (self.carry.reseeded and type(env).restart is not start_anew):
             return super().run(env, steps, policy, start, trust_policy)
         carry = self.carry
-        with torch.no_grad():
+        with torch.no_grad(), default_device(self.plan.device), needs_torch_internals():
             values = named(carry, flat(start))
             step, loop = self._prepared(env, start, values)
             frames = empty_frames(step, steps)

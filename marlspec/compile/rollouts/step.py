@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from marlspec._compat.versions import UnsupportedTorch
+from marlspec._compat.versions import UnsupportedTorch, needs_torch_internals
 from marlspec.compile._compat.graphs import Trace, Tracer, shares_memory, trace
 from marlspec.compile.marking import MarkingGate
 from marlspec.compile.rollouts.spares import USED, FromSpares, is_costly, make_spares
 from marlspec.compile.rollouts.values import ENDED, Named, flat, forms, named, nested, part
 from marlspec.compile.rollouts.watch import FrozenValues
 from marlspec.envs import core
+from marlspec.envs.attributes import generator_states
 from marlspec.envs.core import Carry
-from marlspec.envs.drivers.rollouts import start_memory
+from marlspec.envs.drivers.rollouts import first_memory
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.gate import Gate
 from marlspec.envs.hooks import HookDynamics, start_anew
@@ -152,7 +151,7 @@ class RolloutStep:
         plan = self.dynamics.plan
         if (result := self.policy(data)) is not data:
             data.update(result)
-        start_memory(data)
+        data.update(first_memory(data))
         given = plan.action_tree.read(data, {})
         carry, out = core.step(self.dynamics, gate, carry, given, None, data)
         plan.write_outputs(data, out)
@@ -191,14 +190,15 @@ class RolloutStep:
         inputs: Sequence[Tensor],
         is_checked: bool = True,
     ) -> Trace:
-        last, draws = GraphCalls(), _python_draws()
+        last, draws = GraphCalls(), generator_states()
 
         def watched(*given: Any) -> list[Tensor]:
             with last:
                 return function(*given)
 
         try:
-            result = trace(watched, inputs, is_checked)
+            with needs_torch_internals():
+                result = trace(watched, inputs, is_checked)
         except (SpecError, UnsupportedTorch):
             raise
         except Exception as error:
@@ -207,7 +207,7 @@ class RolloutStep:
         finally:
             changed = self.watch.undo()
         _refuse_changes(changed)
-        if _python_draws() != draws:
+        if generator_states() != draws:
             message = "a step draws from NumPy's or Python's generator, and a graph draws only once"
             raise refusal(message, "use torch.rand and its kin", code="untraceable")
         return result
@@ -244,11 +244,6 @@ def _refuse_changes(changed: list[str]) -> None:
 
 def _layouts(tensors: list[Tensor]) -> list[Any]:
     return [(x.shape, x.stride(), x.dtype, x.device) for x in tensors]
-
-
-def _python_draws() -> tuple[Any, ...]:
-    _, words, *place = np.random.get_state()
-    return random.getstate(), bytes(words), place  # type: ignore[arg-type]
 
 
 def _has_values(x: Tensor) -> bool:

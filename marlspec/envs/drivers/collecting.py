@@ -10,17 +10,19 @@ import torch
 from tensordict import TensorDictBase, unravel_key
 from torchrl.envs import EnvBase, ExplorationType, exploration_type, set_exploration_type
 
-from marlspec._compat.env_base import HookedEnv, rollout_policy
+from marlspec._compat.env_base import HookedEnv
 from marlspec.envs.core import Carry
 from marlspec.envs.drivers.eager import driver_of
-from marlspec.envs.drivers.rollouts import run_nonstop
-from marlspec.envs.episodes import CLOCK
+from marlspec.envs.drivers.rollouts import guarded_policy, run_nonstop
+from marlspec.envs.episodes import CLOCK, Values
 from marlspec.envs.hooks import start_anew
 from marlspec.envs.packing.dicts import own
-from marlspec.layout.flat import nest
+from marlspec.envs.plan import StepPlan
+from marlspec.layout.flat import flatten, nest
 from marlspec.layout.leaves import public
-from marlspec.layout.wrappers import base_envs, innermost, layers_of, transforms_of
-from marlspec.problems import dotted, refusal
+from marlspec.layout.validation.rules import align
+from marlspec.layout.wrappers import base_envs, innermost, transforms_of
+from marlspec.problems import dotted
 
 
 def batches(
@@ -36,7 +38,7 @@ def batches(
                 driver_of(outer).settle(outer)
             else:
                 start = _reset(outer) if last is None else outer.maybe_reset(outer.step_mdp(last))
-                batch = run_nonstop(outer, steps, rollout_policy(outer, policy, False), start)
+                batch = run_nonstop(outer, steps, guarded_policy(outer, policy), start)
         last, before = batch[..., -1].clone(), carry_of(outer)
         yield batch
         last = caught_up(outer, last, before)
@@ -50,7 +52,6 @@ def carry_of(outer: EnvBase) -> Carry | None:
 
 def caught_up(outer: EnvBase, last: TensorDictBase, before: Carry | None) -> TensorDictBase | None:
     """The `last` step, with what an assigned state shows. None if only a reset can follow it."""
-    _refuse_stray_state(outer)
     now = carry_of(outer)
     if now is before or now is None or before is None:
         return last
@@ -67,17 +68,39 @@ def caught_up(outer: EnvBase, last: TensorDictBase, before: Carry | None) -> Ten
     for key in changed:
         held = stored.get(key)
         if unravel_key(public(key)) in read or held is None or not _same(held, before.shown[key]):
-            message = f"env.state was set between two batches, and a transform reads {dotted(key)}"
+            message = (
+                f"the state was assigned between two batches, and a transform reads {dotted(key)}"
+            )
             warnings.warn(f"{message}, so new episodes start from the entries given", stacklevel=3)
             return None
     if plan.ended(last["next"]).any() and type(innermost(outer)).restart is start_anew:
         warnings.warn(
-            "env.state was set as some episodes ended, and initial() replaces it in those envs. "
+            "the state was assigned as some episodes ended, and initial() replaces it there. "
             "To keep an entry from one episode to the next, return it from restart(self, state).",
             stacklevel=3,
         )
+    _clear_memory(outer, plan, last["next"], before.shown, now.shown)
     last["next"].update(plan.layout.nesting.tensordict(stored | own(changed), last.shape, None))
     return last
+
+
+def _clear_memory(
+    outer: EnvBase, plan: StepPlan, after: TensorDictBase, old: Values, new: Values
+) -> None:
+    """Zero what the policy has stored under "next" for each agent that has just been born."""
+    written = [key for part in transforms_of(outer) for key in part.out_keys or ()]
+    memory = after.exclude(*(public(leaf.key) for leaf in plan.leaves), *written)
+    for leaf in (x for x in plan.leaves if x.kind == "alive"):
+        born, prefix = (
+            (new[leaf.key] & ~old[leaf.key]).squeeze(-1),
+            plan.layout.key_of(leaf.group or ""),
+        )
+        for key, value in flatten(memory).items():
+            if (
+                key[: len(prefix)] == prefix
+                and getattr(value, "shape", ())[: born.ndim] == born.shape
+            ):
+                after[key] = value.masked_fill(align(born, value), 0)
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -95,25 +118,20 @@ def reseed(outer: EnvBase, seed: int, keep: bool) -> None:
         driver.carry = driver.carry._replace(reseeded=not (keep or was_assigned))
 
 
-def _refuse_stray_state(outer: EnvBase) -> None:
-    *wrappers, env = layers_of(outer)
-    if isinstance(env, HookedEnv) and any(isinstance(vars(x).get("state"), dict) for x in wrappers):
-        message = "a state was assigned to a TransformedEnv, which does not pass it on"
-        raise refusal(message, "assign to env.base_env.state", code="bad_state")
-
-
 def warn_of_lost_state(outer: EnvBase, cause: str, hint: str) -> None:
     """Before something that would discard what the user has just assigned."""
     if (carry := carry_of(outer)) is None or not carry.assigned:
         return
-    if carry.reseeded or type(innermost(outer)).restart is start_anew:
+    has_restart = type(innermost(outer)).restart is not start_anew
+    if has_restart and carry.reseeded:
+        cause, hint = "the reset after set_seed", "call set_seed first, and then give the state"
+    if carry.reseeded or not has_restart:
         message = f"{cause} replaces the state that was given for "
         warnings.warn(f"{message}{', '.join(map(dotted, carry.assigned))}; {hint}", stacklevel=3)
 
 
 def _reset(outer: EnvBase) -> TensorDictBase:
     """New episodes, from any entries of the state that the user has just given."""
-    _refuse_stray_state(outer)
     if (carry := carry_of(outer)) is None or not carry.assigned:
         return outer.reset()
     return outer.reset(state=nest({key: carry.state[key] for key in carry.assigned}))

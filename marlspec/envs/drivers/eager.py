@@ -11,12 +11,13 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec._compat.env_base import rollout_policy
+from marlspec._compat.env_base import is_waiting_for_all
 from marlspec._compat.tensordicts import entries, is_plain
 from marlspec.envs import core
+from marlspec.envs.attributes import Changes
 from marlspec.envs.core import Carry, Dynamics
 from marlspec.envs.drivers.random_state import RandomState
-from marlspec.envs.drivers.rollouts import run_nonstop
+from marlspec.envs.drivers.rollouts import guarded_policy, run_nonstop
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
@@ -25,7 +26,7 @@ from marlspec.envs.plan import StepPlan
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.layout.endings import joined_masks, one_flag
 from marlspec.layout.validation.forms import form_problem
-from marlspec.problems import Key, SpecError, bad_argument
+from marlspec.problems import Key, SpecError, bad_argument, refusal
 
 D = TypeVar("D", bound="Driver")
 
@@ -37,6 +38,9 @@ class Driver:
     """
 
     was_assigned = False  # whether the user has given a state since the last seed
+    lacks = ""  # what a loaded `state_dict` left out of the game, until every env is reset
+    is_collected = False  # whether a `Collector` keeps the outputs while its policy reads them
+    changes: Changes  # of the subclass's attributes, since it was built
     is_unmerged = False  # whether TorchRL has dropped some of what the last reset returned
 
     def __init__(
@@ -61,7 +65,8 @@ class Driver:
         driver.plan, driver.dynamics, driver.sampler = other.plan, other.dynamics, other.sampler
         driver.carry, driver.random = other.carry, copy.copy(other.random)
         driver.untried, driver.direct, driver.seed = other.untried, other.direct, other.seed
-        driver.was_assigned = other.was_assigned
+        driver.was_assigned, driver.lacks = other.was_assigned, other.lacks
+        driver.is_collected, driver.changes = other.is_collected, other.changes
         return driver
 
     def set_seed(self, seed: int | None) -> None:
@@ -74,7 +79,7 @@ class Driver:
         self.was_assigned = True
 
     def move(self, device: torch.device) -> None:
-        plan, carry, states = self.plan, self.carry, self.random.states
+        plan, carry = self.plan, self.carry
         self.plan = plan.but(device)
         state, episode, shown = (
             {key: value.to(device) for key, value in part.items()}
@@ -82,8 +87,9 @@ class Driver:
         )
         form = carry.form and self.plan.state_form(state)
         self.carry = carry._replace(state=state, episode=episode, form=form, shown=shown)
-        self.random = RandomState(device, self.random.is_own)
-        self.random.resume(states)
+        self.random = RandomState(device, (old := self.random).is_own)
+        self.random.resume(old.states)
+        self.random.is_seeded = old.is_seeded
 
     def reset(self, env: Any, source: Any, options: dict[str, Any]) -> TensorDictBase:
         self.settle(env)
@@ -96,6 +102,7 @@ class Driver:
         with self.random:
             gate = Gate(dynamics, carry.steps)
             self.carry, out = core.reset(dynamics, gate, carry, chosen, source, options)
+        self.lacks = self.lacks if chosen else ""
         shown = own(plan.carried(out))  # a transform may change its input in place
         if chosen is not None and carry.shown:  # an env that has ended may be left to wait
             shown |= {key: chosen.clear(carry.shown[key]) for key in plan.flags.keys}
@@ -112,10 +119,24 @@ class Driver:
             message += "entry is still that of the last episode"
             hint = "keep the flags at the root too, or move the entry into a group that has flags"
             raise bad_argument(message, hint, self.plan.outside_flags[0])
+        self.require_whole_game()
+        if (chosen := self.chosen(source, "_step")) and is_waiting_for_all():
+            message = "under a TransformedEnv, TorchRL's rollout(break_when_all_done=True) pays "
+            message += "each env that has ended its last reward again"
+            raise bad_argument(message, "call it on ms.validated(env), or use evaluate")
         with self.random:
-            out = self.advance(env, source, self.chosen(source, "_step"))
+            out = self.advance(env, source, chosen)
         self.carry = self.carry._replace(shown=own(self.plan.carried(out)))
         return self.plan.step_tree.build(out, self.plan.device)
+
+    def require_whole_game(self) -> None:
+        if self.lacks:
+            message = f"the state_dict that was loaded does not hold {self.lacks}"
+            hint = (
+                "call reset() first. To go on with the saved episodes, save an env's other state "
+            )
+            hint += "in get_extra_state, and a TransformedEnv's as ms.validated(env).state_dict()"
+            raise refusal(message, hint, code="bad_state")
 
     def takes(self, source: Any) -> bool:
         """Whether `step_and_reset` does all that TorchRL's would with this input."""
@@ -124,6 +145,7 @@ class Driver:
         held, plan = entries(source), self.plan
         return (
             "_step" not in held
+            and not self.lacks
             and source.device in (None, plan.device)
             and source.batch_size == plan.step_tree.batch_size
         )
@@ -134,10 +156,13 @@ class Driver:
             out = self.advance(env, source, None)
             memory = self.plan.write_outputs(source, out)
             following, cleared = self.auto_reset(env, out, done := self.plan.ended(out))
+        if self.is_collected and following is out:  # the policy may change its inputs in place
+            following = own(self.plan.carried(out))
         return self.plan.next_inputs(source, memory, following, done, cleared)
 
     def resume(self, env: Any, stepped: TensorDictBase) -> TensorDictBase:
         """The input that follows a step whose finished envs have not been reset yet."""
+        self.require_whole_game()
         out = self.plan.step_tree.read(stepped["next"], {})
         with self.random:
             following, cleared = self.auto_reset(env, out, done := self.plan.ended(out))
@@ -148,7 +173,7 @@ class Driver:
         self, env: Any, steps: int, policy: Any, start: TensorDictBase, trust_policy: bool = False
     ) -> TensorDictBase:
         """A batch of steps. The envs that finish at the last one are not reset."""
-        return run_nonstop(env, steps, rollout_policy(env, policy, trust_policy), start)
+        return run_nonstop(env, steps, guarded_policy(env, policy, trust_policy), start)
 
     def settle(self, env: Any) -> None:
         """Raise any fault that has been recorded and not yet read. This driver keeps none."""

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase, is_leaf_nontensor
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_leaf_nontensor
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from marlspec._compat.env_base import rollout_policy, version_of
 from marlspec._compat.tensordicts import entries, is_plain, unchecked
+from marlspec.envs.drivers.random_state import GENERATOR_LOCK
 from marlspec.envs.env_mask import EnvMask
+from marlspec.layout.wrappers import innermost
+from marlspec.problems import Key, refusal
 
 CHUNK_ELEMENTS = 2**16  # envs times steps: few enough to be freed and reused, not paged in anew
 CHUNK_STEPS = 16
@@ -32,12 +37,13 @@ def run_nonstop(
         if (result := policy(data)) is not data:
             data.update(result)
         if t == 1:
-            start_memory(data)
+            zeros = first_memory(data)
         if t < max_steps:
             stepped, data = env.step_and_maybe_reset(data)
         else:  # TorchRL leaves the last step's envs unreset
             stepped = env.step(data)
-        steps.append(stepped)
+        # Not before the step: where the env drops the memory, TorchRL would pass on the zeros.
+        steps.append(stepped.update(zeros) if t == 1 else stepped)
         if regular and (len(steps) == chunk or t == max_steps):
             try:
                 out = _write(steps, out, dim, written, max_steps)
@@ -50,10 +56,42 @@ def run_nonstop(
     return out.refine_names(..., "time")  # type: ignore[union-attr]
 
 
-def start_memory(data: TensorDictBase) -> None:
-    """Give a first step the zero memory that its policy began with, so that all steps stack."""
-    if (memory := data.get("next", None)) is not None:
-        data.update(memory.exclude(*data.keys(True, True)).apply(torch.zeros_like))
+def first_memory(data: TensorDictBase) -> Any:
+    """The zero memory that a policy began with. A first step needs it, so that all steps stack."""
+    if (memory := data.get("next", None)) is None:
+        return {}
+    return memory.exclude(*data.keys(True, True)).apply(torch.zeros_like, filter_empty=False)
+
+
+def guarded_policy(env: EnvBase, policy: Any, trusted: bool = False) -> Callable[..., Any]:
+    """The callable that `rollout` makes of a policy, refused if it changes an observation in place.
+
+    It holds torch's generator, which another thread's env would otherwise swap beneath it.
+    """
+    act = rollout_policy(env, policy, trusted)
+    keys = [] if policy is None else list(env.observation_spec.keys(True, True))
+    paths = [(key,) if isinstance(key, str) else key for key in keys]
+    base = innermost(env)
+    lock = GENERATOR_LOCK if getattr(type(base), "own_random_stream", False) else nullcontext()
+
+    def guarded(td: TensorDictBase) -> Any:  # TorchRL goes by the name "td"
+        given = [(x, version_of(x), k) for k in paths if type(x := _entry(td, k)) is Tensor]
+        with lock:
+            result = act(td)
+        for tensor, version, key in given:
+            if version_of(tensor) != version:
+                message = "the policy changes this input in place, and so the stored steps too"
+                hint = "write x = x / 10 in place of x /= 10, or change a clone"
+                raise refusal(message, hint, key, "input_mutated")
+        return result
+
+    return guarded
+
+
+def _entry(data: Any, key: Key) -> Any:
+    for name in key:
+        data = entries(data).get(name) if type(data) is TensorDict else None
+    return data
 
 
 def run_until_done(
@@ -85,6 +123,20 @@ def run_until_done(
             data.set("_step", ~done)
         if callback is not None:
             callback(env, data)
+    return steps
+
+
+def without_repeats(
+    ended: Callable[[Any], Tensor], env: EnvBase, steps: list[TensorDictBase]
+) -> list[TensorDictBase]:
+    """The steps that an env repeats after its end pay nothing, and are marked as padding."""
+    over = torch.zeros_like(ended(steps[0]["next"]))
+    for t, step in enumerate(steps):
+        steps[t] = step = step.copy()
+        rewards = step["next"].select(*env.reward_keys, strict=False)
+        step["next"].update(rewards.apply(EnvMask(over).clear))
+        step["collector", "mask"] = ~over.squeeze(-1)
+        over = over | ended(step["next"])
     return steps
 
 

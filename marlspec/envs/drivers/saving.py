@@ -1,4 +1,4 @@
-"""A driver's carry and random state, as an env's `state_dict` holds them."""
+"""What an env's `state_dict` holds beside its buffers: the carry, the stream and its attributes."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
+from marlspec.envs.attributes import holds, keeping_attributes, trees_of
 from marlspec.envs.core import Carry
 from marlspec.envs.drivers.eager import Driver
+from marlspec.envs.drivers.random_state import default_device
 from marlspec.envs.packing.dicts import own
 from marlspec.problems import refusal
 
-FORMAT = 2
+FORMAT = 3  # format 2 lacks the attributes, and format 1 the latest outputs too
 
 
-def save(driver: Driver) -> dict[str, Any]:
+def save(driver: Driver, env: Any) -> dict[str, Any]:
     carry = driver.carry
     tensors = {k: x for k, x in carry.shown.items() if isinstance(x, Tensor)}  # they load no code
     return {
@@ -27,11 +29,16 @@ def save(driver: Driver) -> dict[str, Any]:
         "reseeded": carry.reseeded,
         "random": [state.clone() for state in driver.random.states],
         "groups": dict(driver.plan.layout.groups),
+        "attributes": driver.changes.save(env),
+        "lacks": driver.lacks,
     }
 
 
-def load(driver: Driver, env: Any, saved: dict[str, Any]) -> None:
-    """Go on from `saved`, or refuse it and change nothing."""
+def load(driver: Driver, env: Any, saved: dict[str, Any], saves_more: bool) -> None:
+    """Go on from `saved`, or refuse it and change nothing.
+
+    `saves_more` says that the env's class saves the rest of its state itself.
+    """
     plan, hint = driver.plan, "build the env with the same layout and sizes"
     if saved["format"] > FORMAT:
         message = f"the state has format {saved['format']}, and this release reads up to {FORMAT}"
@@ -53,6 +60,35 @@ def load(driver: Driver, env: Any, saved: dict[str, Any]) -> None:
             for key in plan.episodes.alive.values():
                 episode[key] = plan.episodes.false.new_ones(plan.episodes.shapes[key])
         plan.episodes.check(episode)
-        carry = driver.dynamics(env, plan).check_loaded(carry)
-    driver.carry = carry
+        for _, key in plan.episodes.totals:
+            episode[key] = episode[key].to(plan.episodes.total_dtypes[key])
+    attributes = saved.get("attributes", {"trees": {}, "changed": [], "arguments": None})
+    lost = driver.changes.read(env, attributes)[1]
+    if not plan.holds_state:
+        lost += _left_out(env, saved)
+    elif lost and not saves_more:
+        message = f"the saved env had changed self.{lost[0]} to an object that this env lacks"
+        hint = "assign that object before loading, or save it in get_extra_state"
+        raise refusal(message, hint, code="bad_state")
+    if episode and plan.holds_state:
+        with keeping_attributes(env), default_device(plan.device):
+            driver.changes.read(env, attributes)[0].apply()  # `observe` may read them
+            carry = driver.dynamics(env, plan).check_loaded(carry)
+    driver.changes.read(env, attributes)[0].apply()
+    driver.carry, driver.lacks = carry, saved.get("lacks", "")
+    if lost and not saves_more:
+        driver.lacks = f"{type(env).__name__}.{lost[0]}"
     driver.random.resume(saved["random"])
+
+
+def _left_out(env: Any, saved: dict[str, Any]) -> list[str]:
+    """The attributes of an `Env` that may hold its game, and that were not saved."""
+    if "attributes" in saved:
+        return [k for k, x in saved["attributes"]["trees"].items() if holds(x, "unreadable")]
+    batch = env.batch_size
+    return [
+        name
+        for name, (kind, content) in trees_of(env).items()
+        if kind in ("unreadable", "instance")
+        or (kind in ("tensor", "array") and content.shape[: len(batch)] == batch)
+    ]

@@ -28,7 +28,7 @@ def as_torchrl(
     games: list[Any], envs: int | None = None, state: bool = True, **options: Any
 ) -> EnvBase:
     """The games as one TorchRL env, by default with no env axis. This resets the first game."""
-    make = iter(games).__next__
+    make, options = iter(games).__next__, {"flags": False} | options
     if _is_pettingzoo(games[0]):
         from marlspec.interop.pettingzoo import from_parallel_env
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,6 +31,7 @@ def to_task(
     max_steps: int | None = None,
     flatten: bool = True,
     reward_weights: RewardWeights | None = None,
+    train_on_dead: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Make a task for `benchmarl.experiment.Experiment`.
@@ -43,6 +43,7 @@ def to_task(
             need. False keeps their shapes, for its CNN.
         reward_weights: As for `Wiring`. Each group learns from the weighted sum of its own
             rewards and the shared ones, and each component is logged.
+        train_on_dead: Whether to accept a mortal group, whose dead count in BenchMARL's losses.
         **kwargs: Further arguments of `make`.
 
     Returns:
@@ -58,17 +59,17 @@ def to_task(
     layout, steps = env.layout, max_steps or env.layout.horizon
     refuse_habits(layout, "BenchMARL", *IRREGULAR, "own_endings", "nested", "no_agent_axis")
     reasons = list(_refusals(layout))
+    for group in (x for x in layout.groups if layout.keys(x).alive and not train_on_dead):
+        hint = "train with Wiring, or pass train_on_dead=True to accept that"
+        reasons.append(
+            ((group,), "does not read alive, so the dead would count in its losses", hint)
+        )
     if steps is None:
         reasons.append((None, "needs a limit on an episode's steps", "pass max_steps="))
     if reasons:
         raise SpecError(
             Problem("bad_argument", f"BenchMARL {why}", key, hint) for key, why, hint in reasons
         )
-    if mortal := [group for group in layout.groups if layout.keys(group).alive]:
-        message = (
-            f"BenchMARL does not read alive: the dead of {', '.join(mortal)} stay in its losses"
-        )
-        warnings.warn(message, stacklevel=2)
     rewards = [Rewards(layout, group, reward_weights) for group in layout.groups]
     return _Task(type(env).__name__, kwargs, make, layout, steps, flatten, rewards)
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from marlspec.interop.games.game import Game
 from marlspec.interop.games.layout import TURN, GroupSpaces, MappedLayout, Part
-from marlspec.layout.endings import DONE, TERMINATED, TRUNCATED
+from marlspec.layout.endings import TERMINATED, TRUNCATED
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.specs import closed_bounds
-from marlspec.problems import Key, SpecError, refusal
+from marlspec.problems import Key, SpecError, bad_argument, refusal
 
 _SHAPE_HINTS = {
     "reward": "return one number, or declare a reward_space for a vector",
@@ -31,10 +31,12 @@ class Batch:
 
     on_state_error: Callable[[Exception], object] | None = None
 
-    def __init__(self, mapped: MappedLayout) -> None:
-        self.groups, self.state = mapped.groups, mapped.state
+    def __init__(self, mapped: MappedLayout, flags: bool | None) -> None:
+        self.groups, self.state, self.flags = mapped.groups, mapped.state, flags
         layout = mapped.layout
-        self.leaves = {k: x for k, x in layout.tensors.items() if x.kind != "action" and k != DONE}
+        self.leaves = {k: x for k, x in layout.tensors.items() if x.kind != "action"}
+        for level in layout.endings.levels:  # `done` follows from the other two
+            del self.leaves[level.done.key]
         self.blanks = {key: _blank(leaf) for key, leaf in self.leaves.items()}
         rank, count = len(layout.batch_size), layout.batch_size.numel()
         self.arrays = {
@@ -56,8 +58,11 @@ class Batch:
     def write(self, row: int, game: Game) -> None:
         """Copy in a game's latest outcome."""
         is_over = not game.living
-        cut_short = set(filter(game.last.cuts_short, game.before)) if is_over else set()
-        self.arrays[TRUNCATED][row] = bool(cut_short)
+        cut_short = set(filter(game.last.cuts_short, game.before))
+        if cut_short and not (is_over or self.flags):
+            self._refuse_truncation(min(map(str, cut_short)))
+            cut_short = set()
+        self.arrays[TRUNCATED][row] = is_over and bool(cut_short)
         self.arrays[TERMINATED][row] = is_over and not cut_short
         alive, acting = {*game.living, *cut_short}, set() if is_over else set(game.acting)
         present = {*game.before, *game.living}
@@ -65,9 +70,13 @@ class Batch:
             for seat, agent in enumerate(group.agents):
                 place = (row, seat)
                 self.arrays[group.name, "alive"][place] = agent in alive
+                if self.flags:
+                    self.arrays[group.name, "truncated"][place] = agent in cut_short
+                    self.arrays[group.name, "terminated"][place] = agent not in alive
                 if game.turns:
                     self.arrays[group.name, TURN][place] = agent in acting
-                may_choose = agent in alive and (agent in acting or not game.turns)
+                plays_on = agent in game.living or (is_over and agent in alive)
+                may_choose = plays_on and (agent in acting or not game.turns)
                 self._write_agent(group, place, agent, game, agent in present, may_choose)
         try:
             state = game.env.state() if self.state else None
@@ -77,6 +86,13 @@ class Batch:
             if self.on_state_error is None:
                 raise
             self.on_state_error(error)
+
+    def _refuse_truncation(self, agent: str) -> None:
+        if self.flags is None:
+            message = f"{agent} is truncated while others play on, and without flags of its own "
+            message += "it would be trained as if it had died"
+            hint = "import the env with flags=True; flags=False counts such an agent as dead"
+            raise bad_argument(message, hint)
 
     def _write_agent(
         self,

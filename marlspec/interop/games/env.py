@@ -32,6 +32,7 @@ class ImportedEnv(Env):
         *,
         horizon: int | None = None,
         first_seed: int | None = None,
+        flags: bool | None = None,
         **options: Any,
     ) -> None:
         empty = Layout(envs, horizon)
@@ -41,14 +42,13 @@ class ImportedEnv(Env):
         first.reset(first_seed, None)
         state_space = first.state_space() if state else None
         mapped = read_spaces(
-            first.spaces(), empty, state_space, first.last.infos, True, first.turns
+            first.spaces(), empty, state_space, first.last.infos, True, first.turns, bool(flags)
         )
         # The games never see the env axis, so a preflight has nothing to find.
         super().__init__(mapped.layout, **{"preflight": False, **options})
-        self.games, self.batch = games, Batch(mapped)
+        self.games, self.batch = games, Batch(mapped, flags)
         self.renders = getattr(first.env, "render_mode", None) == "rgb_array"
         self._seeds: dict[int, int] = {}
-        self._started: set[int] = set()  # the rows that have been reset
         self._seats = {a: (g, i) for g in mapped.groups for i, a in enumerate(g.agents)}
 
     def split_roles(self) -> set[str]:
@@ -64,21 +64,24 @@ class ImportedEnv(Env):
         return self.batch.tensors(self.device, stepped=False)
 
     def _set_seed(self, seed: int | None) -> None:
-        rows = range(len(self.games))  # NumPy's global generator takes no seed past 32 bits
-        self._seeds = {} if seed is None else {row: (seed + row) % 2**32 for row in rows}
+        """The first game gets the seed itself, and the others hashes that no other seed gives."""
+        first = None if seed is None else int(seed) % 2**32  # NumPy's global generator's limit
+        hashed = np.random.SeedSequence(first).generate_state(len(self.games)).tolist()
+        self._seeds = dict(enumerate(hashed)) | ({} if first is None else {0: first})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not driver_of(self).random.is_seeded:  # or each copy of the games would draw alike
+            self._set_seed(None)
 
     def _reset(self, tensordict: TensorDictBase | None, **options: Any) -> dict[Key, Tensor]:
         for row in _rows(self.reset_mask(tensordict)):
             self.games[row].reset(self._seeds.pop(row, None), options or None)
-            self._started.add(row)
             self.batch.write(row, self.games[row])
         return self.batch.tensors(self.device, stepped=False)
 
     def _step(self, tensordict: TensorDictBase) -> dict[Key, Tensor]:
         count, rank = len(self.games), len(self.batch_size)
-        if len(self._started) < count:  # as after load_state_dict, which starts marlspec's clocks
-            message = "the games have not been reset, and a state_dict does not hold their state"
-            raise bad_argument(message, "call reset() first")
         actions = {}
         for group in self.batch.groups:
             for part in group.actions:

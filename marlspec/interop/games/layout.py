@@ -54,6 +54,7 @@ def read_spaces(
     infos: Mapping[Any, Any] | None = None,
     mortal: bool = False,
     turns: bool = False,
+    flags: bool = False,
 ) -> MappedLayout:
     """Add the agents' groups to `layout`. `infos`, from a reset, may show that they hold masks."""
     groups, infos = [], infos or {}
@@ -86,6 +87,7 @@ def read_spaces(
                     observe=observe or None,
                     act=act or None,
                     mortal=mortal,
+                    flags=flags,
                     **paid,  # type: ignore[arg-type]
                 )
                 break
@@ -125,10 +127,10 @@ def role_of(agent: Any) -> str:
 
 
 def _grouped(by_agent: Mapping[Any, AgentSpaces]) -> dict[str, list[Any]]:
-    kinds: list[tuple[str, AgentSpaces]] = []
+    kinds: list[tuple[str, AgentSpaces, list[Any]]] = []
     members: list[list[Any]] = []
     for agent, own in by_agent.items():
-        kind = (role_of(agent), own)
+        kind = (role_of(agent), own, _exact_forms(own))
         if kind not in kinds:
             kinds.append(kind)
             members.append([])
@@ -136,6 +138,12 @@ def _grouped(by_agent: Mapping[Any, AgentSpaces]) -> dict[str, list[Any]]:
     stems = [kind[0] for kind in kinds]
     names = (str(own[0]) if stems.count(stem) > 1 else stem for stem, own in zip(stems, members))
     return dict(zip(map(_allowed, names), members))
+
+
+def _exact_forms(own: AgentSpaces) -> list[Any]:
+    """Gymnasium takes two boxes for equal if their bounds are close."""
+    parts = (part for space in own for part in parts_of(space).values())
+    return [(x.low.tolist(), x.high.tolist()) for x in parts if isinstance(x, spaces.Box)]
 
 
 def _allowed(name: str) -> str:

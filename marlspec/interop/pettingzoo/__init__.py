@@ -26,7 +26,8 @@ def from_parallel_env(
         make: A function or class that builds a new PettingZoo env, parallel or turn-based.
         envs: A count, a tuple, or None for one env with no env axis.
         state: Whether to observe `state()`, if the env has it, under the key "state".
-        **options: `horizon`, and the `device`, `validate` and `track` of `Env`.
+        **options: `horizon`; `flags=True`, which gives each agent its own flags, as an env needs
+            that truncates some agents early; and the `device`, `validate` and `track` of `Env`.
 
     Returns:
         An `Env` with the groups that `layout_of` finds, each with an `alive` flag.

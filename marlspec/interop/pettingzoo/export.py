@@ -15,6 +15,7 @@ from marlspec._extras import require
 from marlspec.envs.env import Env
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.envs.ported import written
+from marlspec.envs.preflight import keeping_torch_state
 from marlspec.envs.random_policy import RandomPolicy
 from marlspec.envs.rendering import takes
 from marlspec.interop.spaces import by_slot, mask_space, space_of, spaces
@@ -124,7 +125,7 @@ class ExportedEnv(_ParallelEnv):
             raise bad_argument("no episode is running", "call reset() first")
         self._check_agents(actions)
         given = self.data.copy()
-        with torch.random.fork_rng([]):  # the dead take some legal action, the same on every run
+        with keeping_torch_state():  # the dead take some legal action, the same on every run
             torch.default_generator.manual_seed(0)
             self.filler(given)
         for agent in filter(actions.__contains__, self.agents):

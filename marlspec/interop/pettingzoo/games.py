@@ -14,6 +14,7 @@ from marlspec.problems import bad_argument, refusal
 
 pettingzoo: Any = require("pettingzoo", "pettingzoo")
 conversions: Any = require("pettingzoo.utils.conversions", "pettingzoo")
+_NO_STATE = (pettingzoo.ParallelEnv.state, pettingzoo.AECEnv.state)  # these only raise
 
 
 class ParallelGame(Game):
@@ -24,6 +25,8 @@ class ParallelGame(Game):
 
     def state_space(self) -> Any:
         if not callable(getattr(self.unwrapped, "state", None)):  # it may be the env's own data
+            return None
+        if all(getattr(x.state, "__func__", None) in _NO_STATE for x in (self.env, self.unwrapped)):
             return None
         declared = getattr(self.env, "state_space", None)
         try:
@@ -73,10 +76,17 @@ class TurnBasedGame(ParallelGame):
     def _step(self, actions: dict[Any, Any]) -> Outcome:
         env = self.env
         env.step(actions[env.agent_selection])
-        outcome = self._outcome()
+        outcome, mover = self._outcome(), env.agent_selection
         for _ in list(env.agents):  # an agent that has ended takes one last, empty turn
             if env.agents and outcome.ends(env.agent_selection):
                 env.step(None)
+        if env.agent_selection != mover:  # what an agent sees may depend on whose turn it is
+            now = self._outcome()
+            seen, infos = (
+                {**outcome.observations, **now.observations},
+                {**outcome.infos, **now.infos},
+            )
+            return outcome._replace(observations=seen, infos=infos)
         return outcome
 
     def _outcome(self) -> Outcome:

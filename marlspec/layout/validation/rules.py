@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from marlspec.layout.bounds import limits
 from marlspec.layout.endings import DONE, Endings
 from marlspec.layout.leaves import FLAGS, Leaf
 from marlspec.layout.specs import Device, closed_bounds
@@ -15,6 +17,8 @@ from marlspec.problems import Key, Problem
 
 Values = Mapping[Key, Tensor]
 _DISCRETE = ("Binary", "MultiCategorical")
+# Beyond any action that is meant, and below all but one in a thousand of the samples.
+_FAR = {torch.float32: 1e30, torch.bfloat16: 1e30, torch.float64: 1e30, torch.int64: 10**15}
 
 
 def align(mask: Tensor, like: Tensor) -> Tensor:
@@ -98,6 +102,27 @@ class InRange(Rule):
         )
         hint = "choices are numbered from 0 to n - 1" if self.leaf.n else self.hint
         return self.code, f"{_show(value[index])} is outside [{low}, {high}]", hint
+
+
+class IsModerate(InRange):
+    """For an action with an open side, which TorchRL's spec samples up to the dtype's limit."""
+
+    def __init__(self, leaf: Leaf, device: Device) -> None:
+        self.declared, (low, high) = InRange(leaf, device), closed_bounds(leaf)
+        least, most = limits(leaf.dtype)
+        self.far = far = _FAR[leaf.dtype]
+        near = {
+            "low": low.masked_fill(low == least, -far),
+            "high": high.masked_fill(high == most, far),
+        }
+        super().__init__(replace(leaf, **near), device)  # type: ignore[arg-type]
+
+    def explain(self, values: Values, index: tuple[int, ...]) -> tuple[str, str, str]:
+        if self.declared.faults(values)[index]:
+            return self.declared.explain(values, index)
+        message = f"{_show(values[self.key][index])} is past {self.far:.0e}, as TorchRL's samples "
+        hint = "give the collector ms.RandomPolicy(env), or close the action's bounds"
+        return self.code, f"{message}of a spec with an open side are", hint
 
 
 def _show(number: Tensor) -> str:
@@ -199,8 +224,17 @@ def _without_trailing_one(leaf: Leaf, flag: Tensor) -> Tensor:
     return flag.squeeze(-1) if len(leaf.axes) > leaf.lead else flag
 
 
-def value_rules(leaves: Collection[Leaf], device: Device = None) -> Iterator[Rule]:
-    """The rules that each tensor must meet by itself."""
+def _is_half_open(leaf: Leaf) -> bool:
+    if leaf.kind != "action" or leaf.dtype not in _FAR or (leaf.low is None and leaf.high is None):
+        return False
+    (low, high), (least, most) = closed_bounds(leaf), limits(leaf.dtype)
+    return bool((low == least).any() or (high == most).any())
+
+
+def value_rules(
+    leaves: Collection[Leaf], device: Device = None, for_play: bool = False
+) -> Iterator[Rule]:
+    """The rules that each tensor must meet by itself. `for_play` refuses absurd actions too."""
     for leaf in leaves:
         if not leaf.is_tensor or leaf.dtype.is_complex or leaf.is_empty:
             continue
@@ -209,7 +243,7 @@ def value_rules(leaves: Collection[Leaf], device: Device = None) -> Iterator[Rul
         elif leaf.dtype.is_floating_point or (
             leaf.dtype is not torch.bool and (leaf.low is not None or leaf.high is not None)
         ):
-            yield InRange(leaf, device)
+            yield (IsModerate if for_play and _is_half_open(leaf) else InRange)(leaf, device)
             declared = leaf.written_as.spec if leaf.written_as else None
             if leaf.dtype.is_floating_point and (leaf.n or declared in _DISCRETE):
                 yield IsWhole(leaf)

@@ -1,0 +1,130 @@
+"""Averages that leave out absent agents and padding, and making TorchRL's losses use them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from marlspec.layout.layout import Layout
+from marlspec.layout.validation.rules import align
+from marlspec.problems import bad_argument, refusal
+from marlspec.training.presence import living, real_frames
+
+AVERAGED = "averaged"  # marks a loss's output whose terms are already averaged over the living
+# A script may call these in place of `forward`, to update its networks at different rates.
+_TERMS = ("actor_loss", "value_loss", "qvalue_loss", "loss_actor", "loss_value", "loss_critic")
+_NORMALISING = ("normalize_advantage", "average_gae", "average_rewards")
+
+
+class Averages:
+    """Of one group's values in a batch."""
+
+    def __init__(self, layout: Layout, group: str, batch: TensorDictBase) -> None:
+        alive = living(batch, layout, group)
+        masks = real_frames(batch, layout), None if alive is None else alive.squeeze(-1)
+        self.masks = [mask for mask in masks if mask is not None]  # empty if everything counts
+
+    def counts(self, values: Tensor) -> Tensor:
+        counts = torch.ones_like(values, dtype=torch.bool)
+        for mask in self.masks:
+            if values.shape[: mask.ndim] != mask.shape:
+                message = f"values of {list(values.shape)} do not start with {list(mask.shape)}"
+                hint = "give one value for each frame and agent of this batch"
+                raise refusal(message, hint, code="wrong_shape")
+            counts = counts & align(mask, values)
+        return counts
+
+    def reduced(
+        self, values: Tensor, reduction: str = "mean", apart: Collection[int] = ()
+    ) -> Tensor:
+        """The mean or the sum, with the axes in `apart` kept."""
+        counts, kept = self.counts(values), {axis % values.ndim for axis in apart}
+        over: Any = {"dim": [i for i in range(values.ndim) if i not in kept], "keepdim": True}
+        over = over if apart else {}
+        total = values.masked_fill(~counts, 0).sum(**over)
+        return total / counts.sum(**over).clamp(min=1) if reduction == "mean" else total
+
+    def standardized(self, values: Tensor, apart: Collection[int] = ()) -> Tensor:
+        centred = values - self.reduced(values, apart=apart)
+        return centred / self.reduced(centred.square(), apart=apart).sqrt().clamp(min=1e-6)
+
+
+def leave_out_absent(module: Any, layout: Layout, group: str) -> None:
+    """Make a loss or a value estimator average and normalise as `Averages` does."""
+    for name in ("forward", *(x for x in _TERMS if callable(getattr(type(module), x, None)))):
+        method = getattr(module, name)
+        method = method.args[0] if getattr(method, "func", None) is _called else method
+        setattr(module, name, partial(_called, method, module, layout, group, name != "forward"))
+
+
+def _called(
+    method: Callable[..., Any],
+    module: Any,
+    layout: Layout,
+    group: str,
+    is_term: bool,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    batch = args[0] if args else kwargs.get("tensordict")
+    reduction = getattr(module, "reduction", "none")
+    options = [x for x in _NORMALISING if getattr(module, x, False) and not is_term]
+    if reduction == "none" and not options:
+        return method(*args, **kwargs)
+    if not isinstance(batch, TensorDictBase) and layout.keys(group).alive:
+        message = f"{type(module).__name__} needs the alive flags, to leave out the dead"
+        raise bad_argument(message, "call it with the batch, and not with its tensors")
+    if not (
+        isinstance(batch, TensorDictBase) and (averages := Averages(layout, group, batch)).masks
+    ):
+        return method(*args, **kwargs)
+    if is_term and _first(result := method(*args, **kwargs)).ndim:
+        return result  # in this release of TorchRL, the method averages nothing
+    keys, kwargs = module.tensor_keys, {k: v for k, v in kwargs.items() if k != "tensordict"}
+    if "normalize_advantage" in options:
+        if (advantage := batch.get(keys.advantage, None)) is None:
+            message = "the advantage must be normalised over the living, and the batch has none"
+            raise bad_argument(message, "run a configured value estimator on the batch first")
+        apart = getattr(module, "normalize_advantage_exclude_dims", ())
+        batch = batch.copy().set(keys.advantage, averages.standardized(advantage, apart))
+    if "average_rewards" in options:
+        batch["next"].set(keys.reward, averages.standardized(batch["next"].get(keys.reward)))
+    with _set(module, dict.fromkeys(options, False) | {"reduction": "none"}):
+        result = method(batch, *args[1:], **kwargs)
+    if "average_gae" in options:
+        result.set(keys.advantage, averages.standardized(result.get(keys.advantage)))
+    return result if reduction == "none" else _reduced(result, averages, reduction)
+
+
+def _first(result: Any) -> Tensor:
+    return result[0] if isinstance(result, tuple) else result  # type: ignore[no-any-return]
+
+
+def _reduced(result: Any, averages: Averages, reduction: str) -> Any:
+    def reduced(term: Tensor) -> Tensor:
+        return averages.reduced(term, reduction) if term.ndim else term
+
+    if isinstance(result, tuple):
+        return reduced(result[0]), *result[1:]
+    if isinstance(result, Tensor):
+        return reduced(result)
+    # TorchRL tells terms from statistics by their names.
+    entries = {k: reduced(x) if k.startswith("loss") else x for k, x in result.items()}
+    return TensorDict(entries | {AVERAGED: True})
+
+
+@contextmanager
+def _set(module: Any, settings: dict[str, Any]) -> Iterator[None]:
+    usual = {name: getattr(module, name) for name in settings if hasattr(module, name)}
+    try:
+        vars(module).update((name, settings[name]) for name in usual)
+        yield
+    finally:
+        vars(module).update(usual)
