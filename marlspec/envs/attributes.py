@@ -271,7 +271,8 @@ class Restorer:
         raise Unfit
 
     def _by_key(self, content: Any, olds: dict[Any, Any], place: str) -> Any:
-        pairs = ((self._built(*key, next(iter(olds), None), place), tree) for key, tree in content)
+        like = next(iter(olds), None)  # a key that is an enum's member needs that enum
+        pairs = ((self._built(kind, key, like, place), tree) for (kind, key), tree in content)
         return {key: self._value(x, olds.get(key), f"{place}/{key!r}") for key, x in pairs}
 
     def _array(self, new: Any, old: Any) -> Any:

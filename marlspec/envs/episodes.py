@@ -30,7 +30,8 @@ def tracked_leaves(layout: Layout, track: Collection[str], state: Iterable[Leaf]
             raise bad_argument(f"cannot track {name!r}", did_you_mean(name, known))
     axes, leaves = (*env_axes(layout.batch_size), Axis(None, 1)), []
     if "step_count" in track:
-        leaves.append(Leaf(STEP_COUNT, "observation", axes, torch.int64, low=torch.tensor(0)))
+        zero = torch.tensor(0, device="cpu")
+        leaves.append(Leaf(STEP_COUNT, "observation", axes, torch.int64, low=zero))
     if "is_init" in track:
         leaves.append(Leaf(IS_INIT, "observation", axes, torch.bool))
     for leaf in layout.tensors.values():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -28,7 +29,7 @@ class ReadOnlyDict(dict[str, Any]):
     update = setdefault = pop = popitem = clear = refuse_write
 
     def __reduce__(self) -> Any:
-        return dict, (), None, None, iter(self.items())
+        return OrderedDict, (), None, None, iter(self.items())  # which `torch.load` allows
 
 
 class ReadOnlyTensor(Tensor):

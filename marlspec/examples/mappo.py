@@ -83,9 +83,7 @@ class Learner:
         self.wiring = wiring = Wiring(layout, group, reward_weights)
         self.actor, self.critic = (network.to(device) for network in networks(wiring))
         self.epochs, self.minibatches = epochs, minibatches
-        self.loss = wiring.configure(
-            ClipPPOLoss(self.actor, self.critic, entropy_coeff=1e-3, reduction="none")
-        )
+        self.loss = wiring.configure(ClipPPOLoss(self.actor, self.critic, entropy_coeff=1e-3))
         self.gae = wiring.configure(
             GAE(gamma=gamma, lmbda=0.9, value_network=self.critic, vectorized=False, device=device)
         )
@@ -151,7 +149,7 @@ def train(
         policy: A policy that this function returned, whose weights the run starts from.
         fixed: A policy for each group that does not learn, by the group's name.
         callback: Called after each iteration, with the number done and the policy. It may
-            evaluate the policy, or assign to `env.state`.
+            evaluate the policy, or call `env.assign_state`.
 
     Returns:
         The joint policy, and the first group's training reward per step at each iteration.

@@ -130,7 +130,7 @@ def train(
         policy: A policy that this function returned, whose weights the run starts from.
         fixed: A policy for any of the other groups, by the group's name.
         callback: Called after each iteration, with the number done and the policy. It may
-            evaluate the policy, or assign to `env.state`.
+            evaluate the policy, or call `env.assign_state`.
 
     Returns:
         The policy, and the group's training reward per step at each iteration.

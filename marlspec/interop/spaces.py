@@ -55,7 +55,9 @@ def space_of(leaf: Leaf, agent: int) -> Any:
         (0, 1) if leaf.one_hot else (-np.inf, np.inf) if dtype.is_floating_point else limits(dtype)
     )
     low, high = (
-        torch.as_tensor(end if bound is None else bound, dtype=dtype).expand(leaf.shape)
+        torch.as_tensor(end if bound is None else bound, dtype=dtype, device="cpu").expand(
+            leaf.shape
+        )
         for bound, end in zip((leaf.low, leaf.high), ends)
     )
     least, most = (b.reshape(-1, *own)[agent].numpy().copy() for b in (low, high))

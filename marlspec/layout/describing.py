@@ -145,5 +145,5 @@ def _describe_bound(bound: Tensor | None) -> Any:
         return str(number)  # JSON has no infinity
     if bound.dtype is torch.float32:  # 0.1, not 0.10000000149011612, if that reads back the same
         short = float(str(bound.numpy()))
-        return short if torch.tensor(short, dtype=torch.float32) == bound else number
+        return short if torch.tensor(short, dtype=torch.float32, device="cpu") == bound else number
     return number

@@ -105,12 +105,12 @@ def read_leaf(
         n = tuple(map(int, spec.nvec))
     elif isinstance(spec, MultiCategorical):
         sizes = _compact(spec.nvec)
-        low, high = torch.tensor(0), sizes - 1
+        low, high = torch.tensor(0, device="cpu"), sizes - 1
         n = None if sizes.ndim > 1 else tuple(sizes.expand(spec.shape[-1]).tolist())
     elif isinstance(spec, OneHot):
         n = int(spec.shape[-1])
     elif isinstance(spec, Categorical) and spec.dtype is not torch.bool and spec.space.n > 0:
-        low, high = torch.tensor(0), torch.tensor(int(spec.space.n) - 1)
+        low, high = torch.tensor([0, int(spec.space.n) - 1], device="cpu").unbind()
         n = None if isinstance(spec, Binary) else int(spec.space.n)
     elif isinstance(spec, Bounded) and spec.dtype is not torch.bool:
         low = open_at_extremes(_compact(spec.space.low), -1)

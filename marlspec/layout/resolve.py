@@ -163,7 +163,10 @@ def _leaves_of(
         options = (*own, Axis("choice", max(n, 1)))
     if n and not feature.one_hot:
         most = 1 if feature.dtype is torch.bool else min(limits(feature.dtype)[1], MAX_ELEMENTS)
-        low, high = torch.tensor(0), (torch.tensor(n) - 1).clamp(max=int(most))
+        low, high = (
+            torch.tensor(0, device="cpu"),
+            (torch.tensor(n, device="cpu") - 1).clamp(max=int(most)),
+        )
     prefix = group.key if group and group.holds(entry.key) else ()
     path, prefix = entry.key[len(prefix) :], prefix if agent is None else (*prefix, member(agent))
     key, axes = (*prefix, *path), lead + (options if feature.one_hot else own)

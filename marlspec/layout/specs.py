@@ -139,7 +139,7 @@ def _exact_bounds(bounded: Any) -> tuple[Tensor, Tensor]:
     dtype = bounded.dtype
     ends = (-math.inf, math.inf) if dtype.is_floating_point else limits(dtype)
     low, high = (
-        torch.tensor(end, dtype=dtype) if bound is None else bound.to(dtype)
+        torch.tensor(end, dtype=dtype, device="cpu") if bound is None else bound.to(dtype)
         for bound, end in zip((bounded.low, bounded.high), ends)
     )
     return low, high

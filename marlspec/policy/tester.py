@@ -93,8 +93,15 @@ class PolicyTester(Tester):
         seed_globals(self.seed + subseed)
         mode = ExplorationType.RANDOM if explore else ExplorationType.DETERMINISTIC
         with set_exploration_type(mode), set_recurrent_mode(sequence):
-            with tape.watching() if tape else nullcontext():
-                result = self._run(data)
+            try:
+                with tape.watching() if tape else nullcontext():
+                    result = self._run(data)
+            except SpecError as error:
+                # Until a first call has shown a `Memory`'s state, it can only start an episode.
+                if error.problems[0].code != "memory_not_carried" or values[IS_INIT].all():
+                    raise
+                starts = values | {IS_INIT: torch.ones_like(values[IS_INIT])}
+                return self.call(starts, batch, explore=explore, subseed=subseed, tape=tape)
             if not isinstance(result, TensorDictBase | None):
                 hint = "return the tensordict; for a function of tensors, give in_keys and out_keys"
                 message = f"the policy returned {type(result).__name__}, not a tensordict"

@@ -215,7 +215,7 @@ class Run:
         self.saver.load(saved.get("attributes", []))
         if saved["last"] is not None:
             self.last = from_plain(saved["last"], self.env.device)
-            self.tally.totals = saved.get("totals", torch.tensor(torch.nan))
+            self.tally.totals = saved.get("totals", torch.tensor(torch.nan, device="cpu"))
         holds_draws = saved["goes_on"] and saved.get("holds_draws", True)
         if holds_draws and saved.get("seed", self.seed) == self.seed:
             torch.set_rng_state(saved["random"][0])

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-import torchrl
 from games import ACTION, SEEN, Counter, Drift, Shifts
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -117,8 +116,6 @@ def test_memory_is_carried_and_cleared(cell, attached):
     expected = rollout(memory.attach(Shifts()), actor)
     env = memory.attach(Shifts()) if attached else Shifts(track="is_init")
     assert_close(rollout(env, actor), expected)
-    if torchrl.__version__.startswith("0.11."):
-        pytest.skip("its recurrent modules branch on is_init, and cannot be traced")
     assert_close(rollout(fused(env, actor), actor), expected)
     with set_exploration_type(ExplorationType.DETERMINISTIC):
         batches = env.collect(actor, steps=11)

@@ -1,4 +1,7 @@
-"""All that follows from `env.state = ...`."""
+"""All that follows from `assign_state`."""
+
+import copy
+import io
 
 import pytest
 import torch
@@ -93,15 +96,41 @@ def test_collect_plays_from_it_or_says_why_not():
         env.rollout(1)
 
 
-def test_a_wrapper_passes_it_on_or_is_refused():
+def test_a_wrapper_passes_it_on():
     far = {"x": torch.full((4, 3, 2), 50.0)}
     passing = ms.validated(TransformedEnv(env := Drift(), StepCounter()))
     passing.reset()
-    passing.state = far
+    passing.assign_state(far)
     assert (env.state["x"] == 50).all()
-    passing.base_env.assign_state(far)
-    with pytest.raises(ms.SpecError, match="base_env"):
-        next(passing.base_env.collect(steps=1))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda env: setattr(env, "state", {"x": torch.zeros(4, 3, 2)}),
+        lambda env: env.state.update(x=1),
+        lambda env: env.state.__setitem__("x", 1),
+        lambda env: env.state["x"].add_(1),
+        lambda env: env.state["x"][0].__setitem__(1, 1),
+        lambda env: torch.add(env.state["x"], 1, out=env.state["x"]),
+    ],
+)
+@pytest.mark.parametrize("wrap", [lambda env: env, TransformedEnv, ms.validated])
+def test_a_write_to_the_state_is_refused(write, wrap):
+    start = (env := wrap(Drift())).reset()
+    with pytest.raises(ms.SpecError, match="assign_state"):
+        write(env)
+        env.rand_step(start)  # a TransformedEnv shows an assignment only here
+    assert env.state["x"].equal(start["team", "observation"])
+
+
+def test_what_is_made_of_the_state_is_plain():
+    (env := Drift()).reset()
+    torch.save(env.state, file := io.BytesIO())
+    for state in (torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(env.state)):
+        assert type(state.pop("x")) is torch.Tensor
+    assert type(env.state["x"] + 1) is type(env.state["x"].clone()) is torch.Tensor
+    assert repr(env.state["x"]).startswith("tensor(")
 
 
 def test_a_waiting_env_is_safe_from_a_transform_that_works_in_place():

@@ -38,6 +38,7 @@ def test_a_refused_step_changes_neither_the_state_nor_the_draws():
             return x.add_(self.scale * torch.randn_like(x))
 
     env = InPlace()
+    env.set_seed(0)
     env.reset()
     untouched, env.scale = copy.deepcopy(env), torch.nan
     with pytest.raises(ms.SpecError, match="NaN"):

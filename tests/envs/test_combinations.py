@@ -215,6 +215,18 @@ def reloaded(env, fresh):
     return fresh
 
 
+def until_done(env, policy, is_reference):
+    """TorchRL pays the last reward again, so the reference's repeats are cleared here."""
+    env = env if is_reference or isinstance(env, ms.Env) else ms.validated(env)
+    data = env.rollout(4, policy, break_when_all_done=True, break_when_any_done=False)
+    if is_reference:
+        done = data["next", "done"].squeeze(-1)
+        data["collector", "mask"] = real = done.cumsum(-1) <= done.long()
+        for key in env.reward_keys:
+            data["next", key] = pick(real, data["next", key], 0 * data["next", key])
+    return data
+
+
 def play(make, layout, script, is_reference):
     """Everything that the env hands out."""
     env, random, generator = make(), ms.RandomPolicy(layout), torch.Generator().manual_seed(0)
@@ -239,11 +251,11 @@ def play(make, layout, script, is_reference):
             data = env.reset()
         elif move == "seed":
             env.set_seed(number)
-        elif move in ("rollout", "until done"):
-            stop = {"break_when_all_done": move == "until done", "break_when_any_done": False}
-            yield env.rollout(
-                4, random, **({"break_when_any_done": False} if move == "rollout" else stop)
-            )
+        elif move == "rollout":
+            yield env.rollout(4, random, break_when_any_done=False)
+            data = env.reset()
+        elif move == "until done":
+            yield until_done(env, random, is_reference)
             data = env.reset()
         elif move == "save" and not is_reference:
             env = reloaded(env, make())

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from games import SEEN, Drift
@@ -112,7 +113,7 @@ def test_a_plain_bug_is_raised_as_it_is():
         type("Wrong", (One,), {"move": lambda self, x, push: x + torch.ones(7)})().reset()
 
 
-def test_a_draw_that_every_env_would_share_is_warned_of(recwarn):
+def test_a_draw_that_every_env_would_share_is_refused():
     class Noisy(One):
         def move(self, x, push):
             return x + torch.rand(())
@@ -121,7 +122,27 @@ def test_a_draw_that_every_env_would_share_is_warned_of(recwarn):
         def move(self, x, push):
             return x + random.random()
 
+    class Rare(One):
+        def move(self, x, push):
+            return x + (np.random.rand() < 1e-9)
+
+    class Held(One):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.rng = np.random.default_rng(0)
+
+        def move(self, x, push):
+            return x + self.rng.random()
+
+    class Counting(One):
+        day = 0
+
+        def move(self, x, push):
+            self.day += 1
+            return x + self.day
+
     Noisy().reset()
-    assert not recwarn
-    with pytest.warns(UserWarning, match=r"Shared\.transition varies"):
-        Shared().reset()
+    Counting().reset()
+    for cls in (Shared, Rare, Held):
+        with pytest.raises(ms.SpecError, match="transition uses a number that torch did not draw"):
+            cls().reset()

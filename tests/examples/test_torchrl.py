@@ -46,7 +46,7 @@ def test_tracking_equals_torchrls_transforms(make, mode):
     runs = []
     for env in (
         make(envs=6, horizon=9, track=True),
-        TransformedEnv(make(envs=6, horizon=9), transforms),
+        ms.validated(TransformedEnv(make(envs=6, horizon=9), transforms)),
     ):
         env.set_seed(0)
         torch.manual_seed(0)

@@ -25,7 +25,9 @@ to_task = pytest.importorskip("marlspec.interop.benchmarl").to_task
     ],
 )
 def test_benchmarl_trains_the_examples(make, algorithm, model, tmp_path):
-    run = experiment_on(to_task(make, max_steps=10, horizon=10), algorithm, model, tmp_path)
+    run = experiment_on(
+        to_task(make, max_steps=10, horizon=10, train_on_dead=True), algorithm, model, tmp_path
+    )
     before = [weight.clone() for weight in run.policy.parameters()]
     run.run()
     assert run.total_frames == 80 and not all(map(torch.equal, before, run.policy.parameters()))

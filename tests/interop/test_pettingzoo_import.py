@@ -16,7 +16,7 @@ def test_each_row_is_the_env_itself_under_its_own_seed():
     env.layout.validate(data)
     assert data["next", "truncated"].sum() == 8 and not data["next", "terminated"].any()
     own, row = Tanks(), data[1, 0]
-    own.reset(seed=9)
+    own.reset(seed=int(np.random.SeedSequence(7).generate_state(4)[2]))
     for step in row:
         seen, rewards, *_ = own.step(dict(zip(own.agents, step["tank", "action"].tolist())))
         assert step["next", "tank", "observation"].tolist() == [x.tolist() for x in seen.values()]

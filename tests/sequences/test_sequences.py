@@ -171,7 +171,7 @@ def test_the_sampler_gives_whole_sequences(replacement):
     frames = torch.arange(60)
     data = TensorDict(frame=frames, next={"done": (frames % 10 == 9)[:, None]}, batch_size=[60])
     buffer = ReplayBuffer(storage=LazyTensorStorage(60), sampler=plan.sampler(replacement))
-    buffer.extend(data)
+    buffer.extend(plan.flatten(data))
     sample = buffer.sample(plan.minibatch_frames).reshape(plan.sequences, plan.length)["frame"]
     assert (sample.diff() == 1).all() and (sample[:, 0] // 10 == sample[:, -1] // 10).all()
 
@@ -194,7 +194,7 @@ def test_memory_starts_anew_at_a_birth_in_acting_and_in_replay(cell):
     memory, act = Memory(env.layout, "team", 4, cell=cell), ms.RandomPolicy(env)
     batch = play(memory.attach(env), 9, lambda td: memory(act(td)))
     acted = batch["team", "memory"].clone()
-    fresh = memory(batch[:, 4].exclude(*memory.state_keys))["team", "memory"]
+    fresh = memory(batch[:, 4].set("is_init", batch["is_init"][:, 0]))["team", "memory"]
     assert torch.allclose(acted[:, 4, 1], fresh[:, 1], atol=1e-6)
     assert not torch.allclose(acted[:, 4, 0], fresh[:, 0])
     with set_recurrent_mode(True):

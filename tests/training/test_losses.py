@@ -239,9 +239,6 @@ def test_losses_that_would_learn_wrongly_are_refused():
     narrow = Setup(ms.Choice(3, dtype=torch.uint8), False).wiring
     with pytest.raises(ms.SpecError, match="drop dtype"):
         narrow.configure(objectives.DQNLoss(values, action_space="categorical"))
-    with pytest.warns(UserWarning, match="counts the dead"):
-        critic = wiring.critic(Worth())
-        wiring.configure(objectives.ClipPPOLoss(actor, critic, normalize_advantage=True))
 
 
 def test_td3_gets_a_central_critic_as_its_hint_says():

@@ -86,12 +86,31 @@ def test_a_resumed_run_is_the_one_that_was_not_stopped(name, tmp_path):
 def test_a_checkpoint_says_what_it_cannot_hold(tmp_path):
     with pytest.warns(UserWarning, match="cannot hold all of Counter"):
         ppo(Counter(), 1, checkpoint=tmp_path / "a.pt")
-    env = Drift()
-    with pytest.warns(UserWarning, match="cannot hold Drift.wind"):
-        ppo(env, 1, checkpoint=tmp_path / "b.pt", callback=lambda *_: setattr(env, "wind", 2.0))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "the checkpoint")
-        ppo(env, 1, checkpoint=tmp_path / "c.pt")
+        ppo(Drift(), 1, checkpoint=tmp_path / "c.pt")
+
+
+class Bonus(T.Transform):
+    size = 0.0
+
+    def _step(self, tensordict, after):
+        return after.set(("team", "reward"), after["team", "reward"] + self.size)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("make", [Drift, Counter])
+def test_a_checkpoint_holds_what_a_curriculum_set_on_a_transform_or_an_env(tmp_path, make):
+    def run(iterations):
+        def harder(*_):
+            bonus.size += 1
+            base.level = getattr(base, "level", 0) + 1
+
+        env = T.TransformedEnv(base := make(envs=4), bonus := Bonus())
+        ppo(env, iterations, checkpoint=tmp_path / "run.pt", callback=harder)
+        return bonus.size, base.level
+
+    assert [run(1), run(2), run(3)] == [(1, 1), (2, 2), (3, 3)]
 
 
 @pytest.mark.parametrize("wrap", [lambda env: env, ms.validated, stacked])
@@ -108,8 +127,10 @@ def test_an_env_with_a_memory_resumes_from_its_state_dict(wrap):
     resumed.reset()
     resumed.load_state_dict(saved)
     assert next(resumed.collect(policy, 4, after=last))[SEEN].equal(next(batches)[SEEN])
-    with pytest.warns(UserWarning, match="holds only transforms"):
-        resumed.load_state_dict(env.transform.state_dict())
+    resumed.load_state_dict(env.transform.state_dict())
+    with pytest.raises(ms.SpecError, match="only its transforms"):
+        next(resumed.collect(policy, 4, after=last))
+    next(resumed.collect(policy, 4))
 
 
 @pytest.mark.parametrize("option", [{"lr": 1e-5}, {"gamma": 0.1}, {"seed": 5}])

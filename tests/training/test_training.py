@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 from torchrl.envs import ExplorationType, set_exploration_type
-from torchrl.objectives import ClipPPOLoss, DQNLoss
+from torchrl.objectives import ClipPPOLoss, DDPGLoss, DQNLoss
 from torchrl.objectives.value import GAE
 from training_envs import ONE, Ones, Shifts, team
 
@@ -109,10 +110,43 @@ def test_the_dead_add_no_loss():
     assert wiring.total_loss(loss(batch), batch) != usual
 
 
-def test_a_loss_that_has_averaged_the_dead_in_is_refused():
-    wiring, loss, batch = ppo("mean")
-    with pytest.raises(ms.SpecError, match="reduction"):
-        wiring.total_loss(loss(batch), batch)
+def test_a_loss_that_reduces_its_terms_leaves_out_the_dead():
+    wiring, loss, batch = ppo("none")
+    each, right = loss(batch)["loss_critic"], wiring.total_loss(loss(batch), batch)
+    loss.reduction = "sum"
+    alive = batch[wiring.keys.alive].squeeze(-1)
+    torch.testing.assert_close(loss(batch)["loss_critic"], each[alive].sum())
+    loss.reduction = "mean"
+    torch.testing.assert_close(wiring.total_loss(loss(batch), batch), right)
+    torch.testing.assert_close(wiring.total_loss(copy.deepcopy(loss)(batch), batch), right)
+    with pytest.raises(ms.SpecError, match="configure"):
+        wiring.total_loss(type(loss).forward(loss, batch), batch)
+
+
+def test_an_estimator_normalises_over_the_living():
+    wiring, _, batch = ppo("none")
+    critic = wiring.critic(nn.Linear(1, 1))
+    plain, averaging = (
+        wiring.configure(GAE(gamma=0.9, lmbda=0.9, value_network=critic, average_gae=x))
+        for x in (False, True)
+    )
+    right = wiring.normalize_advantage(plain(batch.clone()))[wiring.keys.advantage]
+    torch.testing.assert_close(averaging(batch.clone())[wiring.keys.advantage], right)
+
+
+def test_a_term_that_is_called_by_itself_leaves_out_the_dead():
+    class Steered(Scripted):
+        layout = ms.Layout(envs=1, horizon=4).group(
+            "team", 2, observe=ms.Real(1), act=ms.Real(1, -1, 1), mortal=True
+        )
+
+    wiring = Wiring(Steered.layout, "team")
+    actor = wiring.actor(nn.Linear(1, 2))
+    loss = wiring.configure(DDPGLoss(actor, wiring.q_critic(nn.Linear(2, 1)), reduction="none"))
+    batch = wiring.prepare(Steered().rollout(4))
+    right = wiring.mean(loss.loss_actor(batch.copy())[0], batch)
+    loss.reduction = "mean"
+    torch.testing.assert_close(loss.loss_actor(batch.copy())[0], right)
 
 
 def test_a_team_reward_reaches_each_agent_and_independent_q_learning_runs():

@@ -186,7 +186,7 @@ def flat_mask(mask: Any) -> np.ndarray:
 
 def _blank(leaf: Leaf) -> np.ndarray:
     """What an absent agent has: the allowed value nearest zero, and only the first option legal."""
-    blank = torch.zeros(leaf.shape[leaf.lead :], dtype=leaf.dtype)
+    blank = torch.zeros(leaf.shape[leaf.lead :], dtype=leaf.dtype, device="cpu")
     if leaf.kind == "action_mask":
         firsts = np.cumsum((0, *leaf.n[:-1])).tolist() if isinstance(leaf.n, tuple) else [0]
         blank[..., firsts] = True
