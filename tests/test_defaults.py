@@ -467,8 +467,8 @@ def test_a_policy_that_scales_its_input_in_place_leaves_the_last_step_whole():
         next(env.collect(policy, 3))
     with refused("in place"):
         env.rollout(3, policy)
-    batch = next(iter(Collector(env, policy, frames_per_batch=12, trust_policy=True)))
-    torch.testing.assert_close(batch["next"][OBS][:, 0], env.state["x"].clone())
+    with refused("in place"):
+        next(iter(Collector(env, policy, frames_per_batch=12, trust_policy=True)))
 
 
 def test_replay_uses_the_table_of_the_env_that_took_the_step():

@@ -20,6 +20,7 @@ from marlspec.problems import Key, refusal
 
 CHUNK_ELEMENTS = 2**16  # envs times steps: few enough to be freed and reused, not paged in anew
 CHUNK_STEPS = 16
+Versions = Sequence[tuple[Key, Tensor, int]]  # each tensor with its count of writes in place
 
 
 class _Irregular(Exception):
@@ -75,17 +76,21 @@ def guarded_policy(env: EnvBase, policy: Any, trusted: bool = False) -> Callable
     lock = GENERATOR_LOCK if getattr(type(base), "own_random_stream", False) else nullcontext()
 
     def guarded(td: TensorDictBase) -> Any:  # TorchRL goes by the name "td"
-        given = [(x, version_of(x), k) for k in paths if type(x := _entry(td, k)) is Tensor]
+        given = [(k, x, version_of(x)) for k in paths if type(x := _entry(td, k)) is Tensor]
         with lock:
             result = act(td)
-        for tensor, version, key in given:
-            if version_of(tensor) != version:
-                message = "the policy changes this input in place, and so the stored steps too"
-                hint = "write x = x / 10 in place of x /= 10, or change a clone"
-                raise refusal(message, hint, key, "input_mutated")
+        refuse_changed_inputs(given)
         return result
 
     return guarded
+
+
+def refuse_changed_inputs(given: Versions) -> None:
+    for key, tensor, version in given:
+        if version_of(tensor) != version:
+            message = "the policy changes this input in place, and so the stored steps too"
+            hint = "write x = x / 10 in place of x /= 10, or change a clone"
+            raise refusal(message, hint, key, "input_mutated")
 
 
 def _entry(data: Any, key: Key) -> Any:
