@@ -131,11 +131,6 @@ def has_statistics(normaliser: Any) -> bool:
     return sums is not None and bool(sums.any())
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """It rises at each write in place, except under `inference_mode`."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def sample_actions_with(env: EnvBase, sampler: Callable[..., Any]) -> None:
     """Make `sampler` the `rand_action` of this env alone.
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -39,14 +39,6 @@ class Producer:
         return validator, values
 
 
-def _has_any(values: Raw, keys: Iterable[Key]) -> bool:
-    """Not by `isdisjoint`, which `torch.compile` cannot trace."""
-    for key in keys:  # noqa: SIM110 - a generator would cost each step a microsecond
-        if key in values:
-            return True
-    return False
-
-
 class Gate:
     """Raises at the first fault. Subclasses change the methods that start with `check`."""
 
@@ -68,21 +60,22 @@ class Gate:
 
     def step_output(self, raw: Raw, episode: Values, chosen: EnvMask | None) -> Values:
         plan = self.plan
-        is_derived = not _has_any(raw, plan.flags.checked)
-        if self.quick and is_derived and (out := plan.step.admit(raw)) is not None:
+        is_quick = self.quick and raw.keys().isdisjoint(plan.flags.checked)
+        if is_quick and (out := plan.step.admit(raw)) is not None:
             return out
         self.check_forms(plan.step, raw, "step", chosen)
         out = own(raw)
         flagged = dict(out)  # a finished env may have an empty mask, so the rules need the flags
         plan.episodes.end_step(flagged, episode)
-        if not is_derived:
+        if any(key in raw for key in plan.flags.checked):
             self.check_values(plan.agreeing, flagged, "step", chosen)
         self.check_values(plan.step, flagged, "step", chosen)
         return out
 
     def reset_output(self, raw: Raw, chosen: EnvMask | None, copy: bool) -> Values:
-        plan, flagged = self.plan, _has_any(raw, self.plan.flags.false)
-        if self.quick and not flagged and (out := plan.reset.admit(raw, copy)) is not None:
+        plan = self.plan
+        is_quick = self.quick and raw.keys().isdisjoint(plan.flags.false)
+        if is_quick and (out := plan.reset.admit(raw, copy)) is not None:
             return out
         for key in (key for key in plan.rewards if key in raw):
             message, hint = "a reset pays no reward", "leave it out of what a reset returns"

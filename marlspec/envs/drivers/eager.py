@@ -11,18 +11,13 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec._compat.env_base import is_waiting_for_all, version_of
-from marlspec._compat.tensordicts import entries, is_plain
+from marlspec._compat.env_base import is_waiting_for_all
+from marlspec._compat.tensordicts import entries, first_written, is_batch_of, writes_to
 from marlspec.envs import core
 from marlspec.envs.attributes import Changes
 from marlspec.envs.core import Carry, Dynamics
 from marlspec.envs.drivers.random_state import RandomState
-from marlspec.envs.drivers.rollouts import (
-    Versions,
-    guarded_policy,
-    refuse_changed_inputs,
-    run_nonstop,
-)
+from marlspec.envs.drivers.rollouts import changed_input, guarded_policy, run_nonstop
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate
@@ -45,7 +40,7 @@ class Driver:
     was_assigned = False  # whether the user has given a state since the last seed
     lacks = ""  # what a loaded `state_dict` left out of the game, until every env is reset
     is_collected = False  # whether a `Collector` keeps the outputs while its policy reads them
-    handed: Versions = ()  # those outputs, which are the policy's inputs too
+    handed: Any = ()  # those outputs, which are the policy's inputs too
     changes: Changes  # of the subclass's attributes, since it was built
     is_unmerged = False  # whether TorchRL has dropped some of what the last reset returned
 
@@ -146,27 +141,20 @@ class Driver:
 
     def takes(self, source: Any) -> bool:
         """Whether `step_and_reset` does all that TorchRL's would with this input."""
-        if not is_plain(source):
-            return False
-        held, plan = entries(source), self.plan
-        return (
-            "_step" not in held
-            and not self.lacks
-            and source.device in (None, plan.device)
-            and source.batch_size == plan.step_tree.batch_size
-        )
+        is_batch = is_batch_of(source, self.plan.step_tree.batch_size, self.plan.device)
+        return is_batch and "_step" not in entries(source) and not self.lacks
 
     def step_and_reset(self, env: Any, source: TensorDictBase) -> TensorDictBase:
         """Write a step into `source`, and return the next input. A failed reset loses no step."""
-        handed, self.handed = self.handed, ()
-        if handed and env.collector is not None:
-            refuse_changed_inputs(handed)
+        if self.handed and (key := first_written(self.handed)) and env.collector is not None:
+            self.handed = ()
+            raise changed_input(key)
         with self.random:
             out = self.advance(env, source, None)
             memory = self.plan.write_outputs(source, out)
             following, cleared = self.auto_reset(env, out, done := self.plan.ended(out))
         if self.is_collected:
-            self.handed = [(key, out[key], version_of(out[key])) for key in self.plan.merged]
+            self.handed = writes_to(entries(source)["next"], self.plan.merged)
         return self.plan.next_inputs(source, memory, following, done, cleared)
 
     def resume(self, env: Any, stepped: TensorDictBase) -> TensorDictBase:

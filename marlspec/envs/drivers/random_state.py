@@ -15,6 +15,7 @@ from torch.overrides import has_torch_function
 from marlspec.problems import bad_argument
 
 PATIENCE = 120  # seconds; longer than any step or compile of one, so only a deadlock lasts so long
+_CPU = torch.default_generator
 _ANY_TENSOR = (torch.empty(0, device="cpu"),)
 
 
@@ -83,7 +84,7 @@ class RandomState:
 
     def __init__(self, device: torch.device, is_own: bool = True) -> None:
         self.device, self.is_own = device, is_own  # if not, a block draws from torch's generator
-        self.accelerated = device.type not in ("cpu", "meta")
+        self.is_cpu, self.accelerated = device.type == "cpu", device.type not in ("cpu", "meta")
         self.states: list[Tensor] = []  # drawn on first use
         self.is_seeded = False  # if not, a copy of the env gets a stream of its own
         self._outer: list[Tensor] = []
@@ -112,36 +113,40 @@ class RandomState:
         other.seed(hash(tuple(self.states[0].tolist())) if self.states else None)
         return other
 
-    def _swap(self, states: list[Tensor]) -> list[Tensor]:
-        generator = torch.default_generator
-        previous = [generator.get_state()]
-        generator.set_state(states[0])
-        if self.accelerated:
-            module = torch.get_device_module(self.device)
-            previous.append(module.get_rng_state(self.device))
-            module.set_rng_state(states[1], self.device)
-        return previous
-
     def __enter__(self) -> None:
+        """Every step passes here and through `__exit__`, so on the CPU they make few calls."""
         if not self._depth:
             if self.is_own:
                 if not self.states:
                     self.seed(None)
-                GENERATOR_LOCK.__enter__()
-                self._outer, self.counts = self._swap(self.states), False
-            if self.device.type != "cpu" or has_torch_function(_ANY_TENSOR):
+                if not GENERATOR_LOCK.lock.acquire(False):
+                    GENERATOR_LOCK.__enter__()
+                self._outer, self.counts = [_CPU.get_state()], False
+                _CPU.set_state(self.states[0])
+                if self.accelerated:
+                    self._outer.append(self._swap_on_device(self.states[1]))
+            if not self.is_cpu or has_torch_function(_ANY_TENSOR):
                 self._placing = default_device(self.device)
                 self._placing.__enter__()
         self._depth += 1
 
-    def __exit__(self, error: object, *_: object) -> None:
+    def __exit__(self, error: object, value: object, traceback: object) -> None:
         self._depth -= 1
         if self._depth:
             return
         if self._placing is not None:
             self._placing = self._placing.__exit__(None, None, None)
         if self.is_own:
-            drawn = self._swap(self._outer)
-            GENERATOR_LOCK.__exit__()
+            drawn = [_CPU.get_state()]
+            _CPU.set_state(self._outer[0])
+            if self.accelerated:
+                drawn.append(self._swap_on_device(self._outer[1]))
+            GENERATOR_LOCK.lock.release()
             if error is None or self.counts:
                 self.states = drawn
+
+    def _swap_on_device(self, state: Tensor) -> Tensor:
+        module = torch.get_device_module(self.device)
+        previous: Tensor = module.get_rng_state(self.device)
+        module.set_rng_state(state, self.device)
+        return previous

@@ -7,20 +7,19 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_leaf_nontensor
+from tensordict import LazyStackedTensorDict, TensorDictBase, is_leaf_nontensor
 from torch import Tensor
 from torchrl.envs import EnvBase
 
-from marlspec._compat.env_base import rollout_policy, version_of
-from marlspec._compat.tensordicts import entries, is_plain, unchecked
+from marlspec._compat.env_base import rollout_policy
+from marlspec._compat.tensordicts import entries, first_written, is_plain, unchecked, writes_to
 from marlspec.envs.drivers.random_state import GENERATOR_LOCK
 from marlspec.envs.env_mask import EnvMask
 from marlspec.layout.wrappers import innermost
-from marlspec.problems import Key, refusal
+from marlspec.problems import Key, SpecError, refusal
 
 CHUNK_ELEMENTS = 2**16  # envs times steps: few enough to be freed and reused, not paged in anew
 CHUNK_STEPS = 16
-Versions = Sequence[tuple[Key, Tensor, int]]  # each tensor with its count of writes in place
 
 
 class _Irregular(Exception):
@@ -73,30 +72,25 @@ def guarded_policy(env: EnvBase, policy: Any, trusted: bool = False) -> Callable
     keys = [] if policy is None else list(env.observation_spec.keys(True, True))
     paths = [(key,) if isinstance(key, str) else key for key in keys]
     base = innermost(env)
-    lock = GENERATOR_LOCK if getattr(type(base), "own_random_stream", False) else nullcontext()
+    lock: Any = (
+        GENERATOR_LOCK.lock if getattr(type(base), "own_random_stream", False) else nullcontext()
+    )
 
     def guarded(td: TensorDictBase) -> Any:  # TorchRL goes by the name "td"
-        given = [(k, x, version_of(x)) for k in paths if type(x := _entry(td, k)) is Tensor]
+        given = writes_to(td, paths)
         with lock:
             result = act(td)
-        refuse_changed_inputs(given)
+        if key := first_written(given):
+            raise changed_input(key)
         return result
 
     return guarded
 
 
-def refuse_changed_inputs(given: Versions) -> None:
-    for key, tensor, version in given:
-        if version_of(tensor) != version:
-            message = "the policy changes this input in place, and so the stored steps too"
-            hint = "write x = x / 10 in place of x /= 10, or change a clone"
-            raise refusal(message, hint, key, "input_mutated")
-
-
-def _entry(data: Any, key: Key) -> Any:
-    for name in key:
-        data = entries(data).get(name) if type(data) is TensorDict else None
-    return data
+def changed_input(key: Key) -> SpecError:
+    message = "the policy changes this input in place, and so the stored steps too"
+    hint = "write x = x / 10 in place of x /= 10, or change a clone"
+    return refusal(message, hint, key, "input_mutated")
 
 
 def run_until_done(
