@@ -12,6 +12,9 @@ from tensordict import TensorDict
 entries = attrgetter("_tensordict")
 """A plain TensorDict's own dict of entries."""
 
+device_of, batch_size_of = attrgetter("_device"), attrgetter("_batch_size")
+"""A plain TensorDict's, without the call that its properties cost."""
+
 
 def unchecked(data: dict[str, Any], batch_size: torch.Size, device: torch.device | None) -> Any:
     """A TensorDict that takes over `data` as it is: `_new_unsafe`, less its options."""

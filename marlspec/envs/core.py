@@ -84,7 +84,8 @@ def reset(
     """
     plan = dynamics.plan
     state, form, raw = dynamics.reset(gate, carry, chosen, source, options or {})
-    plan.fill_info(raw)
+    if plan.infos:
+        plan.fill_info(raw)
     is_merged = chosen is not None and bool(carry.shown)  # which copies
     out = gate.reset_output(raw, chosen, copy=not is_merged)
     episode = plan.episodes.record_reset(out, carry.episode, chosen)
@@ -112,7 +113,8 @@ def step(
     state, raw = dynamics.step(gate, carry, actions, chosen, source)
     out = gate.step_output(raw, carry.episode, chosen)
     episode = episodes.record_step(out, carry.episode)
-    dynamics.plan.show_state(out, state)
+    if dynamics.plan.tracked_form is not None:
+        dynamics.plan.show_state(out, state)
     if chosen is not None:  # the other envs wait, as under rollout(break_when_all_done=True)
         episode = chosen.merge(episode, carry.episode)
         # Not from `source`, where a transform may have changed them.

@@ -66,6 +66,7 @@ class Episodes:
         self.total_dtypes = {key: sum_dtype(leaf.dtype) for leaf, key in self.totals}
         # Tensors, since torch wraps a Python number anew at every call.
         self.one = torch.ones((), dtype=torch.int64, device=device)
+        self.zero = self.one * 0
         self.horizon = None if layout.horizon is None else self.one * layout.horizon
         self.false = torch.zeros(*layout.batch_size, 1, dtype=torch.bool, device=device)
         self.true = ~self.false
@@ -126,7 +127,7 @@ class Episodes:
             kept[CLOCK] = torch.zeros_like(self.false, dtype=torch.int64)
         else:
             kept = chosen.merge(kept, episode)
-            kept[CLOCK] = chosen.clear(episode[CLOCK])
+            kept[CLOCK] = self.zero.where(chosen.mask, episode[CLOCK])
             for key in self.copied:
                 out[key] = chosen.pick(out[key], episode[key])
             for key in self.unbounded:  # TorchRL merges the rows only of equal shapes

@@ -96,7 +96,8 @@ class HookDynamics(Dynamics):
         source: TensorDictBase | None,
     ) -> tuple[Values, Raw]:
         state, results = self.transition(gate, own(carry.state), actions)
-        self._check(gate, carry.form, state, "step", "transition")
+        if not (gate.quick and carry.form is not None and carry.form.passes(state)):
+            self._check(gate, carry.form, state, "step", "transition")
         raw = self.observe(gate, state) | results
         if self.plan.ragged or self.plan.empty:
             self.plan.pad(raw)

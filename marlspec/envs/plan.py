@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from marlspec._compat.tensordicts import entries
+from marlspec._compat.tensordicts import device_of, entries
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Episodes, Values, tracked_leaves
 from marlspec.envs.packing.dicts import own
@@ -176,7 +176,7 @@ class StepPlan:
 
     def write_outputs(self, source: TensorDictBase, out: Values) -> TensorDictBase | None:
         """Put a step's outputs under "next", and return the memory that the policy put there."""
-        held, outputs = entries(source), self.step_tree.build(out, source.device)
+        held, outputs = entries(source), self.step_tree.build(out, device_of(source))
         if (memory := held.get("next")) is not None:
             memory = memory.exclude(*out)
             outputs.update(memory)
@@ -192,7 +192,7 @@ class StepPlan:
         cleared: EnvMask | None,
     ) -> TensorDictBase:
         """What the policy gets next. Its memory is zero in the envs that were `done`."""
-        inputs = self.reset_tree.carry(stepped, following, cleared, stepped.device)
+        inputs = self.reset_tree.carry(stepped, following, cleared, device_of(stepped))
         if memory is not None:
             inputs.update(memory.apply(EnvMask(done, eager=False).clear))
         return inputs

@@ -24,7 +24,7 @@ from marlspec.envs.gate import Gate
 from marlspec.envs.packing.dicts import own
 from marlspec.envs.plan import StepPlan
 from marlspec.envs.random_policy import RandomPolicy
-from marlspec.layout.endings import joined_masks, one_flag
+from marlspec.layout.endings import DONE, joined_masks, one_flag
 from marlspec.layout.validation.forms import form_problem
 from marlspec.problems import Key, SpecError, bad_argument, refusal
 
@@ -152,7 +152,8 @@ class Driver:
         with self.random:
             out = self.advance(env, source, None)
             memory = self.plan.write_outputs(source, out)
-            following, cleared = self.auto_reset(env, out, done := self.plan.ended(out))
+            done = out[DONE] if self.plan.flags.is_default else self.plan.ended(out)
+            following, cleared = self.auto_reset(env, out, done)
         if self.is_collected:
             self.handed = writes_to(entries(source)["next"], self.plan.merged)
         return self.plan.next_inputs(source, memory, following, done, cleared)

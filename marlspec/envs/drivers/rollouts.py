@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from marlspec.problems import Key, SpecError, refusal
 
 CHUNK_ELEMENTS = 2**16  # envs times steps: few enough to be freed and reused, not paged in anew
 CHUNK_STEPS = 16
+_dtype = attrgetter("dtype")
 
 
 class _Irregular(Exception):
@@ -143,10 +145,13 @@ def _write(steps: Sequence[Any], out: Any, dim: int, start: int, length: int) ->
     """Copy `steps` into `out` from time `start`, making `out` on the first call."""
     first = steps[0]
     if type(first) is Tensor:
-        form = (first.shape, first.dtype)
-        if any(
-            type(x) is not Tensor or (x.shape, x.dtype) != form or x.requires_grad for x in steps
-        ):
+        if set(map(type, steps)) != {Tensor} or set(map(_dtype, steps)) != {first.dtype}:
+            raise _Irregular
+        try:
+            stacked = torch.stack(list(steps))
+        except RuntimeError:  # their shapes differ
+            raise _Irregular from None
+        if stacked.requires_grad:
             raise _Irregular
         shape = (*first.shape[:dim], length, *first.shape[dim:])
         if out is None:
@@ -154,7 +159,7 @@ def _write(steps: Sequence[Any], out: Any, dim: int, start: int, length: int) ->
         elif (out.shape, out.dtype) != (shape, first.dtype):
             raise _Irregular
         # Stacking along time copies a few bytes a call; two bulk copies are faster.
-        out.narrow(dim, start, len(steps)).copy_(torch.stack(list(steps)).movedim(0, dim))
+        out.narrow(dim, start, len(steps)).copy_(stacked.movedim(0, dim))
         return out
     if not all(map(is_plain, steps)):
         raise _Irregular

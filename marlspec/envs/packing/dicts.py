@@ -11,4 +11,7 @@ from marlspec.problems import Key
 
 def own(values: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
     """Copies that nobody else holds, without gradients."""
-    return {k: (v.detach() if v.requires_grad else v).clone() for k, v in values.items()}
+    copies = {}
+    for key, value in values.items():  # a comprehension would cost each step a call
+        copies[key] = (value.detach() if value.requires_grad else value).clone()
+    return copies

@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from marlspec._compat.tensordicts import entries, unchecked
+from marlspec._compat.tensordicts import batch_size_of, entries, unchecked
 from marlspec.envs.env_mask import EnvMask
 from marlspec.layout.leaves import Leaf
 from marlspec.layout.nesting import Nesting
@@ -73,7 +73,8 @@ class Tree:
         As in TorchRL, a partial reset zeroes those other entries in the `cleared` envs.
         """
         data = {}
-        for name, value in (entries(source) if type(source) is TensorDict else source).items():
+        is_plain = type(source) is TensorDict
+        for name, value in (entries(source) if is_plain else source).items():
             if name in self.skipped:
                 continue
             if name in self.branches:
@@ -93,7 +94,7 @@ class Tree:
                 data[name] = tree.build(values, device)
         for name, key in self.keys:
             data[name] = values[key]
-        return unchecked(data, source.batch_size, device)
+        return unchecked(data, batch_size_of(source) if is_plain else source.batch_size, device)
 
 
 _BARE = Tree((), None)
