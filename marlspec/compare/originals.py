@@ -148,14 +148,15 @@ class Foreign:
         return values
 
     def _presence(self) -> Presence | None:
-        seen, choosing = [], []
+        seen, choosing, paid = [], [], []
         for game in self.games:
             # As a game ends, the agents that played its last step may get a last observation.
             viewers = game.living or [x for x in game.before if x in game.last.observations]
             movers = set(game.living).intersection(game.acting)
             seen.append([agent in viewers for agent in game.possible])
             choosing.append([agent in movers for agent in game.possible])
-        return Presence(torch.tensor(seen), torch.tensor(choosing)) if self.games else None
+            paid.append([agent in game.before for agent in game.possible])
+        return Presence(*map(torch.tensor, (seen, choosing, paid))) if self.games else None
 
     @contextmanager
     def _guarded(self, when: str) -> Iterator[None]:

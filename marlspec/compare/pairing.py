@@ -50,10 +50,11 @@ def histories_of(leaves: Iterable[Leaf]) -> dict[Key, int]:
 
 
 class Presence(NamedTuple):
-    """Each `[row, agent]`: whose observations are real, and whose masks."""
+    """Each `[row, agent]`: whose observations are real, whose masks, and whose rewards."""
 
     seen: Tensor
     choosing: Tensor
+    paid: Tensor
 
 
 class Pairing:
@@ -84,6 +85,8 @@ class Pairing:
     def outputs(self, values: Values, presence: Presence | None) -> Values:
         """The outputs under the port's keys, with NaN for what the original does not give."""
         rows, given = len(values[DONE]), {}
+        if presence is not None and self._pays_the_team and not self._given:
+            values = values | self._as_if_present(values, presence)
         if self._given:
             own = {x.key: values[x.key] for x in (*self.theirs.outputs, *self.theirs.turns)}
             given = self._given.each(nest(take(own, row)) for row in range(rows))
@@ -106,6 +109,25 @@ class Pairing:
                     value = paired[leaf.key].double()
                     paired[leaf.key] = value.where(align(is_real, value), torch.nan)
         return paired
+
+    @property
+    def _pays_the_team(self) -> bool:
+        rewards = self.ours.of_kind("reward")
+        return bool(rewards) and all(leaf.group is None for leaf in rewards)
+
+    def _as_if_present(self, values: Values, presence: Presence) -> Values:
+        """The original's rewards, with each absent agent's replaced by a present one's."""
+        leaves = {x.group: x for x in self.theirs.of_kind("reward") if x.group and x.key in values}
+        agents = self.theirs.agents
+        if len({x.shape[1:] for x in leaves.values()}) != 1 or {a[0] for a in agents} - {*leaves}:
+            return {}
+        paid = torch.stack([values[leaves[group].key][:, i] for group, i in agents], 1)
+        first = paid[torch.arange(len(paid)), presence.paid.int().argmax(1)]
+        paid = paid.where(align(presence.paid, paid), first.unsqueeze(1))
+        return {
+            leaf.key: paid[:, [agents.index((group, i)) for i in range(leaf.shape[0])]]
+            for group, leaf in leaves.items()
+        }
 
     def actions(self, ours: Values, rows: int) -> Values:
         if self._wanted:

@@ -110,6 +110,8 @@ def step(
     if episodes.masks:
         given = given | {key: carry.episode[key] for key in episodes.masks}
     actions = gate.actions(given, chosen, source)
+    if episodes.turns:
+        actions = dynamics.plan.ignoring_waits(actions, carry.episode)
     state, raw = dynamics.step(gate, carry, actions, chosen, source)
     out = gate.step_output(raw, carry.episode, chosen)
     episode = episodes.record_step(out, carry.episode)

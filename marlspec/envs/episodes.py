@@ -55,7 +55,9 @@ class Episodes:
     ) -> None:
         leaves = layout.tensors.values()
         self.counts, self.marks = "step_count" in track, "is_init" in track
-        self.masks = [leaf.key for leaf in leaves if leaf.kind == "action_mask"]
+        self.turns = list(dict.fromkeys(leaf.turn for leaf in leaves if leaf.turn))
+        # With the turns, since both say which actions count.
+        self.masks = [leaf.key for leaf in leaves if leaf.kind == "action_mask"] + self.turns
         self.stacks = [(leaf.key, leaf.lead, leaf.history) for leaf in leaves if leaf.history]
         self.unbounded = [leaf.key for leaf in leaves if UNBOUNDED in leaf.shape]
         self.totals = [

@@ -57,7 +57,12 @@ def read_actions(env: Any, action: Any, method: str) -> Values:
         given = {x.key: found[x.key] for x in leaves if x.key in found}
     else:
         given = plan.action_tree.read(action, {})
-    return _admit(env, leaves, given, method)
+    actions = _admit(env, leaves, given, method)
+    turns = {
+        k: action.get(k, None) for k in plan.episodes.turns if isinstance(action, TensorDictBase)
+    }
+    has_turns = bool(turns) and all(x is not None for x in turns.values())
+    return plan.ignoring_waits(actions, turns) if has_turns else actions
 
 
 def row_picker(env: Any, index: Any) -> Callable[[Tensor], Tensor]:

@@ -22,7 +22,14 @@ from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import GAME_STATE, OBSERVED, Leaf, public
 from marlspec.layout.shorthand import IrregularShorthand, Shorthand
 from marlspec.layout.specs import closed_bounds
-from marlspec.layout.validation.rules import IsClear, IsLegal, mask_rules, value_rules
+from marlspec.layout.validation.rules import (
+    IsClear,
+    IsLegal,
+    align,
+    has_turn,
+    mask_rules,
+    value_rules,
+)
 from marlspec.layout.validation.validator import Validator
 from marlspec.problems import Key, Problem, bad_argument, did_you_mean
 
@@ -109,7 +116,9 @@ class StepPlan:
         passed = [leaf for leaf in of("input") if leaf.key not in outputs]
         absent = {leaf.key for leaf in of("action") if leaf.is_empty}
         spare = {leaf.key for leaf in (*flags, *of("padding"), *passed)}
-        self.actions = validator(of("action", "action_mask"), *legal, optional=absent)
+        turns = [observed[key] for key in self.episodes.turns]
+        self.actions = validator([*of("action", "action_mask"), *turns], *legal, optional=absent)
+        self.waits = [(x, self.nearest_zero(x.under(()))) for x in of("action") if x.turn]
         self.inputs = validator(of("input"), optional=[leaf.key for leaf in of("input")])
         self.step = validator([*of(*OBSERVED, "reward"), *flags, *passed], *masks, optional=spare)
         self.reset = validator([*of(*OBSERVED), *flags, *passed], *masks, optional=spare)
@@ -229,14 +238,25 @@ class StepPlan:
             if leaf.key not in values and not leaf.is_tensor:
                 self.outputs.read(None, values, leaf.key)
             elif leaf.key not in values:
-                shape = [max(size, 0) for size in leaf.shape]
-                zeros = torch.zeros(shape, dtype=leaf.dtype, device=self.device)
-                if leaf.low is not None or leaf.high is not None:
-                    zeros = zeros.clamp(*(b.to(self.device) for b in closed_bounds(leaf)))
-                values[leaf.key] = zeros
-                if leaf.one_hot:
-                    slots = leaf.slots(zeros).shape[:-1]
-                    values[leaf.key] = leaf.encode(zeros.new_zeros(slots, dtype=torch.int64))
+                values[leaf.key] = zeros = self.nearest_zero(leaf)
                 if leaf.mask:
                     rank = len(self.reset.leaves[leaf.mask].axes)
-                    values[leaf.mask] = zeros.new_zeros(shape[:rank], dtype=torch.bool)
+                    values[leaf.mask] = zeros.new_zeros(zeros.shape[:rank], dtype=torch.bool)
+
+    def nearest_zero(self, leaf: Leaf) -> torch.Tensor:
+        """The allowed value nearest zero, or a choice's first option."""
+        shape = [max(size, 0) for size in leaf.shape]
+        zeros = torch.zeros(shape, dtype=leaf.dtype, device=self.device)
+        if leaf.one_hot:
+            return leaf.encode(zeros.new_zeros(leaf.slots(zeros).shape[:-1], dtype=torch.int64))
+        if leaf.low is None and leaf.high is None:
+            return zeros
+        return zeros.clamp(*(bound.to(self.device) for bound in closed_bounds(leaf)))
+
+    def ignoring_waits(self, actions: Values, shown: Mapping[Key, Any]) -> Values:
+        """With the value nearest zero for each agent that, by the `shown` flags, must wait."""
+        return actions | {
+            x.key: actions[x.key].where(align(has_turn(x, shown), actions[x.key]), nothing)
+            for x, nothing in self.waits
+            if x.key in actions
+        }

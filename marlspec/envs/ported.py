@@ -68,6 +68,8 @@ class PortedDynamics(Dynamics):
             given = self.plan.action_tree.carry(source, actions, None, source.device)
         else:
             given = source.clone()
+            if self.plan.waits:
+                given.update(self.plan.action_tree.build(actions, source.device))
         step = written(type(self.env)._step)
         if chosen is None or chosen.mask.all():
             output = (self.compiled_step or step)(self.env, given)

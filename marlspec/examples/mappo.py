@@ -24,7 +24,7 @@ from marlspec.problems import bad_argument
 from marlspec.sequences.attached import MemoryEnv
 from marlspec.sequences.memory import memories, with_memory
 from marlspec.training import Wiring
-from marlspec.training.given import fixed_policies, start_from
+from marlspec.training.given import fixed_policies, learning_groups, start_from
 from marlspec.training.reading import read_env, steps_of
 from marlspec.training.run import Callback, Run
 
@@ -124,8 +124,8 @@ def train(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int = 10,
     compile: bool = False,
-    policy: nn.Module | None = None,
-    fixed: Mapping[str, Any] | None = None,
+    policy: nn.Module | str | os.PathLike[str] | None = None,
+    fixed: Mapping[Any, Any] | None = None,
     callback: Callback | None = None,
 ) -> tuple[Any, list[float]]:
     """Train every group that acts and is not fixed.
@@ -146,13 +146,15 @@ def train(
         checkpoint: A file to save the run to, and to resume it from if it exists.
         checkpoint_every: The number of iterations between checkpoints.
         compile: Whether to compile a `FunctionalEnv` with the policy, to collect faster.
-        policy: A policy that this function returned, whose weights the run starts from.
-        fixed: A policy for each group that does not learn, by the group's name.
+        policy: A policy that this function returned, or a checkpoint's path, to start from.
+        fixed: A policy or a checkpoint's path for each group or agent that does not learn, by
+            its name.
         callback: Called after each iteration, with the number done and the policy. It may
             evaluate the policy, or call `env.assign_state`.
 
     Returns:
         The joint policy, and the first group's training reward per step at each iteration.
+        Where its agents' rewards sum to zero, that is one agent's return against random ones.
 
     Raises:
         SpecError: If the env has something that cannot be trained, or the checkpoint does not fit.
@@ -166,17 +168,15 @@ def train(
     options: dict[str, Any] = {"networks": networks, "reward_weights": reward_weights}
     options.update(lr=lr, gamma=gamma, device=env.device)
     options.update(epochs=whole(epochs, "epochs"), minibatches=whole(minibatches, "minibatches"))
-    others = fixed_policies(layout, fixed)
-    groups = [
-        group for group in layout.groups if layout.keys(group).actions and group not in others
-    ]
+    others = fixed_policies(layout, fixed, lambda x: networks(Wiring(layout, x))[0].to(env.device))
+    groups = learning_groups(layout, others)
     learners = {group: Learner(layout, group, **options) for group in groups}
     actors = {group: learner.actor for group, learner in learners.items()}
     if policy is not None:
         start_from(policy, actors, layout)
     learning = TensorDictSequential(*actors.values())
     ms.check_policy(learning, layout)
-    joint = TensorDictSequential(*actors.values(), *others.values())
+    joint = TensorDictSequential(*actors.values(), *others)
 
     # A critic's memory must be collected too, unless it is the actor's.
     critics = [x.critic for x in learners.values() if {*memories(x.critic)} - {*memories(x.actor)}]

@@ -20,6 +20,7 @@ from marlspec.examples._progress import run_script
 from marlspec.layout.axes import whole
 from marlspec.layout.rewards import RewardWeights
 from marlspec.layout.validation.rules import align
+from marlspec.problems import bad_argument
 from marlspec.sequences.memory import memories, with_memory
 from marlspec.training import Wiring
 from marlspec.training.checkpoints import from_plain, to_plain
@@ -105,8 +106,8 @@ def train(
     logger: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int = 10,
-    policy: nn.Module | None = None,
-    fixed: Mapping[str, Any] | None = None,
+    policy: nn.Module | str | os.PathLike[str] | None = None,
+    fixed: Mapping[Any, Any] | None = None,
     callback: Callback | None = None,
 ) -> tuple[Any, list[float]]:
     """Train one group, whose agents make one choice each, while the others are fixed or random.
@@ -127,8 +128,8 @@ def train(
         logger: A TorchRL logger, which gets the rewards, the episodes' returns and the loss.
         checkpoint: A file to save the run to, and to resume it from if it exists.
         checkpoint_every: The number of iterations between checkpoints.
-        policy: A policy that this function returned, whose weights the run starts from.
-        fixed: A policy for any of the other groups, by the group's name.
+        policy: A policy that this function returned, or a checkpoint's path, to start from.
+        fixed: A policy or a checkpoint's path for any other group, or for an agent of one.
         callback: Called after each iteration, with the number done and the policy. It may
             evaluate the policy, or call `env.assign_state`.
 
@@ -152,7 +153,11 @@ def train(
     loss.make_value_estimator(gamma=gamma)
     optimizer, target = torch.optim.Adam(loss.parameters(), lr), SoftUpdate(loss, tau=0.02)
 
-    joint = Policy(wiring, q_network, fixed_policies(layout, fixed, group).values())
+    others = fixed_policies(layout, fixed, lambda x: networks(Wiring(layout, x))[0].to(env.device))
+    if any(x.group == group for x in others):
+        hint = "leave it out of fixed=; to fix only some of its agents, use mappo"
+        raise bad_argument(f"QMIX trains all agents of {group!r}, so none can be fixed", hint)
+    joint = Policy(wiring, q_network, others)
     env, steps = with_memory(env, joint), steps_of(env, frames_per_batch, 20)
     # A memory is replayed along time, so each env's steps are stored together.
     row = (steps,) if memories(q_network) else ()

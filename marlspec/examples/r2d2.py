@@ -13,7 +13,9 @@ from torchrl.modules import MLP, ConvNet, set_recurrent_mode
 import marlspec as ms
 from marlspec.layout.habits import refuse_habits
 from marlspec.layout.rewards import Rewards, RewardWeights
+from marlspec.problems import bad_argument
 from marlspec.sequences import Memory
+from marlspec.training.credit import credit_of
 from marlspec.training.policies import Greedy
 
 EPSILON = 1e-3
@@ -244,7 +246,12 @@ def loss(
         if "mask" in data.keys()
         else torch.ones(shape, dtype=torch.bool, device=q.device)
     )
-    ends, reward = read("next", "terminated"), agent.rewards.per_agent(data["next"]).squeeze(-1)
+    ends, reward = read("next", "terminated"), agent.rewards.per_agent(data["next"])
+    if keys.turn:
+        raise bad_argument("R2D2 would take each wait for a move", "train it with PPO", keys.turn)
+    if credit := credit_of(agent.layout, agent.group, data):
+        reward = credit.rewards(reward, gamma)[0]
+    reward = reward.squeeze(-1)
     if keys.alive:
         real, ends = real & read(*keys.alive), ends | ~read("next", *keys.alive)
     with torch.no_grad():

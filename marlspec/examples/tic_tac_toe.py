@@ -10,12 +10,11 @@ from torch import Tensor
 
 import marlspec as ms
 
-PASS = 9
 LINES = ((0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4, 8), (2, 4, 6))
 
 
 class TicTacToe(ms.Env):
-    """Both players act at every step, and the one who waits may only pass.
+    """The players take turns, and a random one starts.
 
     Each sees their own marks as 1 and the other's as -1. A win pays 1 and a loss -1.
 
@@ -30,8 +29,9 @@ class TicTacToe(ms.Env):
     layout = ms.Layout(envs=8).group(
         "players",
         ["cross", "nought"],
-        observe={"board": ms.Integer("cell=9", low=-1, high=1), "to_move": ms.Flag(1)},
-        act=ms.Choice(10, masked=True),
+        observe={"board": ms.Integer("cell=9", low=-1, high=1)},
+        act=ms.Choice(9, masked=True),
+        turns=True,
     )
     board: Tensor  # 1 for a cross, -1 for a nought
     turn: Tensor
@@ -55,8 +55,8 @@ class TicTacToe(ms.Env):
         return self.pack(self._observe())
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        cell = tensordict["players", "action"].amin(-1, keepdim=True)  # the other one passed
-        self.board = self.board + self.turn * (cell == torch.arange(PASS, device=self.device))
+        cell = tensordict["players", "action"].sum(-1, keepdim=True)  # a waiting player's is 0
+        self.board = self.board + self.turn * (cell == torch.arange(9))
         won = (self.board[..., LINES].sum(-1) == 3 * self.turn).any(-1, keepdim=True)
         reward = (self.signs * (self.turn * won).unsqueeze(-2)).float()
         self.turn = -self.turn
@@ -64,7 +64,6 @@ class TicTacToe(ms.Env):
         return self.pack(self._observe(), reward={"players": reward}, terminated=over)
 
     def _observe(self) -> dict[str, Any]:
-        board, to_move = self.board.unsqueeze(-2), self.turn.unsqueeze(-2) == self.signs
-        free = (board == 0) & to_move
-        mask = torch.cat([free, ~free.any(-1, keepdim=True)], -1)
-        return {"players": {"board": board * self.signs, "to_move": to_move, "action_mask": mask}}
+        board, turn = self.board.unsqueeze(-2), self.turn.unsqueeze(-2) == self.signs
+        free = (board == 0) & turn
+        return {"players": {"board": board * self.signs, "turn": turn, "action_mask": free}}

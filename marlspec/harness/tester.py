@@ -95,7 +95,7 @@ class Traits:
             carries_state=restarts,
             resets_itself=any(isinstance(x, AutoResetTransform) for x in transforms_of(env)),
             validates_itself=isinstance(env, Env) and driver_of(env).plan.level == "full",
-            takes_turns=any(game.turns for game in games_of(base)),
+            takes_turns=any(leaf.turn for leaf in specs.actions),
             takes_any_batch=not env.batch_locked,
             split_roles=base.split_roles() if games_of(base) else set(),
             promises=promises,

@@ -41,6 +41,8 @@ def describe_layout(
         owners[group.name] = {"agents": list(group.names or ()) or group.size}
         if group.key != (group.name,):
             owners[group.name]["key"] = _describe_key(group.key)
+        if group.turns:
+            owners[group.name]["turns"] = True
     actions = {entry.key for entry in entries if entry.kind == "action"}
     for (owner, kind), run in groupby(entries, lambda entry: (entry.group, entry.kind)):
         own = list(run)
@@ -49,6 +51,8 @@ def describe_layout(
             owners[owner][KEYWORDS[kind]] = _describe(argument)
             continue
         for entry in own:
+            if owner and entry.key == by_name[owner].turn:  # `turns` declares it
+                continue
             leaf = {"key": _describe_key(entry.key), "kind": kind, "group": owner}
             leaves.append(_given(leaf | {"feature": _describe(entry.feature)}))
     shared = owners.pop(None)

@@ -117,6 +117,20 @@ def read_entries(group: Group | None, **declared: Any) -> list[Entry]:
     return entries
 
 
+def with_turn(group: Group, entries: list[Entry]) -> list[Entry]:
+    """A group that takes turns observes `turn`, after its own features unless it lists it."""
+    if group.turn is None:
+        return entries
+    turn = make_entry("observation", group.turn, ONE_FLAG, group)
+    if turn in entries:
+        return entries
+    if any(entry.key == turn.key for entry in entries):
+        hint = "leave it out, declare it as ms.Flag(1), or rename it"
+        raise refusal("turns=True keeps this key for the flag of whose turn it is", hint, turn.key)
+    seen = sum(entry.kind == "observation" for entry in entries)
+    return [*entries[:seen], turn, *entries[seen:]]
+
+
 def _default_paths(kind: Kind, path: Key) -> list[Key]:
     return [(name,) for name in FLAGS] if kind == "flag" else [(kind, *path)]
 

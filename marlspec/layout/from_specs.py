@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ class SpecReader:
         self._unlike: dict[Place, list[TensorSpec | None]] = {}
         for name in SPECS:
             self._walk(name, (), getattr(env, f"full_{name}_spec"))
-        known = [x for x in declared if self._shows(x)]
+        known = [self._with_its_turn(x) for x in declared if self._shows(x)]
         found = (x for x in self._find_groups() if not any(_overlap(x, y) for y in known))
         self.groups = [*known, *found]
         self.entries = list(self._entries())
@@ -105,6 +106,12 @@ class SpecReader:
             listed = self._listed(key)
             agents = list(map(str, listed)) if len(listed) == size else size
             yield Group(name, *read_agents(name, agents), key)
+
+    def _with_its_turn(self, group: Group) -> Group:
+        """A transform may have taken the flag away."""
+        spec = self._specs.get(("observation", group.turn or ()))
+        is_flag = spec is not None and spec.dtype is ONE_FLAG.dtype
+        return replace(group, turns=is_flag and spec.shape[self.rank :] == (group.size, 1))  # type: ignore[union-attr]
 
     def _shows(self, group: Group) -> bool:
         """Whether transforms have left the group's Composite in place, with its agents."""

@@ -38,13 +38,18 @@ _ARGUMENTS = {
 class Group:
     """Agents along one axis. `names` is None when they are only counted.
 
-    `key` is that of the group's Composite.
+    `key` is that of the group's Composite. With `turns`, it observes a flag called "turn".
     """
 
     name: str
     size: int
     names: tuple[str, ...] | None
     key: Key
+    turns: bool = False
+
+    @property
+    def turn(self) -> Key | None:
+        return (*self.key, "turn") if self.turns else None
 
     @property
     def agents(self) -> list[str]:

@@ -32,6 +32,7 @@ class Keys:
     advantage: Key
     value_target: Key
     prefix: Key
+    turn: Key | None = None
 
     @classmethod
     def of(cls, group: str, prefix: Key, leaves: Sequence[Leaf]) -> Keys:
@@ -50,6 +51,7 @@ class Keys:
             next(iter(find("alive")), None),
             **{field: (*prefix, name) for field, name in derived.items()},
             prefix=prefix,
+            turn=next((x.turn for x in leaves if x.group == group and x.turn), None),
         )
 
     def under(self, name: str) -> Key:
@@ -108,11 +110,11 @@ class Keys:
         return episode_key(self.reward)
 
     def _only(self, field: str) -> Key:
-        keys: tuple[Key, ...] = getattr(self, field)
+        keys = [key for key in getattr(self, field) if key != self.turn]
         if len(keys) != 1:
             message = f"it has {len(keys)} {field}, not one: {', '.join(map(dotted, keys))}"
             raise bad_argument(message, f"choose from .{field}", self.prefix)
-        return keys[0]
+        return keys[0]  # type: ignore[no-any-return]
 
 
 def episode_key(reward: Key) -> Key:

@@ -26,6 +26,7 @@ from marlspec.layout.entries import (
     make_entry,
     read_entries,
     resized,
+    with_turn,
 )
 from marlspec.layout.features import Real
 from marlspec.layout.files import read_file, require_own_kind, write_file
@@ -142,6 +143,7 @@ class Layout:
         flags: Features | bool = False,
         inputs: Features = None,
         key: str | Key | None = None,
+        turns: bool = False,
     ) -> Layout:
         """Add a group of agents.
 
@@ -160,6 +162,7 @@ class Layout:
             flags: Each agent's own flags, in the forms that `Layout` takes for the root's.
             inputs: What a step reads for each agent beside its action: TorchRL's `state_spec`.
             key: Another key for the group's Composite, such as `("teams", "red")`.
+            turns: Whether each agent observes a `turn` flag, and waits while that is False.
 
         Returns:
             The layout with the group.
@@ -170,10 +173,13 @@ class Layout:
         check_group_name(name)
         if len(self._groups) >= MAX_GROUPS:
             raise refusal(f"a layout has at most {MAX_GROUPS} groups", "merge like agents")
-        group = Group(name, *read_agents(name, agents), read_key(name if key is None else key))
+        if not isinstance(turns, bool):
+            raise refusal("turns must be True or False", "pass a bool", (name,))
+        key = read_key(name if key is None else key)
+        group = Group(name, *read_agents(name, agents), key, turns)
         check_distinct(group, self._groups)
         given = (observe, act, reward, info, inputs, mortal, flags)
-        entries = read_entries(group, **dict(zip(KEYWORDS, given)))
+        entries = with_turn(group, read_entries(group, **dict(zip(KEYWORDS, given))))
         check_actions_apart(entries)
         known = self._resolution
         resolution = known.adding([group], entries) if known.can_add(group, entries) else None

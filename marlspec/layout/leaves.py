@@ -77,6 +77,7 @@ class Leaf:
     default: Key | None = None
     agent: int | None = None
     written_as: Feature | None = None
+    turn: Key | None = None  # for an action or its mask, the flag that is False while agents wait
 
     @property
     def spec(self) -> str:

@@ -171,6 +171,8 @@ def _leaves_of(
     path, prefix = entry.key[len(prefix) :], prefix if agent is None else (*prefix, member(agent))
     key, axes = (*prefix, *path), lead + (options if feature.one_hot else own)
     leaf = Leaf(key, entry.kind, axes, feature.dtype, entry.group, agent=agent)
+    if entry.kind == "action" and group:
+        leaf = replace(leaf, turn=group.turn)
     mask, mask_key = None, None
     if variable := [i for i, axis in enumerate(own) if axis.variable]:
         if entry.kind not in ("observation", "info", "input"):
@@ -250,7 +252,7 @@ def _with_declared_masks(leaves: list[Leaf]) -> list[Leaf]:
             if (leaf.shape, leaf.dtype, leaf.history) != (action.mask_shape, torch.bool, None):
                 message = f"as the mask of {dotted(action.key)} it cannot be {leaf}"
                 raise refusal(message, f"declare booleans of {list(action.mask_shape)}", leaf.key)
-            leaf = replace(leaf, kind="action_mask", n=action.n)
+            leaf = replace(leaf, kind="action_mask", n=action.n, turn=action.turn)
         found.append(leaf)
     return found
 

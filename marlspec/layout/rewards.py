@@ -82,18 +82,6 @@ class Rewards:
             .contiguous()
         )
 
-    def per_team(self, after: TensorDictBase, alive: Tensor | None = None) -> Tensor:
-        """The shared rewards plus the mean of the living agents' own, as `[..., 1]`."""
-        terms = []
-        for leaf in self._required():
-            term = self._weighted(leaf, after)
-            if leaf.group and alive is not None:
-                term = term.masked_fill(~alive, 0).sum(-2) / alive.sum(-2).clamp(min=1)
-            elif leaf.group:
-                term = term.mean(-2)
-            terms.append(term)
-        return sum(terms[1:], terms[0])
-
     def _weighted(self, leaf: Leaf, after: TensorDictBase) -> Tensor:
         reward: Tensor = after[leaf.key]
         reward = reward.to(torch.promote_types(reward.dtype, torch.float32))

@@ -42,6 +42,7 @@ class _Group(_Shared):
     agents: Any
     reward: Any = USUAL_REWARD
     mortal: bool = False
+    turns: bool = False
     flags: Any = False
     key: Any = None
 
@@ -159,7 +160,12 @@ def build_layout(make: Callable[..., L], data: Any, place: Place = lambda keys: 
         features["flags"] = reader.flags(group.flags, (*path, "flags"))
         with reader.at(path):
             layout = layout.group(
-                name, group.agents, mortal=group.mortal, key=group.key, **features
+                name,
+                group.agents,
+                mortal=group.mortal,
+                turns=group.turns,
+                key=group.key,
+                **features,
             )
     features = reader.features_of(reader.parse(_Shared, top.shared or {}, ("shared",)), ("shared",))
     with reader.at(("shared",) if top.shared else ()):

@@ -14,7 +14,7 @@ from torch import Tensor
 from marlspec.layout.layout import Layout
 from marlspec.layout.validation.rules import align
 from marlspec.problems import bad_argument, refusal
-from marlspec.training.presence import living, real_frames
+from marlspec.training.presence import LEFT_OUT, acting, living, real_frames
 
 AVERAGED = "averaged"  # marks a loss's output whose terms are already averaged over the living
 # A script may call these in place of `forward`, to update its networks at different rates.
@@ -25,9 +25,13 @@ _NORMALISING = ("normalize_advantage", "average_gae", "average_rewards")
 class Averages:
     """Of one group's values in a batch."""
 
-    def __init__(self, layout: Layout, group: str, batch: TensorDictBase) -> None:
-        alive = living(batch, layout, group)
-        masks = real_frames(batch, layout), None if alive is None else alive.squeeze(-1)
+    def __init__(
+        self, layout: Layout, group: str, batch: TensorDictBase, with_waits: bool = False
+    ) -> None:
+        present = (living if with_waits else acting)(batch, layout, group)
+        left_out = batch.get(layout.keys(group).under(LEFT_OUT), None)
+        masks = [real_frames(batch, layout), None if present is None else present.squeeze(-1)]
+        masks.append(None if left_out is None else ~left_out.squeeze(-1))
         self.masks = [mask for mask in masks if mask is not None]  # empty if everything counts
 
     def counts(self, values: Tensor) -> Tensor:
@@ -55,11 +59,14 @@ class Averages:
         return centred / self.reduced(centred.square(), apart=apart).sqrt().clamp(min=1e-6)
 
 
+def wrapped_methods(module: Any) -> list[str]:
+    return ["forward", *(x for x in _TERMS if callable(getattr(type(module), x, None)))]
+
+
 def leave_out_absent(module: Any, layout: Layout, group: str) -> None:
     """Make a loss or a value estimator average and normalise as `Averages` does."""
-    for name in ("forward", *(x for x in _TERMS if callable(getattr(type(module), x, None)))):
+    for name in wrapped_methods(module):
         method = getattr(module, name)
-        method = method.args[0] if getattr(method, "func", None) is _called else method
         setattr(module, name, partial(_called, method, module, layout, group, name != "forward"))
 
 
@@ -73,13 +80,13 @@ def _called(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    batch = args[0] if args else kwargs.get("tensordict")
+    batch, own = args[0] if args else kwargs.get("tensordict"), layout.keys(group)
     reduction = getattr(module, "reduction", "none")
     options = [x for x in _NORMALISING if getattr(module, x, False) and not is_term]
     if reduction == "none" and not options:
         return method(*args, **kwargs)
-    if not isinstance(batch, TensorDictBase) and layout.keys(group).alive:
-        message = f"{type(module).__name__} needs the alive flags, to leave out the dead"
+    if not isinstance(batch, TensorDictBase) and (own.alive or own.turn):
+        message = f"{type(module).__name__} needs the flags that say which agents acted"
         raise bad_argument(message, "call it with the batch, and not with its tensors")
     if not (
         isinstance(batch, TensorDictBase) and (averages := Averages(layout, group, batch)).masks
@@ -96,7 +103,7 @@ def _called(
         batch = batch.copy().set(keys.advantage, averages.standardized(advantage, apart))
     if "average_rewards" in options:
         batch["next"].set(keys.reward, averages.standardized(batch["next"].get(keys.reward)))
-    with _set(module, dict.fromkeys(options, False) | {"reduction": "none"}):
+    with changed(module, dict.fromkeys(options, False) | {"reduction": "none"}):
         result = method(batch, *args[1:], **kwargs)
     if "average_gae" in options:
         result.set(keys.advantage, averages.standardized(result.get(keys.advantage)))
@@ -121,7 +128,8 @@ def _reduced(result: Any, averages: Averages, reduction: str) -> Any:
 
 
 @contextmanager
-def _set(module: Any, settings: dict[str, Any]) -> Iterator[None]:
+def changed(module: Any, settings: dict[str, Any]) -> Iterator[None]:
+    """Give a module other settings for a while, of those that it has."""
     usual = {name: getattr(module, name) for name in settings if hasattr(module, name)}
     try:
         vars(module).update((name, settings[name]) for name in usual)

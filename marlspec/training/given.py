@@ -2,24 +2,42 @@
 
 from __future__ import annotations
 
+import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase, TensorDictSequential
 from torch import nn
 
+from marlspec.envs.preflight import keeping_torch_state
+from marlspec.layout.bounds import moved
 from marlspec.layout.layout import Layout
+from marlspec.layout.validation.rules import align
 from marlspec.problems import bad_argument, did_you_mean, refusal
 from marlspec.sequences.memory import memories
 from marlspec.training.policies import Actor, Greedy
+from marlspec.training.presence import LEFT_OUT
+
+Network = Callable[[str], nn.Module]
 
 
 class Fixed(TensorDictModuleBase):
-    """Plays one group by a policy, and drops whatever else that policy writes."""
+    """Plays one group by a policy, or only its agents in `seats`, and drops its other outputs.
 
-    def __init__(self, layout: Layout, group: str, policy: Any) -> None:
+    `left_out` are all of the group's agents that are fixed, by this policy or by another.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        group: str,
+        policy: Any,
+        seats: Collection[int] | None = None,
+        left_out: Collection[int] = (),
+    ) -> None:
         super().__init__()
         self.group, self.policy = group, _part_for(policy, layout, group)
         self.actions = list(layout.keys(group).actions)
@@ -32,7 +50,14 @@ class Fixed(TensorDictModuleBase):
         prefix = layout.key_of(group)
         states = [key for memory in memories(self.policy) for key in memory.state_keys]
         self.in_keys = list(getattr(self.policy, "in_keys", ()))
-        self.out_keys = [*self.actions, *(("next", *key) for key in states if key[:-1] == prefix)]
+        self.played = [*self.actions, *(("next", *key) for key in states if key[:-1] == prefix)]
+        self.mark, self.is_whole = (*prefix, LEFT_OUT), seats is None
+        self.out_keys = self.played + [self.mark] * (not self.is_whole)
+        agents = range(layout.groups[group])
+        # [agent], and not buffers, since a policy is not moved with the env.
+        self.seats, self.left_out = (
+            torch.tensor([i in x for i in agents], device="cpu") for x in (seats or (), left_out)
+        )
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         out = self.policy(tensordict.exclude(*self.actions).copy())
@@ -40,32 +65,129 @@ class Fixed(TensorDictModuleBase):
             if not isinstance(out, TensorDictBase) or key not in out.keys(True):
                 hint = "pass a policy that returns its tensordict, with the group's actions"
                 raise refusal("the fixed policy did not write it", hint, key, "missing_key")
-        return tensordict.update(out.select(*self.out_keys))
+        out = out.select(*self.played)
+        if self.is_whole:
+            return tensordict.update(out)
+        device, lead = out[self.actions[0]].device, (*tensordict.shape, len(self.seats))
+        for key in self.played:
+            if (others := tensordict.get(key, None)) is not None:
+                seats = align(moved(self.seats, device).expand(lead), others)
+                out[key] = out[key].where(seats, others)
+        out[self.mark] = moved(self.left_out, device).expand(lead).unsqueeze(-1).clone()
+        return tensordict.update(out)
+
+
+class Overruled(nn.Module):
+    """A policy, and then the fixed ones."""
+
+    def __init__(self, policy: Any, fixed: list[Fixed]) -> None:
+        super().__init__()
+        self.policy, self.fixed = policy, nn.ModuleList(fixed)
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        for policy in (self.policy, *self.fixed):
+            tensordict = policy(tensordict)
+        return tensordict
 
 
 def fixed_policies(
-    layout: Layout, fixed: Mapping[str, Any] | None, learner: str | None = None
-) -> dict[str, Fixed]:
-    """By group. At least one group that acts is left to learn, and `learner` is among those."""
-    if not isinstance(fixed, Mapping | None) or not all(map(callable, (fixed or {}).values())):
-        hint = 'pass a dict from groups to policies, such as {"prey": policy}'
+    layout: Layout, fixed: Mapping[Any, Any] | None, network_of: Network | None = None
+) -> list[Fixed]:
+    """From policies by group, by an agent's name, or by a group and an index.
+
+    A path stands for the group's network in that checkpoint, which `network_of` builds.
+    """
+    hint = 'pass a dict from groups or agents to policies, such as {"prey": policy}'
+    given = fixed.values() if isinstance(fixed, Mapping) else [fixed] * (fixed is not None)
+    if not isinstance(fixed, Mapping | None) or not all(callable(x) or is_path(x) for x in given):
         raise bad_argument("fixed= is not a dict of policies", hint)
-    acting = [group for group in layout.groups if layout.keys(group).actions]
-    for group in fixed or ():
-        if group not in acting:
-            message = f"fixed= names {group!r}, which is no group that acts"
-            raise bad_argument(message, did_you_mean(group, acting))
-    if fixed and (learner in fixed or len(fixed) == len(acting)):
-        hint = "leave the group that learns out of fixed="
-        raise bad_argument(f"{learner or 'every group'} is fixed, so nothing learns", hint)
-    return {group: Fixed(layout, group, policy) for group, policy in (fixed or {}).items()}
+    places = {name: _place_of(layout, name) for name in fixed or ()}
+    found = []
+    for name, (group, seat) in places.items():
+        seats = [x for other, x in places.values() if other == group]
+        if len(set(seats)) < len(seats) or (None in seats and len(seats) > 1):
+            raise bad_argument(f"fixed= names an agent of {group!r} twice", "keep one of the two")
+        policy = (fixed or {})[name]
+        if is_path(policy):
+            if network_of is None:
+                message = f"the networks in {policy} are known only to the script that wrote it"
+                raise bad_argument(message, "pass the policy that its train() returns")
+            with keeping_torch_state():
+                policy = loaded(policy, group, network_of(group))
+        found.append(Fixed(layout, group, policy, None if seat is None else [seat], seats))  # type: ignore[arg-type]
+    return found
+
+
+def learning_groups(layout: Layout, fixed: Collection[Fixed]) -> list[str]:
+    """Those that act, and have an agent that is not fixed."""
+    taken = {x.group for x in fixed if x.is_whole or x.left_out.all()}
+    groups = [x for x in layout.groups if layout.keys(x).actions and x not in taken]
+    if fixed and not groups:
+        hint = "leave the agents that learn out of fixed="
+        raise bad_argument("every group is fixed, so nothing learns", hint)
+    return groups
+
+
+def _place_of(layout: Layout, name: Any) -> tuple[str, int | None]:
+    """The group that a key of `fixed=` names, and the agent's index if it names only one."""
+    acting = {x: agents for x, agents in layout.group_map.items() if layout.keys(x).actions}
+    if name in acting:
+        return name, None
+    for group, agents in acting.items():
+        for seat, agent in enumerate(agents):
+            if name in (agent, (group, seat)):
+                return group, seat
+    known = [*acting, *(agent for agents in acting.values() for agent in agents)]
+    message = f"fixed= names {name!r}, which is no group that acts, and no agent of one"
+    raise bad_argument(message, did_you_mean(str(name), known))
+
+
+def is_path(policy: Any) -> bool:
+    return isinstance(policy, str | os.PathLike)
+
+
+def loaded(path: Any, group: str, network: nn.Module) -> nn.Module:
+    """The network, with the weights that play the group in a checkpoint."""
+    if (weights := _actors_in(path).get(group)) is None:
+        message = f"{path} holds no policy for {group!r}"
+        raise bad_argument(message, "name the checkpoint of a run that trained that group")
+    if {name: getattr(x, "shape", None) for name, x in weights.items()} != _shapes(network):
+        message = f"the weights in {path} do not fit the network of {group!r}"
+        raise bad_argument(message, "use the script, the sizes and the networks= that wrote it")
+    network.load_state_dict(weights)
+    return network
+
+
+def _actors_in(path: Any) -> dict[str, dict[str, Any]]:
+    """Each trained group's weights, by the names under which the scripts save their parts."""
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        parts = saved["parts"]
+    except Exception as error:
+        message = f"{path} is not a training checkpoint: {error!r:.200}"
+        raise refusal(message, "name a file that checkpoint= wrote", code="bad_file") from error
+
+    def under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
+        return {k.removeprefix(prefix): x for k, x in state.items() if k.startswith(prefix)}
+
+    if "loss" in parts:  # QMIX's, which has the Q-network's weights and two notes on them
+        weights = under("local_value_network_params.", parts["loss"])
+        group = saved.get("settled", {}).get("group")
+        return {group: {k: x for k, x in weights.items() if "__" not in k}}
+    networks = ((name.rpartition("."), state) for name, state in parts.items())
+    return {name[0]: under("0.", state) for name, state in networks if name[2] == "networks"}
 
 
 def start_from(policy: Any, networks: Mapping[str, nn.Module], layout: Layout) -> None:
     """Copy into each group's network the weights with which `policy` plays it, if it does."""
+    if is_path(policy):
+        known = networks.keys() & _actors_in(policy).keys()
+        for group in known or networks:
+            loaded(policy, group, networks[group])
+        return
     if not isinstance(policy, nn.Module):
         message = f"policy= is a {type(policy).__name__}, which has no weights to start from"
-        raise bad_argument(message, "pass what train() returned")
+        raise bad_argument(message, "pass what train() returned, or a checkpoint's path")
     players = {g: _players(policy, layout.keys(g).actions) for g in networks}
     if not any(players.values()):
         message = f"policy= plays none of the groups that learn: {', '.join(networks)}"

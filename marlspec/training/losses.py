@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import (
     DDPGLoss,
@@ -18,10 +20,12 @@ from torchrl.objectives import (
 )
 from torchrl.objectives.value import ValueEstimatorBase
 
+from marlspec.layout.keys import Keys
 from marlspec.layout.layout import Layout
 from marlspec.problems import Key, bad_argument, dotted, refusal
 from marlspec.sequences.memory import Memory, memories
-from marlspec.training.averaging import leave_out_absent
+from marlspec.training.averaging import changed, leave_out_absent, wrapped_methods
+from marlspec.training.credit import DISCOUNT, STEP_REWARD, STEPS_TO_MOVE, credit_of
 
 TEAM_REWARD = ("team_reward",)
 TEAM_DONE, TEAM_TERMINATED = ("team_done",), ("team_terminated",)  # where the root has no flags
@@ -35,6 +39,8 @@ def configure(module: Any, layout: Layout, group: str, action: Key, reward: Key)
         raise bad_argument(message, "pass one of those")
     _refuse_misfits(module, layout, group)
     keys = layout.keys(group)
+    for name in wrapped_methods(module):  # from an earlier call
+        vars(module).pop(name, None)
     names = {"action": action, "action_value": keys.action_value}
     if isinstance(module, QMixerLoss):
         names |= {"local_value": keys.chosen_action_value, "reward": TEAM_REWARD}
@@ -63,8 +69,71 @@ def configure(module: Any, layout: Layout, group: str, action: Key, reward: Key)
             module.forward, module.deactivate_vmap = set_recurrent_mode(True)(module.forward), True
     if isinstance(module, LossModule) and _memories_of(module):
         module.register_forward_pre_hook(_mark_jumps)
+    if isinstance(module, ValueEstimatorBase):
+        module.forward = partial(_estimated, module.forward, module, layout, group)
+    elif not isinstance(module, QMixerLoss):
+        module.forward = partial(_if_prepared_for, module.forward, module, layout.keys(group))
     if not isinstance(module, QMixerLoss):
         leave_out_absent(module, layout, group)
+
+
+def gamma_of(module: Any) -> float | None:
+    """The discount of a value estimator, or of a loss that needs no advantage from one."""
+    if isinstance(module, ValueEstimatorBase):
+        return float(module.gamma)
+    return float(module.value_estimator.gamma) if is_off_policy(module) else None
+
+
+def is_off_policy(module: Any) -> bool:
+    """Whether it is a loss that works out its own targets, one frame at a time."""
+    is_loss = isinstance(module, LossModule) and not hasattr(module.tensor_keys, "advantage")
+    return is_loss and hasattr(module.tensor_keys, "reward")
+
+
+def _estimated(
+    forward: Any, estimator: Any, layout: Layout, group: str, /, *args: Any, **kwargs: Any
+) -> Any:
+    """An estimator's `forward`, with later rewards at its own discount, and over the waits."""
+    batch, keys = args[0] if args else kwargs.pop("tensordict", None), layout.keys(group)
+    if not isinstance(batch, TensorDictBase):
+        return forward(*args, **kwargs)
+    after, reward, gamma = batch["next"], estimator.tensor_keys.reward, float(estimator.gamma)
+    used = _other_discount(batch, keys, gamma)
+    credit = credit_of(layout, group, batch) if used or keys.turn else None
+    if credit and used:
+        paid = after[keys.under(STEP_REWARD)]
+        (new, is_late), (old, _) = (credit.rewards(paid, x) for x in (gamma, used))
+        after.update({reward: after[reward] + new - old, keys.under(DISCOUNT): gamma * is_late})
+    result = forward(batch, *args[1:], **kwargs)
+    if credit and keys.turn:
+        with changed(estimator, {"value_network": None}):
+            skipping = type(estimator).forward(
+                estimator, credit.skipping_waits(result, reward, gamma)
+            )
+        result.update(skipping.select(keys.advantage, keys.value_target))
+    return result
+
+
+def _other_discount(batch: TensorDictBase, keys: Keys, gamma: float) -> float | None:
+    """The one with which `prepare` has summed later rewards, unless it is `gamma`."""
+    discount = batch.get(("next", *keys.under(DISCOUNT)), None)
+    used = 0 if discount is None or not discount.numel() else float(discount.max())
+    return used if used and abs(used - gamma) > 1e-6 else None
+
+
+def _if_prepared_for(forward: Any, loss: Any, keys: Keys, /, *args: Any, **kwargs: Any) -> Any:
+    batch, name = args[0] if args else kwargs.get("tensordict"), type(loss).__name__
+    if not isinstance(batch, TensorDictBase):
+        return forward(*args, **kwargs)
+    if (gamma := gamma_of(loss)) is not None:
+        if _other_discount(batch, keys, gamma) or (keys.turn and STEPS_TO_MOVE not in batch.keys()):
+            message = f"the batch was not prepared for this {name}, which needs its own discount"
+            hint = "configure the loss and set its gamma before prepare, and keep prepare's keys"
+            raise bad_argument(message, hint)
+    elif keys.turn and keys.advantage not in batch.keys(True):
+        message = f"{name}'s own value estimator would take each wait for a move"
+        raise bad_argument(message, "run a configured value estimator on the batch first")
+    return forward(*args, **kwargs)
 
 
 def _refuse_misfits(loss: Any, layout: Layout, group: str) -> None:
@@ -83,6 +152,14 @@ def _refuse_misfits(loss: Any, layout: Layout, group: str) -> None:
         if loss.action_space != space:
             message = f"{name} would read this action as {loss.action_space}"
             raise bad_argument(message, f'build it with action_space="{space}"', leaf.key)
+    if (keys := layout.keys(group)).turn and is_off_policy(loss):
+        networks = (x for x in vars(loss).values() if isinstance(x, TensorDictModuleBase))
+        read = (key for x in networks for key in x.in_keys)
+        is_own = all(key[: len(keys.prefix)] == keys.prefix for key in read)
+        if _memories_of(loss) or not (is_own and isinstance(loss, DQNLoss | DiscreteSACLoss)):
+            message = f"in a game of turns, {name} needs each agent's own view at its next move"
+            hint = "use a PPO loss, or DQNLoss or DiscreteSACLoss with no memory or shared state"
+            raise bad_argument(message, hint, keys.prefix)
     critic = getattr(loss, "qvalue_network", None)
     if memories(critic) and not getattr(loss, "deactivate_vmap", True):
         message = f"{name} runs its critics under vmap, where a Memory cannot run"

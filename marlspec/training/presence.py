@@ -10,6 +10,7 @@ from marlspec.layout.endings import per_env
 from marlspec.layout.layout import Layout
 
 MASK = "mask"
+LEFT_OUT = "left_out"  # in a group: True for an action that no loss is to learn from
 
 
 def real_frames(batch: TensorDictBase, layout: Layout) -> Tensor | None:
@@ -46,6 +47,12 @@ def living(data: TensorDictBase, layout: Layout, group: str) -> Tensor | None:
         has_left = done.bool().reshape(shape) & still.bool().reshape(shape)
         return ~has_left.expand(*data.shape, layout.groups[group], 1) if has_left.any() else None
     return None
+
+
+def acting(data: TensorDictBase, layout: Layout, group: str) -> Tensor | None:
+    """As `living`, less the agents that wait for their turn."""
+    alive, key = living(data, layout, group), layout.keys(group).turn
+    return alive if key is None else data[key] if alive is None else alive & data[key]
 
 
 def agent_flags(after: TensorDictBase, layout: Layout, group: str) -> tuple[Tensor, Tensor]:

@@ -25,8 +25,11 @@ from marlspec.layout.files import replace_file
 from marlspec.layout.reading import base_of
 from marlspec.layout.wrappers import base_envs, innermost, load_whole_state
 from marlspec.problems import SpecError, bad_argument, dotted, refusal
+from marlspec.training.averaging import Averages
 from marlspec.training.checkpoints import EnvSaver, from_plain, restored
 from marlspec.training.evaluation import Tally, collect
+from marlspec.training.presence import LEFT_OUT
+from marlspec.training.progress import cancels, return_against_random
 from marlspec.training.wiring import Wiring
 
 Callback = Callable[[int, Any], object]
@@ -67,6 +70,7 @@ class Run:
         self.tally = Tally({wiring.group: wiring.rewards for wiring in wirings})
         self.curve: list[float] = []
         self.frames = 0
+        self.is_zero_sum: bool | None = None  # until a reward has been paid
         self.start = _weights(start)
         self.last: TensorDictBase | None = None  # the step to go on from; None to reset
         self.saver = None if self.path is None else EnvSaver(env)
@@ -98,7 +102,7 @@ class Run:
                 batch = next(collect(self.env, policy, steps, self.last))
             last = batch[..., -1].clone()
             self.frames += batch.numel()
-            self._log_batch(batch)
+            self._log_batch(batch, trained)
             yield batch
             self.last = (
                 last if callback is None else self._after(partial(callback, done, trained), last)
@@ -128,21 +132,44 @@ class Run:
         if self.logger is not None:
             self.logger.log_scalar(name, float(value), step=self.frames)
 
-    def _log_batch(self, batch: TensorDictBase) -> None:
+    def _log_batch(self, batch: TensorDictBase, policy: Any) -> None:
         """Each reward's mean per step, that of their weighted sum, and the episodes that ended."""
-        totals, ended = [], self.tally.add(batch)[1]
+        means, ended, counted = [], self.tally.add(batch)[1], {}
         for wiring in self.wirings:
+            averages = Averages(wiring.layout, group := wiring.group, batch, with_waits=True)
             for leaf in wiring.rewards.leaves:
-                reward = batch["next"][leaf.key]
-                mean = wiring.mean(reward, batch) if leaf.group else reward.mean()
-                self.log(f"{wiring.group}/rewards/{dotted(leaf.key)}", mean)
-            totals.append(float(wiring.mean(wiring.rewards.per_agent(batch["next"]), batch)))
-            self.log(f"{wiring.group}/reward", totals[-1])
-        self.curve.append(totals[0])
-        if len(ended.lengths):
-            self.log("episode_length", ended.lengths.double().mean())
-            for group, returns in ended.returns.items():
-                self.log(f"{group}/episode_return", returns.mean())
+                reward = batch["next"][leaf.key].float()
+                mean = averages.reduced(reward) if leaf.group else reward.mean()
+                self.log(f"{group}/rewards/{dotted(leaf.key)}", mean)
+            means.append(float(averages.reduced(wiring.rewards.per_agent(batch["next"]))))
+            self.log(f"{group}/reward", means[-1])
+            is_fixed = batch.get(wiring.keys.under(LEFT_OUT), None)
+            learns = True if is_fixed is None else ~is_fixed.flatten(0, -3)[0, :, 0].cpu()
+            counted[group] = ended.played[group] & learns
+        self.curve.append(self._progress(batch, policy, means[0]))
+        if not len(ended.lengths):
+            return
+        self.log("episode_length", ended.lengths.double().mean())
+        for group, seats in counted.items():
+            if seats.any():
+                self.log(f"{group}/episode_return", ended.returns[group][seats].mean())
+        for name, values in ended.info.items():
+            values = values[counted.get(self.tally.infos[name].group or "", ...)]
+            if values.numel() and not values.is_complex():
+                self.log(f"info/{name}", values.double().mean())
+
+    def _progress(self, batch: TensorDictBase, policy: Any, mean_reward: float) -> float:
+        """The mean reward, unless the first group plays against itself and that is always zero."""
+        wiring = self.wirings[0]
+        paid = wiring.rewards.per_agent(batch["next"])
+        if paid.any():
+            has_opponent = wiring.keys.under(LEFT_OUT) in batch.keys(True)
+            self.is_zero_sum = self.is_zero_sum is not False and cancels(paid) and not has_opponent
+        if not self.is_zero_sum:
+            return mean_reward
+        score = return_against_random(self.env, wiring, policy, self.seed + len(self.curve))
+        self.log(f"{wiring.group}/return_against_random", score)
+        return score
 
     def _seed(self) -> None:
         reseed(self.env, self.seed + self.frames, keep=self.frames > 0)
@@ -155,6 +182,7 @@ class Run:
             "parts": {name: part.state_dict() for name, part in self.parts.items()},
             "curve": self.curve,
             "frames": self.frames,
+            "is_zero_sum": self.is_zero_sum,
             "totals": self.tally.totals,
             "seed": self.seed,
             "settled": self.settled,
@@ -176,6 +204,7 @@ class Run:
             for name, part in self.parts.items():
                 _load_part(part, saved["parts"][name])
             self.curve, self.frames = saved["curve"], saved["frames"]
+            self.is_zero_sum = saved.get("is_zero_sum")
             known = (saved.get("start"), _weights(start))
             if self.start is not None and not any(_same(self.start, x) for x in known):
                 message = f"{path} is of a run that did not start from this policy="

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDictBase
@@ -12,6 +12,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 from torchrl.data import Composite, Unbounded
 from torchrl.modules import ProbabilisticActor
+from torchrl.objectives.value import ValueEstimatorBase
 
 from marlspec.layout.axes import UNBOUNDED
 from marlspec.layout.habits import refuse_habits
@@ -22,9 +23,18 @@ from marlspec.layout.validation.rules import align
 from marlspec.problems import bad_argument, dotted
 from marlspec.sequences.padding import pad_transitions
 from marlspec.training.averaging import AVERAGED, Averages
+from marlspec.training.credit import DISCOUNT, STEP_REWARD, credit_of
 from marlspec.training.distribution import Joint, width
 from marlspec.training.inputs import Vector
-from marlspec.training.losses import PER_TEAM, TEAM_DONE, TEAM_REWARD, TEAM_TERMINATED, configure
+from marlspec.training.losses import (
+    PER_TEAM,
+    TEAM_DONE,
+    TEAM_REWARD,
+    TEAM_TERMINATED,
+    configure,
+    gamma_of,
+    is_off_policy,
+)
 from marlspec.training.networks import Inputs, chain_network, flat_inputs, state_of, with_masks
 from marlspec.training.policies import Actor, Greedy
 from marlspec.training.presence import agent_flags, living, real_frames
@@ -67,6 +77,7 @@ class Wiring:
                 message = f"{dotted(leaf.key)} is not a tensor, so the networks do not read it"
                 warnings.warn(f"{message}; declare it as info, or encode it", stacklevel=2)
         self.agents, self.rewards = layout.groups[group], Rewards(layout, group, reward_weights)
+        self._discounting: Any = None  # the loss or estimator whose gamma `prepare` uses
         self._actions = [layout.tensors[key] for key in self.keys.actions]
         self._chain = partial(chain_network, layout, self.keys)
         self._sample = (
@@ -229,16 +240,20 @@ class Wiring:
             SpecError: If it cannot take this group's actions or networks.
         """
         configure(module, self.layout, self.group, self._sample, self.rewards.key)
+        if isinstance(module, ValueEstimatorBase) or is_off_policy(module):
+            self._discounting = module
         return module
 
     def prepare(self, batch: TensorDictBase) -> TensorDictBase:
         """Add what losses read under "next": per-agent flags and the training rewards.
 
         A death ends that agent's return, a birth starts another, and a truncation lets the
-        living bootstrap. Each reward component stays as it was. Unbounded axes are padded.
+        living bootstrap. What an agent is paid while it is dead or waits is added to the reward
+        of its last action, discounted by the gamma of the loss or estimator that was configured
+        last. Unbounded axes are padded.
 
         Args:
-            batch: Collected steps, of any batch shape.
+            batch: Collected steps, in their order along the last batch axis.
 
         Returns:
             A shallow copy with `keys.done`, `keys.terminated`, `keys.truncated`, `rewards.key`
@@ -266,12 +281,20 @@ class Wiring:
         after[keys.done] = done | terminated
         if not self.layout.endings.is_usual:
             after[TEAM_DONE], after[TEAM_TERMINATED] = done.all(-2), terminated.all(-2)
-        after[TEAM_REWARD] = self.rewards.per_team(after, alive)
-        after[self.rewards.key] = self.rewards.per_agent(after)
+        paid = self.rewards.per_agent(after)
+        if self.rewards.key in self.layout.tensors:  # an earlier call may have replaced it by sums
+            paid = after.get(keys.under(STEP_REWARD), paid)
+        after[TEAM_REWARD], after[self.rewards.key] = paid.mean(-2), paid
+        if credit := credit_of(self.layout, self.group, batch):
+            gamma = 1.0 if (own := gamma_of(self._discounting)) is None else own
+            after[self.rewards.key], is_late = credit.rewards(paid, gamma)
+            after[keys.under(STEP_REWARD)], after[keys.under(DISCOUNT)] = paid, gamma * is_late
+            if keys.turn and is_off_policy(self._discounting):
+                credit.from_move_to_move(batch)
         return batch
 
     def mean(self, values: Tensor, batch: TensorDictBase) -> Tensor:
-        """Average over living agents and real frames.
+        """Average over the actions that count: those of agents that are alive and have the turn.
 
         Args:
             values: A tensor that starts with the batch's axes and the agent axis.

@@ -26,7 +26,7 @@ to_task = pytest.importorskip("marlspec.interop.benchmarl").to_task
 )
 def test_benchmarl_trains_the_examples(make, algorithm, model, tmp_path):
     run = experiment_on(
-        to_task(make, max_steps=10, horizon=10, train_on_dead=True), algorithm, model, tmp_path
+        to_task(make, max_steps=10, horizon=10, train_on_absent=True), algorithm, model, tmp_path
     )
     before = [weight.clone() for weight in run.policy.parameters()]
     run.run()

@@ -59,6 +59,8 @@ def load(driver: Driver, env: Any, saved: dict[str, Any], saves_more: bool) -> N
         if saved["format"] == 1:  # it kept no `alive` flags, so its next step can show no birth
             for key in plan.episodes.alive.values():
                 episode[key] = plan.episodes.false.new_ones(plan.episodes.shapes[key])
+        for key in plan.episodes.turns if saved["format"] < 3 else ():  # an imported game's
+            episode[key] = plan.episodes.false.new_ones(plan.episodes.shapes[key])
         plan.episodes.check(episode)
         for _, key in plan.episodes.totals:
             episode[key] = episode[key].to(plan.episodes.total_dtypes[key])

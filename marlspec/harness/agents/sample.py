@@ -102,6 +102,9 @@ def choosers(specs: EnvSpecs, frame: Frame) -> Tensor | None:
     for mask in (x for x in specs.of("action_mask") if is_per_agent(x) and x.key in frame.tensors):
         choosing = has_choice(frame.tensors[mask.key].reshape(rows, mask.shape[mask.lead - 1], -1))
         by_group[mask.group] = choosing | by_group.get(mask.group, False)
+    for leaf in (x for x in specs.actions if x.turn in frame.tensors):
+        turn = frame.tensors[leaf.turn or ()].reshape(rows, -1)
+        by_group[leaf.group] = turn & by_group.get(leaf.group, True)
     return torch.cat([*by_group.values()], 1) if 0 < len(by_group) == len(specs.groups) else None
 
 

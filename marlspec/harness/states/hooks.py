@@ -65,6 +65,8 @@ class Hooks:
 
     def step(self, state: Values, actions: Values) -> tuple[Values, Values]:
         carry = Carry(state, {}, self.form)
+        if self.plan.waits:
+            actions = self.plan.ignoring_waits(actions, self.observe(own(state))[0])
         state, out = self.dynamics.step(self.gate, carry, actions, None, None)
         self.gate.check_forms(self.plan.step, out, "step", None)
         return state, out

@@ -12,7 +12,13 @@ from torchrl.envs import EnvBase, RenameTransform, RewardSum, Transform
 
 from marlspec._extras import require
 from marlspec.envs.env import Env
-from marlspec.interop.benchmarl.transforms import COMPONENTS, AllLegal, AsFloats, SummedRewards
+from marlspec.interop.benchmarl.transforms import (
+    COMPONENTS,
+    AllLegal,
+    AsFloats,
+    FreeWhileWaiting,
+    SummedRewards,
+)
 from marlspec.layout.axes import UNBOUNDED
 from marlspec.layout.habits import IRREGULAR, refuse_habits
 from marlspec.layout.layout import Layout
@@ -31,7 +37,7 @@ def to_task(
     max_steps: int | None = None,
     flatten: bool = True,
     reward_weights: RewardWeights | None = None,
-    train_on_dead: bool = False,
+    train_on_absent: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Make a task for `benchmarl.experiment.Experiment`.
@@ -43,7 +49,7 @@ def to_task(
             need. False keeps their shapes, for its CNN.
         reward_weights: As for `Wiring`. Each group learns from the weighted sum of its own
             rewards and the shared ones, and each component is logged.
-        train_on_dead: Whether to accept a mortal group, whose dead count in BenchMARL's losses.
+        train_on_absent: Whether to accept that dead and waiting agents count in its losses.
         **kwargs: Further arguments of `make`.
 
     Returns:
@@ -59,11 +65,11 @@ def to_task(
     layout, steps = env.layout, max_steps or env.layout.horizon
     refuse_habits(layout, "BenchMARL", *IRREGULAR, "own_endings", "nested", "no_agent_axis")
     reasons = list(_refusals(layout))
-    for group in (x for x in layout.groups if layout.keys(x).alive and not train_on_dead):
-        hint = "train with Wiring, or pass train_on_dead=True to accept that"
-        reasons.append(
-            ((group,), "does not read alive, so the dead would count in its losses", hint)
-        )
+    for keys in () if train_on_absent else map(layout.keys, layout.groups):
+        if keys.alive or keys.turn:
+            why = "would count the steps of dead or waiting agents in its losses"
+            hint = "train with Wiring, or pass train_on_absent=True to accept that"
+            reasons.append((keys.prefix, why, hint))
     if steps is None:
         reasons.append((None, "needs a limit on an episode's steps", "pass max_steps="))
     if reasons:
@@ -178,6 +184,7 @@ class _Task(_TaskClass):
         seen = [*self._leaves("observation", "padding"), *self._leaves("observation", shared=True)]
         transforms: list[Transform] = [AsFloats(leaf, self.flatten) for leaf in seen]
         transforms += [AllLegal(leaf, key) for key, leaf in self._masks().items() if not leaf.mask]
+        transforms += [FreeWhileWaiting(x) for x in self._leaves("action_mask") if x.turn]
         for owner in sorted(self.odd):
             transforms.append(RenameTransform([(*owner, "info")], [(*owner, "other_info")]))
         return [*transforms, SummedRewards(self.rewards)]

@@ -59,6 +59,20 @@ class AllLegal(Transform):
         return spec
 
 
+class FreeWhileWaiting(Transform):
+    """BenchMARL cannot sample from the empty mask that a waiting agent may have."""
+
+    def __init__(self, mask: Leaf) -> None:
+        super().__init__()
+        self.mask = mask
+
+    def _call(self, data: TensorDictBase) -> TensorDictBase:
+        return data.set(self.mask.key, data[self.mask.key] | (data[self.mask.turn] == 0))
+
+    def _reset(self, tensordict: Any, fresh: Any) -> Any:
+        return self._call(fresh)
+
+
 class SummedRewards(Transform):
     """Each group's training reward under its key "reward", with the components set aside.
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from marlspec.interop.games.game import AgentSpaces
 from marlspec.interop.spaces import Path, can_be_masked, feature_of, parts_of, spaces
-from marlspec.layout.features import Feature, Flag, Real
+from marlspec.layout.features import Feature, Real
 from marlspec.layout.flat import nest
 from marlspec.layout.groups import can_name_group, check_key_part
 from marlspec.layout.layout import Layout
@@ -78,7 +78,7 @@ def read_spaces(
         for nested in (is_taken, True):  # observations and actions share their group's keys
             observations = _parts((name,), "observation", observed, nested)
             actions = _parts((name,), "action", acted, nested)
-            observe = _features(observations, 1) | ({TURN: Flag(1)} if turns else {})
+            observe = _features(observations, 1)
             act, names = _features(actions, 1, masked), list(map(str, agents))
             try:
                 layout = layout.group(
@@ -88,6 +88,7 @@ def read_spaces(
                     act=act or None,
                     mortal=mortal,
                     flags=flags,
+                    turns=turns,
                     **paid,  # type: ignore[arg-type]
                 )
                 break

@@ -143,9 +143,11 @@ class EnvSpecs:
     def _with_mask(self, action: Leaf) -> Leaf:
         declared = self.declared.get(action.key)
         mask = declared.mask if declared else self._find_mask(action)
+        action = replace(action, turn=declared.turn if declared else None)
         if not action.n or mask not in self.leaves:
             return action
-        self.leaves[mask] = replace(self.leaves[mask], kind="action_mask", n=action.n)
+        own: Any = {"kind": "action_mask", "n": action.n, "turn": action.turn}
+        self.leaves[mask] = replace(self.leaves[mask], **own)
         return replace(action, mask=mask)
 
     def _find_mask(self, action: Leaf) -> Key | None:

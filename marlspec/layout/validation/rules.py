@@ -171,12 +171,23 @@ class IsLegal(Rule):
         else:
             index = action.long().clamp(0, legal.shape[-1] - 1)
             allowed = legal.gather(-1, index.unsqueeze(-1)).squeeze(-1)
-        return ~allowed & legal.any(-1)  # a finished env may have no legal action
+        # A finished env may have no legal action.
+        return _except_waiting(self.leaf, values, ~allowed & legal.any(-1))
+
+
+def has_turn(leaf: Leaf, values: Values) -> Tensor:
+    """For an action or a mask with a `turn`: booleans for its env axes and any agent axis."""
+    turn = values[leaf.turn or ()].squeeze(-1)
+    return turn if leaf.agent is None else turn[..., leaf.agent]
+
+
+def _except_waiting(leaf: Leaf, values: Values, faults: Tensor) -> Tensor:
+    return faults & align(has_turn(leaf, values), faults) if leaf.turn in values else faults
 
 
 class LeavesAnOption(Rule):
     code, message = "empty_mask", "the mask allows no action"
-    hint = "keep one action legal, such as a no-op, for dead and waiting agents too"
+    hint = "keep one action legal, such as a no-op; for agents that wait, declare turns=True"
 
     def __init__(self, leaf: Leaf, flags: Collection[Leaf] = ()) -> None:
         """Whoever is done needs no option: `flags` are those of this agent and of its env."""
@@ -184,7 +195,7 @@ class LeavesAnOption(Rule):
         self.flags = flags
 
     def faults(self, values: Values) -> Tensor:
-        empty = ~self.leaf.slots(values[self.key]).any(-1)
+        empty = _except_waiting(self.leaf, values, ~self.leaf.slots(values[self.key]).any(-1))
         if not self.flags and DONE in values:
             return empty & ~align(values[DONE].squeeze(-1), empty)
         for flag in (x for x in self.flags if x.key in values):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 
+from marlspec.checks.agents.views.from_state import movers_view_from_states
 from marlspec.checks.agents.views.observers import (
     Call,
     Observations,
@@ -40,9 +41,14 @@ def check_views(tester: EnvTester) -> Iterator[Finding]:
     takes_turns = has_turns(tester)
     if takes_turns:
         yield from late_board(tester)
-    if tester.env.is_functional and not takes_turns:
-        return  # marlspec itself observes, once, after the step
     sizes, calls = with_envs(tester, usual_agents(tester), ENVS), list[Call]()
+    if tester.env.is_functional:  # marlspec itself observes, once, after the step
+        if takes_turns:
+            with tester.player(sizes, RAW) as player:
+                steps = 2 * STEPS * (1 if player.env.batch_size.numel() > 1 else SINGLE)
+                found = list(movers_view_from_states(player, tester.factory.call, steps))
+            yield from (tester.found_at(sizes, problem) for problem in found)
+        return
     with tester.player(sizes, RAW) as player:
         player.seed()
         player.reset()
@@ -62,7 +68,7 @@ def check_views(tester: EnvTester) -> Iterator[Finding]:
         if takes_turns:
             with tester.player(sizes, RAW) as player:
                 problems += movers_view(player, code, tester.at_most(2 * STEPS))
-        if code in is_in_step and not (problems or tester.env.is_functional):
+        if code in is_in_step and not problems:
             with tester.player(sizes, RAW) as player:
                 problems += _too_soon(player, code, steps)
         if problems:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from numbers import Number
 from types import CodeType, FrameType
 from typing import Any
@@ -30,6 +31,13 @@ from marlspec.layout.validation.tolerance import equal, unequal
 from marlspec.problems import Key, Problem
 
 TURNS = 24  # steps in which no two agents may have a choice at once, in a game of turns
+MOVERS_VIEW = Problem(
+    "agents_collapsed",
+    "an agent that waits is given the view of the one that moves",
+    None,
+    "take the point of view from the agent that observes, not from whose turn it is",
+    "warning",
+)
 
 
 def has_turns(tester: EnvTester) -> bool:
@@ -81,9 +89,7 @@ def movers_view(player: Player, observer: CodeType, steps: int) -> Iterator[Prob
                 found = key, _first_to_differ(call, snapshot, earlier)
         earlier = now
     if found and is_shared[found[0]]:
-        message = "an agent that waits is given the view of the one that moves"
-        hint = "take the point of view from the agent that observes, not from whose turn it is"
-        yield Problem("agents_collapsed", message, found[0], hint, "warning", found[1])
+        yield replace(MOVERS_VIEW, key=found[0], location=found[1])
 
 
 def _observed(player: Player, observer: CodeType, steps: int) -> Iterator[tuple[Call, Frame]]:
