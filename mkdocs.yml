@@ -20,6 +20,7 @@ nav:
       - Test in CI: ci.md
       - Go fast: speed.md
       - Train: training.md
+      - Write and train a card game: cards.md
       - Use sequences and memory: sequences.md
       - Use BenchMARL, PettingZoo, Gymnasium and Ray: interop.md
   - Reference:

@@ -150,7 +150,7 @@ def test_torchrls_own_loop_for_that_is_refused():
 
 def test_record_keeps_a_file_that_is_no_recording(tmp_path):
     (source := tmp_path / "my_env.py").write_text("print('a day of work')\n")
-    with refused("no recording"):
+    with refused("does not open as a recording"):
         ms.record(Line, source)
     assert source.read_bytes()[:20] == b"print('a day of work"
 

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|diff|console)\n(.*?)^```", re.M | re.S)
 SLOW = {"README.md", "architecture.md", "checking.md", "proofs.md", "reports.md"}
-SLOW |= {"porting.md", "speed.md", "training.md"}
+SLOW |= {"cards.md", "porting.md", "speed.md", "training.md"}
 BY_SECTION = {"interop.md"}  # no one install has all the libraries that its sections need
 OPTIONAL = re.compile(
     r"(?:^from|^import|# pip install) (benchmarl|gymnasium|lbforaging|mpe2|pettingzoo|vmas)\b", re.M

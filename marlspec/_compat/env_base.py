@@ -8,12 +8,14 @@ import traceback
 from abc import ABCMeta
 from collections.abc import Callable, Iterator
 from functools import cache, partial, partialmethod, update_wrapper
+from operator import itemgetter
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import torch
 from tensordict import TensorDictBase
+from tensordict.utils import expand_as_right
 from torch import nn
 from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
 from torchrl.envs.utils import _make_compatible_policy
@@ -68,9 +70,30 @@ class StoppingHook:
         while isinstance(base, TransformedEnv | WrappingEnv):
             base = base.base_env
         usual = super()._rollout_stop_early  # type: ignore[misc]
-        if not isinstance(base, HookedEnv):
-            return usual(**given)
-        return base.__marlspec_early_stop__(self, usual, **given)
+        if isinstance(base, HookedEnv):
+            return base.__marlspec_early_stop__(self, usual, **given)
+        steps, outer = usual(**given), cast(EnvBase, self)
+        is_batch = isinstance(base, SerialEnv | ParallelEnv) and "done" in outer.done_keys
+        if is_batch and given["break_when_all_done"]:  # its workers may be marlspec envs
+            return without_repeats(itemgetter("done"), outer, steps)
+        return steps
+
+
+def without_repeats(
+    ended: Callable[[Any], Any], env: EnvBase, steps: list[TensorDictBase]
+) -> list[TensorDictBase]:
+    """The steps that an env repeats after its end pay nothing, and are marked as padding."""
+    over: Any = None
+    for t, step in enumerate(steps):
+        steps[t] = step = step.copy()
+        is_over = ended(step["next"]).reshape(*step.shape, -1).any(-1)
+        over = torch.zeros_like(is_over) if t == 0 else over
+        rewards = step["next"].select(*env.reward_keys, strict=False)
+        step["next"].update(
+            rewards.apply(lambda x, over=over: x.masked_fill(expand_as_right(over, x), 0))
+        )
+        step["collector", "mask"], over = ~over, over | is_over
+    return steps
 
 
 class HookedEnv(MergingHook, StoppingHook, EnvBase, metaclass=_Portable):
@@ -113,6 +136,13 @@ def calling_wrappers() -> Iterator[EnvBase]:
         if frame.f_code.co_name in ("_step", "_reset"):
             env = frame.f_locals.get("self")
             yield from [env] if isinstance(env, TransformedEnv | SerialEnv) else ()
+
+
+def is_in_a_collector() -> bool:
+    modules = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return any(name.startswith("torchrl.collectors") for name in modules)
 
 
 def is_waiting_for_all() -> bool:

@@ -17,6 +17,7 @@ from marlspec._compat.env_base import (
     calling_wrappers,
     sample_actions_with,
     through_wrappers,
+    without_repeats,
 )
 from marlspec.envs.attributes import Changes
 from marlspec.envs.by_hand import refuse_specs_set_by_hand, specs_of
@@ -25,7 +26,7 @@ from marlspec.envs.drivers import saving
 from marlspec.envs.drivers.collecting import batches, warn_of_lost_state
 from marlspec.envs.drivers.eager import Driver, driver_of
 from marlspec.envs.drivers.resetting import mark_ended, merge_outside_flags
-from marlspec.envs.drivers.rollouts import guarded_policy, run_until_done, without_repeats
+from marlspec.envs.drivers.rollouts import guarded_policy, run_until_done
 from marlspec.envs.env_mask import grow
 from marlspec.envs.episodes import TRACKED
 from marlspec.envs.packing.trees import loose_tensordict
@@ -346,6 +347,9 @@ class Env(HookedEnv):
             trusted = options.get("trust_policy", False)
             data = driver_of(self).run(self, max_steps, policy, self.reset(), trusted)
         else:
+            is_nonstop = options.get("break_when_any_done") is False
+            if is_nonstop and policy is not None and not options.get("auto_cast_to_device"):
+                policy = guarded_policy(self, policy, options.get("trust_policy", False))
             data = super().rollout(max_steps, policy, callback, **options)
         driver_of(self).settle(self)
         return data

@@ -10,7 +10,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.envs.attributes import arrays_of, digest, generator_states
+from marlspec.envs.attributes import generator_states, held_by, is_array
+from marlspec.envs.attributes.trees import digest
 from marlspec.envs.drivers.eager import driver_of
 from marlspec.envs.drivers.random_state import accelerator_states, default_device
 from marlspec.envs.episodes import Values
@@ -82,7 +83,7 @@ def row_picker(env: Any, index: Any) -> Callable[[Tensor], Tensor]:
 
     def first(value: Tensor) -> Tensor:
         # Random draws make the rows differ too. Then only a table shows that the rules do.
-        tables = (x for x in arrays_of(env).values() if x.shape[: len(batch)] == batch)
+        tables = (x for x in held_by(env) if is_array(x) and x.shape[: len(batch)] == batch)
         if differs(value) and (_generators(env) == generators or any(map(differs, tables))):
             raise bad_argument("transition treats the envs of the batch differently", hint)
         return value[(0,) * len(batch)]

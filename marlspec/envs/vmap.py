@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marlspec.envs.attributes import digest, generator_states, keeping_attributes, tree_of
+from marlspec.envs.attributes import generator_states, keeping_attributes
+from marlspec.envs.attributes.trees import digest, tree_of
 from marlspec.envs.core import Carry
 from marlspec.envs.episodes import Values
 from marlspec.envs.functional import FunctionalEnv

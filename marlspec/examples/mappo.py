@@ -168,7 +168,9 @@ def train(
     options: dict[str, Any] = {"networks": networks, "reward_weights": reward_weights}
     options.update(lr=lr, gamma=gamma, device=env.device)
     options.update(epochs=whole(epochs, "epochs"), minibatches=whole(minibatches, "minibatches"))
-    others = fixed_policies(layout, fixed, lambda x: networks(Wiring(layout, x))[0].to(env.device))
+    others = fixed_policies(
+        layout, fixed, lambda x: networks(Wiring(layout, x))[0].to(options["device"])
+    )
     groups = learning_groups(layout, others)
     learners = {group: Learner(layout, group, **options) for group in groups}
     actors = {group: learner.actor for group, learner in learners.items()}

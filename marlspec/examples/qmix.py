@@ -153,7 +153,8 @@ def train(
     loss.make_value_estimator(gamma=gamma)
     optimizer, target = torch.optim.Adam(loss.parameters(), lr), SoftUpdate(loss, tau=0.02)
 
-    others = fixed_policies(layout, fixed, lambda x: networks(Wiring(layout, x))[0].to(env.device))
+    device = env.device
+    others = fixed_policies(layout, fixed, lambda x: networks(Wiring(layout, x))[0].to(device))
     if any(x.group == group for x in others):
         hint = "leave it out of fixed=; to fix only some of its agents, use mappo"
         raise bad_argument(f"QMIX trains all agents of {group!r}, so none can be fixed", hint)

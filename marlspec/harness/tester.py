@@ -64,7 +64,7 @@ class Traits:
         steers: Whether the checker chooses the actions. It cannot if only the env knows which
             are legal.
         carries_state: Whether the env defines `restart`, and so may keep values across episodes.
-        takes_turns: Whether it is an imported game in which one agent moves at a time.
+        takes_turns: Whether its layout declares turns, as that of an imported AEC game does.
         split_roles: An imported game's groups that have one role, and differ only in their spaces.
     """
 

@@ -171,8 +171,8 @@ def require_own_kind(path: Path, kind: str, read: Callable[[Path], object]) -> N
         return
     try:
         read(path)
-    except SpecError as error:
-        message = f"{path} is left as it is, since it is no {kind}: {error.problems[0].headline}"
+    except SpecError:
+        message = f"{path} exists, and does not open as a {kind}, so it is left as it is"
         raise bad_file(message, "name another file, or delete that one first") from None
 
 

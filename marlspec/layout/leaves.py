@@ -153,8 +153,8 @@ class Leaf:
         if not (self.history or self.variable):
             return self
         if self.one_hot:
-            low, high = (torch.tensor(end, device="cpu") for end in (0, 1))
-            return replace(self, low=low, high=high, n=None, one_hot=False)
+            zero, one = (torch.tensor(end, device="cpu") for end in (0, 1))
+            return replace(self, low=zero, high=one, n=None, one_hot=False)
         low = None if self.low is None else self.low.clamp(max=0)
         return replace(self, low=low, high=None if self.high is None else self.high.clamp(min=0))
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NonTensorData, TensorDict, TensorDictBase
 from torch import Tensor
 
 from marlspec.layout.layout import Layout
@@ -16,7 +16,6 @@ from marlspec.layout.validation.rules import align
 from marlspec.problems import bad_argument, refusal
 from marlspec.training.presence import LEFT_OUT, acting, living, real_frames
 
-AVERAGED = "averaged"  # marks a loss's output whose terms are already averaged over the living
 # A script may call these in place of `forward`, to update its networks at different rates.
 _TERMS = ("actor_loss", "value_loss", "qvalue_loss", "loss_actor", "loss_value", "loss_critic")
 _NORMALISING = ("normalize_advantage", "average_gae", "average_rewards")
@@ -103,28 +102,42 @@ def _called(
         batch = batch.copy().set(keys.advantage, averages.standardized(advantage, apart))
     if "average_rewards" in options:
         batch["next"].set(keys.reward, averages.standardized(batch["next"].get(keys.reward)))
-    with changed(module, dict.fromkeys(options, False) | {"reduction": "none"}):
+    settings: dict[str, Any] = dict.fromkeys(options, False)
+    if reduction != "none":
+        settings |= {"reduction": "none", "scalar_output_mode": "non_tensor"}
+    with changed(module, settings):
         result = method(batch, *args[1:], **kwargs)
     if "average_gae" in options:
         result.set(keys.advantage, averages.standardized(result.get(keys.advantage)))
-    return result if reduction == "none" else _reduced(result, averages, reduction)
+    is_weighted = getattr(module, "use_prioritized_weights", False) in (True, "auto")
+    weights = (
+        batch.get(getattr(keys, "priority_weight", "priority_weight"), None)
+        if is_weighted
+        else None
+    )
+    return result if reduction == "none" else _reduced(result, averages, reduction, weights)
 
 
 def _first(result: Any) -> Tensor:
     return result[0] if isinstance(result, tuple) else result  # type: ignore[no-any-return]
 
 
-def _reduced(result: Any, averages: Averages, reduction: str) -> Any:
+def _reduced(result: Any, averages: Averages, reduction: str, weights: Tensor | None) -> Any:
     def reduced(term: Tensor) -> Tensor:
-        return averages.reduced(term, reduction) if term.ndim else term
+        if not term.ndim:
+            return term
+        if weights is None or reduction != "mean":
+            return averages.reduced(term, reduction)
+        return averages.reduced(term) / averages.reduced(align(weights, term).expand_as(term))
 
     if isinstance(result, tuple):
         return reduced(result[0]), *result[1:]
     if isinstance(result, Tensor):
         return reduced(result)
-    # TorchRL tells terms from statistics by their names.
-    entries = {k: reduced(x) if k.startswith("loss") else x for k, x in result.items()}
-    return TensorDict(entries | {AVERAGED: True})
+    # TorchRL tells terms from statistics by their names. Beside unreduced terms, it may hold a
+    # scalar statistic as an entry that is no tensor.
+    entries = {k: x.data if isinstance(x, NonTensorData) else x for k, x in result.items()}
+    return TensorDict({k: reduced(x) if k.startswith("loss") else x for k, x in entries.items()})
 
 
 @contextmanager

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from marlspec._compat.env_base import replaces_seeding
-from marlspec.envs.attributes import Changes, holds
+from marlspec.envs.attributes import Changes, is_of_a_library
+from marlspec.envs.attributes.trees import is_readable
 from marlspec.envs.env import Env
 from marlspec.envs.functional import FunctionalEnv
 from marlspec.layout.wrappers import all_transforms, base_envs, whole_state
@@ -99,7 +100,7 @@ class EnvSaver:
         for (owner, changes), saved in zip(self._changes, attributes):
             is_transform = not isinstance(owner, EnvBase)
             trees = saved["trees"].items()
-            readable = {k: x for k, x in trees if is_transform or not holds(x, "unreadable")}
+            readable = {k: x for k, x in trees if is_transform or is_readable(x)}
             restorer, lost = changes.read(owner, saved | {"trees": readable})
             if lost and is_transform:
                 message = f"{type(owner).__name__}.{lost[0]} had changed to an object that it lacks"
@@ -109,9 +110,7 @@ class EnvSaver:
 
 def _is_the_users(owner: nn.Module) -> bool:
     """Whether its class is a user's, and leaves its saving to torch."""
-    cls = type(owner)
-    is_library = cls.__module__.partition(".")[0] in ("torchrl", "marlspec")
-    return not is_library and cls.get_extra_state is nn.Module.get_extra_state
+    return not is_of_a_library(owner) and type(owner).get_extra_state is nn.Module.get_extra_state
 
 
 def _loads(value: Any) -> bool:

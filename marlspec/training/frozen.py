@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torchrl.envs import EnvBase, VecNorm, VecNormV2
 
 from marlspec._compat.env_base import has_statistics
-from marlspec._objects import Held, captured, walk
+from marlspec._objects import Held, captured, contents, walk
 from marlspec.envs.attributes import keeping_buffers
+from marlspec.envs.random_policy import RandomPolicy
 from marlspec.layout.wrappers import all_transforms
 from marlspec.problems import bad_argument
 
@@ -25,7 +26,9 @@ def not_learning(env: EnvBase, policy: Any) -> Iterator[None]:
                 undo.enter_context(keeping_buffers(root))
             elif has_statistics(root) and not root.frozen:
                 undo.callback(root.freeze().unfreeze)
-            elif policy is not None and not has_statistics(root):
+            elif not (policy is None or isinstance(policy, RandomPolicy)) and not has_statistics(
+                root
+            ):
                 message = f"the env's {type(root).__name__} has no statistics to evaluate with"
                 hint = "load the training env's into it, or fit them with env.rollout(100)"
                 raise bad_argument(message, hint)
@@ -36,10 +39,13 @@ def not_learning(env: EnvBase, policy: Any) -> Iterator[None]:
 
 
 def _networks(policy: Any) -> list[nn.Module]:
-    """The policy, or the modules that a function refers to."""
+    """The policy, or the modules that it refers to."""
 
     def inside(held: Held) -> Any:
-        return captured(held.value) if held.path else [("policy", policy)]
+        if not held.path:
+            return [("policy", policy)]
+        is_closed = isinstance(held.value, nn.Module | Tensor)
+        return () if is_closed else [*captured(held.value), *contents(held.value)]
 
-    found = (held.value for held in walk(None, inside, limit=20))
+    found = (held.value for held in walk(None, inside, limit=200))
     return [x for x in found if isinstance(x, nn.Module) and not isinstance(x, EnvBase)]

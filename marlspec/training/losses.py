@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,25 +11,30 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torchrl.modules import set_recurrent_mode
 from torchrl.objectives import (
+    A2CLoss,
     DDPGLoss,
     DiscreteSACLoss,
     DQNLoss,
+    KLPENPPOLoss,
     LossModule,
+    PPOLoss,
     QMixerLoss,
+    ReinforceLoss,
     SACLoss,
     TD3Loss,
 )
 from torchrl.objectives.value import ValueEstimatorBase
 
-from marlspec.layout.keys import Keys
 from marlspec.layout.layout import Layout
 from marlspec.problems import Key, bad_argument, dotted, refusal
 from marlspec.sequences.memory import Memory, memories
 from marlspec.training.averaging import changed, leave_out_absent, wrapped_methods
 from marlspec.training.credit import DISCOUNT, STEP_REWARD, STEPS_TO_MOVE, credit_of
+from marlspec.training.presence import LEFT_OUT
 
 TEAM_REWARD = ("team_reward",)
 TEAM_DONE, TEAM_TERMINATED = ("team_done",), ("team_terminated",)  # where the root has no flags
+_ON_POLICY = (PPOLoss, A2CLoss, ReinforceLoss)
 PER_TEAM = "per_team"  # marks the output of a loss that has one term for the whole team
 
 
@@ -69,12 +75,26 @@ def configure(module: Any, layout: Layout, group: str, action: Key, reward: Key)
             module.forward, module.deactivate_vmap = set_recurrent_mode(True)(module.forward), True
     if isinstance(module, LossModule) and _memories_of(module):
         module.register_forward_pre_hook(_mark_jumps)
+    if isinstance(module, LossModule) and not isinstance(module, QMixerLoss):
+        read: list[Any] = [keys.alive, keys.turn, keys.turn and keys.under(LEFT_OUT)]
+        read += [STEPS_TO_MOVE] * bool(keys.turn and is_off_policy(module))
+        _also_reading(lambda: None, module, read)
+        remake = partial(type(module).make_value_estimator, module)  # which lists them anew
+        module.make_value_estimator = partial(_also_reading, remake, module, read)
     if isinstance(module, ValueEstimatorBase):
         module.forward = partial(_estimated, module.forward, module, layout, group)
     elif not isinstance(module, QMixerLoss):
-        module.forward = partial(_if_prepared_for, module.forward, module, layout.keys(group))
+        module.forward = partial(_on_prepared, module.forward, module, layout, group)
     if not isinstance(module, QMixerLoss):
         leave_out_absent(module, layout, group)
+
+
+def _also_reading(call: Any, loss: Any, read: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call, and then add keys to those that a script selects for this loss."""
+    result = call(*args, **kwargs)
+    with suppress(AttributeError):  # some losses' lists cannot be set
+        loss.in_keys = list(dict.fromkeys([*loss.in_keys, *filter(None, read)]))
+    return result
 
 
 def gamma_of(module: Any) -> float | None:
@@ -86,7 +106,7 @@ def gamma_of(module: Any) -> float | None:
 
 def is_off_policy(module: Any) -> bool:
     """Whether it is a loss that works out its own targets, one frame at a time."""
-    is_loss = isinstance(module, LossModule) and not hasattr(module.tensor_keys, "advantage")
+    is_loss = isinstance(module, LossModule) and not isinstance(module, _ON_POLICY)
     return is_loss and hasattr(module.tensor_keys, "reward")
 
 
@@ -97,15 +117,10 @@ def _estimated(
     batch, keys = args[0] if args else kwargs.pop("tensordict", None), layout.keys(group)
     if not isinstance(batch, TensorDictBase):
         return forward(*args, **kwargs)
-    after, reward, gamma = batch["next"], estimator.tensor_keys.reward, float(estimator.gamma)
-    used = _other_discount(batch, keys, gamma)
-    credit = credit_of(layout, group, batch) if used or keys.turn else None
-    if credit and used:
-        paid = after[keys.under(STEP_REWARD)]
-        (new, is_late), (old, _) = (credit.rewards(paid, x) for x in (gamma, used))
-        after.update({reward: after[reward] + new - old, keys.under(DISCOUNT): gamma * is_late})
+    reward, gamma = estimator.tensor_keys.reward, float(estimator.gamma)
+    _use_discount(batch, layout, group, reward, gamma)
     result = forward(batch, *args[1:], **kwargs)
-    if credit and keys.turn:
+    if keys.turn and (credit := credit_of(layout, group, result)):
         with changed(estimator, {"value_network": None}):
             skipping = type(estimator).forward(
                 estimator, credit.skipping_waits(result, reward, gamma)
@@ -114,25 +129,36 @@ def _estimated(
     return result
 
 
-def _other_discount(batch: TensorDictBase, keys: Keys, gamma: float) -> float | None:
-    """The one with which `prepare` has summed later rewards, unless it is `gamma`."""
-    discount = batch.get(("next", *keys.under(DISCOUNT)), None)
+def _use_discount(
+    batch: TensorDictBase, layout: Layout, group: str, reward: Key, gamma: float
+) -> None:
+    """Correct the rewards, if `prepare` has summed the later ones with another gamma."""
+    keys, after = layout.keys(group), batch.get("next", {})
+    discount = after.get(keys.under(DISCOUNT), None)
     used = 0 if discount is None or not discount.numel() else float(discount.max())
-    return used if used and abs(used - gamma) > 1e-6 else None
+    if used and abs(used - gamma) > 1e-6 and (credit := credit_of(layout, group, batch)):
+        if not credit.is_ordered:
+            message = f"these frames were prepared with gamma={used:g}, and this one is {gamma:g}"
+            raise bad_argument(message, "configure the loss and set its gamma before prepare")
+        paid = after[keys.under(STEP_REWARD)]
+        (new, is_late), (old, _) = (credit.rewards(paid, x) for x in (gamma, used))
+        after.update({reward: after[reward] + new - old, keys.under(DISCOUNT): gamma * is_late})
 
 
-def _if_prepared_for(forward: Any, loss: Any, keys: Keys, /, *args: Any, **kwargs: Any) -> Any:
-    batch, name = args[0] if args else kwargs.get("tensordict"), type(loss).__name__
+def _on_prepared(
+    forward: Any, loss: Any, layout: Layout, group: str, /, *args: Any, **kwargs: Any
+) -> Any:
+    """A loss's `forward`, with later rewards at its own discount."""
+    batch, keys = args[0] if args else kwargs.get("tensordict"), layout.keys(group)
     if not isinstance(batch, TensorDictBase):
         return forward(*args, **kwargs)
-    if (gamma := gamma_of(loss)) is not None:
-        if _other_discount(batch, keys, gamma) or (keys.turn and STEPS_TO_MOVE not in batch.keys()):
-            message = f"the batch was not prepared for this {name}, which needs its own discount"
-            hint = "configure the loss and set its gamma before prepare, and keep prepare's keys"
-            raise bad_argument(message, hint)
-    elif keys.turn and keys.advantage not in batch.keys(True):
-        message = f"{name}'s own value estimator would take each wait for a move"
+    gamma, message = gamma_of(loss), f"{type(loss).__name__} would take each wait for a move"
+    if keys.turn and gamma is None and keys.advantage not in batch.keys(True):
         raise bad_argument(message, "run a configured value estimator on the batch first")
+    if keys.turn and gamma is not None and STEPS_TO_MOVE not in batch.keys():
+        raise bad_argument(message, "configure the loss before prepare, and keep its in_keys")
+    if gamma is not None:
+        _use_discount(batch, layout, group, loss.tensor_keys.reward, gamma)
     return forward(*args, **kwargs)
 
 
@@ -152,7 +178,11 @@ def _refuse_misfits(loss: Any, layout: Layout, group: str) -> None:
         if loss.action_space != space:
             message = f"{name} would read this action as {loss.action_space}"
             raise bad_argument(message, f'build it with action_space="{space}"', leaf.key)
-    if (keys := layout.keys(group)).turn and is_off_policy(loss):
+    keys = layout.keys(group)
+    if isinstance(loss, KLPENPPOLoss) and (keys.alive or keys.turn):
+        message = f"{name} would adapt its beta to the steps of dead or waiting agents too"
+        raise bad_argument(message, "use ClipPPOLoss", keys.prefix)
+    if keys.turn and is_off_policy(loss):
         networks = (x for x in vars(loss).values() if isinstance(x, TensorDictModuleBase))
         read = (key for x in networks for key in x.in_keys)
         is_own = all(key[: len(keys.prefix)] == keys.prefix for key in read)

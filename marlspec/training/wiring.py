@@ -22,7 +22,7 @@ from marlspec.layout.specs import leaf_spec
 from marlspec.layout.validation.rules import align
 from marlspec.problems import bad_argument, dotted
 from marlspec.sequences.padding import pad_transitions
-from marlspec.training.averaging import AVERAGED, Averages
+from marlspec.training.averaging import Averages
 from marlspec.training.credit import DISCOUNT, STEP_REWARD, credit_of
 from marlspec.training.distribution import Joint, width
 from marlspec.training.inputs import Vector
@@ -331,7 +331,7 @@ class Wiring:
             The scalar to differentiate.
 
         Raises:
-            SpecError: If a term has already been averaged over dead agents or padding.
+            SpecError: If a `QMixerLoss` has averaged padding in.
         """
         frames, terms = real_frames(batch, self.layout), []
         averages = Averages(self.layout, self.group, batch)
@@ -343,13 +343,8 @@ class Wiring:
                     hint = "draw whole sequences with SequencePlan.sampler(), which pads none"
                     raise bad_argument("QMixerLoss averages padding in", hint)
                 terms.append(loss)
-            elif AVERAGED in losses.keys():
-                terms.append(loss)
-            elif not loss.ndim and averages.masks:
-                message = f"{name} is already averaged over dead agents or padding"
-                raise bad_argument(message, "pass the loss through configure first")
-            else:
-                terms.append(averages.reduced(loss))
+            else:  # a scalar has been averaged in the same way by its configured loss
+                terms.append(averages.reduced(loss) if loss.ndim else loss)
         return torch.stack(terms).sum()
 
     def _sample_spec(self) -> Composite:

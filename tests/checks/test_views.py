@@ -89,6 +89,43 @@ class MoversBoard(TicTacToe):
         return seen
 
 
+class Showdown(ms.VmapEnv):
+    """Each player has a private card, and may raise its own bet. All see the mover's bet."""
+
+    layout = ms.Layout(envs=4, horizon=5).group(
+        "players",
+        2,
+        observe={"card": ms.Real(1), "bets": ms.Real(2), "movers_bet": ms.Real(1)},
+        act=ms.Choice(2),
+        turns=True,
+    )
+
+    def initial(self):
+        return {"cards": torch.rand(2, 1), "bets": torch.rand(2), "mover": torch.randint(2, ())}
+
+    def transition(self, state, action):
+        new = {"bets": state["bets"] + action["players"], "mover": 1 - state["mover"]}
+        return ms.Step(state | new, state["cards"] * action["players"][:, None])
+
+    def cards(self, state):
+        return state["cards"]
+
+    def observe(self, state):
+        turn = torch.arange(2) == state["mover"]
+        bets = {"bets": torch.stack([state["bets"], state["bets"].flip(0)], -1)}
+        bets["movers_bet"] = (state["bets"] * turn).sum().expand(2, 1)
+        return {"players": bets | {"card": self.cards(state), "turn": turn[:, None]}}
+
+
+def test_a_private_card_of_the_movers_is_found_and_its_public_bet_is_not():
+    class Open(Showdown):
+        def cards(self, state):
+            return state["cards"].gather(0, state["mover"].expand(2, 1))
+
+    assert [(x.code, x.key) for x in problems(Open)] == [("agents_collapsed", ("players", "card"))]
+    assert problems(Showdown) == []
+
+
 def problems(target):
     return ms.diagnose(target, steps=10, only="views").problems
 

@@ -3,9 +3,13 @@
 import dataclasses
 import enum
 import io
+import itertools
 import random
+import re
 import threading
 from collections import deque
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -152,3 +156,57 @@ def test_a_changed_object_that_cannot_be_built_is_refused_and_changes_nothing():
 def test_a_state_dict_with_nothing_of_the_env_is_refused():
     with pytest.raises(RuntimeError, match="Missing key"):
         Drift().load_state_dict({})
+
+
+@dataclasses.dataclass(slots=True)
+class Config:
+    level: int = 0
+    out: str = "first"
+
+
+class Opponent(torch.nn.Module):
+    noise = 0.0
+
+
+class Taught(Drift):
+    def __init__(self, config, shared, **options):
+        super().__init__(**options)
+        self.config, self.shared, self.opponent, self.log = config, shared, Opponent(), []
+
+
+def test_only_what_has_changed_is_restored_and_what_is_shared_stays_so():
+    env = Taught(Config(), {"level": 0})
+    env.config.level = env.shared["level"] = env.opponent.noise = 2
+    env.log.append(Config(7))
+    env.rng, env.folder, env.names = np.random.default_rng(0), Path("a"), np.array(["x", "y"])
+    resumed = Taught(config := Config(out="second"), shared := {"level": 0})
+    resumed.load_state_dict(through_a_file(env))
+    assert (config, shared) == (Config(2, "second"), {"level": 2})
+    assert resumed.shared is shared and resumed.opponent.noise == 2 and resumed.log == [Config(7)]
+    assert (resumed.rng.random(), resumed.folder) == (env.rng.random(), Path("a"))
+    assert resumed.names.tolist() == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: next(x.days), lambda x: setattr(x, "pay", partial(max, 5))]
+)
+def test_a_change_that_cannot_be_restored_is_refused(change):
+    class Counting(Drift):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.days, self.pay = itertools.count(), partial(max, 1)
+
+    change(env := Counting())
+    with pytest.raises(ms.SpecError, match="had changed"):
+        Counting().load_state_dict(env.state_dict())
+
+
+def test_constants_stop_no_env():
+    class Labelled(Counter):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.own, self.pattern = self.layout.keys("team"), re.compile("a+")
+
+    (env := Labelled()).rollout(2)
+    (resumed := Labelled()).load_state_dict(env.state_dict())
+    assert steps(resumed).equal(steps(env))

@@ -21,6 +21,9 @@ EACH = {"reduction": "none", "loss_function": "l2"}
 # Nine steps: an episode of six and the start of the next, as [time, agent].
 T = torch.tensor([0, 1, 2, 3, 4, 5, 0, 1, 2.0])[:, None]
 ALIVE = torch.tensor([[1] * 9, [1, 1, 0, 0, 1, 1, 1, 1, 0]]).T.bool()
+# Agent 1's last action before it is away also gets the rewards of steps 2 and 3, discounted.
+LATER = torch.zeros(9, 2).index_put((torch.tensor([1, 7]), torch.tensor(1)), torch.tensor(2.5))
+LATER[7, 1] = 3 / 2 + (3 + 4 / 2 + 4) / 2 / 4  # the batch ends, so the mean stands for the rest
 GOES_ON = torch.tensor([[1] * 9, [1, 0, 0, 0, 1, 1, 1, 0, 0]]).T
 
 
@@ -64,7 +67,7 @@ def stepped(network, frames, key):
 
 
 def target(next_value):
-    return T + 1 + GAMMA * GOES_ON * next_value
+    return T + 1 + LATER + GAMMA * GOES_ON * next_value
 
 
 def assert_living_equal(got, expected):

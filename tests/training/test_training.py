@@ -86,7 +86,8 @@ def test_returns_end_at_a_death_and_bootstrap_at_a_truncation():
     targets = batch[wiring.keys.value_target][0, ..., 0]
     # The survivor earns 1, 2, 3, 4 and is then worth 40; the next episode must not count.
     assert targets[:4, 0].tolist() == pytest.approx([5.75, 9.5, 15, 24])
-    assert targets[:2, 1].tolist() == pytest.approx([2, 2])
+    # The other is paid 3 and 4 after its death, which go to its last action.
+    assert targets[:2, 1].tolist() == pytest.approx([1 + 4.5 / 2, 2 + 3 / 2 + 4 / 4])
     assert batch["next", "team", "truncated"][0, 3, :, 0].tolist() == [True, False]
 
 
@@ -119,8 +120,10 @@ def test_a_loss_that_reduces_its_terms_leaves_out_the_dead():
     loss.reduction = "mean"
     torch.testing.assert_close(wiring.total_loss(loss(batch), batch), right)
     torch.testing.assert_close(wiring.total_loss(copy.deepcopy(loss)(batch), batch), right)
-    with pytest.raises(ms.SpecError, match="configure"):
-        wiring.total_loss(type(loss).forward(loss, batch), batch)
+    torch.testing.assert_close(
+        sum(loss(batch.select(*loss.in_keys, strict=False)).select("loss_critic").values()),
+        each[alive].mean(),
+    )
 
 
 def test_an_estimator_normalises_over_the_living():
@@ -282,7 +285,7 @@ def test_a_birth_starts_a_new_return():
     )
     gae = wiring.configure(GAE(gamma=1, lmbda=1, value_network=critic))
     returns = gae(wiring.prepare(Shifts().rollout(6)))[wiring.keys.value_target][0, :, 1, 0]
-    assert returns[[0, 1, 4, 5]].tolist() == pytest.approx([1 + 2, 2, 5 + 6, 6])
+    assert returns[[0, 1, 4, 5]].tolist() == pytest.approx([1 + 2 + 3 + 4, 2 + 3 + 4, 5 + 6, 6])
 
 
 def test_advantages_are_normalised_over_living_agents_and_real_frames():

@@ -34,6 +34,8 @@ def check_timing(tester: EnvTester) -> Iterator[Finding]:
     for leaf in trial_set.sample.outputs:
         if leaf.kind == "flag" or not (leaf.key in late or _starts_late(trial_set.sample, leaf)):
             continue
+        if leaf.kind == "reward" and tester.env.takes_turns:  # it rightly reads who has just moved
+            continue
         if found := _read_too_soon(taped_step(tester), leaf):
             path, op = found
             message = f"it is one step behind: it reads {name_in(path)} before the step updates it"

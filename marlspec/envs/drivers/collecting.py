@@ -111,10 +111,10 @@ def _same(first: Any, second: Any) -> bool:
 def reseed(outer: EnvBase, seed: int, keep: bool) -> None:
     """Seed the env. With `keep`, or once a state was given, its `restart` still gets the last."""
     drivers = [driver_of(env) for env in base_envs(outer) if isinstance(env, HookedEnv)]
-    were_assigned = [driver.was_assigned for driver in drivers]
+    before = [(driver.was_assigned, driver.random.is_seeded) for driver in drivers]
     outer.set_seed(seed)
-    for driver, was_assigned in zip(drivers, were_assigned):
-        driver.was_assigned = was_assigned
+    for driver, (was_assigned, is_seeded) in zip(drivers, before):
+        driver.was_assigned, driver.random.is_seeded = was_assigned, is_seeded
         driver.carry = driver.carry._replace(reseeded=not (keep or was_assigned))
 
 

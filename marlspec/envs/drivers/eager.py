@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec._compat.env_base import is_waiting_for_all
+from marlspec._compat.env_base import is_in_a_collector, is_waiting_for_all
 from marlspec._compat.tensordicts import entries, first_written, is_batch_of, writes_to
 from marlspec.envs import core
 from marlspec.envs.attributes import Changes
@@ -122,7 +122,7 @@ class Driver:
             raise bad_argument(message, hint, self.plan.outside_flags[0])
         self.require_whole_game()
         if (chosen := self.chosen(source, "_step")) and is_waiting_for_all():
-            message = "under a TransformedEnv, TorchRL's rollout(break_when_all_done=True) pays "
+            message = "on a TorchRL wrapper, rollout(break_when_all_done=True) pays "
             message += "each env that has ended its last reward again"
             raise bad_argument(message, "call it on ms.validated(env), or use evaluate")
         with self.random:
@@ -132,11 +132,9 @@ class Driver:
 
     def require_whole_game(self) -> None:
         if self.lacks:
-            message = f"the state_dict that was loaded does not hold {self.lacks}"
-            hint = (
-                "call reset() first. To go on with the saved episodes, save an env's other state "
-            )
-            hint += "in get_extra_state, and a TransformedEnv's as ms.validated(env).state_dict()"
+            message = f"the loaded state_dict does not hold {self.lacks}, so play cannot go on"
+            hint = "call reset() first\nto save a simulator, extend get_extra_state and "
+            hint += "set_extra_state; to save every layer, use ms.validated(env).state_dict()"
             raise refusal(message, hint, code="bad_state")
 
     def takes(self, source: Any) -> bool:
@@ -146,7 +144,7 @@ class Driver:
 
     def step_and_reset(self, env: Any, source: TensorDictBase) -> TensorDictBase:
         """Write a step into `source`, and return the next input. A failed reset loses no step."""
-        if self.handed and (key := first_written(self.handed)) and env.collector is not None:
+        if self.handed and (key := first_written(self.handed)) and is_in_a_collector():
             self.handed = ()
             raise changed_input(key)
         with self.random:

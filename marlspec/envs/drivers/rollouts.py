@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase, is_leaf_nontensor
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.envs import EnvBase
 
 from marlspec._compat.env_base import rollout_policy
 from marlspec._compat.tensordicts import entries, first_written, is_plain, unchecked, writes_to
 from marlspec.envs.drivers.random_state import GENERATOR_LOCK
 from marlspec.envs.env_mask import EnvMask
+from marlspec.envs.random_policy import RandomPolicy
 from marlspec.layout.wrappers import innermost
 from marlspec.problems import Key, SpecError, refusal
 
@@ -68,15 +69,15 @@ def first_memory(data: TensorDictBase) -> Any:
 def guarded_policy(env: EnvBase, policy: Any, trusted: bool = False) -> Callable[..., Any]:
     """The callable that `rollout` makes of a policy, refused if it changes an observation in place.
 
-    It holds torch's generator, which another thread's env would otherwise swap beneath it.
+    A network or a random policy holds torch's generator, which another thread's env would
+    otherwise swap beneath it. Other code does not, since it may wait for such a thread.
     """
     act = rollout_policy(env, policy, trusted)
     keys = [] if policy is None else list(env.observation_spec.keys(True, True))
     paths = [(key,) if isinstance(key, str) else key for key in keys]
-    base = innermost(env)
-    lock: Any = (
-        GENERATOR_LOCK.lock if getattr(type(base), "own_random_stream", False) else nullcontext()
-    )
+    draws = policy in (None, env.rand_action) or isinstance(policy, nn.Module | RandomPolicy)
+    is_swapped = getattr(type(innermost(env)), "own_random_stream", False)
+    lock = GENERATOR_LOCK if draws and is_swapped else nullcontext()
 
     def guarded(td: TensorDictBase) -> Any:  # TorchRL goes by the name "td"
         given = writes_to(td, paths)
@@ -124,20 +125,6 @@ def run_until_done(
             data.set("_step", ~done)
         if callback is not None:
             callback(env, data)
-    return steps
-
-
-def without_repeats(
-    ended: Callable[[Any], Tensor], env: EnvBase, steps: list[TensorDictBase]
-) -> list[TensorDictBase]:
-    """The steps that an env repeats after its end pay nothing, and are marked as padding."""
-    over = torch.zeros_like(ended(steps[0]["next"]))
-    for t, step in enumerate(steps):
-        steps[t] = step = step.copy()
-        rewards = step["next"].select(*env.reward_keys, strict=False)
-        step["next"].update(rewards.apply(EnvMask(over).clear))
-        step["collector", "mask"] = ~over.squeeze(-1)
-        over = over | ended(step["next"])
     return steps
 
 

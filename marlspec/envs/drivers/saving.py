@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from marlspec.envs.attributes import holds, keeping_attributes, trees_of
+from marlspec.envs.attributes import NOTHING_SAVED, keeping_attributes, trees_of
+from marlspec.envs.attributes.trees import is_readable
 from marlspec.envs.core import Carry
 from marlspec.envs.drivers.eager import Driver
 from marlspec.envs.drivers.random_state import default_device
@@ -31,6 +32,7 @@ def save(driver: Driver, env: Any) -> dict[str, Any]:
         "groups": dict(driver.plan.layout.groups),
         "attributes": driver.changes.save(env),
         "lacks": driver.lacks,
+        "is_seeded": driver.random.is_seeded,
     }
 
 
@@ -64,13 +66,13 @@ def load(driver: Driver, env: Any, saved: dict[str, Any], saves_more: bool) -> N
         plan.episodes.check(episode)
         for _, key in plan.episodes.totals:
             episode[key] = episode[key].to(plan.episodes.total_dtypes[key])
-    attributes = saved.get("attributes", {"trees": {}, "changed": [], "arguments": None})
+    attributes = saved.get("attributes", NOTHING_SAVED)
     lost = driver.changes.read(env, attributes)[1]
     if not plan.holds_state:
         lost += _left_out(env, saved)
     elif lost and not saves_more:
         message = f"the saved env had changed self.{lost[0]} to an object that this env lacks"
-        hint = "assign that object before loading, or save it in get_extra_state"
+        hint = "assign that object before loading, or extend get_extra_state and set_extra_state"
         raise refusal(message, hint, code="bad_state")
     if episode and plan.holds_state:
         with keeping_attributes(env), default_device(plan.device):
@@ -81,12 +83,13 @@ def load(driver: Driver, env: Any, saved: dict[str, Any], saves_more: bool) -> N
     if lost and not saves_more:
         driver.lacks = f"{type(env).__name__}.{lost[0]}"
     driver.random.resume(saved["random"])
+    driver.random.is_seeded = saved.get("is_seeded", True)
 
 
 def _left_out(env: Any, saved: dict[str, Any]) -> list[str]:
     """The attributes of an `Env` that may hold its game, and that were not saved."""
     if "attributes" in saved:
-        return [k for k, x in saved["attributes"]["trees"].items() if holds(x, "unreadable")]
+        return [k for k, x in saved["attributes"]["trees"].items() if not is_readable(x)]
     batch = env.batch_size
     return [
         name

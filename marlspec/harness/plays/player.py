@@ -210,7 +210,10 @@ class Player:
         self._steps_since_seed += 1
         self._age = self._age + 1
         given = self._act(actions)
-        acted = {key: value.to("cpu", copy=True) for key, value in self.acted.items()}
+        acted, base = self.acted, innermost(self.env)
+        if isinstance(base, Env) and set(driver_of(base).plan.episodes.turns) <= {*self._observed}:
+            acted = driver_of(base).plan.ignoring_waits(acted, self._observed)
+        acted = {key: value.to("cpu", copy=True) for key, value in acted.items()}
         with self._call(f"step {self._steps}, {actions}") as frame:
             stepped = self.env.step(given) if self.capture.outputs else self._bare_step(given)
         frame.actions, frame.acted, self.stepped = actions, acted, stepped

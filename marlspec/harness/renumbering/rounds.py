@@ -227,7 +227,7 @@ class Rounds:
                 renumber(snapshot, changes)
             _trust_actions(player)
             # The player's masks are from before the renumbering, unless it can read them again.
-            if can_ask := self.tester.env.takes_turns:
+            if can_ask := bool(self.tester.env.takes_turns and self.tester.env.library):
                 player.look_again()
             for step, usual in enumerate(round_.steps):
                 actions = {
@@ -334,10 +334,13 @@ def _likeliest(wrong: dict[Key, Tensor]) -> Key:
 
 
 def _trust_actions(player: Player) -> None:
-    """Stop a marlspec env from validating the first actions against its old masks."""
+    """Stop a marlspec env from validating the first actions against its old masks and turns."""
     for layer in layers(player.env):
-        if isinstance(layer, Env) and (plan := driver_of(layer).plan).level == "full":
-            driver_of(layer).plan = plan.but(level="shapes")
+        if not isinstance(layer, Env):
+            continue
+        if (plan := driver_of(layer).plan).level == "full" or plan.waits:
+            driver_of(layer).plan = plan = plan.but(level="shapes")
+            plan.waits = []  # the recorded actions are already those that the hooks got
 
 
 def _on_draws(

@@ -69,6 +69,10 @@ class ImportedEnv(Env):
         hashed = np.random.SeedSequence(first).generate_state(len(self.games)).tolist()
         self._seeds = dict(enumerate(hashed)) | ({} if first is None else {0: first})
 
+    def set_extra_state(self, saved: dict[str, Any]) -> None:
+        super().set_extra_state(saved)
+        driver_of(self).lacks = "the imported games"
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if not driver_of(self).random.is_seeded:  # or each copy of the games would draw alike

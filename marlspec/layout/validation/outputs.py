@@ -103,7 +103,8 @@ class OutputValidator:
     def _apply(self, rule: Rule, values: dict[Key, Any], rows: Tensor | None) -> Problem | None:
         key, value = rule.key, values[rule.key]
         if isinstance(rule, LeavesAnOption):
-            values = {key: value != 0, **self._finished(key, values)}
+            turn = {x: values[x] for x in [rule.leaf.turn] if x and x in values}
+            values = turn | {key: value != 0, **self._finished(key, values)}
         if isinstance(rule, InRange) and value.device != rule.low.device:
             values = {key: (value := value.to(rule.low.device))}
         if rule.holds(values):

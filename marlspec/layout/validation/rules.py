@@ -17,8 +17,14 @@ from marlspec.problems import Key, Problem
 
 Values = Mapping[Key, Tensor]
 _DISCRETE = ("Binary", "MultiCategorical")
-# Beyond any action that is meant, and below all but one in a thousand of the samples.
-_FAR = {torch.float32: 1e30, torch.bfloat16: 1e30, torch.float64: 1e30, torch.int64: 10**15}
+# Beyond any action that is meant, and below most of the samples.
+_FAR = {
+    torch.float32: 1e30,
+    torch.bfloat16: 1e30,
+    torch.float64: 1e30,
+    torch.int64: 10**15,
+    torch.int32: 10**8,
+}
 
 
 def align(mask: Tensor, like: Tensor) -> Tensor:
@@ -120,9 +126,9 @@ class IsModerate(InRange):
     def explain(self, values: Values, index: tuple[int, ...]) -> tuple[str, str, str]:
         if self.declared.faults(values)[index]:
             return self.declared.explain(values, index)
-        message = f"{_show(values[self.key][index])} is past {self.far:.0e}, as TorchRL's samples "
-        hint = "give the collector ms.RandomPolicy(env), or close the action's bounds"
-        return self.code, f"{message}of a spec with an open side are", hint
+        hint = "TorchRL samples such values where a bound is open; give the collector "
+        hint += "ms.RandomPolicy(env), or close the action's bounds"
+        return self.code, f"{_show(values[self.key][index])} is absurdly large", hint
 
 
 def _show(number: Tensor) -> str:

@@ -82,7 +82,7 @@ def _views(sim: Simulator, state: Values, rows: int) -> tuple[Tensor, list[Key]]
     seen = sim.observe(state, rows)
     leaves = [x for x in sim.layout.tensors.values() if x.kind == "observation" and is_per_agent(x)]
     by_group = [[x for x in leaves if x.group == group] for group in sim.layout.groups]
-    views, keys = [], []
+    views, keys = [], list[Key]()
     for own in filter(None, by_group):
         parts = [seen[x.key].reshape(rows, x.shape[x.lead - 1], -1).double() for x in own]
         names = [x.key for x, part in zip(own, parts) for _ in range(part.shape[-1])]
