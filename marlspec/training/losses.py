@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -92,8 +91,8 @@ def configure(module: Any, layout: Layout, group: str, action: Key, reward: Key)
 def _also_reading(call: Any, loss: Any, read: list[Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call, and then add keys to those that a script selects for this loss."""
     result = call(*args, **kwargs)
-    with suppress(AttributeError):  # some losses' lists cannot be set
-        loss.in_keys = list(dict.fromkeys([*loss.in_keys, *filter(None, read)]))
+    keys = getattr(loss, "in_keys", [])
+    keys += [key for key in read if key and key not in keys]
     return result
 
 
