@@ -9,7 +9,7 @@ from marlspec.envs.core import Dynamics
 from marlspec.envs.env_mask import EnvMask
 from marlspec.envs.episodes import Values
 from marlspec.envs.gate import Gate, Raw
-from marlspec.layout.validation.rules import InRange, IsLegal, align
+from marlspec.layout.validation.rules import InRange, IsLegal
 from marlspec.layout.validation.validator import Validator
 
 
@@ -40,7 +40,9 @@ class MarkingGate(Gate):
         for rule in validator.rules:
             if all(key in values for key in rule.needs):
                 faults = rule.faults(values)
-                self.mark(faults if chosen is None else faults & align(chosen.envs, faults))
+                if chosen is not None:  # by env first, so that no mark is stored for each element
+                    faults = faults.reshape(*chosen.envs.shape, -1).any(-1) & chosen.envs
+                self.mark(faults)
 
     def mark(self, faults: Tensor) -> None:
         self.faulty = self.faulty | faults.any()

@@ -404,7 +404,7 @@ def test_layers_that_go_to_onednn_give_the_same_values(activation, monkeypatch):
     network, x = nn.Sequential(nn.Linear(2, 16), activation, nn.Linear(16, 2)), torch.randn(4, 3, 2)
     with torch.no_grad():
         traced = trace(lambda _, x: [network(x)], [x], is_checked=True)
-        cpu_tuning.fuse_layers(traced.graph)
+        cpu_tuning.use_onednn(traced.graph)
         x[0, 0] = torch.nan
         got = traced.graph(x, *traced.constants)[0]
         torch.testing.assert_close(got, network(x), equal_nan=True)
@@ -459,3 +459,13 @@ def test_one_sample_has_the_weights_and_never_draws_a_zero():
     drawn = cpu_tuning.one_sample(weights.expand(20_000, 4), 1).flatten()
     shares = drawn.bincount(minlength=4) / 20_000
     torch.testing.assert_close(shares, weights, rtol=0.05, atol=0)
+
+
+def test_equal_work_is_merged_and_equal_draws_are_not():
+    def step(_, x):
+        return [x + 1, x + 1, x + 1.0, torch.poisson(x), torch.poisson(x)]
+
+    traced = trace(step, [x := torch.full([50], 100.0)], is_checked=False)
+    cpu_tuning.without_duplicates(traced.graph).recompile()
+    *_, first, second, _ = traced.graph(x)
+    assert traced.graph.code.count("aten.add") == 2 and not first.equal(second)

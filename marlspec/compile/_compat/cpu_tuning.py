@@ -17,6 +17,7 @@ aten = torch.ops.aten
 
 NARROW, VECTOR = 8, 16  # lengths of a last axis
 VECTOR_LOOP_ELEMENTS = 2048
+_CONTIGUOUS: Any = {"memory_format": torch.contiguous_format}
 LARGE_LAYER = 3 * 2**20  # multiplications, which outweigh the 40 µs of a call to oneDNN
 
 # The rational function that Eigen and XLA use, highest power first.
@@ -110,10 +111,49 @@ def settings(module: GraphModule) -> dict[str, Any]:
     is_wide = any(isinstance(x, Tensor) and x.ndim > 1 and _fills_vectors(x.shape) for x in values)
     return {
         "cpp_wrapper": True,
+        # The caller only allocates, and optimising it in full takes minutes for a long step.
+        "cpp_wrapper_build_separate": True,
         "cpp.simdlen": None if is_wide else 1,
+        "pattern_matcher": False,  # its patterns are for large networks, and take seconds to seek
+        "max_fusion_buffer_group_pairwise_attempts": 8,
         "fallback_random": True,  # torch's own generator is the faster on a CPU
-        "realize_opcount_threshold": 20,  # so that a tanh which is read twice is worked out once
+        # So that what each agent has is worked out once, and not again for each pair of agents.
+        "realize_opcount_threshold": 14,
+        "assert_indirect_indexing": False,  # `SafeOperands` has put every index in its range
     }
+
+
+def without_duplicates(module: GraphModule) -> GraphModule:
+    """A hook's own loop is unrolled, and repeats all that does not change within it.
+
+    The graph must write to its inputs only at its end. Torch's own pass would also merge two
+    draws of any distribution that it does not list.
+    """
+    known: dict[str, Node] = {}
+    for node in list(module.graph.nodes):
+        op: Any = node.target
+        is_pure = getattr(op, "namespace", "") in ("aten", "prims") and not (
+            op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags
+        )
+        # A node's text is its name, and a number's tells 1 from 1.0 and from True.
+        if (
+            is_pure
+            and (first := known.setdefault(f"{op}{node.args}{node.kwargs}", node)) is not node
+        ):
+            node.replace_all_uses_with(first)
+            module.graph.erase_node(node)
+    return module
+
+
+def store_once(node: Node, value: Tensor) -> Node:
+    """Make Inductor keep a wide result, which it would work out anew for each of its readers."""
+    with node.graph.inserting_before(node.next):
+        dense = node.graph.call_function(aten.clone.default, (node,), _CONTIGUOUS)
+        kept = node.graph.call_function(
+            aten.as_strided.default, (dense, value.shape, value.stride())
+        )
+    node.replace_all_uses_with(kept, lambda user: user is not dense)
+    return kept
 
 
 @contextmanager
@@ -126,57 +166,44 @@ def vectors_only_where_full() -> Iterator[None]:
     from torch._inductor.codegen.cpp import CppKernelProxy
     from torch._inductor.cpu_vec_isa import invalid_vec_isa
 
-    usual = CppKernelProxy.codegen_functions
+    usual = CppKernelProxy.codegen_nodes
 
-    def codegen_functions(self: Any, functions: Any, sizes: Any) -> Any:
-        kept, reduced = max(sizes, key=lambda size: len(size[1]))
-        if not _fills_vectors((*kept, *reduced)):
+    def codegen_nodes(self: Any, nodes: Any) -> Any:
+        kept, reduced = max((node.group[1] for node in nodes), key=lambda size: len(size[1]))
+        # A vector of booleans is stored one element at a time, ten times slower than a plain loop.
+        stores_flags = any(x.node.get_dtype() is torch.bool and not x.is_reduction() for x in nodes)
+        if stores_flags or not _fills_vectors((*kept, *reduced)):
             self.picked_vec_isa = invalid_vec_isa
-        return usual(self, functions, sizes)
+        return usual(self, nodes)
 
-    CppKernelProxy.codegen_functions = codegen_functions  # type: ignore[method-assign,assignment]
+    CppKernelProxy.codegen_nodes = codegen_nodes  # type: ignore[method-assign,assignment]
     try:
         yield
     finally:
-        CppKernelProxy.codegen_functions = usual  # type: ignore[method-assign]
+        CppKernelProxy.codegen_nodes = usual  # type: ignore[method-assign]
 
 
 @torch.library.custom_op("marlspec::layer", mutates_args=())
-def layer(rows: Tensor, weight: Tensor, bias: Tensor, with_tanh: bool) -> Tensor:
+def layer(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """An operator of our own, since Inductor calls oneDNN's only for weights that never change.
 
-    It takes no string, since passing one needs C++ headers that take seconds to compile.
+    The activation is left to Inductor: with AVX2, oneDNN's tanh takes six times as long as ours.
     """
-    activation = "tanh" if with_tanh else "none"
-    return torch.ops.mkldnn._linear_pointwise(rows, weight.T, bias.contiguous(), activation, [], "")  # type: ignore[no-any-return]
+    return torch.ops.mkldnn._linear_pointwise(rows, weight.T, bias.contiguous(), "none", [], "")  # type: ignore[no-any-return]
 
 
 @layer.register_fake
-def _(rows: Tensor, weight: Tensor, bias: Tensor, with_tanh: bool) -> Tensor:
+def _(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return rows.new_empty(len(rows), weight.shape[1])
 
 
-def fuse_layers(module: GraphModule) -> None:
-    """Give each large layer to oneDNN, which applies its activation while the rows are in cache."""
-    graph = module.graph
-    layers = graph.find_nodes(op="call_function", target=aten.addmm.default)
+def use_onednn(module: GraphModule) -> None:
+    """Give each large layer to oneDNN, which is quicker there than BLAS."""
+    layers = module.graph.find_nodes(op="call_function", target=aten.addmm.default)
     for node in layers if torch.backends.mkldnn.is_available() else ():
         bias, rows, weight = node.args
         b, x, w = (operand.meta["val"] for operand in node.args)
         is_plain = b.shape == w.shape[1:] and x.dtype is torch.float32 and not node.kwargs
-        if not is_plain or x.numel() * w.shape[1] < LARGE_LAYER:
-            continue
-        user = _only_user(node)
-        if user is not None and user.target is aten.view.default:
-            user = _only_user(user)
-        # Not ReLU, since oneDNN's turns NaN into 0.
-        with_tanh = user is not None and user.target is aten.tanh.default
-        node.target, node.args = torch.ops.marlspec.layer.default, (rows, weight, bias, with_tanh)
-        if user is not None and with_tanh:
-            user.replace_all_uses_with(user.args[0])  # type: ignore[arg-type]
-            graph.erase_node(user)
+        if is_plain and x.numel() * w.shape[1] >= LARGE_LAYER:
+            node.target, node.args = torch.ops.marlspec.layer.default, (rows, weight, bias)
     module.recompile()
-
-
-def _only_user(node: Node) -> Node | None:
-    return next(iter(node.users)) if len(node.users) == 1 else None

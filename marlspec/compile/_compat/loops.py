@@ -46,7 +46,7 @@ def compile_loop(
     with needs_torch_internals():
         for node, (shape, _, dtype) in zip(step.graph.find_nodes(op="placeholder"), forms):
             node.meta["val"] = torch.empty(shape, dtype=dtype, device="meta")
-        cpu_tuning.fuse_layers(step)
+        cpu_tuning.use_onednn(step)
         settings = cpu_tuning.settings(step) | inductor_settings(options)
         path = _folder() / _key(step, forms, settings)
         if (call := _stored(path, settings)) is None:
@@ -114,9 +114,8 @@ def _compile(step: GraphModule, forms: Sequence[Form], settings: dict[str, Any])
     results = []
 
     def with_loop(lowered: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
-        results.append(
-            compile_fx_inner(_looped(_reading_before_writing(lowered)), inputs, **options)
-        )
+        body = _reading_before_writing(cpu_tuning.without_duplicates(lowered))
+        results.append(compile_fx_inner(_looped(body), inputs, **options))
         return results[-1]
 
     mode, fakes = _fakes(forms, ["cpu"] * len(forms))

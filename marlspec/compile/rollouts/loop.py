@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from marlspec.compile._compat.cpu_tuning import store_once
 from marlspec.compile._compat.loops import compile_loop, compile_step, form_of
 from marlspec.compile.rollouts.spares import USED
 from marlspec.compile.rollouts.step import RolloutStep
@@ -23,6 +24,7 @@ from marlspec.problems import Key
 
 aten = torch.ops.aten
 HUGE_BYTES = 2**22
+WIDE = 32  # values for one env; so many are quicker to store and copy than to work out twice
 ANY_ROWS = 2**40  # what the compiler is told of a batch's length, so that one kernel serves all
 FAILED = ("failed",)  # the number of the trace's first check to fail, or 0
 GOES_ON, TIME, STEPS = ("goes on",), ("time",), ("steps",)
@@ -167,6 +169,11 @@ class NativeLoop(Loop):
         def op(target: Any, *args: Any, **kwargs: Any) -> Node:
             return graph.call_function(target, args, kwargs)
 
+        stored: dict[Node, Node] = {}
+        for key, node in zip(step.names, results):
+            if self.widths.get(key, 0) >= WIDE and node.op != "placeholder" and node not in stored:
+                stored[node] = store_once(node, step.example[key])
+        results = [stored.get(node, node) for node in results]
         # Copies, since a result may be a view of an input that is about to be overwritten.
         new = {key: op(aten.clone.default, x) for key, x in zip((*step.names, FAILED), results)}
         new[TIME] = op(aten.add.Tensor, given[TIME], 1)
