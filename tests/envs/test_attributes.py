@@ -210,3 +210,44 @@ def test_constants_stop_no_env():
     (env := Labelled()).rollout(2)
     (resumed := Labelled()).load_state_dict(env.state_dict())
     assert steps(resumed).equal(steps(env))
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    rank: int
+
+
+@dataclasses.dataclass
+class Tile:
+    rank: int
+
+
+CARDS, TILES = [Card(rank) for rank in range(6)], [Tile(rank) for rank in range(6)]
+
+
+class Table(Counter):
+    """Its lists share their items with each other, and with the module's."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.cards, self.deck, self.tiles, self.seen = list(CARDS), [], list(TILES), set()
+        self.hands = [[], []]
+        self.hand = self.hands[0]
+
+    def deal(self, seed):
+        self.deck, self.tiles = (random.Random(seed).sample(x, 4) for x in (self.cards, TILES))
+        self.hand.append(self.deck[0])
+        self.seen.add(self.deck[1])
+
+
+@pytest.mark.parametrize("deals", [0, 1])
+def test_a_shuffled_deck_comes_back_and_the_modules_cards_stay(deals):
+    saved, env = Table(), Table()
+    saved.deal(0)
+    for _ in range(deals):
+        env.deal(1)
+    env.load_state_dict(through_a_file(saved))
+    for name in ("cards", "deck", "tiles", "seen", "hands"):
+        assert getattr(env, name) == getattr(saved, name)
+    assert env.hand is env.hands[0]
+    assert [x.rank for x in CARDS + TILES] == [*range(6)] * 2

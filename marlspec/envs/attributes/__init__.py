@@ -20,6 +20,7 @@ from marlspec._objects import Held, captured, contents, walk
 from marlspec.envs.attributes.restoring import Restorer, Unfit
 from marlspec.envs.attributes.trees import (
     GENERATORS,
+    Met,
     Tree,
     digest,
     digests,
@@ -64,14 +65,14 @@ def is_array(value: Any) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, np.ndarray) and is_numeric(value))
 
 
-def held_by(owner: nn.Module) -> Iterator[Any]:
+def held_by(owner: nn.Module, with_attributes: bool = True) -> Iterator[Any]:
     """What its attributes hold, and what its own methods refer to, nearest first."""
 
     def inside(held: Held) -> Any:
         return () if is_array(held.value) else [*contents(held.value), *captured(held.value)]
 
     classes = [x for x in type(owner).__mro__ if x.__module__.partition(".")[0] not in _LIBRARIES]
-    roots = [*values_of(owner).values(), *owner.buffers()]
+    roots = [*values_of(owner).values(), *owner.buffers()] if with_attributes else []
     roots += [value for cls in classes[:-1] for value in vars(cls).values()]
     return (held.value for held in walk(roots, inside, {id(owner)}, limit=1000))
 
@@ -83,8 +84,8 @@ def generator_states(owner: nn.Module | None = None, with_torch: bool = True) ->
     return [hash(random.getstate()), *(digest(tree_of(x)) for x in (np.random.get_state(), *own))]
 
 
-def trees_of(owner: nn.Module) -> dict[str, Tree]:
-    met = {id(owner): ""}
+def trees_of(owner: nn.Module, met: Met | None = None) -> dict[str, Tree]:
+    (met := {} if met is None else met)[id(owner)] = "", owner
     return {name: tree_of(value, name, met) for name, value in values_of(owner).items()}
 
 
@@ -125,11 +126,9 @@ class Changes:
         If the two were built from different arguments, only what either has changed since is
         restored. So a new setting is used.
         """
-        values, now, then = (
-            values_of(owner),
-            digests_of(trees_of(owner)),
-            digests_of(saved["trees"]),
-        )
+        met: Met = {}
+        values, now = values_of(owner), digests_of(trees_of(owner, met))
+        then = digests_of(saved["trees"])
         changed = {*saved["changed"], *self._changed(now)}
         is_alike = self.arguments is not None and self.arguments == saved["arguments"]
         # Others may hold such an object too, as a trainer holds a curriculum's dict.
@@ -139,7 +138,8 @@ class Changes:
             is_setting = place in now and not (is_alike or place in changed)
             return is_setting or now.get(place) == then[place]
 
-        restorer, unfit = Restorer(owner, arrays_of(owner).values(), is_kept), []
+        shared, unfit = {id(x) for x in held_by(owner, with_attributes=False)}, []
+        restorer = Restorer(owner, arrays_of(owner).values(), is_kept, met.values(), shared)
         for name, tree in saved["trees"].items():
             try:
                 holder, own = holder_of(owner, name)
@@ -169,7 +169,8 @@ def keeping_buffers(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         for part, name, buffer, value in kept:
-            setattr(part, name, buffer)
+            if dict(part.named_buffers(recurse=False)).get(name) is not buffer:
+                setattr(part, name, buffer)
             if buffer.shape == value.shape and not (buffer.is_meta or buffer.equal(value)):
                 buffer.detach().copy_(value)
 

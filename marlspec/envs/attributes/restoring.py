@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,7 +22,9 @@ from marlspec.envs.attributes.trees import (
     SEQUENCES,
     Tree,
     below,
+    children,
     fields_of,
+    is_constant,
     is_plain_class,
     name_of,
     tree_of,
@@ -54,14 +56,21 @@ class Restorer:
         owner: The object.
         arrays: Its arrays. Where several share memory, a new value is written in place.
         is_kept: Says of a place whether it keeps the value that it has.
+        held: What is at each of its places now.
+        shared: The ids of what its class refers to, such as a global list's items.
     """
 
     def __init__(
-        self, owner: nn.Module, arrays: Collection[Any], is_kept: Callable[[str], bool]
+        self,
+        owner: nn.Module,
+        arrays: Collection[Any] = (),
+        is_kept: Callable[[str], bool] = lambda _: False,
+        held: Iterable[tuple[str, Any]] = (),
+        shared: Collection[int] = (),
     ) -> None:
-        self.owner, self.is_kept = owner, is_kept
+        self.owner, self.is_kept, self.held, self.shared = owner, is_kept, dict(held), shared
         self.writes: list[Callable[[], object]] = []
-        self._made: dict[str, Any] = {"": owner}
+        self._made: dict[str, Any] = dict(self.held)
         self._holders = Counter(map(_address, {id(x): x for x in arrays}.values()))
 
     def read(self, tree: Tree, old: Any, place: str, in_place: bool) -> Any:
@@ -72,7 +81,7 @@ class Restorer:
         except Unfit:
             del self.writes[earlier:]
             raise
-        if in_place and new is not old and self._fill(old, new):
+        if in_place and tree[0] != "same" and new is not old and self._fill(old, new):
             self._made[place] = new = old
         return new
 
@@ -82,9 +91,14 @@ class Restorer:
 
     def _value(self, tree: Tree, old: Any, place: str) -> Any:
         self._made[place] = old  # for a part that refers back to its holder
-        if not self.is_kept(place):
+        if not self.is_kept(place) or self._refers_to_new(tree):
             self._made[place] = self._built(*tree, old, place)
         return self._made[place]
+
+    def _refers_to_new(self, tree: Tree) -> bool:
+        if tree[0] == "same":
+            return self._made.get(tree[1]) is not self.held.get(tree[1])
+        return any(self._refers_to_new(part) for _, part in children(tree))
 
     def _built(self, kind: str, content: Any, old: Any, place: str) -> Any:
         if kind in _SIMPLE:
@@ -102,7 +116,10 @@ class Restorer:
         if kind == "generator":
             return self._generator(content[0], content[1], old)
         if kind in (*SEQUENCES, "deque", "namedtuple"):
-            olds = dict(enumerate(old)) if isinstance(old, list | tuple | deque) else {}
+            is_sequence = isinstance(old, list | tuple | deque)
+            olds = dict(zip(range(len(content[1])), old)) if is_sequence else {}
+            # A shuffled deck has other cards in these places, and the class's own must not change.
+            olds |= {i: copy.copy(x) for i, x in olds.items() if self._is_shared(x, place, i)}
             items = [self._value(x, olds.get(i), below(place, i)) for i, x in enumerate(content[1])]
             if kind in SEQUENCES:
                 return SEQUENCES[kind](items)
@@ -123,11 +140,23 @@ class Restorer:
             items = self._by_key(content[1], dict(old.items()) if is_one else {}, place)
             return TensorDict(items, content[0], device=old.device if is_one else None)
         if kind == "instance" and is_plain_class(cls := self._class(content[0], old)):
-            self._made[place] = instance = old if type(old) is cls else cls.__new__(cls)
-            for name, value in self._by_key(content[1], fields_of(instance), place).items():
-                self.writes.append(partial(_set_field, instance, name, value))
-            return instance
+            return self._instance(cls, content[1], old if type(old) is cls else None, place)
         raise Unfit
+
+    def _is_shared(self, item: Any, place: str, index: int) -> bool:
+        is_instance = id(item) in self.shared and is_plain_class(type(item))
+        return is_instance and not self.is_kept(below(place, index))
+
+    def _instance(self, cls: Any, content: Any, old: Any, place: str) -> Any:
+        is_new = old is None or is_constant(cls)
+        self._made[place] = instance = cls.__new__(cls) if is_new else old
+        fields = self._by_key(content, {} if old is None else fields_of(old), place)
+        for write in (partial(_set_field, instance, *field) for field in fields.items()):
+            if is_new:  # at once, since a set or a dict hashes it
+                write()
+            else:
+                self.writes.append(write)
+        return instance
 
     def _class(self, name: str, old: Any) -> Any:
         modules = (sys.modules.get(cls.__module__) for cls in type(self.owner).__mro__)
@@ -138,16 +167,14 @@ class Restorer:
 
     def _by_key(self, content: Any, olds: dict[Any, Any], place: str) -> Any:
         like = next(iter(olds), None)  # a key that is an enum's member needs that enum
-        keys = (
-            Restorer(self.owner, (), lambda _: False)._value(x, like, "key") for x, _ in content
-        )
+        keys = (Restorer(self.owner)._value(x, like, "key") for x, _ in content)
         return {
             key: self._value(x, olds.get(key), below(place, tree))
             for key, (tree, x) in zip(keys, content)
         }
 
     def _generator(self, number: int, tree: Tree, old: Any) -> Any:
-        state = Restorer(self.owner, (), lambda _: False)._value(tree, None, "state")
+        state = Restorer(self.owner)._value(tree, None, "state")
         if type(old) is not (cls := list(GENERATORS)[number]):
             if cls is np.random.Generator:
                 kinds = {x.__name__: x for x in np.random.BitGenerator.__subclasses__()}

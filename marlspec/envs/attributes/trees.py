@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torchrl.data import TensorSpec
 
 Tree = tuple[str, Any]
+Met = dict[int, tuple[str, Any]]  # by an object's id, its first place and the object
 MAX_PARTS = 100_000  # of one value, with an array or a list of numbers as one; builds stay quick
 ATOMS = {type(None), bool, int, float, complex, str, bytes}
 SEQUENCES = {cls.__name__: cls for cls in (list, tuple, set, frozenset)}
@@ -40,7 +41,7 @@ GENERATORS: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {
 }
 
 
-def tree_of(value: Any, place: str = "", met: dict[int, str] | None = None) -> Tree:
+def tree_of(value: Any, place: str = "", met: Met | None = None) -> Tree:
     """Its tensors are not copies. An object that was `met` at another place refers to that."""
     try:
         return _Encoder({} if met is None else met).tree(value, place)
@@ -98,6 +99,11 @@ def is_plain_class(cls: type) -> bool:
     return is_python and cls.__new__ in (object.__new__, SimpleNamespace.__new__)
 
 
+def is_constant(cls: type) -> bool:
+    """Whether it is hashed by its value, as a date or a frozen dataclass is."""
+    return cls.__hash__ not in (None, object.__hash__) and cls.__eq__ is not object.__eq__
+
+
 def fields_of(instance: Any) -> dict[str, Any]:
     members = (vars(cls).items() for cls in type(instance).__mro__)
     slots = [
@@ -118,10 +124,10 @@ def name_of(value: Any) -> str | None:
         return str(getattr(value, "__qualname__", ""))
     if isinstance(value, _SETTINGS) or cls.__module__.partition(".")[0] == "marlspec":
         return ""
-    # What is hashed by its value is a constant, such as a date or a pattern.
-    is_constant = cls.__hash__ not in (None, object.__hash__) and cls.__eq__ is not object.__eq__
     is_other = not (is_plain_class(cls) or isinstance(value, tuple | frozenset | Tensor))
-    return repr(value) if isinstance(value, torch.dtype) or (is_constant and is_other) else None
+    return (
+        repr(value) if isinstance(value, torch.dtype) or (is_constant(cls) and is_other) else None
+    )
 
 
 def _content(cell: Any) -> Any:
@@ -136,7 +142,7 @@ def _atoms(values: Any) -> list[Any]:
 
 
 class _Encoder:
-    def __init__(self, met: dict[int, str]) -> None:
+    def __init__(self, met: Met) -> None:
         self.met, self.count = met, 0
 
     def tree(self, value: Any, place: str) -> Tree:
@@ -157,8 +163,9 @@ class _Encoder:
             return "path", str(value)
         if id(value) not in self.met and (name := name_of(value)) is not None:
             return "named", name
-        if not isinstance(value, tuple) and self.met.setdefault(id(value), place) != place:
-            return "same", self.met[id(value)]
+        met = {} if isinstance(value, tuple) else self.met
+        if (first := met.setdefault(id(value), (place, value))[0]) != place:
+            return "same", first
         return self._array(value) or self._holder(value, place)
 
     def _array(self, value: Any) -> Tree | None:
