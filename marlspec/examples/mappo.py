@@ -76,6 +76,7 @@ class Learner:
         reward_weights: RewardWeights | None = None,
         lr: float = 2e-3,
         gamma: float = 0.95,
+        entropy: float = 1e-3,
         epochs: int = 4,
         minibatches: int = 4,
         device: Any = None,
@@ -83,7 +84,7 @@ class Learner:
         self.wiring = wiring = Wiring(layout, group, reward_weights)
         self.actor, self.critic = (network.to(device) for network in networks(wiring))
         self.epochs, self.minibatches = epochs, minibatches
-        self.loss = wiring.configure(ClipPPOLoss(self.actor, self.critic, entropy_coeff=1e-3))
+        self.loss = wiring.configure(ClipPPOLoss(self.actor, self.critic, entropy_coeff=entropy))
         self.gae = wiring.configure(
             GAE(gamma=gamma, lmbda=0.9, value_network=self.critic, vectorized=False, device=device)
         )
@@ -115,6 +116,7 @@ def train(
     frames_per_batch: int | None = None,
     lr: float = 2e-3,
     gamma: float = 0.95,
+    entropy: float = 1e-3,
     epochs: int = 4,
     minibatches: int = 4,
     device: Any = None,
@@ -137,6 +139,7 @@ def train(
         frames_per_batch: The steps in a batch, over all envs; 50 for each env by default.
         lr: Adam's learning rate.
         gamma: The discount.
+        entropy: The weight of the entropy bonus. Self-play needs more, or it tries too few games.
         epochs: The number of passes over each batch.
         minibatches: The number of updates in each pass.
         device: Where the env and the networks run; the env's own device by default.
@@ -166,7 +169,7 @@ def train(
             hint = "move it to a group of one agent"
             raise bad_argument("no agent takes this shared action", hint, leaf.key)
     options: dict[str, Any] = {"networks": networks, "reward_weights": reward_weights}
-    options.update(lr=lr, gamma=gamma, device=env.device)
+    options.update(lr=lr, gamma=gamma, entropy=entropy, device=env.device)
     options.update(epochs=whole(epochs, "epochs"), minibatches=whole(minibatches, "minibatches"))
     others = fixed_policies(
         layout, fixed, lambda x: networks(Wiring(layout, x))[0].to(options["device"])

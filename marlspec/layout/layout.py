@@ -42,7 +42,7 @@ from marlspec.layout.groups import (
 from marlspec.layout.keys import Keys
 from marlspec.layout.leaves import SPECS, Kind, Leaf
 from marlspec.layout.nesting import Branch, Nesting
-from marlspec.layout.reading import base_of, require_env
+from marlspec.layout.reading import layout_beneath, require_env
 from marlspec.layout.resolve import (
     Resolution,
     check_actions_apart,
@@ -507,7 +507,7 @@ class Layout:
         if isinstance(own := getattr(env, "__dict__", {}).get("layout"), Layout):
             return own
         require_env(env)
-        beneath = vars(base_of(env)).get("layout")
+        beneath = layout_beneath(env)
         beneath = beneath if isinstance(beneath, Layout) else cls(None)
         alive = [entry.key for entry in beneath._entries if entry.kind == "alive"]
         found = SpecReader(env, beneath._groups, alive)

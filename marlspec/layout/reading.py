@@ -35,6 +35,7 @@ from marlspec.layout.features import (
 )
 from marlspec.layout.leaves import Kind, Leaf
 from marlspec.layout.specs import finite_bounds, usual_class
+from marlspec.layout.wrappers import first_base, innermost
 from marlspec.problems import Key, bad_argument, refusal
 
 _DISCRETE = (Binary, Categorical, MultiCategorical, OneHot, MultiOneHot)
@@ -49,6 +50,17 @@ def require_env(env: object) -> None:
 def base_of(env: EnvBase) -> EnvBase:
     """The env beneath any transforms."""
     return base_of(env.base_env) if issubclass(type(env), TransformedEnv) else env
+
+
+def layout_beneath(env: EnvBase) -> Any:
+    """The `layout` of the env that it wraps, or None.
+
+    A worker is looked at only if there are flags, which may mark turns or the living.
+    """
+    if all(x.dtype is not torch.bool for x in env.full_observation_spec.values(True, True)):
+        return vars(innermost(env)).get("layout")
+    with first_base(env) as base:
+        return vars(base).get("layout")
 
 
 def group_sizes(env: EnvBase) -> dict[str, int]:
@@ -81,7 +93,7 @@ def unmarked_axis(shapes: Sequence[tuple[str, torch.Size]], listed: Sized) -> in
 
 def group_map_of(env: EnvBase) -> Mapping[str, Any]:
     """The env's own `group_map`, or an empty one. A batched env would ask its workers."""
-    env = base_of(env)
+    env = innermost(env)
     found = None if isinstance(env, SerialEnv | ParallelEnv) else getattr(env, "group_map", None)
     return found if isinstance(found, Mapping) else {}
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torchrl.envs import Compose, EnvBase, SerialEnv, Transform, TransformedEnv
+import torch
+from torchrl.envs import Compose, EnvBase, ParallelEnv, SerialEnv, Transform, TransformedEnv
 
 from marlspec._compat.env_base import HookedEnv, WrappingEnv, workers_of
 
@@ -31,6 +33,22 @@ def base_envs(env: EnvBase) -> list[EnvBase]:
     if isinstance(inner, SerialEnv):
         return [base for worker in workers_of(inner) for base in base_envs(worker)]
     return [inner]
+
+
+@contextmanager
+def first_base(env: EnvBase) -> Iterator[EnvBase]:
+    """The innermost env of the first worker. Where that is in no process or another, a twin."""
+    with ExitStack() as stack:
+        while isinstance(env := innermost(env), SerialEnv | ParallelEnv):
+            if isinstance(env, SerialEnv) and not env.is_closed:
+                env = workers_of(env)[0]
+            elif isinstance(make := env.create_env_fn[0], EnvBase):
+                env = make
+            else:  # asking a worker for what it lacks would kill it
+                with torch.random.fork_rng([]):
+                    env = make(**env.create_env_kwargs[0])
+                stack.callback(env.close, raise_if_closed=False)
+        yield env
 
 
 def transforms_of(env: EnvBase) -> list[Transform]:

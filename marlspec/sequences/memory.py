@@ -203,8 +203,12 @@ def memories(network: Any) -> list[Memory]:
 def with_memory(env: EnvBase, policy: Any) -> EnvBase:
     """The env, carrying the state of each `Memory` in a policy that it does not carry yet."""
     for memory in memories(policy):
-        if memory.state_keys[0] not in env.full_observation_spec.keys(True, True):
+        if (spec := env.full_observation_spec.get(key := memory.state_keys[0], None)) is None:
             env = memory.attach(env)
+        elif spec.shape[-2:] != memory.state_shape:
+            sizes = f"{list(spec.shape[-2:])} and {list(memory.state_shape)}"
+            message = f"two memories keep their state here, as [layer, hidden] of {sizes}"
+            raise bad_argument(message, "give one of them another name=", key)
     return env
 
 

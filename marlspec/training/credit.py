@@ -88,11 +88,10 @@ class Credit:
                 value = self.by_time(batch["next"][name])
                 own[self.keys.inner(name)] = self.by_batch(self.at_last(value))
         batch[STEPS_TO_MOVE] = self.by_batch(self.last - self.times + 1)
-        is_unknown = ~(
-            batch["next"][self.keys.terminated] | self.by_batch(self.at_last(self.acts_next))
-        )
+
+    def leave_out_cut_moves(self, batch: TensorDictBase) -> None:
         key = self.keys.under(LEFT_OUT)
-        batch[key] = is_unknown | batch.get(key, False)
+        batch[key] = self.by_batch(self.is_cut) | batch.get(key, False)
 
     def _flags(self) -> list[Any]:
         keys = self.keys
@@ -107,9 +106,8 @@ class Credit:
         keys, after = self.keys, batch["next"]
         value, ahead = self.by_time(batch[keys.value]), self.by_time(after[keys.value])
         done, terminated = self.by_time(after[keys.done]), self.by_time(after[keys.terminated])
-        ends = self.at_last(terminated)
+        ends, is_unknown = self.at_last(terminated), self.is_cut
         ahead = self.at_last(ahead).masked_fill(ends, 0) * gamma ** (self.last - self.times)
-        is_unknown = ~(ends | self.at_last(self.acts_next))
         value = value.where(self.acts, (gamma * ahead).masked_fill(is_unknown, 0))
         # With the value as its reward, and no future, a step teaches nothing.
         paid = value.detach().where(is_unknown, self.by_time(after[reward]))

@@ -30,7 +30,7 @@ from marlspec.problems import bad_argument, dotted
 from marlspec.sequences.memory import with_memory
 from marlspec.sequences.padding import pad_rollout
 from marlspec.training.frozen import not_learning
-from marlspec.training.given import Overruled, fixed_policies
+from marlspec.training.given import Overruled, fixed_policies, refuse_path
 from marlspec.training.presence import living
 from marlspec.training.reading import marking_absent
 
@@ -159,6 +159,7 @@ def evaluate(
         (torch.Size([8, 5]), tensor([10]))
     """
     require_env(env)
+    refuse_path(policy)
     envs, base = env.batch_size.numel(), innermost(env)
     share = -(-whole(episodes, "episodes") // envs)
     horizon = base.layout.horizon if isinstance(base, HookedEnv) else None

@@ -26,16 +26,24 @@ def not_learning(env: EnvBase, policy: Any) -> Iterator[None]:
                 undo.enter_context(keeping_buffers(root))
             elif has_statistics(root) and not root.frozen:
                 undo.callback(root.freeze().unfreeze)
-            elif not (policy is None or isinstance(policy, RandomPolicy)) and not has_statistics(
-                root
-            ):
+            elif not (isinstance(policy, RandomPolicy | None) or has_statistics(root)):
                 message = f"the env's {type(root).__name__} has no statistics to evaluate with"
                 hint = "load the training env's into it, or fit them with env.rollout(100)"
                 raise bad_argument(message, hint)
-            for module in root.modules():
-                undo.callback(setattr, module, "training", module.training)
-                module.training = False
+            undo.enter_context(in_eval_mode(root))
         yield
+
+
+@contextmanager
+def in_eval_mode(policy: Any) -> Iterator[None]:
+    modules = [x for x in policy.modules() if x.training] if isinstance(policy, nn.Module) else []
+    try:
+        for module in modules:
+            module.training = False
+        yield
+    finally:
+        for module in modules:
+            module.training = True
 
 
 def _networks(policy: Any) -> list[nn.Module]:

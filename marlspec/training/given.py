@@ -18,6 +18,7 @@ from marlspec.layout.layout import Layout
 from marlspec.layout.validation.rules import align
 from marlspec.problems import bad_argument, did_you_mean, refusal
 from marlspec.sequences.memory import memories
+from marlspec.training.frozen import in_eval_mode
 from marlspec.training.policies import Actor, Greedy
 from marlspec.training.presence import LEFT_OUT
 
@@ -60,7 +61,8 @@ class Fixed(TensorDictModuleBase):
         )
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        out = self.policy(tensordict.exclude(*self.actions).copy())
+        with in_eval_mode(self.policy):
+            out = self.policy(tensordict.exclude(*self.actions).copy())
         for key in self.actions:
             if not isinstance(out, TensorDictBase) or key not in out.keys(True):
                 hint = "pass a policy that returns its tensordict, with the group's actions"
@@ -108,10 +110,9 @@ def fixed_policies(
         if len(set(seats)) < len(seats) or (None in seats and len(seats) > 1):
             raise bad_argument(f"fixed= names an agent of {group!r} twice", "keep one of the two")
         policy = (fixed or {})[name]
-        if is_path(policy):
-            if network_of is None:
-                message = f"the networks in {policy} are known only to the script that wrote it"
-                raise bad_argument(message, "pass the policy that its train() returns")
+        if network_of is None:
+            refuse_path(policy)
+        elif is_path(policy):
             with keeping_torch_state():
                 policy = loaded(policy, group, network_of(group))
         found.append(Fixed(layout, group, policy, None if seat is None else [seat], seats))  # type: ignore[arg-type]
@@ -144,6 +145,12 @@ def _place_of(layout: Layout, name: Any) -> tuple[str, int | None]:
 
 def is_path(policy: Any) -> bool:
     return isinstance(policy, str | os.PathLike)
+
+
+def refuse_path(policy: Any) -> None:
+    if is_path(policy):
+        hint = f"train(env, ..., checkpoint={os.fspath(policy)!r}) returns a finished run's policy"
+        raise bad_argument(f"{policy} holds weights, and no networks to put them in", hint)
 
 
 def loaded(path: Any, group: str, network: nn.Module) -> nn.Module:

@@ -187,7 +187,7 @@ def _refuse_misfits(loss: Any, layout: Layout, group: str) -> None:
         is_own = all(key[: len(keys.prefix)] == keys.prefix for key in read)
         if _memories_of(loss) or not (is_own and isinstance(loss, DQNLoss | DiscreteSACLoss)):
             message = f"in a game of turns, {name} needs each agent's own view at its next move"
-            hint = "use a PPO loss, or DQNLoss or DiscreteSACLoss with no memory or shared state"
+            hint = "use mappo, a PPO loss, or DQNLoss or DiscreteSACLoss with no memory or state"
             raise bad_argument(message, hint, keys.prefix)
     critic = getattr(loss, "qvalue_network", None)
     if memories(critic) and not getattr(loss, "deactivate_vmap", True):

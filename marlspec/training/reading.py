@@ -8,7 +8,6 @@ from torchrl.envs import (
     Compose,
     EnvBase,
     InitTracker,
-    ParallelEnv,
     PettingZooWrapper,
     RewardSum,
     StepCounter,
@@ -22,7 +21,7 @@ from marlspec.layout.flat import flatten
 from marlspec.layout.habits import refuse_habits
 from marlspec.layout.layout import Layout
 from marlspec.layout.reading import group_sizes, require_env
-from marlspec.layout.wrappers import base_envs, innermost, transforms_of
+from marlspec.layout.wrappers import first_base, innermost, transforms_of
 from marlspec.problems import bad_argument
 from marlspec.training.presence import MASK
 
@@ -60,17 +59,8 @@ def marking_absent(env: EnvBase) -> EnvBase:
 
 def _lists_the_living(env: EnvBase) -> bool:
     """Whether a parallel `PettingZooWrapper` lies beneath. Others list only the mover."""
-    base = base_envs(env)[0]
-    if isinstance(base, ParallelEnv):  # asking a worker for what it lacks would kill it
-        worker = base.create_env_fn[0]
-        if isinstance(worker, EnvBase):
-            return _lists_the_living(worker)
-        try:
-            return _lists_the_living(worker := worker(**base.create_env_kwargs[0]))
-        finally:
-            if isinstance(worker, EnvBase):
-                worker.close(raise_if_closed=False)
-    return isinstance(base, PettingZooWrapper) and bool(base.parallel and base.use_mask)
+    with first_base(env) as base:
+        return isinstance(base, PettingZooWrapper) and bool(base.parallel and base.use_mask)
 
 
 def steps_of(env: EnvBase, frames_per_batch: int | None, default: int) -> int:

@@ -162,12 +162,19 @@ class Run:
         """The mean reward, unless the first group plays against itself and that is always zero."""
         wiring = self.wirings[0]
         paid = wiring.rewards.per_agent(batch["next"])
-        if paid.any():
+        if self.is_zero_sum is None and paid.any():  # decided once, so that the curve has one unit
             has_opponent = wiring.keys.under(LEFT_OUT) in batch.keys(True)
-            self.is_zero_sum = self.is_zero_sum is not False and cancels(paid) and not has_opponent
+            self.is_zero_sum = cancels(paid) and not has_opponent
         if not self.is_zero_sum:
             return mean_reward
-        score = return_against_random(self.env, wiring, policy, self.seed + len(self.curve))
+        try:
+            score = return_against_random(self.env, wiring, policy, self.seed + len(self.curve))
+        except Exception as error:  # the env cannot be copied, or its episodes do not end
+            reason = error.problems[0].message if isinstance(error, SpecError) else repr(error)
+            message = f"a copy of the env could not be scored against random players ({reason})"
+            warnings.warn(f"{message}, so the curve is the mean reward", stacklevel=5)
+            self.is_zero_sum = False
+            return mean_reward
         self.log(f"{wiring.group}/return_against_random", score)
         return score
 

@@ -248,9 +248,9 @@ class Wiring:
         """Add what losses read under "next": per-agent flags and the training rewards.
 
         A death ends that agent's return, a birth starts another, and a truncation lets the
-        living bootstrap. What an agent is paid while it is dead or waits is added to the reward
-        of its last action, discounted by the gamma of the loss or estimator that was configured
-        last. Unbounded axes are padded.
+        living bootstrap, unless they wait. What an agent is paid while it is dead or waits is
+        added to the reward of its last action, discounted by the gamma of the loss or estimator
+        that was configured last. Unbounded axes are padded.
 
         Args:
             batch: Collected steps, in their order along the last batch axis.
@@ -273,6 +273,8 @@ class Wiring:
             # An env with per-agent flags, as PettingZoo's are, also drops the agents it truncates.
             cut = after.get(keys.truncated, torch.zeros_like(alive)).bool().view_as(alive)
             terminated = terminated | ~alive | (~stays & ~cut)
+        if keys.turn:  # a critic is not trained on waits, so it has no value to bootstrap from
+            terminated = terminated | (done & ~after[keys.turn])
         if (real := real_frames(batch, self.layout)) is not None and batch.ndim:
             # Or an advantage would flow back from the padding, into a trajectory that was cut off.
             goes_on = torch.cat([real[..., 1:], real[..., -1:]], -1)
@@ -289,6 +291,8 @@ class Wiring:
             gamma = 1.0 if (own := gamma_of(self._discounting)) is None else own
             after[self.rewards.key], is_late = credit.rewards(paid, gamma)
             after[keys.under(STEP_REWARD)], after[keys.under(DISCOUNT)] = paid, gamma * is_late
+            if keys.turn:
+                credit.leave_out_cut_moves(batch)
             if keys.turn and is_off_policy(self._discounting):
                 credit.from_move_to_move(batch)
         return batch

@@ -425,11 +425,11 @@ def test_so_they_do_in_the_native_loop(monkeypatch):
 def test_inductor_is_left_as_it_was():
     from torch._inductor.codegen.cpp import CppKernelProxy
 
-    usual = CppKernelProxy.codegen_functions
+    usual = CppKernelProxy.codegen_nodes
     with pytest.raises(KeyError), cpu_tuning.vectors_only_where_full():
-        assert CppKernelProxy.codegen_functions is not usual
+        assert CppKernelProxy.codegen_nodes is not usual
         raise KeyError
-    assert CppKernelProxy.codegen_functions is usual
+    assert CppKernelProxy.codegen_nodes is usual
 
 
 @pytest.mark.parametrize("descending", [False, True])

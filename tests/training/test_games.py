@@ -5,12 +5,13 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torchrl.envs import ExplorationType, TransformedEnv, set_exploration_type
+from torchrl.envs import ExplorationType, SerialEnv, TransformedEnv, set_exploration_type
 from torchrl.objectives import DQNLoss
 from torchrl.objectives.value import GAE
 
 import marlspec as ms
 from marlspec.examples import PredatorPrey, TicTacToe, mappo, qmix
+from marlspec.sequences import Memory
 from marlspec.training import Wiring, evaluate
 
 
@@ -272,3 +273,65 @@ def test_a_checkpoints_path_stands_for_its_policy(script, tmp_path):
     (junk := tmp_path / "junk.pt").write_text("no checkpoint")
     with pytest.raises(ms.SpecError, match="not a training checkpoint"):
         train(policy=junk)
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, ms.validated])
+def test_a_serial_env_keeps_its_workers_turns_and_seats(wrap):
+    layout = ms.Layout.from_env(wrap(SerialEnv(2, lambda: TicTacToe(envs=None))))
+    assert layout.keys("players").turn and layout.group_map == TicTacToe.layout.group_map
+
+
+class Fold(ms.VmapEnv):
+    """Player 0 moves and leaves. At step 3 it is paid -8, and player 1, who waits, is paid 2."""
+
+    layout = ms.Layout(envs=1, horizon=3).group(
+        "p", 3, observe=ms.Real(1), act=ms.Choice(2), turns=True, mortal=True
+    )
+
+    def initial(self):
+        return {"t": torch.tensor(0)}
+
+    def transition(self, state, action):
+        return ms.Step({"t": state["t"] + 1}, torch.tensor([[-8.0], [2], [6]]) * (state["t"] == 2))
+
+    def observe(self, state):
+        seat, t = torch.arange(3)[:, None], state["t"]
+        turn, alive = seat == t.clamp(max=2), (seat > 0) | (t == 0)
+        return {"p": {"observation": torch.zeros(3, 1), "turn": turn, "alive": alive}}
+
+
+def test_a_horizon_keeps_the_last_pay_and_a_move_whose_pay_is_unknown_is_left_out():
+    wiring, batch, targets = value_targets(Fold(), "p", 5)
+    assert targets[:3].diag().tolist() == [-8, 2, 6]
+    assert wiring.mean(batch["p", "value_target"] ** 2, batch) == pytest.approx((64 + 4 + 36) / 3)
+
+
+def test_a_fixed_policy_learns_no_statistics():
+    class Normed(nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x.flatten(0, -2)).view_as(x)
+
+    wiring = Wiring(TicTacToe.layout, "players")
+    fixed = wiring.actor(norm := Normed(wiring.input_width), nn.Linear(wiring.input_width, 9))
+    mappo.train(TicTacToe(), 1, frames_per_batch=80, epochs=1, fixed={"nought": fixed})
+    assert norm.num_batches_tracked == 0 and norm.training
+
+
+def test_an_env_that_cannot_be_copied_is_still_trained(tmp_path):
+    with open(tmp_path / "log", "w") as log, pytest.warns(UserWarning, match="the mean reward"):
+        (env := TicTacToe()).log = log
+        assert mappo.train(env, 1, frames_per_batch=80, epochs=1)[1] == [0]
+
+
+def test_evaluate_takes_a_function_that_refers_to_a_loss():
+    wiring = Wiring((env := nim()).layout, "p")
+    loss = DQNLoss(values := wiring.q_network(nn.Linear(2, 2)), action_space="categorical")
+    assert evaluate(env, lambda td: loss and values(td), 2).lengths.tolist() == [4, 4]
+
+
+def test_evaluate_refuses_a_path_and_two_memories_under_one_key():
+    with pytest.raises(ms.SpecError, match="checkpoint='run"):
+        evaluate(nim(), "run.pt")
+    small, large = (Memory(nim().layout, "p", size) for size in (2, 3))
+    with pytest.raises(ms.SpecError, match="another name="):
+        evaluate(nim(), small, fixed={("p", 1): large})
