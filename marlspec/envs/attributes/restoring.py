@@ -129,7 +129,7 @@ class Restorer:
                 else self._class(content[0], old)._make(items)
             )
         if kind == "dict":
-            fresh = defaultdict(_FACTORIES[content[0]]) if content[0] in _FACTORIES else {}
+            fresh: Any = defaultdict(_FACTORIES[content[0]]) if content[0] in _FACTORIES else {}
             new = copy.copy(old) if type(old) in DICTS else fresh
             items = self._by_key(content[1], dict(new), place)
             new.clear()

@@ -152,7 +152,7 @@ class _Checks:
         for rule, key in self._legal:
             mask, legal = self.specs.leaves[key], given.get(key)
             if mask.kind == "action_mask" and legal is not None and legal.shape == mask.shape:
-                values = {x: given[x] for x in (rule.key, rule.leaf.turn) if x in given}
+                values = {x: given[x] for x in (rule.key, rule.leaf.turn) if x and x in given}
                 values[mask.key] = legal.bool().view(*rule.leaf.slot_shape, -1)
                 if not rule.holds(values) and (problem := rule.problem(values, rows)):
                     return [problem]
