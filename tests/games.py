@@ -64,3 +64,22 @@ class Shifts(ms.FunctionalEnv):
 
 def push(env, value=1.0):
     return env.full_action_spec.zero().apply(lambda action: action + value)
+
+
+class HalfTeam(ms.VmapEnv):
+    """Two of four agents are ever present. Each agent earns 1 a step."""
+
+    layout = ms.Layout(envs=4, horizon=5).group(
+        "a", 4, observe=ms.Real(1), act=ms.Choice(2), mortal=True
+    )
+
+    def initial(self):
+        here = (torch.arange(self.shape_of("a")[0]) < 2)[:, None]
+        return {"here": here, "x": torch.rand(here.shape)}
+
+    def transition(self, state, action):
+        x = state["x"] + action["a"][:, None] * state["here"]
+        return ms.Step(state | {"x": x}, reward={"a": state["here"].float()})
+
+    def observe(self, state):
+        return {"a": {"observation": state["x"] * state["here"], "alive": state["here"]}}

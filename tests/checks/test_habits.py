@@ -3,28 +3,10 @@
 import pytest
 import torch
 from cases.small import Plain
+from games import HalfTeam
 from torchrl.data import Unbounded
 
 import marlspec as ms
-
-
-class HalfTeam(ms.VmapEnv):
-    """Two of four agents are ever present. Each agent earns 1 a step."""
-
-    layout = ms.Layout(envs=4, horizon=5).group(
-        "a", 4, observe=ms.Real(1), act=ms.Choice(2), mortal=True
-    )
-
-    def initial(self):
-        here = (torch.arange(self.shape_of("a")[0]) < 2)[:, None]
-        return {"here": here, "x": torch.rand(here.shape)}
-
-    def transition(self, state, action):
-        x = state["x"] + action["a"][:, None] * state["here"]
-        return ms.Step(state | {"x": x}, reward={"a": state["here"].float()})
-
-    def observe(self, state):
-        return {"a": {"observation": state["x"] * state["here"], "alive": state["here"]}}
 
 
 def test_an_agent_that_is_never_alive_is_listed_and_not_called_ignored():

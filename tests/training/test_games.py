@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from games import HalfTeam
 from torch import nn
 from torchrl.envs import ExplorationType, SerialEnv, TransformedEnv, set_exploration_type
 from torchrl.objectives import DQNLoss
@@ -56,13 +57,17 @@ def test_evaluate_gives_each_episodes_last_info():
     assert evaluate(Siege(), episodes=4).info["won"].flatten().tolist() == [True] * 4
 
 
-def test_the_logger_gets_the_win_rate():
-    class Log(dict):
-        def log_scalar(self, name, value, step=None):
-            self[name] = float(value)
+class Log:
+    def __init__(self):
+        self.last = {}
 
+    def log_scalar(self, name, value, step=None):
+        self.last[name] = float(value)
+
+
+def test_the_logger_gets_the_win_rate():
     mappo.train(Siege(), 1, frames_per_batch=12, logger=(log := Log()))
-    assert [value for name, value in log.items() if "won" in name] == [1]
+    assert [value for name, value in log.last.items() if "won" in name] == [1]
 
 
 def nim():
@@ -104,38 +109,11 @@ def test_only_moves_count_in_a_loss_and_the_loser_learns_of_its_loss():
     assert (targets[2, 0].item(), targets[3, 1].item()) == (-1, 1)
 
 
-class Log:
-    def __init__(self):
-        self.last = {}
-
-    def log_scalar(self, name, value, step=None):
-        self.last[name] = float(value)
-
-
-class HalfTeam(ms.VmapEnv):
-    """Four seats, of which a team-size curriculum has filled two. Each agent earns 1 a step."""
-
-    layout = ms.Layout(envs=4, horizon=5).group(
-        "a", 4, observe=ms.Real(1), act=ms.Choice(2), mortal=True
-    )
-
-    def initial(self):
-        here = (torch.arange(self.shape_of("a")[0]) < 2)[:, None]
-        return {"here": here, "x": torch.rand(here.shape)}
-
-    def transition(self, state, action):
-        x = state["x"] + action["a"][:, None] * state["here"]
-        return ms.Step(state | {"x": x}, reward={"a": state["here"].float()})
-
-    def observe(self, state):
-        return {"a": {"observation": state["x"] * state["here"], "alive": state["here"]}}
-
-
 def test_logged_return_leaves_out_seats_that_were_never_filled():
     log = Log()
     mappo.train(HalfTeam(), 1, frames_per_batch=40, logger=log)
     assert (log.last["a/reward"], log.last["episode_length"]) == (1, 5)
-    assert log.last["a/episode_return"] == 5  # it is 2.5, which no agent earned
+    assert log.last["a/episode_return"] == 5
 
 
 class Level(ms.FunctionalEnv):
