@@ -183,16 +183,18 @@ def vectors_only_where_full() -> Iterator[None]:
         CppKernelProxy.codegen_nodes = usual  # type: ignore[method-assign]
 
 
-@torch.library.custom_op("marlspec::layer", mutates_args=())
-def layer(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """An operator of our own, since Inductor calls oneDNN's only for weights that never change.
-
-    The activation is left to Inductor: with AVX2, oneDNN's tanh takes six times as long as ours.
-    """
-    return torch.ops.mkldnn._linear_pointwise(rows, weight.T, bias.contiguous(), "none", [], "")  # type: ignore[no-any-return]
+# An operator of our own, since Inductor calls oneDNN's only for weights that never change.
+# A call through `torch.library.custom_op` takes longer than a small layer does.
+torch.library.define("marlspec::layer", "(Tensor rows, Tensor weight, Tensor bias) -> Tensor")
 
 
-@layer.register_fake
+@torch.library.impl("marlspec::layer", "cpu")
+def _layer(rows: Tensor, weight: Tensor, bias: Tensor) -> Any:
+    """The activation is left to Inductor: with AVX2, oneDNN's tanh takes six times as long."""
+    return torch.ops.mkldnn._linear_pointwise(rows, weight.T, bias.contiguous(), "none", [], "")
+
+
+@torch.library.register_fake("marlspec::layer")
 def _(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return rows.new_empty(len(rows), weight.shape[1])
 

@@ -14,7 +14,8 @@ from torchrl.modules import recurrent_mode
 from marlspec._compat.versions import needs_torch_internals
 from marlspec.compile._compat.loops import has_cpp_compiler
 from marlspec.compile.marking import explain_reset, explain_step
-from marlspec.compile.rollouts.loop import FAILED, Loop, empty_frames, identity_of, loop_for
+from marlspec.compile.rollouts.frames import FrameAllocator
+from marlspec.compile.rollouts.loop import FAILED, Loop, identity_of, loop_for
 from marlspec.compile.rollouts.spares import USED
 from marlspec.compile.rollouts.step import RolloutStep, keeping_values
 from marlspec.compile.rollouts.values import ENDED, Named, flat, named, nested, part
@@ -54,7 +55,7 @@ class FusedDriver(CompiledDriver):
         self.policy, self.act = policy, guarded_policy(env, policy)
         self.cuda_graph, self.options = cuda_graph, options
         self.traced: list[tuple[Any, RolloutStep, Loop]] = []
-        self.traces = 0
+        self.traces, self.frames = 0, FrameAllocator()
 
     def run(
         self, env: Any, steps: int, policy: Any, start: TensorDictBase, trust_policy: bool = False
@@ -68,7 +69,7 @@ class FusedDriver(CompiledDriver):
         with torch.no_grad(), default_device(self.plan.device), needs_torch_internals():
             values = named(carry, flat(start))
             step, loop = self._prepared(env, start, values)
-            frames = empty_frames(step, steps)
+            frames = self.frames.empty(step, steps)
             with self.random, keeping_values(step.trace.written, only_on_error=True):
                 values = self._fill(env, step, loop, start, values, frames)
         batch = part(frames, "data")

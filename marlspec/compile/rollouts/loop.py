@@ -10,51 +10,23 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from marlspec.compile._compat.cpu_tuning import store_once
 from marlspec.compile._compat.loops import compile_loop, compile_step, form_of
+from marlspec.compile.rollouts.frames import never_set
 from marlspec.compile.rollouts.spares import USED
 from marlspec.compile.rollouts.step import RolloutStep
 from marlspec.compile.rollouts.values import ENDED, Named
 from marlspec.problems import Key
 
 aten = torch.ops.aten
-HUGE_BYTES = 2**22
 WIDE = 32  # values for one env; so many are quicker to store and copy than to work out twice
 ANY_ROWS = 2**40  # what the compiler is told of a batch's length, so that one kernel serves all
 FAILED = ("failed",)  # the number of the trace's first check to fail, or 0
 GOES_ON, TIME, STEPS = ("goes on",), ("time",), ("steps",)
-
-
-def _never_set(step: RolloutStep) -> list[Key]:
-    """The flags that end an episode, on a step's input side."""
-    flags = step.dynamics.plan.flags
-    return [("data", *key) for key in flags.keys if key not in flags.lasting]
-
-
-def empty_frames(step: RolloutStep, steps: int) -> Named:
-    """A tensor with a time axis for each entry of a step's tensordict."""
-    dim, device = step.like.ndim, step.dynamics.plan.device
-    frames: Named = {}
-    never_set = _never_set(step)
-    for key, (shape, dtype) in step.forms.items():
-        if key[0] != "data":
-            continue
-        size = (*shape[:dim], steps, *shape[dim:])
-        if key in never_set:
-            frames[key] = torch.zeros(size, dtype=dtype, device=device)
-        elif (
-            device.type == "cpu" and (count := steps * shape.numel() * dtype.itemsize) >= HUGE_BYTES
-        ):
-            # NumPy asks for huge pages. Without them, paging in costs more than filling does.
-            frames[key] = torch.from_numpy(np.empty(count, np.uint8)).view(dtype).view(size)
-        else:
-            frames[key] = torch.empty(size, dtype=dtype, device=device)
-    return frames
 
 
 def identity_of(step: RolloutStep) -> Any:
@@ -84,8 +56,8 @@ class Loop:
     def __init__(self, step: RolloutStep) -> None:
         self.identity, self.dim = identity_of(step), step.like.ndim
         self.announce = partial(_progress, f"{type(step.dynamics.env).__name__} with its policy")
-        never_set = _never_set(step)
-        self.columns = [key for key in step.names if key[0] == "data" and key not in never_set]
+        zeros = never_set(step)
+        self.columns = [key for key in step.names if key[0] == "data" and key not in zeros]
 
     def run(self, step: RolloutStep, values: Named, frames: Named, t: int) -> tuple[Named, int]:
         """Play at least the step at time `t`. Returns the last values, and the time after them."""
