@@ -20,7 +20,7 @@ from torchrl.envs import ExplorationType, ObservationNorm, TransformedEnv, set_e
 import marlspec as ms
 from marlspec.compile._compat import cpu_tuning, loops
 from marlspec.compile._compat.graphs import trace
-from marlspec.compile.rollouts import driver
+from marlspec.compile.rollouts import driver, frames
 from marlspec.examples import PredatorPrey, VmapSwarm
 from marlspec.sequences import Memory
 from marlspec.training import Wiring
@@ -424,12 +424,38 @@ def test_so_they_do_in_the_native_loop(monkeypatch):
 
 def test_inductor_is_left_as_it_was():
     from torch._inductor.codegen.cpp import CppKernelProxy
+    from torch._inductor.ir import StorageBox
 
-    usual = CppKernelProxy.codegen_nodes
-    with pytest.raises(KeyError), cpu_tuning.vectors_only_where_full():
-        assert CppKernelProxy.codegen_nodes is not usual
+    def methods():
+        return {CppKernelProxy.codegen_nodes, StorageBox.mark_reuse}
+
+    usual, tuning = methods(), cpu_tuning
+    with (
+        pytest.raises(KeyError),
+        tuning.vectors_only_where_full(),
+        tuning.storing_what_is_broadcast(),
+    ):
+        assert methods().isdisjoint(usual)
         raise KeyError
-    assert CppKernelProxy.codegen_nodes is usual
+    assert methods() == usual
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda x: x, lambda x: x[1, 2:], torch.detach, torch.Tensor.numpy]
+)
+def test_a_batchs_memory_is_filled_again_only_when_nothing_refers_to_it(keep, monkeypatch):
+    monkeypatch.setattr(frames, "PAGED_BYTES", 1)
+    env = fused(Drift(), steady)
+
+    def seen():
+        return env.rollout(11, steady, break_when_any_done=False)[SEEN]
+
+    held = keep(seen())
+    expected, addresses = torch.as_tensor(held).clone(), set()
+    for _ in range(5):
+        last = seen()  # while the one before it is still held
+        addresses.add(last.data_ptr())
+    assert torch.as_tensor(held).equal(expected) and len(addresses) == 2
 
 
 @pytest.mark.parametrize("descending", [False, True])

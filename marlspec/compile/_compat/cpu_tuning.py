@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import reduce
 from itertools import accumulate
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ aten = torch.ops.aten
 
 NARROW, VECTOR = 8, 16  # lengths of a last axis
 VECTOR_LOOP_ELEMENTS = 2048
+MANY_READS = 4  # of each element, which repay a pass to store it
+FREE_OPS = 2  # a load and a cast, which storing would not save
 _CONTIGUOUS: Any = {"memory_format": torch.contiguous_format}
 LARGE_LAYER = 3 * 2**20  # multiplications, which outweigh the 40 µs of a call to oneDNN
 
@@ -117,8 +120,7 @@ def settings(module: GraphModule) -> dict[str, Any]:
         "pattern_matcher": False,  # its patterns are for large networks, and take seconds to seek
         "max_fusion_buffer_group_pairwise_attempts": 8,
         "fallback_random": True,  # torch's own generator is the faster on a CPU
-        # So that what each agent has is worked out once, and not again for each pair of agents.
-        "realize_opcount_threshold": 14,
+        "realize_opcount_threshold": 24,  # a longer formula is stored, if it has two readers
         "assert_indirect_indexing": False,  # `SafeOperands` has put every index in its range
     }
 
@@ -156,8 +158,7 @@ def store_once(node: Node, value: Tensor) -> Node:
     return kept
 
 
-@contextmanager
-def vectors_only_where_full() -> Iterator[None]:
+def vectors_only_where_full() -> AbstractContextManager[Any]:
     """While compiling, leave a loop scalar unless its innermost axis is long enough.
 
     Inductor vectorises every loop or none. Across the short last axes of envs, such as x and y,
@@ -176,11 +177,22 @@ def vectors_only_where_full() -> Iterator[None]:
             self.picked_vec_isa = invalid_vec_isa
         return usual(self, nodes)
 
-    CppKernelProxy.codegen_nodes = codegen_nodes  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    finally:
-        CppKernelProxy.codegen_nodes = usual  # type: ignore[method-assign]
+    return patch.object(CppKernelProxy, "codegen_nodes", codegen_nodes)
+
+
+def storing_what_is_broadcast() -> AbstractContextManager[Any]:
+    """While compiling, work out what each agent has once, and not again for each pair of agents."""
+    from torch._inductor.ir import Pointwise, StorageBox
+
+    usual = StorageBox.mark_reuse
+
+    def mark_reuse(self: Any, users: int, **options: Any) -> None:
+        is_reused = users >= MANY_READS and isinstance(self.data, Pointwise)
+        if is_reused and self.num_reads() and self.data.inner_fn_opcount().num_ops > FREE_OPS:
+            self.realize()
+        usual(self, users, **options)
+
+    return patch.object(StorageBox, "mark_reuse", mark_reuse)
 
 
 # An operator of our own, since Inductor calls oneDNN's only for weights that never change.

@@ -126,6 +126,7 @@ def _compile(step: GraphModule, forms: Sequence[Form], settings: dict[str, Any])
         torch._functorch.config.patch(enable_autograd_cache=False),  # type: ignore[attr-defined]
         torch._inductor.config.patch(settings | {"fx_graph_cache": False}),
         cpu_tuning.vectors_only_where_full(),
+        cpu_tuning.storing_what_is_broadcast(),
     ):
         compile_fx(step, fakes, with_loop, None, select_decomp_table() | cpu_tuning.DECOMPOSITIONS)
     return results[0]
