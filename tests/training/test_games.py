@@ -1,12 +1,20 @@
 """Battles and games of turns: what is trained, what is scored, and who plays."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
 from games import HalfTeam
 from torch import nn
-from torchrl.envs import ExplorationType, SerialEnv, TransformedEnv, set_exploration_type
+from torchrl.envs import (
+    EnvCreator,
+    ExplorationType,
+    ParallelEnv,
+    SerialEnv,
+    TransformedEnv,
+    set_exploration_type,
+)
 from torchrl.objectives import DQNLoss
 from torchrl.objectives.value import GAE
 
@@ -228,6 +236,31 @@ def test_a_fixed_seat_plays_its_own_policy_and_counts_in_no_loss():
 def test_self_play_is_scored_against_a_random_player():
     _, curve = mappo.train(TicTacToe(), 1, frames_per_batch=80, epochs=1, logger=(log := Log()))
     assert curve == [log.last["players/return_against_random"]]
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, TransformedEnv, ms.validated])
+def test_self_play_in_a_parallel_env_leaves_its_workers_running(wrap):
+    game, short = TicTacToe(envs=4), {"frames_per_batch": 96, "epochs": 1}
+    parallel = ParallelEnv(2, EnvCreator(lambda: game), mp_start_method="fork")
+    try:
+        _, curve = mappo.train(wrap(parallel), 2, logger=(log := Log()), **short)
+        assert not parallel.is_closed
+    finally:
+        parallel.close(raise_if_closed=False)
+    assert curve[-1] == log.last["players/return_against_random"]
+    assert curve == mappo.train(SerialEnv(2, lambda: TicTacToe(envs=4)), 2, **short)[1]
+
+
+def test_a_batch_of_games_of_turns_passes_validation_and_the_checker():
+    parallel = ParallelEnv(2, partial(TicTacToe, envs=2), mp_start_method="fork")
+    try:
+        env = ms.validated(parallel)
+        assert env.rollout(12, ms.RandomPolicy(env), break_when_any_done=False).numel() == 48
+        assert "ParallelEnv" in repr(env)
+        assert not ms.diagnose(env, only=["outputs"]).errors
+        assert not parallel.is_closed
+    finally:
+        parallel.close(raise_if_closed=False)
 
 
 @pytest.mark.parametrize("script", [mappo, qmix])

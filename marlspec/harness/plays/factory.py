@@ -316,7 +316,9 @@ def _replica(env: EnvBase) -> EnvBase:
     try:
         if isinstance(env, TransformedEnv):
             return TransformedEnv(_replica(env.base_env), copy.deepcopy(env.transform.clone()))
-        return copy.deepcopy(env)
+        base = innermost(env)  # copying a ParallelEnv would close it
+        twins = {id(base): _replica(base)} if isinstance(base, ParallelEnv) else {}
+        return copy.deepcopy(env, twins)
     except Skip:
         raise
     except Exception as error:

@@ -14,7 +14,7 @@ from marlspec._compat.env_base import HookedEnv, unspecified_outputs
 from marlspec.layout.flat import flatten
 from marlspec.layout.layout import Layout
 from marlspec.layout.leaves import GAME_STATE, Kind, Leaf, members_in, public
-from marlspec.layout.reading import base_of, group_map_of, group_sizes, read_leaf
+from marlspec.layout.reading import base_of, group_map_of, group_sizes, layout_beneath, read_leaf
 from marlspec.problems import Key, did_you_mean
 
 MASK = "action_mask"  # the key that TorchRL and PettingZoo give that meaning
@@ -75,7 +75,12 @@ class EnvSpecs:
                     self.leaves[key] = leaf
         self.inputs = {*self.read(env.full_state_spec), *self.read(env.full_action_spec)}
         self.unspecified = set(self.read(unspecified_outputs(env)))
-        self.actions = [self._with_mask(action) for action in self.actions]
+        beneath = self.layout
+        if beneath is None and any(map(self._find_mask, self.actions)):
+            beneath = layout_beneath(env)  # a worker's, which says who may have an empty mask
+        tensors = beneath.tensors.values() if isinstance(beneath, Layout) else ()
+        turns = {x.key: x.turn for x in tensors if x.turn in self.leaves}
+        self.actions = [self._with_mask(replace(x, turn=turns.get(x.key))) for x in self.actions]
 
     def of(self, kind: Kind) -> list[Leaf]:
         if kind not in get_args(Kind):
@@ -143,7 +148,6 @@ class EnvSpecs:
     def _with_mask(self, action: Leaf) -> Leaf:
         declared = self.declared.get(action.key)
         mask = declared.mask if declared else self._find_mask(action)
-        action = replace(action, turn=declared.turn if declared else None)
         if not action.n or mask not in self.leaves:
             return action
         own: Any = {"kind": "action_mask", "n": action.n, "turn": action.turn}
