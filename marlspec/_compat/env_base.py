@@ -440,6 +440,9 @@ class WrappingEnv(StoppingHook, EnvBase, metaclass=_Portable):
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         self.base_env.close(raise_if_closed=raise_if_closed)
+        # A batched env builds its specs again from the same parts, which ours would keep locked.
+        self.__dict__.update(_input_spec=None, _output_spec=None)
+        self._cache.clear()
         self.is_closed = True
 
     def __del__(self) -> None:

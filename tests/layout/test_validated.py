@@ -222,3 +222,10 @@ def test_a_running_one_can_be_copied_and_follows_a_new_transform():
     assert pickle.loads(pickle.dumps(env)).rollout(1).shape == (2, 1)
     env.insert_transform(0, transforms.InitTracker())
     assert "is_init" in env.observation_spec.keys() and env.rollout(2)["is_init"].any()
+
+
+def test_a_closed_batch_of_envs_starts_again_inside_the_wrapper():
+    env = ms.validated(SerialEnv(2, PendulumEnv))
+    env.rollout(2)
+    env.close()
+    assert "SerialEnv" in repr(env) and env.rollout(3).shape == (2, 3)
