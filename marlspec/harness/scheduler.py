@@ -131,6 +131,7 @@ class _Progress:
     Attributes:
         needs: Its own name, and those of all the checks that it builds on.
         waiting: The experiment that the check yielded last, until it runs.
+        count: How many of its experiments have run to their end.
     """
 
     def __init__(self, check: Check, tester: Tester, needs: set[str], is_needed: bool) -> None:
@@ -139,7 +140,7 @@ class _Progress:
         self.skip: Skip | None = None
         self.waiting: Experiment | None = None
         self.has_started = self.is_over = False
-        self.seconds = 0.0
+        self.seconds, self.count = 0.0, 0
         self.experiments = self._experiments()
 
     @property
@@ -163,7 +164,9 @@ class _Progress:
         def is_due(experiment: Experiment) -> bool:
             used = self.seconds + time.perf_counter() - start
             steps = experiment.steps() if callable(experiment.steps) else experiment.steps
-            return experiment.priority <= priority and self.tester.budget.fits(steps, share, used)
+            # No long experiment of one needed check may leave another with none at all.
+            allowed = max(share, 1) if self.is_needed and not self.count else share
+            return experiment.priority <= priority and self.tester.budget.fits(steps, allowed, used)
 
         try:
             if not self.check.always:
@@ -184,7 +187,7 @@ class _Progress:
 
     def _experiments(self) -> Generator[Experiment, None, None]:
         """Yield each experiment for the scheduler to see, and run it when resumed."""
-        count, dropped = 0, list[NotRun]()
+        dropped = list[NotRun]()
         for item in self.check.plan(self.tester):
             if not isinstance(item, Experiment):
                 self._take([item])
@@ -194,14 +197,14 @@ class _Progress:
             yield item
             if item.priority is Priority.SPARE and not self.tester.budget.seconds:
                 continue
-            seed_globals(self.tester.seed + count)  # so that other checks' draws do not matter
+            seed_globals(self.tester.seed + self.count)  # so other checks' draws do not matter
             try:
                 self._take(item.run())
-                count += 1
+                self.count += 1
             except OutOfTime:
                 if item.priority is not Priority.SPARE:
                     dropped.append(NotRun(item.name, OUT_OF_TIME, item.priority is Priority.NEEDED))
-        if dropped and not count:
+        if dropped and not self.count:
             raise OutOfTime
         self._take(dropped)
 

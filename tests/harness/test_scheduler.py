@@ -89,6 +89,13 @@ def test_needed_checks_go_first_and_a_large_experiment_waits_for_the_small_ones(
     assert played == [("a", 1), ("b", 3), ("other", 2), ("a", 40), ("other", 30)]
 
 
+@pytest.mark.parametrize("seconds", [25, 75, 85, 200])
+def test_each_needed_check_has_its_first_experiment_before_any_has_a_long_one(watch, seconds):
+    made = partial(costing, watch, played := [], is_needed=True)
+    scheduled([made("a", 1, 70), made("b", 20)], seconds)
+    assert played[:2] == [("a", 1), ("b", 20)]
+
+
 @pytest.mark.parametrize(("is_needed", "codes"), [(False, []), (True, ["incomplete"])])
 def test_an_experiment_that_does_not_fit_is_listed_and_starves_no_other(watch, is_needed, codes):
     made = partial(costing, watch, [])
