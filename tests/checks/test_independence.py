@@ -101,6 +101,41 @@ def test_values_that_may_cancel_are_judged_by_play():
     assert not report.problems and not report.independent
 
 
+def filled_distances(state):
+    """[env, agent, agent]. An agent is farther from itself than any two agents of the batch are."""
+    distance = torch.cdist(state["pos"], state["pos"])
+    return distance + torch.eye(distance.shape[-1]) * (distance.max() + 1)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x.amin(-1, keepdim=True),
+        lambda x: x.gather(-1, x.topk(1, largest=False).indices),
+        lambda x: x.clamp(max=0.5).sum(-1, keepdim=True),
+        lambda x: (x < 0.5).float().sum(-1, keepdim=True),
+    ],
+)
+def test_a_batchs_maximum_that_loses_every_comparison_is_no_leak(use):
+    report = report_of(paying(lambda state: use(filled_distances(state))))
+    assert not report.problems and not report.independent
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda state: filled_distances(state).amax(-1, keepdim=True),
+        lambda state: never(state) * filled_distances(state).sum(-1, keepdim=True),
+        lambda state: never(state) * filled_distances(state)[..., :1],
+        lambda state: never(state) * (state["pos"] / state["pos"].max()).clamp(0, 1)[..., :1],
+        lambda state: (state["pos"].max() > 100) * state["pos"][..., :1],
+        lambda state: (state["pos"][..., :1] + state["pos"].mean() - 100).relu(),
+    ],
+)
+def test_a_batchs_statistic_that_can_reach_an_output_is_a_leak(extra):
+    assert [x.code for x in report_of(paying(extra)).problems] == ["envs_mixed"]
+
+
 def starting(draw):
     class Drawn(Swarm):
         def initial(self):

@@ -23,7 +23,8 @@ UNSURE = VARIES << 1  # the value may depend on fewer envs than its label names
 # These bits stand for a draw's first, middle and last row.
 DRAW_BITS = (UNSURE << 1, UNSURE << 2, UNSURE << 3)
 WHOLE_DRAW = sum(DRAW_BITS)
-FIRST_LINE = UNSURE << 4  # each higher bit stands for a line at which a value left its env
+EXTREME = UNSURE << 4  # it was computed from the largest or smallest value of several envs
+FIRST_LINE = EXTREME << 1  # each higher bit stands for a line at which a value left its env
 MAX_LINES = 63 - FIRST_LINE.bit_length()
 _BYTES = np.dtype(np.int64).itemsize
 

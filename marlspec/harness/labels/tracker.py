@@ -20,6 +20,7 @@ from marlspec.harness.findings import own_work
 from marlspec.harness.labels.rules import rule_for
 from marlspec.harness.labels.store import (
     ENV_BITS,
+    EXTREME,
     FIRST_LINE,
     MAX_LINES,
     UNSURE,
@@ -37,6 +38,14 @@ MAX_DEPTH = 8  # of decompositions within decompositions, since one may call its
 _LEAVES = "a value leaves the tensors"
 # What envs have in common may drop out of these, if it is in so many of their operands.
 _CANCELLING = {"_softmax": 1, "_log_softmax": 1, "sub": 2, "div": 2}
+_EXTREMES = ("max", "min", "amax", "amin", "aminmax")
+# If only some elements hold the batch's extreme, as when `x.max() + 1` fills a diagonal, they may
+# be meant to lose one of these comparisons.
+_COMPARING = (
+    *_EXTREMES,
+    *("argmax", "argmin", "topk", "sort", "kthvalue", "lt", "le", "gt", "ge"),
+    *("maximum", "minimum", "clamp", "clamp_min", "clamp_max", "relu"),
+)
 
 
 class Read(NamedTuple):
@@ -164,6 +173,8 @@ class Tracker:
             own[own & ENV_BITS == store.own(own.ndim)] &= ~UNSURE  # back in its own row
         if is_mixed(own).any() and self._may_unmix(operation, own):
             own[is_mixed(own)] |= UNSURE
+        if operation.name in _EXTREMES and not store.is_batched(own):
+            own[is_mixed(own)] |= EXTREME
         is_part = not store.is_batched(tensor) and store.is_batched(whole := whole_of(tensor))
         self._note_line(operation, store.writable(whole) if is_part else own)
 
@@ -175,7 +186,11 @@ class Tracker:
             is_merged = result.ndim > 0 and len(result) % math.prod(store.batch) == 0
             return is_merged and not store.is_batched(result)
         # A statistic of the whole batch cancels only from values that are each env's own.
-        return sum(map(store.is_batched, mixed)) >= _CANCELLING.get(operation.name, math.inf)
+        batched = list(filter(store.is_batched, mixed))
+        if operation.name.removesuffix("_") in _COMPARING:
+            fillers = (store.of(x) & EXTREME for x in batched)
+            return any(x.any() and not x.all() for x in fillers) and not _is_trusted()
+        return len(batched) >= _CANCELLING.get(operation.name, math.inf)
 
     def _note_line(self, operation: Operation, labels: Labels) -> None:
         """Add the running line's bit where envs have just met, or have moved to another row."""
