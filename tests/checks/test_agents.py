@@ -65,6 +65,12 @@ def test_a_game_in_another_style(case):
     assert [(p.code, p.severity, p.key) for p in report.problems] == wanted
 
 
+def test_an_action_that_kills_another_agent_is_not_misrouted_to_it():
+    """With this seed, the tank that is tried after a death changes nothing but by a fatal shot."""
+    sizes = {"num_envs": 4, "n_agents": 4}
+    assert not ms.diagnose(arena.Slippery, sizes=sizes, only="routing", seed=3).problems
+
+
 def with_an_unused_action(shift):
     class Waves(ms.FunctionalEnv):
         layout = ms.Layout(envs=4, horizon=5).group(

@@ -100,6 +100,10 @@ def _strayed(
             reached |= unequal(condensed(old, 1), condensed(new, 1))[:, values].any(-1)
         if reached[actor]:
             return
+        # All of an agent's values may change when the actor kills it, or no longer does.
+        flag = sample.alive_flags[trials.action.group][0]
+        flags = result.frames[-1].tensors[flag].reshape(sample.width, -1)[row]
+        reached &= flags == sample.after[flag][step, row].flatten()
         receivers += reached.nonzero().flatten().tolist()
         if receivers and receivers.count(receivers[-1]) >= STRAYS:
             message = f"after a death, agent {actor}'s action acts on agent {receivers[-1]}"
