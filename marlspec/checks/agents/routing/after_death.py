@@ -101,7 +101,7 @@ def _strayed(
         if reached[actor]:
             return
         # All of an agent's values may change when the actor kills it, or no longer does.
-        flag = sample.alive_flags[trials.action.group][0]
+        flag = sample.alive_flags[str(trials.action.group)][0]
         flags = result.frames[-1].tensors[flag].reshape(sample.width, -1)[row]
         reached &= flags == sample.after[flag][step, row].flatten()
         receivers += reached.nonzero().flatten().tolist()
