@@ -34,7 +34,8 @@ from marlspec.report.report import Report
 OUT_OF_TIME = "it did not fit in the time budget; raise seconds="
 RAISES_OWN_FAILURES = False  # marlspec's own tests set this, so that no broken check passes them
 # The passes over the checks. In each, a check goes on until it yields an experiment of a later
-# priority, or one with which it would have used more than this share of the budget.
+# priority, or one with which it would have used more than this share of the budget. A needed
+# check's first experiment may use all of it.
 _PASSES = (
     (Priority.NEEDED, 1 / 8),
     (Priority.OPTIONAL, 1 / 10),
@@ -164,7 +165,7 @@ class _Progress:
         def is_due(experiment: Experiment) -> bool:
             used = self.seconds + time.perf_counter() - start
             steps = experiment.steps() if callable(experiment.steps) else experiment.steps
-            # No long experiment of one needed check may leave another with none at all.
+            # Or one check's later experiments could leave a needed check no time to start.
             allowed = max(share, 1) if self.is_needed and not self.count else share
             return experiment.priority <= priority and self.tester.budget.fits(steps, allowed, used)
 

@@ -66,7 +66,7 @@ def test_a_game_in_another_style(case):
 
 
 def test_an_action_that_kills_another_agent_is_not_misrouted_to_it():
-    """With this seed, the tank that is tried after a death changes nothing but by a fatal shot."""
+    """With this seed, one tank's changed action has no effect except to kill another."""
     sizes = {"num_envs": 4, "n_agents": 4}
     assert not ms.diagnose(arena.Slippery, sizes=sizes, only="routing", seed=3).problems
 

@@ -101,6 +101,10 @@ def test_values_that_may_cancel_are_judged_by_play():
     assert not report.problems and not report.independent
 
 
+def with_normalised(x):
+    return torch.cat([x / x.max(), x], -1)
+
+
 def filled_distances(state):
     """[env, agent, agent]. An agent is farther from itself than any two agents of the batch are."""
     distance = torch.cdist(state["pos"], state["pos"])
@@ -113,6 +117,8 @@ def filled_distances(state):
         lambda x: x.amin(-1, keepdim=True),
         lambda x: x.gather(-1, x.topk(1, largest=False).indices),
         lambda x: x.clamp(max=0.5).sum(-1, keepdim=True),
+        lambda x: ((x - 0.5) / 2).clamp(max=0).sum(-1, keepdim=True),
+        lambda x: x.flatten(0, -2).amin(-1).view(*x.shape[:-1], 1),
         lambda x: (x < 0.5).float().sum(-1, keepdim=True),
     ],
 )
@@ -128,6 +134,7 @@ def test_a_batchs_maximum_that_loses_every_comparison_is_no_leak(use):
         lambda state: never(state) * filled_distances(state).sum(-1, keepdim=True),
         lambda state: never(state) * filled_distances(state)[..., :1],
         lambda state: never(state) * (state["pos"] / state["pos"].max()).clamp(0, 1)[..., :1],
+        lambda state: never(state) * with_normalised(state["pos"]).clamp(0, 1)[..., :1],
         lambda state: (state["pos"].max() > 100) * state["pos"][..., :1],
         lambda state: (state["pos"][..., :1] + state["pos"].mean() - 100).relu(),
     ],

@@ -39,12 +39,12 @@ _LEAVES = "a value leaves the tensors"
 # What envs have in common may drop out of these, if it is in so many of their operands.
 _CANCELLING = {"_softmax": 1, "_log_softmax": 1, "sub": 2, "div": 2}
 _EXTREMES = ("max", "min", "amax", "amin", "aminmax")
-# If only some elements hold the batch's extreme, as when `x.max() + 1` fills a diagonal, they may
-# be meant to lose one of these comparisons.
+# `x.max() + 1` on a diagonal is meant to lose a comparison. So the batch's extreme may drop out
+# of the operations below, if only some elements of an operand were computed from it.
 _COMPARING = (
     *_EXTREMES,
     *("argmax", "argmin", "topk", "sort", "kthvalue", "lt", "le", "gt", "ge"),
-    *("maximum", "minimum", "clamp", "clamp_min", "clamp_max", "relu"),
+    *("maximum", "minimum", "clamp", "clamp_min", "clamp_max", "hardtanh", "relu"),
 )
 
 
@@ -175,6 +175,10 @@ class Tracker:
             own[is_mixed(own)] |= UNSURE
         if operation.name in _EXTREMES and not store.is_batched(own):
             own[is_mixed(own)] |= EXTREME
+        elif operation.name.removesuffix("_") in _CANCELLING and store.is_batched(own):
+            operands = filter(store.is_batched, operation.inputs)
+            if not any((store.of(x) & EXTREME).any() for x in operands):
+                own &= ~EXTREME  # `x / x.max()` normalises, and is not meant to lose
         is_part = not store.is_batched(tensor) and store.is_batched(whole := whole_of(tensor))
         self._note_line(operation, store.writable(whole) if is_part else own)
 
@@ -185,12 +189,11 @@ class Tracker:
         if not mixed:  # in one list of all envs' agents, weights of zero may keep the envs apart
             is_merged = result.ndim > 0 and len(result) % math.prod(store.batch) == 0
             return is_merged and not store.is_batched(result)
-        # A statistic of the whole batch cancels only from values that are each env's own.
-        batched = list(filter(store.is_batched, mixed))
         if operation.name.removesuffix("_") in _COMPARING:
-            fillers = (store.of(x) & EXTREME for x in batched)
+            fillers = (store.of(x) & EXTREME for x in mixed)
             return any(x.any() and not x.all() for x in fillers) and not _is_trusted()
-        return len(batched) >= _CANCELLING.get(operation.name, math.inf)
+        # A statistic of the whole batch cancels only from values that are each env's own.
+        return sum(map(store.is_batched, mixed)) >= _CANCELLING.get(operation.name, math.inf)
 
     def _note_line(self, operation: Operation, labels: Labels) -> None:
         """Add the running line's bit where envs have just met, or have moved to another row."""

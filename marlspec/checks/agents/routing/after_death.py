@@ -100,7 +100,7 @@ def _strayed(
             reached |= unequal(condensed(old, 1), condensed(new, 1))[:, values].any(-1)
         if reached[actor]:
             return
-        # All of an agent's values may change when the actor kills it, or no longer does.
+        # An agent that dies in only one of the two plays may differ in all of its values.
         flag = sample.alive_flags[str(trials.action.group)][0]
         flags = result.frames[-1].tensors[flag].reshape(sample.width, -1)[row]
         reached &= flags == sample.after[flag][step, row].flatten()
