@@ -25,6 +25,7 @@ from marlspec.sequences.attached import MemoryEnv
 from marlspec.sequences.memory import memories, with_memory
 from marlspec.training import Wiring
 from marlspec.training.given import fixed_policies, learning_groups, start_from
+from marlspec.training.presence import LEFT_OUT
 from marlspec.training.reading import read_env, steps_of
 from marlspec.training.run import Callback, Run
 
@@ -97,6 +98,9 @@ class Learner:
             batch = self.wiring.normalize_advantage(self.gae(self.wiring.prepare(collected)))
         # A memory is replayed along time, so each env's steps stay together.
         rows = batch.reshape(-1, batch.shape[-1]) if memories(self.networks) else batch.reshape(-1)
+        if (left_out := rows.get(self.wiring.keys.under(LEFT_OUT), None)) is not None:
+            counts = ~left_out.flatten(1).all(1)  # most steps of a backlog do not
+            rows = rows[counts] if counts.any() else rows
         for _ in range(self.epochs):
             for chosen in torch.randperm(len(rows)).chunk(self.minibatches):
                 minibatch = rows[chosen]
@@ -196,13 +200,14 @@ def train(
     for group, learner in learners.items():
         parts |= {f"{group}.networks": learner.networks, f"{group}.optimizer": learner.optimizer}
     wirings, start = [x.wiring for x in learners.values()], None if policy is None else learning
-    run = Run(
-        env, wirings, parts, seed, logger, checkpoint, checkpoint_every, {"groups": groups}, start
-    )
+    seats = sorted((x.group, int(x.seats.nonzero())) for x in others if not x.is_whole)
+    settled = {"groups": groups, "fixed": seats}
+    run = Run(env, wirings, parts, seed, logger, checkpoint, checkpoint_every, settled, start)
     steps = steps_of(env, frames_per_batch, 50)
     for batch in run.batches(collecting, steps, iterations, "MAPPO", callback, joint):
         for group, learner in learners.items():
-            run.log(f"{group}/loss", learner.update(batch))
+            joined = run.backlog.joined(batch, learner.wiring, gamma)
+            run.log(f"{group}/loss", learner.update(joined))
     return joint, run.curve
 
 

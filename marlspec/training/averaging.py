@@ -14,7 +14,7 @@ from torch import Tensor
 from marlspec.layout.layout import Layout
 from marlspec.layout.validation.rules import align
 from marlspec.problems import bad_argument, refusal
-from marlspec.training.presence import LEFT_OUT, acting, living, real_frames
+from marlspec.training.presence import LEFT_OUT, acting, real_frames
 
 # A script may call these in place of `forward`, to update its networks at different rates.
 _TERMS = ("actor_loss", "value_loss", "qvalue_loss", "loss_actor", "loss_value", "loss_critic")
@@ -24,10 +24,8 @@ _NORMALISING = ("normalize_advantage", "average_gae", "average_rewards")
 class Averages:
     """Of one group's values in a batch."""
 
-    def __init__(
-        self, layout: Layout, group: str, batch: TensorDictBase, with_waits: bool = False
-    ) -> None:
-        present = (living if with_waits else acting)(batch, layout, group)
+    def __init__(self, layout: Layout, group: str, batch: TensorDictBase) -> None:
+        present = acting(batch, layout, group)
         left_out = batch.get(layout.keys(group).under(LEFT_OUT), None)
         masks = [real_frames(batch, layout), None if present is None else present.squeeze(-1)]
         masks.append(None if left_out is None else ~left_out.squeeze(-1))

@@ -75,6 +75,8 @@ class Tally:
         self.infos = infos_of(self.layout)
         # [env, column]: the steps, then each agent's return, then the steps that each was alive
         self.totals: Tensor | None = None
+        # [env, time, agent] of the last batch: who has been alive in the episode so far
+        self.has_played: dict[str, Tensor] = {}
 
     def add(self, batch: TensorDictBase) -> tuple[Tensor, Evaluation]:
         """The episodes that end in an `[env, time]` batch, by time, and the env of each."""
@@ -89,14 +91,16 @@ class Tally:
         totals: Any = 0 if self.totals is None else self.totals
         if self.totals is not None and totals.ndim:  # a checkpoint of format 2 lacks the last part
             totals = pad(totals, (0, gains.shape[-1] - totals.shape[-1]), value=1)
-        ended = []
+        ended, were_alive, agents = [], [], [x.shape[-1] for x in paid]
         for t in range(steps):
             totals = totals + gains[:, t]
             ended.append(totals[done[:, t]])
+            were_alive.append(totals[:, -sum(agents) :] != 0)
             totals = totals.masked_fill(done[:, t, None], 0)
         self.totals = totals
+        self.has_played = dict(zip(self.rewards, torch.stack(were_alive, 1).split(agents, -1)))
         is_whole = ~torch.cat(ended)[:, 0].isnan()  # NaN stands for a start that is not known
-        lengths, *sums = torch.cat(ended)[is_whole].split([1, *(x.shape[-1] for x in paid * 2)], -1)
+        lengths, *sums = torch.cat(ended)[is_whole].split([1, *agents, *agents], -1)
         returns = {group: x.to(y.dtype) for group, x, y in zip(self.rewards, sums, paid)}
         played = {group: x > 0 for group, x in zip(self.rewards, sums[len(paid) :])}
         times, envs = done.T.nonzero()[is_whole].unbind(-1)

@@ -73,6 +73,10 @@ class Fixed(TensorDictModuleBase):
         device, lead = out[self.actions[0]].device, (*tensordict.shape, len(self.seats))
         for key in self.played:
             if (others := tensordict.get(key, None)) is not None:
+                if out[key].shape != others.shape:
+                    message = f"the fixed policy wrote it as {list(out[key].shape)}"
+                    hint = f"write the whole group's, as {list(others.shape)}"
+                    raise refusal(message, hint, key, "wrong_shape")
                 seats = align(moved(self.seats, device).expand(lead), others)
                 out[key] = out[key].where(seats, others)
         out[self.mark] = moved(self.left_out, device).expand(lead).unsqueeze(-1).clone()
@@ -221,8 +225,10 @@ def _is_joint(policy: Any) -> bool:
 
 
 def _part_for(policy: Any, layout: Layout, group: str) -> Any:
-    parts = _players(policy, layout.keys(group).actions) if _is_joint(policy) else []
-    return parts[0] if parts else policy
+    """Of a joint policy, the group's actor and its fixed agents."""
+    action = layout.keys(group).actions[0]
+    parts = [x for x in policy if action in x.out_keys] if _is_joint(policy) else []
+    return TensorDictSequential(*parts) if len(parts) > 1 else parts[0] if parts else policy
 
 
 def _shapes(module: nn.Module) -> dict[str, Any]:

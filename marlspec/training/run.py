@@ -25,7 +25,7 @@ from marlspec.layout.files import replace_file
 from marlspec.layout.reading import base_of
 from marlspec.layout.wrappers import base_envs, innermost, load_whole_state
 from marlspec.problems import SpecError, bad_argument, dotted, refusal
-from marlspec.training.averaging import Averages
+from marlspec.training.backlog import Backlog
 from marlspec.training.checkpoints import EnvSaver, from_plain, restored
 from marlspec.training.evaluation import Tally, collect
 from marlspec.training.presence import LEFT_OUT
@@ -68,6 +68,7 @@ class Run:
         self.path = None if checkpoint is None else Path(checkpoint)
         self.every = whole(checkpoint_every, "checkpoint_every")
         self.tally = Tally({wiring.group: wiring.rewards for wiring in wirings})
+        self.backlog = Backlog()
         self.curve: list[float] = []
         self.frames = 0
         self.is_zero_sum: bool | None = None  # until a reward has been paid
@@ -97,7 +98,7 @@ class Run:
         console, left = Console(stderr=True), range(len(self.curve) + 1, iterations + 1)
         for done in track(left, name, console=console, disable=not console.is_terminal):
             if self.last is None:
-                self.tally.totals = None
+                self.tally.totals, self.backlog.steps = None, {}
             with set_exploration_type(ExplorationType.RANDOM):
                 batch = next(collect(self.env, policy, steps, self.last))
             last = batch[..., -1].clone()
@@ -136,16 +137,16 @@ class Run:
         """Each reward's mean per step, that of their weighted sum, and the episodes that ended."""
         means, ended, counted = [], self.tally.add(batch)[1], {}
         for wiring in self.wirings:
-            averages = Averages(wiring.layout, group := wiring.group, batch, with_waits=True)
-            for leaf in wiring.rewards.leaves:
-                reward = batch["next"][leaf.key].float()
-                mean = averages.reduced(reward) if leaf.group else reward.mean()
-                self.log(f"{group}/rewards/{dotted(leaf.key)}", mean)
-            means.append(float(averages.reduced(wiring.rewards.per_agent(batch["next"]))))
-            self.log(f"{group}/reward", means[-1])
-            is_fixed = batch.get(wiring.keys.under(LEFT_OUT), None)
+            group, is_fixed = wiring.group, batch.get(wiring.keys.under(LEFT_OUT), None)
             learns = True if is_fixed is None else ~is_fixed.flatten(0, -3)[0, :, 0].cpu()
             counted[group] = ended.played[group] & learns
+            counts = (self.tally.has_played[group] & learns).view(*batch.shape, -1)
+            for leaf in wiring.rewards.leaves:
+                reward = batch["next"][leaf.key].float()
+                mean = _mean(reward, counts) if leaf.group else reward.mean()
+                self.log(f"{group}/rewards/{dotted(leaf.key)}", mean)
+            means.append(_mean(wiring.rewards.per_agent(batch["next"]), counts))
+            self.log(f"{group}/reward", means[-1])
         self.curve.append(self._progress(batch, policy, means[0]))
         if not len(ended.lengths):
             return
@@ -184,13 +185,17 @@ class Run:
 
     def _save(self, path: Path) -> None:
         assert self.saver is not None
-        saved = self.saver.save(self.last) | {
+        saved = self.saver.save(self.last)
+        if not saved["goes_on"]:  # a resumed run can only start anew, so this one does too
+            self.last, self.backlog.steps = None, {}
+        saved |= {
             "format": FORMAT,
             "parts": {name: part.state_dict() for name, part in self.parts.items()},
             "curve": self.curve,
             "frames": self.frames,
             "is_zero_sum": self.is_zero_sum,
             "totals": self.tally.totals,
+            "backlog": self.backlog.saved(),
             "seed": self.seed,
             "settled": self.settled,
             "start": self.start,
@@ -199,8 +204,6 @@ class Run:
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save(saved, file := io.BytesIO())
         replace_file(path, file.getvalue())
-        if not saved["goes_on"]:  # a resumed run can only start anew, so this one does too
-            self.last = None
         if not (saved["goes_on"] and saved["holds_draws"]):
             self._seed()
 
@@ -212,6 +215,7 @@ class Run:
                 _load_part(part, saved["parts"][name])
             self.curve, self.frames = saved["curve"], saved["frames"]
             self.is_zero_sum = saved.get("is_zero_sum")
+            self.backlog.load(saved.get("backlog", {}), self.env.device)
             known = (saved.get("start"), _weights(start))
             if self.start is not None and not any(_same(self.start, x) for x in known):
                 message = f"{path} is of a run that did not start from this policy="
@@ -269,6 +273,11 @@ class Run:
             prefix, env = prefix + "base_env.", env.base_env
         state = (dict(outer) if prefix else {}) | {prefix + k: v for k, v in base.items()}
         return saved | {"env": state, "is_whole": base_of(self.env) is self.env, "goes_on": True}
+
+
+def _mean(rewards: Tensor, counts: Tensor) -> float:
+    """Over the `[..., agent]` that count, or 0 if none does."""
+    return float(rewards.cpu()[counts].mean()) if counts.any() else 0.0
 
 
 def _load_part(part: Any, state: dict[str, Any]) -> None:

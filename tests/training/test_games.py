@@ -22,6 +22,7 @@ import marlspec as ms
 from marlspec.examples import PredatorPrey, TicTacToe, mappo, qmix
 from marlspec.sequences import Memory
 from marlspec.training import Wiring, evaluate
+from marlspec.training.backlog import Backlog
 
 
 class Siege(ms.FunctionalEnv):
@@ -346,3 +347,80 @@ def test_evaluate_refuses_a_path_and_two_memories_under_one_key():
     small, large = (Memory(nim().layout, "p", size) for size in (2, 3))
     with pytest.raises(ms.SpecError, match="another name="):
         evaluate(nim(), small, fixed={("p", 1): large})
+
+
+def test_the_curve_counts_what_the_dead_are_paid():
+    assert mappo.train(Siege(), 2, frames_per_batch=6)[1] == pytest.approx([1 / 3] * 2)
+
+
+def test_a_fixed_policy_keeps_its_own_fixed_seats():
+    short = {"frames_per_batch": 80, "epochs": 1}
+    trained, _ = mappo.train(TicTacToe(), 1, fixed={"nought": first_free}, **short)
+    both = evaluate(TicTacToe(), first_free, 8, fixed={"nought": trained})
+    assert both.lengths.tolist() == [7] * 8
+
+
+def test_a_fixed_seats_action_of_another_shape_is_refused():
+    def column(td):
+        return td.set(("players", "action"), first_free(td)["players", "action"].unsqueeze(-1))
+
+    with pytest.raises(ms.SpecError, match=r"whole group's, as \[8, 2\]"):
+        evaluate(TicTacToe(), fixed={"nought": column})
+
+
+class Legacy(ms.VmapEnv):
+    """Agent 1 dies after one action, for which it is paid 1 or -1 at the seventh step."""
+
+    layout = ms.Layout(envs=8).group("a", 2, observe=ms.Real(1), act=ms.Choice(2), mortal=True)
+
+    def initial(self):
+        return {"t": torch.tensor(0), "choice": torch.tensor(0)}
+
+    def transition(self, state, action):
+        t, choice = state["t"] + 1, state["choice"].where(state["t"] > 0, action["a"][1])
+        reward = torch.tensor([[0.0], [1]]) * (2 * choice - 1) * (t == 7)
+        return ms.Step({"t": t, "choice": choice}, reward, t == 7)
+
+    def observe(self, state):
+        seat = torch.arange(2)[:, None]
+        return {"a": {"observation": seat.float(), "alive": (seat == 0) | (state["t"] == 0)}}
+
+
+@pytest.mark.parametrize(("make", "group"), [(Legacy, "a"), (Fold, "p"), (nim, "p")])
+def test_with_a_backlog_short_batches_train_on_what_one_long_batch_does(make, group):
+    def counted(batch):
+        """[env]: how many actions count, and the sum of their rewards."""
+        batch = wiring.prepare(batch)
+        acts = batch[group].get("turn", None)
+        acts = batch[group, "alive"] if acts is None else acts
+        counts = acts & ~batch[group].get("left_out", torch.zeros_like(acts))
+        return torch.stack([counts, counts * batch["next"][wiring.rewards.key]]).flatten(2).sum(2)
+
+    wiring, backlog = Wiring((env := make()).layout, group), Backlog()
+    rollout = env.rollout(168, break_when_any_done=False)  # each game's length divides 84
+    backlog.joined(rollout[..., :84], wiring, 1.0)
+    short = [backlog.joined(rollout[..., t : t + 2], wiring, 1.0) for t in range(84, 168, 2)]
+    assert sum(map(counted, short)).equal(counted(rollout[..., 84:]))
+
+
+def test_a_backlog_ends_where_the_discount_leaves_nothing():
+    wiring, backlog = Wiring((env := Legacy()).layout, "a"), Backlog()
+    batches = env.collect(ms.RandomPolicy(env), 1)
+    assert max(backlog.joined(next(batches), wiring, 0.05).shape[-1] for _ in range(14)) == 3
+
+
+def test_a_reward_that_comes_batches_after_a_death_is_learned_and_a_checkpoint_keeps_it(tmp_path):
+    train = partial(mappo.train, frames_per_batch=24, gamma=1.0, epochs=1, minibatches=1, lr=0.01)
+    whole, _ = train(Legacy(), 16)
+    assert evaluate(Legacy(), whole, 8).returns["a"][:, 1].tolist() == [1] * 8
+    train(Legacy(), 6, checkpoint=tmp_path / "run.pt")
+    resumed, _ = train(Legacy(), 16, checkpoint=tmp_path / "run.pt")
+    assert all(map(torch.equal, resumed.parameters(), whole.parameters()))
+
+
+def test_a_resumed_run_needs_its_fixed_seats(tmp_path):
+    short = {"frames_per_batch": 80, "epochs": 1, "checkpoint": tmp_path / "run.pt"}
+    mappo.train(TicTacToe(), 1, fixed={"nought": first_free}, **short)
+    assert len(mappo.train(TicTacToe(), 2, fixed={"nought": first_free}, **short)[1]) == 2
+    with pytest.raises(ms.SpecError, match=r"fixed=\[\('players', 1\)\]"):
+        mappo.train(TicTacToe(), 3, **short)
