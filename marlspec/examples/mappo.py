@@ -99,7 +99,7 @@ class Learner:
         # A memory is replayed along time, so each env's steps stay together.
         rows = batch.reshape(-1, batch.shape[-1]) if memories(self.networks) else batch.reshape(-1)
         if (left_out := rows.get(self.wiring.keys.under(LEFT_OUT), None)) is not None:
-            counts = ~left_out.flatten(1).all(1)  # most steps of a backlog do not
+            counts = ~left_out.flatten(1).all(1)  # most steps of a backlog are left out
             rows = rows[counts] if counts.any() else rows
         for _ in range(self.epochs):
             for chosen in torch.randperm(len(rows)).chunk(self.minibatches):

@@ -74,14 +74,14 @@ class EnvSaver:
     def save(self, last: TensorDictBase | None) -> dict[str, Any]:
         """With the `last` step only if the running episodes can go on from it."""
         state = stored(whole_state(self.env))
-        lost = [key for key, value in state.items() if not _loads(value)]
+        lost = [key for key, value in state.items() if not is_loadable(value)]
         saved = {"env": {k: v for k, v in state.items() if k not in lost}, "is_whole": not lost}
         # An env that seeds a generator of its own may not save it.
         saved["holds_draws"] = not any(replaces_seeding(x, Env) for x in self.bases)
         saved["attributes"] = [changes.save(owner) for owner, changes in self._changes]
         # Only a FunctionalEnv's state_dict is sure to hold all of its state.
         lost += [type(x).__name__ for x in self.bases if not isinstance(x, FunctionalEnv)][:1]
-        if not lost and last is not None and not _loads(to_plain(last)):
+        if not lost and last is not None and not is_loadable(to_plain(last)):
             lost = ["a step that holds more than tensors"]
         if lost:
             self._say(f"all of {', '.join(lost)}, so new episodes start at each checkpoint")
@@ -113,7 +113,7 @@ def _is_the_users(owner: nn.Module) -> bool:
     return not is_of_a_library(owner) and type(owner).get_extra_state is nn.Module.get_extra_state
 
 
-def _loads(value: Any) -> bool:
+def is_loadable(value: Any) -> bool:
     if type(value) is Tensor:
         return True
     try:

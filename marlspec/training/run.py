@@ -98,7 +98,8 @@ class Run:
         console, left = Console(stderr=True), range(len(self.curve) + 1, iterations + 1)
         for done in track(left, name, console=console, disable=not console.is_terminal):
             if self.last is None:
-                self.tally.totals, self.backlog.steps = None, {}
+                self.tally.totals = None
+            self.backlog.start_batch(is_reset=self.last is None)
             with set_exploration_type(ExplorationType.RANDOM):
                 batch = next(collect(self.env, policy, steps, self.last))
             last = batch[..., -1].clone()
@@ -185,17 +186,14 @@ class Run:
 
     def _save(self, path: Path) -> None:
         assert self.saver is not None
-        saved = self.saver.save(self.last)
-        if not saved["goes_on"]:  # a resumed run can only start anew, so this one does too
-            self.last, self.backlog.steps = None, {}
-        saved |= {
+        saved = self.saver.save(self.last) | {
             "format": FORMAT,
             "parts": {name: part.state_dict() for name, part in self.parts.items()},
             "curve": self.curve,
             "frames": self.frames,
             "is_zero_sum": self.is_zero_sum,
             "totals": self.tally.totals,
-            "backlog": self.backlog.saved(),
+            "backlog": self.backlog.save(),
             "seed": self.seed,
             "settled": self.settled,
             "start": self.start,
@@ -204,6 +202,8 @@ class Run:
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save(saved, file := io.BytesIO())
         replace_file(path, file.getvalue())
+        if not saved["goes_on"]:  # a resumed run can only start anew, so this one does too
+            self.last = None
         if not (saved["goes_on"] and saved["holds_draws"]):
             self._seed()
 

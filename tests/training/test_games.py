@@ -403,10 +403,27 @@ def test_with_a_backlog_short_batches_train_on_what_one_long_batch_does(make, gr
     assert sum(map(counted, short)).equal(counted(rollout[..., 84:]))
 
 
-def test_a_backlog_ends_where_the_discount_leaves_nothing():
+@pytest.mark.parametrize(("gamma", "longest"), [(0.05, 3), (1.0, 5)])
+def test_a_backlog_is_bounded(gamma, longest, monkeypatch):
+    monkeypatch.setattr("marlspec.training.backlog.LONGEST_WAIT", 5)
     wiring, backlog = Wiring((env := Legacy()).layout, "a"), Backlog()
     batches = env.collect(ms.RandomPolicy(env), 1)
-    assert max(backlog.joined(next(batches), wiring, 0.05).shape[-1] for _ in range(14)) == 3
+    joined = [backlog.joined(next(batches), wiring, gamma) for _ in range(14)]
+    assert max(x.shape[-1] for x in joined) == longest
+
+
+def test_a_backlog_keeps_actions_after_one_reset_but_not_after_each():
+    wiring, backlog = Wiring(Legacy.layout, "a"), Backlog()
+    batch = Legacy().rollout(9, break_when_any_done=False)
+    for kept in (2, 0):
+        backlog.start_batch(is_reset=True)
+        backlog.joined(batch, wiring, 1.0)
+        assert len(backlog.steps.get("a", ())) == kept
+
+
+def test_a_backlog_saves_no_step_that_a_checkpoint_could_not_load():
+    (backlog := Backlog()).steps["a"] = [Legacy().reset().set_non_tensor("note", range(3))]
+    assert backlog.save()["steps"] == backlog.steps == {}
 
 
 def test_a_reward_that_comes_batches_after_a_death_is_learned_and_a_checkpoint_keeps_it(tmp_path):
